@@ -1,0 +1,23 @@
+# Everything needed to build and run zerod. `./zerod` installs it in build/env.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - cxx-compiler=2.0.0
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - libtorch=2.10.0=cpu_mkl*
+  - libgrpc=1.80.0
+  - libprotobuf=6.33.5
+  - libabseil=20260107
+  - rocksdb=11.8.1
+  - zlib=1.3
+  - libhwy=1.4.0
+  - nlohmann_json=3.12.0
+  - cli11=2.7.2
+  - xxhash=0.8.3
+  - pcre2=10.47
+  - libutf8proc=2.11.3
+  - libcurl=8
+  - gtest=1.18.0

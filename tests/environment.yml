@@ -1,0 +1,11 @@
+# The linters. `tests/run` installs them in build/lint-env.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - clang-tools=22.1
+  - clang=22.1
+  - buf=1.66
+  - ruff=0.16
+  - mypy=2.3
+  - shellcheck=0.11

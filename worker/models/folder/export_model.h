@@ -1,0 +1,33 @@
+#ifndef ZEROD_WORKER_MODELS_FOLDER_EXPORT_MODEL_H_
+#define ZEROD_WORKER_MODELS_FOLDER_EXPORT_MODEL_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/config.h"
+#include "core/model_spec.h"
+
+namespace zerod {
+
+// Fills `out` with a parameter's fp32 elements from `offset` on.
+using WeightReader =
+    std::function<absl::Status(const std::string& name, int64_t offset, std::span<float> out)>;
+
+// Reads every parameter, in name order and in pieces of a few MiB, and returns the hash of their
+// names and fp32 values.
+absl::StatusOr<std::string> HashWeights(const ModelSpec& spec, const WeightReader& read);
+
+// Does what HashWeights() does, with exactly the same calls of `read`, and on the way writes a
+// Hugging Face folder with the config and the tokenizer of `source_dir`. `dir` appears whole and
+// synced, or not at all.
+absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
+                                        const std::filesystem::path& source_dir,
+                                        Precision precision, const std::filesystem::path& dir);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_MODELS_FOLDER_EXPORT_MODEL_H_

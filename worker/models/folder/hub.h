@@ -1,0 +1,23 @@
+#ifndef ZEROD_WORKER_MODELS_FOLDER_HUB_H_
+#define ZEROD_WORKER_MODELS_FOLDER_HUB_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+// Called often during a download. `total` is 0 while unknown. Returning false cancels.
+using DownloadProgress = std::function<bool(std::string_view file, int64_t done, int64_t total)>;
+
+// Returns the absolute folder for `--model`: the folder itself, or a hub model's snapshot in
+// huggingface_hub's cache, after downloading what is missing. A wrong name is InvalidArgument.
+absl::StatusOr<std::filesystem::path> LocateModel(std::string_view dir_or_hub_id, bool with_weights,
+                                                  const DownloadProgress& progress);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_MODELS_FOLDER_HUB_H_
