@@ -1,0 +1,70 @@
+// From what a person typed to a config with every choice made.
+
+#ifndef ZEROD_CORE_RESOLVE_CONFIG_H_
+#define ZEROD_CORE_RESOLVE_CONFIG_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/config.h"
+#include "core/model_spec.h"
+
+namespace zerod {
+
+// Short spellings of --set. ResolveConfig() turns each into overrides, and checks its range.
+struct ConfigFlags {
+  std::optional<double> lr;  // The optimizer's rate, and the top of its schedule.
+  std::optional<uint64_t> seed;
+  std::optional<int> stage;
+  std::optional<Precision> precision;
+  std::optional<int64_t> batch_size;
+  std::optional<int64_t> micro_batch_size;
+  bool reproducible = false;
+  bool recompute = false;
+};
+
+struct ConfigRequest {
+  std::optional<std::string> config_text;  // The content of --config.
+  // Each --set, in order: KEY=VALUE, with a dotted key, and JSON or a bare string as the value.
+  // One that contradicts `flags` is an error.
+  std::vector<std::string> overrides;
+  ConfigFlags flags;
+
+  // At most one of the two. With neither, the run is one epoch.
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  bool from_scratch = false;
+  int workers = 1;
+
+  ModelSpec model;
+  int64_t dataset_rows = 0;
+  int64_t longest_row = 0;  // In tokens.
+
+  Precision fastest_precision = Precision::kFp32;
+  // The memory of one device: on a CPU, all of the machine's. It sizes the default micro-batch, so
+  // pass a total, which is the same for every run, and not what is free. 0: unknown.
+  int64_t device_memory_bytes = 0;
+  int workers_per_device = 1;  // Only for the warning that the job may not fit.
+};
+
+struct ResolvedConfig {
+  // For JobSpec::config_json. Every value is explicit, and none depends on the number of workers.
+  std::string config_json;
+  TrainConfig config;  // `config_json`, parsed. It has an optimizer and a seed.
+  int64_t steps = 0;
+  std::optional<int64_t> row_limit;   // Set if the run is a number of epochs.
+  std::vector<std::string> warnings;  // All that there are to show, a line each.
+};
+
+// With a config, a missing key has DeepSpeed's default, but a missing optimizer is AdamW, and
+// "auto" is resolved as Hugging Face's Trainer does. With none, zerod's own defaults apply; they
+// depend on neither the stage nor the number of workers. Every error is InvalidArgument, and names
+// the key or the flag.
+absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request);
+
+}  // namespace zerod
+
+#endif  // ZEROD_CORE_RESOLVE_CONFIG_H_
