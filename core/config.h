@@ -45,6 +45,10 @@ struct ScheduleConfig {
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
   bool log_warmup = true;
+  // Set if the config has no optimizer, and its scheduler (if any) names no rate. The rates here,
+  // and StepDecision::lr, are then factors (`max_lr` is 1) on the rate that each group of the
+  // user's own optimizer began with. Otherwise they replace that rate.
+  bool relative = false;
 };
 
 // Outside fp16 the scale is a static 1.
@@ -78,6 +82,8 @@ struct Fp8Config {
   bool use_latest = false;  // Scale by the latest maximum, not by the history's largest.
 };
 
+inline constexpr uint64_t kDefaultSeed = 42;
+
 struct TrainConfig {
   BatchShape batch;
   Precision precision = Precision::kFp32;
@@ -86,7 +92,7 @@ struct TrainConfig {
   bool check_overflow = true;
   // With a static scale, so many skipped steps in a row fail the job.
   int64_t max_consecutive_skips = 50;
-  double gradient_clipping = 0;  // 0: none.
+  double gradient_clipping = 0;  // 0: none. A config without the key gets 1.
   std::optional<OptimizerConfig> optimizer;
   ScheduleConfig schedule;
   ZeroConfig zero;

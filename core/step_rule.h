@@ -72,6 +72,9 @@ struct StepDecision {
   StepState next;  // kFail is a skipped step that also ends the job.
 };
 
+// The rate of the update that follows `applied` earlier ones.
+double LearningRate(const ScheduleConfig& schedule, int64_t applied);
+
 StepState InitialStepState(const TrainConfig& config);
 
 // Decides step `state.step + 1` from every rank's report, in rank order. It is an error if the

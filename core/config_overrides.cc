@@ -1,0 +1,111 @@
+#include "core/config_overrides.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "core/config_values.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+namespace {
+
+constexpr std::string_view kSet = "--set";
+
+struct FlagValue {
+  std::string_view flag;
+  std::string_view path;
+  JsonLeaf leaf;
+};
+
+void Clear(FlatJson& values, std::string_view path) {
+  std::erase_if(values, [&](const auto& entry) {
+    return entry.first == path || IsUnder(entry.first, path) || IsUnder(path, entry.first);
+  });
+}
+
+void Put(FlatJson& values, std::string_view path, JsonLeaf leaf, std::string_view origin) {
+  Clear(values, path);
+  leaf.origin = origin;
+  values.emplace(path, std::move(leaf));
+}
+
+absl::Status ApplySet(std::string_view assignment, FlatJson& values) {
+  const size_t equals = assignment.find('=');
+  if (equals == 0 || equals == std::string_view::npos) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--set ", assignment, " must be KEY=VALUE, such as zero_optimization.stage=3"));
+  }
+  const std::string_view key = assignment.substr(0, equals);
+  const std::string_view text = assignment.substr(equals + 1);
+  absl::StatusOr<FlatJson> leaves = FlattenJson(text, key);
+  if (!leaves.ok()) {
+    if (text.starts_with('{') || text.starts_with('[')) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the value of --set ", key, " ", leaves.status().message()));
+    }
+    leaves = FlatJson{{std::string(key), JsonLeaf::String(text)}};
+  }
+  ZEROD_ASSIGN_OR_RETURN(FlatJson renamed, RenameOldKeys(*leaves));
+  Clear(values, key);
+  for (auto& [path, leaf] : renamed) Put(values, path, std::move(leaf), kSet);
+  return absl::OkStatus();
+}
+
+std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJson& values) {
+  std::vector<FlagValue> list;
+  if (flags.lr) {
+    list.push_back({"--lr", "optimizer.params.lr", JsonLeaf::Number(*flags.lr)});
+    // These two schedulers would overrule the optimizer's rate.
+    const JsonLeaf* type = FindLeaf(values, "scheduler.type");
+    if (type != nullptr && (absl::EqualsIgnoreCase(type->string, "WarmupLR") ||
+                            absl::EqualsIgnoreCase(type->string, "WarmupDecayLR"))) {
+      list.push_back({"--lr", "scheduler.params.warmup_max_lr", JsonLeaf::Number(*flags.lr)});
+    }
+  }
+  if (flags.seed) {
+    JsonLeaf seed = JsonLeaf::Number(static_cast<double>(*flags.seed));
+    seed.text = absl::StrCat(*flags.seed);
+    list.push_back({"--seed", "zerod.seed", seed});
+  }
+  if (flags.stage) {
+    list.push_back({"--stage", "zero_optimization.stage", JsonLeaf::Whole(*flags.stage)});
+  }
+  if (const auto precision = flags.precision) {
+    list.push_back({"--precision", "fp16.enabled", JsonLeaf::Bool(precision == Precision::kFp16)});
+    list.push_back({"--precision", "bf16.enabled", JsonLeaf::Bool(precision == Precision::kBf16)});
+  }
+  if (flags.batch_size) {
+    list.push_back({"--batch-size", kBatchKey, JsonLeaf::Whole(*flags.batch_size)});
+  }
+  if (flags.micro_batch_size) {
+    list.push_back(
+        {"--micro-batch-size", kMicroBatchKey, JsonLeaf::Whole(*flags.micro_batch_size)});
+  }
+  if (flags.reproducible) {
+    list.push_back({"--reproducible", "zerod.reproducible", JsonLeaf::Bool(true)});
+  }
+  if (flags.recompute) list.push_back({"--recompute", "zerod.recompute", JsonLeaf::Bool(true)});
+  return list;
+}
+
+}  // namespace
+
+absl::Status ApplyOverrides(std::span<const std::string> overrides, const ConfigFlags& flags,
+                            FlatJson& values) {
+  for (const std::string& assignment : overrides) {
+    ZEROD_RETURN_IF_ERROR(ApplySet(assignment, values));
+  }
+  for (const auto& [flag, path, leaf] : OverridesFromFlags(flags, values)) {
+    const JsonLeaf* old = FindLeaf(values, path);
+    if (old != nullptr && old->origin == kSet && !IsAuto(*old) && !old->SameValue(leaf)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(flag, " contradicts ", DescribeValue(path, *old), ": give one of them"));
+    }
+    Put(values, path, leaf, flag);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace zerod

@@ -1,0 +1,240 @@
+#include "core/resolve_config.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "core/config_overrides.h"
+#include "core/config_values.h"
+#include "core/memory_estimate.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+namespace {
+
+constexpr int kDefaultStage = 2;
+constexpr int64_t kDefaultBatch = 8;
+constexpr double kFineTuningRate = 5e-5;
+constexpr double kFromScratchRate = 6e-4;
+constexpr int64_t kStepsPerWarmupStep = 20;
+// The state's size depends on the stage and the workers, which the default micro-batch may not. So
+// activations get a fixed part of the memory, small enough for several workers to share a machine.
+constexpr int64_t kMemoryPerActivationByte = 8;
+// With the largest batch, a position in the stream of rows still fits in 64 bits.
+constexpr int64_t kMaxSteps = 100'000'000'000;
+
+constexpr std::string_view kRateKey = "optimizer.params.lr";
+constexpr std::string_view kPeakRateKey = "scheduler.params.warmup_max_lr";
+constexpr std::string_view kWarmupKey = "scheduler.params.warmup_num_steps";
+constexpr std::string_view kTotalKey = "scheduler.params.total_num_steps";
+
+bool HasAuto(const FlatJson& values, std::string_view path) {
+  const JsonLeaf* leaf = FindLeaf(values, path);
+  return leaf != nullptr && IsAuto(*leaf);
+}
+
+// Null if the value is missing or "auto".
+const JsonLeaf* FindGiven(const FlatJson& values, std::string_view path) {
+  return HasAuto(values, path) ? nullptr : FindLeaf(values, path);
+}
+
+void FillMissing(FlatJson& values, std::string_view path, const JsonLeaf& leaf) {
+  values.try_emplace(std::string(path), leaf);
+}
+
+void FillAuto(FlatJson& values, std::string_view path, JsonLeaf leaf) {
+  if (HasAuto(values, path)) values.find(path)->second = std::move(leaf);
+}
+
+absl::Status CheckRequest(const ConfigRequest& request) {
+  if (request.steps && request.epochs) {
+    return absl::InvalidArgumentError("give --steps or --epochs, not both");
+  }
+  if (request.dataset_rows < 1) return absl::InvalidArgumentError("--data has no rows");
+  const int64_t length = request.steps.value_or(request.epochs.value_or(1));
+  const int64_t most =
+      request.steps ? kMaxSteps : std::max<int64_t>(1, kMaxSteps / request.dataset_rows);
+  if (length >= 1 && length <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(request.steps ? "--steps" : "--epochs",
+                                                 " must be from 1 to ", most, ", not ", length));
+}
+
+// What stands in for a missing --config, under the overrides.
+void AddOwnDefaults(FlatJson& values, bool with_scheduler) {
+  const JsonLeaf automatic = JsonLeaf::String("auto");
+  FillMissing(values, "zero_optimization.stage", JsonLeaf::Whole(kDefaultStage));
+  for (const std::string_view path : {"fp16.enabled", "bf16.enabled"}) {
+    FillMissing(values, path, automatic);
+  }
+  FillMissing(values, kRateKey, automatic);
+  if (!with_scheduler) return;
+  FillMissing(values, "scheduler.type", JsonLeaf::String("WarmupDecayLR"));
+  FillMissing(values, "scheduler.params.warmup_type", JsonLeaf::String("linear"));
+  FillMissing(values, kWarmupKey, automatic);
+  const std::string& type = FindLeaf(values, "scheduler.type")->string;
+  if (type != "WarmupLR") FillMissing(values, kTotalKey, automatic);
+  if (type != "WarmupCosineLR") FillMissing(values, kPeakRateKey, automatic);
+}
+
+Precision ResolvePrecision(const ConfigRequest& request, FlatJson& values) {
+  const auto enabled = [&](std::string_view path) {
+    const JsonLeaf* leaf = FindLeaf(values, path);
+    return leaf != nullptr && leaf->is_true();
+  };
+  const bool chosen = enabled("fp16.enabled") || enabled("bf16.enabled");
+  const Precision wanted = chosen ? Precision::kFp32 : request.fastest_precision;
+  FillAuto(values, "fp16.enabled", JsonLeaf::Bool(wanted == Precision::kFp16));
+  FillAuto(values, "bf16.enabled", JsonLeaf::Bool(wanted == Precision::kBf16));
+  if (enabled("fp16.enabled")) return Precision::kFp16;
+  return enabled("bf16.enabled") ? Precision::kBf16 : Precision::kFp32;
+}
+
+void ResolveOptimizer(const ConfigRequest& request, FlatJson& values) {
+  double rate = request.from_scratch ? kFromScratchRate : kFineTuningRate;
+  for (const std::string_view path : {kPeakRateKey, kRateKey}) {
+    if (const JsonLeaf* given = FindGiven(values, path)) rate = given->number;
+  }
+  const OptimizerConfig defaults;
+  FillAuto(values, kRateKey, JsonLeaf::Number(rate));
+  FillAuto(values, kPeakRateKey, JsonLeaf::Number(rate));
+  FillAuto(values, "scheduler.params.warmup_min_lr", JsonLeaf::Number(0));
+  FillAuto(values, "optimizer.params.betas", JsonLeaf::Pair(defaults.beta1, defaults.beta2));
+  FillAuto(values, "optimizer.params.eps", JsonLeaf::Number(defaults.eps));
+  FillAuto(values, "optimizer.params.weight_decay", JsonLeaf::Number(0));
+  FillAuto(values, "gradient_clipping", JsonLeaf::Number(1));
+}
+
+void ResolveBuckets(int64_t hidden, FlatJson& values) {
+  FillAuto(values, "zero_optimization.reduce_bucket_size", JsonLeaf::Whole(hidden * hidden));
+  FillAuto(values, "zero_optimization.stage3_prefetch_bucket_size",
+           JsonLeaf::Whole(hidden * hidden * 9 / 10));
+  FillAuto(values, "zero_optimization.stage3_param_persistence_threshold",
+           JsonLeaf::Whole(10 * hidden));
+}
+
+// The largest that fits, divides `batch`, and leaves work for a second worker. It ignores
+// --recompute, which must not change the result.
+int64_t DefaultMicroBatch(const ConfigRequest& request, Precision precision, int64_t batch) {
+  int64_t limit = batch / 2;
+  const int64_t row_bytes =
+      EstimateRowActivations(request.model, precision, /*recompute=*/false, request.longest_row);
+  if (request.device_memory_bytes > 0 && row_bytes > 0) {
+    limit = std::min(limit, request.device_memory_bytes / kMemoryPerActivationByte / row_bytes);
+  }
+  return LargestDivisor(batch, limit);
+}
+
+// Adds batch keys only where the given ones leave a choice that is not DeepSpeed's to make.
+void ResolveBatch(const ConfigRequest& request, Precision precision, FlatJson& values) {
+  const bool own_config = !request.config_text;
+  const bool free_micro_batch = own_config || HasAuto(values, kMicroBatchKey);
+  for (const std::string_view path : {kBatchKey, kMicroBatchKey, kAccumulationKey}) {
+    if (HasAuto(values, path)) values.erase(std::string(path));
+  }
+  const JsonLeaf* batch = FindLeaf(values, kBatchKey);
+  const JsonLeaf* micro = FindLeaf(values, kMicroBatchKey);
+  const bool accumulates = values.contains(kAccumulationKey);
+  if (micro != nullptr) {
+    if (!own_config || accumulates) return;
+    const int64_t rows = micro->whole();
+    FillMissing(values, kBatchKey, JsonLeaf::Whole((kDefaultBatch + rows - 1) / rows * rows));
+  } else if (batch == nullptr || (free_micro_batch && !accumulates)) {
+    const int64_t total = batch != nullptr ? batch->whole() : kDefaultBatch;
+    FillMissing(values, kMicroBatchKey,
+                JsonLeaf::Whole(DefaultMicroBatch(request, precision, total)));
+    if (!accumulates) FillMissing(values, kBatchKey, JsonLeaf::Whole(total));
+  }
+}
+
+void FitSchedule(const ConfigRequest& request, int64_t steps, FlatJson& values) {
+  FillAuto(values, kTotalKey, JsonLeaf::Whole(steps));
+  const JsonLeaf* total = FindLeaf(values, kTotalKey);
+  const int64_t length = total != nullptr ? total->whole() : steps;
+  FillAuto(values, kWarmupKey, JsonLeaf::Whole(std::max<int64_t>(2, length / kStepsPerWarmupStep)));
+  const JsonLeaf* peak = FindLeaf(values, kPeakRateKey);
+  const JsonLeaf* warmup = FindLeaf(values, kWarmupKey);
+  if (request.config_text || peak == nullptr || warmup == nullptr) return;
+  // From 0, the first two steps would change nothing.
+  FillMissing(values, "scheduler.params.warmup_min_lr",
+              JsonLeaf::Number(peak->number / std::max(2.0, warmup->number)));
+}
+
+void WarnOfTheRun(const ConfigRequest& request, ResolvedConfig& resolved) {
+  const TrainConfig& config = resolved.config;
+  if (config.batch.micro_batches < request.workers) {
+    resolved.warnings.push_back(absl::StrCat(
+        "a step has ", config.batch.micro_batches, " micro-batch(es) for ", request.workers,
+        " workers, so some compute nothing: raise --batch-size, or lower --micro-batch-size"));
+  }
+  if (const int64_t total = config.schedule.total_steps; total > 0 && total < resolved.steps) {
+    resolved.warnings.push_back(absl::StrCat(kTotalKey, " = ", total,
+                                             " ends the schedule before the run's ", resolved.steps,
+                                             " steps: the rest are at its lowest rate"));
+  }
+  if (config.zero.offload_optimizer || config.zero.offload_param) return;
+  constexpr double kGiB = 0x1p30;
+  const auto state = static_cast<double>(
+      EstimateState(CountParameters(request.model), config, request.workers).total());
+  const auto row = static_cast<double>(EstimateRowActivations(
+      request.model, config.precision, config.recompute, request.longest_row));
+  const double needed = state + row * static_cast<double>(config.batch.rows);
+  const double available =
+      static_cast<double>(request.device_memory_bytes) / std::max(1, request.workers_per_device);
+  if (available > 0 && needed > available) {
+    resolved.warnings.push_back(absl::StrFormat(
+        "a worker needs about %.1f GiB (%.1f of it for the model's state) and has %.1f GiB: try a "
+        "higher --stage, more devices, --recompute, or a lower --seq-len or --micro-batch-size",
+        needed / kGiB, state / kGiB, available / kGiB));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
+  ZEROD_RETURN_IF_ERROR(CheckRequest(request));
+  ZEROD_ASSIGN_OR_RETURN(FlatJson values, ReadConfigValues(request.config_text.value_or("{}")));
+  ZEROD_RETURN_IF_ERROR(ApplyOverrides(request.overrides, request.flags, values));
+  const bool scheduler_removed = values.contains("scheduler");  // By --set scheduler=null.
+  ZEROD_RETURN_IF_ERROR(CheckConfigValues(values).status());
+
+  if (!request.config_text) AddOwnDefaults(values, !scheduler_removed);
+  const bool has_optimizer = values.contains("optimizer.type");
+  if (!has_optimizer) {
+    FillMissing(values, "optimizer.type", JsonLeaf::String("AdamW"));
+    FillMissing(values, kRateKey, JsonLeaf::String("auto"));
+  }
+  FillMissing(values, "zerod.seed", JsonLeaf::Whole(kDefaultSeed));
+  ResolveOptimizer(request, values);
+  ResolveBuckets(request.model.hidden, values);
+  ResolveBatch(request, ResolvePrecision(request, values), values);
+  const bool shape_follows_workers =
+      !values.contains(kBatchKey) || !values.contains(kMicroBatchKey);
+
+  ResolvedConfig resolved;
+  ZEROD_ASSIGN_OR_RETURN(const BatchShape shape, ReadBatchShape(values, request.workers));
+  if (request.steps) {
+    resolved.steps = *request.steps;
+  } else {
+    resolved.row_limit = request.epochs.value_or(1) * request.dataset_rows;
+    resolved.steps = (*resolved.row_limit - 1) / (shape.rows * shape.micro_batches) + 1;
+  }
+  FitSchedule(request, resolved.steps, values);
+
+  ZEROD_ASSIGN_OR_RETURN(resolved.config, InterpretConfig(values, request.workers));
+  resolved.config_json = WriteJson(values);
+  resolved.warnings = resolved.config.warnings;
+  if (request.config_text && !has_optimizer) {
+    resolved.warnings.push_back(absl::StrCat("the config names no optimizer: using AdamW at rate ",
+                                             resolved.config.schedule.max_lr));
+  }
+  if (resolved.config.reproducible && shape_follows_workers) {
+    resolved.warnings.push_back(absl::StrCat(
+        "the batch's shape follows the number of workers, and so will the result: give ", kBatchKey,
+        " and ", kMicroBatchKey, " to fix it"));
+  }
+  WarnOfTheRun(request, resolved);
+  return resolved;
+}
+
+}  // namespace zerod
