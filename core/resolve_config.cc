@@ -153,11 +153,9 @@ void FitSchedule(const ConfigRequest& request, int64_t steps, FlatJson& values) 
   const int64_t length = total != nullptr ? total->whole() : steps;
   FillAuto(values, kWarmupKey, JsonLeaf::Whole(std::max<int64_t>(2, length / kStepsPerWarmupStep)));
   const JsonLeaf* peak = FindLeaf(values, kPeakRateKey);
-  const JsonLeaf* warmup = FindLeaf(values, kWarmupKey);
-  if (request.config_text || peak == nullptr || warmup == nullptr) return;
-  // From 0, the first two steps would change nothing.
-  FillMissing(values, "scheduler.params.warmup_min_lr",
-              JsonLeaf::Number(peak->number / std::max(2.0, warmup->number)));
+  if (request.config_text || peak == nullptr) return;
+  // Both ends of the schedule. From 0, the first two steps would change nothing.
+  FillMissing(values, "scheduler.params.warmup_min_lr", JsonLeaf::Number(peak->number / 10));
 }
 
 void WarnOfTheRun(const ConfigRequest& request, ResolvedConfig& resolved) {
