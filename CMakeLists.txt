@@ -21,6 +21,9 @@ find_package(nlohmann_json CONFIG REQUIRED)
 add_custom_target(programs)
 
 add_subdirectory(core)
+include(storage/files.cmake)
+add_subdirectory(worker/data)
+add_subdirectory(worker/models/folder)
 
 if(ZEROD_TESTS)
   enable_testing()

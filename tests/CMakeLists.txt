@@ -1,1 +1,5 @@
 add_subdirectory(core)
+add_subdirectory(support)
+add_subdirectory(crosscheck)
+add_subdirectory(data)
+add_subdirectory(models/folder)

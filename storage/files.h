@@ -1,0 +1,103 @@
+// Reads files, and writes files and folders that appear whole or not at all. Every error names its
+// path.
+
+#ifndef ZEROD_STORAGE_FILES_H_
+#define ZEROD_STORAGE_FILES_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+template <typename T, size_t N>
+std::string_view AsBytes(std::span<T, N> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
+}
+
+template <typename T, size_t N>
+std::span<char> AsWritableBytes(std::span<T, N> values) {
+  return {reinterpret_cast<char*>(values.data()), values.size_bytes()};
+}
+
+// An open regular file. Several threads may read at once.
+class File {
+ public:
+  static absl::StatusOr<File> Open(const std::filesystem::path& path);
+  // Opens a new file for reading and writing. Fails if it exists.
+  static absl::StatusOr<File> Create(const std::filesystem::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  // Fills all of `out`, or fails.
+  absl::Status ReadAt(int64_t offset, std::span<char> out) const;
+  // Returns the first `count` bytes, or all of a shorter file.
+  absl::StatusOr<std::string> ReadStart(int64_t count) const;
+  absl::Status WriteAt(int64_t offset, std::string_view bytes);
+  absl::Status Append(std::string_view bytes) { return WriteAt(size_, bytes); }
+  absl::Status Sync() const;
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  int64_t size() const { return size_; }
+
+ private:
+  File(std::filesystem::path path, int descriptor)
+      : path_(std::move(path)), descriptor_(descriptor) {}
+
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+  int64_t size_ = 0;
+};
+
+// A hidden path beside `target`, at which the caller builds a file or a folder and syncs its files.
+// Whatever is there is removed unless it is published.
+class StagedPath {
+ public:
+  // Creates the folders above `target`.
+  static absl::StatusOr<StagedPath> For(const std::filesystem::path& target);
+
+  StagedPath(StagedPath&& other) noexcept
+      : target_(std::move(other.target_)), path_(std::exchange(other.path_, {})) {}
+  ~StagedPath();
+
+  // Moves it to the target, durably, and deletes what was there.
+  absl::Status Publish();
+  // Removes what killed writers staged for the same target. A writer that is still at work fails.
+  void RemoveAbandoned() const;
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  explicit StagedPath(std::filesystem::path target);
+
+  std::filesystem::path target_;
+  std::filesystem::path path_;
+};
+
+// A file of more than `max_bytes` is InvalidArgument.
+absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path,
+                                     int64_t max_bytes = int64_t{256} << 20);
+absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view content);
+absl::Status CreateDirectories(const std::filesystem::path& dir);
+absl::Status SyncDirectory(const std::filesystem::path& dir);
+
+// These follow links, and are false for a path that cannot be examined.
+bool IsFile(const std::filesystem::path& path);
+bool IsDirectory(const std::filesystem::path& path);
+
+// InvalidArgument if `start`, the first bytes of `path`, is the stand-in that Git leaves for a
+// large file that it has not fetched.
+absl::Status RefuseGitLfsPointer(const std::filesystem::path& path, std::string_view start);
+
+}  // namespace zerod
+
+#endif  // ZEROD_STORAGE_FILES_H_

@@ -1,0 +1,78 @@
+// Lets the cross-checks call the code that reads data and models.
+
+#include <filesystem>
+#include <iostream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "core/status_macros.h"
+#include "worker/data/prepare_data.h"
+#include "worker/data/token_cache.h"
+#include "worker/data/tokenizer.h"
+#include "worker/models/folder/export_model.h"
+#include "worker/models/folder/hub.h"
+#include "worker/models/folder/model_folder.h"
+
+namespace zerod {
+namespace {
+
+constexpr std::string_view kUsage = R"(usage:
+  encode TOKENIZER_JSON       a line of ids for each text on standard input, which ends in byte 255
+  rows MODEL DATA CACHE_FILE  a line of ids, "|" and labels for each row
+  export MODEL DTYPE OUT      the hash of the weights)";
+
+absl::Status Encode(const std::string& file) {
+  ZEROD_ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(file));
+  for (std::string text; std::getline(std::cin, text, '\xff');) {
+    Encoding encoding;
+    ZEROD_RETURN_IF_ERROR(tokenizer.Encode(text, encoding));
+    std::cout << absl::StrJoin(encoding.ids, " ") << '\n';
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Rows(const std::string& model, const std::string& data, const std::string& file) {
+  ZEROD_ASSIGN_OR_RETURN(const std::filesystem::path dir, LocateModel(model, false, nullptr));
+  ZEROD_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(dir));
+  const DataRequest request{
+      data, dir, spec.vocab, spec.eos_token, spec.max_positions, spec.max_positions};
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, PrepareData(request, file));
+  for (const std::string& warning : warnings) std::cerr << warning << '\n';
+  ZEROD_ASSIGN_OR_RETURN(const TokenCache cache, TokenCache::Open(file));
+  for (int64_t i = 0; i < cache.rows(); ++i) {
+    const TokenRow row = cache.Row(i);
+    std::cout << absl::StrJoin(row.ids, " ") << " | " << absl::StrJoin(row.labels, " ") << '\n';
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Export(const std::string& model, Precision precision, const std::string& out) {
+  ZEROD_ASSIGN_OR_RETURN(const std::filesystem::path dir, LocateModel(model, true, nullptr));
+  ZEROD_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(dir));
+  ZEROD_ASSIGN_OR_RETURN(const ModelWeights weights, ModelWeights::Open(dir, spec));
+  const WeightReader read = std::bind_front(&ModelWeights::Read, &weights);
+  ZEROD_ASSIGN_OR_RETURN(const std::string hash, ExportModel(spec, read, dir, precision, out));
+  std::cout << hash << '\n';
+  return absl::OkStatus();
+}
+
+absl::Status Run(const std::vector<std::string>& args) {
+  if (args.size() == 2 && args[0] == "encode") return Encode(args[1]);
+  if (args.size() == 4 && args[0] == "rows") return Rows(args[1], args[2], args[3]);
+  if (args.size() == 4 && args[0] == "export" && PrecisionFromName(args[2]).has_value()) {
+    return Export(args[1], *PrecisionFromName(args[2]), args[3]);
+  }
+  return absl::InvalidArgumentError(kUsage);
+}
+
+}  // namespace
+}  // namespace zerod
+
+int main(int argc, char** argv) {
+  std::ios::sync_with_stdio(false);
+  const absl::Status status = zerod::Run({argv + 1, argv + argc});
+  if (!status.ok()) std::cerr << status.message() << '\n';
+  return status.ok() ? 0 : 2;
+}

@@ -1,0 +1,99 @@
+#include "worker/data/unicode.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "absl/strings/ascii.h"
+
+namespace zerod {
+namespace {
+
+struct Character {
+  utf8proc_int32_t code_point = 0;
+  utf8proc_ssize_t bytes = 0;  // Negative if it is not valid.
+};
+
+const utf8proc_uint8_t* Data(std::string_view text) {
+  return reinterpret_cast<const utf8proc_uint8_t*>(text.data());
+}
+
+Character First(std::string_view text) {
+  Character first;
+  first.bytes = utf8proc_iterate(Data(text), std::ssize(text), &first.code_point);
+  return first;
+}
+
+Character Last(std::string_view text) {
+  size_t start = text.size() - 1;
+  while (start > 0 && IsContinuationByte(text[start])) --start;
+  return First(text.substr(start));
+}
+
+bool IsSpace(Character character) {
+  const int c = character.code_point;
+  const utf8proc_category_t category = utf8proc_category(c);
+  return (c >= '\t' && c <= '\r') || c == 0x85 ||
+         (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+}
+
+bool IsWord(Character character) {
+  const int c = character.code_point;
+  const utf8proc_category_t category = utf8proc_category(c);
+  const bool is_joiner = c == 0x200c || c == 0x200d;
+  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
+         category == UTF8PROC_CATEGORY_PC || is_joiner;
+}
+
+}  // namespace
+
+size_t ValidUtf8Length(std::string_view bytes) {
+  size_t length = 0;
+  while (length < bytes.size()) {
+    const auto step = absl::ascii_isascii(bytes[length]) ? 1 : First(bytes.substr(length)).bytes;
+    if (step <= 0) break;
+    length += step;
+  }
+  return length;
+}
+
+void AppendUtf8(char32_t code_point, std::string& out) {
+  utf8proc_uint8_t bytes[4];
+  const utf8proc_ssize_t count = utf8proc_encode_char(code_point, bytes);
+  out.append(reinterpret_cast<const char*>(bytes), count);
+}
+
+std::string Normalize(std::string_view text, NormalForm form) {
+  if (std::ranges::all_of(text, absl::ascii_isascii)) return std::string(text);
+  const bool compose = form == NormalForm::kNfc || form == NormalForm::kNfkc;
+  const bool compatible = form == NormalForm::kNfkc || form == NormalForm::kNfkd;
+  const int options = UTF8PROC_STABLE | (compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+                      (compatible ? UTF8PROC_COMPAT : 0);
+  utf8proc_uint8_t* result = nullptr;
+  const utf8proc_ssize_t size =
+      utf8proc_map(Data(text), std::ssize(text), &result, static_cast<utf8proc_option_t>(options));
+  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(result, std::free);
+  if (size < 0) throw std::bad_alloc();  // The only way to fail on valid text.
+  return std::string(reinterpret_cast<const char*>(result), size);
+}
+
+size_t LeadingSpace(std::string_view text) {
+  std::string_view rest = text;
+  while (!rest.empty() && IsSpace(First(rest))) rest.remove_prefix(First(rest).bytes);
+  return text.size() - rest.size();
+}
+
+size_t TrailingSpace(std::string_view text) {
+  std::string_view rest = text;
+  while (!rest.empty() && IsSpace(Last(rest))) rest.remove_suffix(Last(rest).bytes);
+  return text.size() - rest.size();
+}
+
+bool StartsWithWordCharacter(std::string_view text) { return !text.empty() && IsWord(First(text)); }
+
+bool EndsWithWordCharacter(std::string_view text) { return !text.empty() && IsWord(Last(text)); }
+
+}  // namespace zerod

@@ -1,0 +1,10 @@
+zerod_library(zerod_model_folder
+  SOURCES export_model.cc folder_layout.cc model_folder.cc
+  DEPS zerod_core zerod_files absl::flat_hash_map)
+
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
+zerod_library(zerod_hub
+  SOURCES hub.cc hub_client.cc hub_settings.cc
+  DEPS zerod_model_folder absl::time CURL::libcurl OpenSSL::Crypto)

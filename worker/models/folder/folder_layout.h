@@ -1,0 +1,32 @@
+// Which files make up a Hugging Face model folder.
+
+#ifndef ZEROD_WORKER_MODELS_FOLDER_FOLDER_LAYOUT_H_
+#define ZEROD_WORKER_MODELS_FOLDER_FOLDER_LAYOUT_H_
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+inline constexpr std::string_view kConfigFile = "config.json";
+inline constexpr std::string_view kWeightsFile = "model.safetensors";
+inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
+
+// Optional files that travel with a model unchanged.
+inline constexpr std::string_view kCompanionFiles[] = {
+    "added_tokens.json", "chat_template.jinja",     "generation_config.json",
+    "merges.txt",        "special_tokens_map.json", "tokenizer.json",
+    "tokenizer.model",   "tokenizer_config.json",   "vocab.json"};
+inline constexpr std::string_view kChatTemplatesDir = "additional_chat_templates";
+
+// The names of the files that hold the weights: the single file or, failing that, those in the
+// index, which need not exist. A folder with neither is InvalidArgument.
+absl::StatusOr<std::vector<std::string>> ListWeightFiles(const std::filesystem::path& dir);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_MODELS_FOLDER_FOLDER_LAYOUT_H_
