@@ -134,6 +134,16 @@ TEST_F(TokenizerTest, ATextInPiecesGivesTheSameTokensInBoundedMemory) {
   }
 }
 
+TEST_F(TokenizerTest, ATextWithoutSpacesIsAlsoEncodedInPieces) {
+  pre_tokenizer_ = kLlama3Split;
+  std::string pending;
+  for (int i = 0; i < 1000; ++i) pending += "éé.\n";
+  Encoding encoding;
+  ASSERT_EQ(Load().value().EncodeSettled(pending, encoding), absl::OkStatus());
+  EXPECT_LT(pending.size(), 1000);
+  EXPECT_TRUE(pending.starts_with(".\n"));
+}
+
 TEST_F(TokenizerTest, RefusesByNameWhatItCannotReproduce) {
   const auto refuses = [&](std::string& part, std::string value, std::string_view message) {
     std::swap(part, value);

@@ -68,7 +68,7 @@ void TextReader::DetectEncoding(std::string_view start) {
   if (big_endian_ || LooksLikeUtf16(start, false)) {
     unit_bytes_ = 2;
   } else {
-    binary_kind_ = "a binary file";
+    binary_kind_ = "a binary file (it has NUL bytes)";
   }
 }
 

@@ -27,6 +27,13 @@ absl::Status SplitAtTokens(const AddedTokens& tokens, std::string_view text, Enc
   return absl::OkStatus();
 }
 
+bool EndsWord(std::string_view text, size_t position) {
+  if (IsContinuationByte(text[position])) return false;
+  if (absl::ascii_isspace(text[position])) return !absl::ascii_isspace(text[position - 1]);
+  return EndsWithWordCharacter(text.substr(0, position)) &&
+         !StartsWithWordCharacter(text.substr(position));
+}
+
 }  // namespace
 
 absl::Status Tokenizer::Encode(std::string_view text, Encoding& out) {
@@ -64,15 +71,15 @@ absl::Status Tokenizer::EncodePiece(std::string_view piece, size_t step, Encodin
   });
 }
 
-// Most tokenizers start a new word where a run of space begins, but not all and not always: Llama 3
-// joins a newline to punctuation. So each such place is tried on the text around it.
+// Most tokenizers split where a word ends, but not all and not always: Llama 3 joins a newline to
+// punctuation, and an added token may hold anything. So each place is tried on the text around it.
 absl::Status Tokenizer::EncodeSettled(std::string& text, Encoding& out) {
   if (text.size() <= 2 * kCutContextBytes) return absl::OkStatus();
   const size_t last = text.size() - kCutContextBytes;
   const size_t first = std::max(kCutContextBytes, last - std::min(last, kCutSearchBytes));
   int attempts = 0;
   for (size_t cut = last; cut > first && attempts < kMaxCutAttempts; --cut) {
-    if (!absl::ascii_isspace(text[cut]) || absl::ascii_isspace(text[cut - 1])) continue;
+    if (!EndsWord(text, cut)) continue;
     ++attempts;
     ZEROD_ASSIGN_OR_RETURN(const bool can_cut, CanCut(text, cut));
     if (!can_cut) continue;

@@ -165,6 +165,31 @@ TEST_F(HubTest, ResumesABrokenTransfer) {
   EXPECT_GT(Requests("Range: bytes="), 6);
 }
 
+TEST_F(HubTest, StartsAgainIfTheServerIgnoresTheRange) {
+  SetFault([this](const std::string& request, std::string& response) {
+    if (!request.starts_with("GET /store/")) return;
+    response = absl::StrContains(request, "Range:")
+                   ? Answer(request.substr(0, request.find('\r')), /*is_store=*/true)
+                   : response.substr(0, 10'000);
+  });
+  ExpectWholeModel();
+  EXPECT_EQ(Requests("/store/", "Range: bytes="), 2);
+}
+
+TEST_F(HubTest, TwoDownloadsOfOneModelShareTheCache) {
+  bool overtaken = false;
+  const auto overtake = [&](std::string_view file, int64_t done, int64_t total) {
+    if (file.ends_with(".safetensors") && done > 0 && done == total &&
+        !std::exchange(overtaken, true)) {
+      ExpectWholeModel();
+    }
+    return true;
+  };
+  EXPECT_EQ(LocateModel("org/tiny", true, overtake).status(), absl::OkStatus());
+  EXPECT_TRUE(overtaken);
+  ExpectWholeModel();
+}
+
 TEST_F(HubTest, KeepsNoFileWithAWrongChecksum) {
   for (const std::string name : {"config.json", "model-00001-of-00002.safetensors"}) {
     SetFault([=](const std::string& request, std::string& response) {
@@ -204,8 +229,10 @@ TEST_F(HubTest, UsesAWholeCachedModelWhenOfflineOrCutOff) {
   EXPECT_TRUE(FailsWith(Locate().status(), "unset HF_HUB_OFFLINE"));
   unsetenv("HF_HUB_OFFLINE");
   ExpectWholeModel();
-  SetFault([](const std::string&, std::string& response) { response = Response(503, ""); });
-  ExpectWholeModel();
+  for (const int code : {503, 403}) {
+    SetFault([=](const std::string&, std::string& response) { response = Response(code, ""); });
+    ExpectWholeModel();
+  }
   SetFault(nullptr);
   setenv("HF_HUB_OFFLINE", "true", 1);
   setenv("HF_HUB_CACHE", (dir_ / "home/hub").c_str(), 1);

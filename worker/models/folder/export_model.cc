@@ -50,7 +50,12 @@ absl::StatusOr<std::string> StreamWeights(const std::vector<StoredTensor>& tenso
       piece.resize(std::min(kPieceElements, tensor.numel() - offset));
       ZEROD_RETURN_IF_ERROR(read(tensor.name, offset, piece));
       hasher.Add(AsBytes(std::span(piece)));
-      if (copy != nullptr) ZEROD_RETURN_IF_ERROR(AppendFloats(*copy, tensor, piece));
+      if (copy == nullptr) continue;
+      const absl::Status written = AppendFloats(*copy, tensor, piece);
+      if (absl::IsOutOfRange(written)) {
+        return absl::OutOfRangeError(absl::StrCat(written.message(), ". Use --export-dtype fp32"));
+      }
+      ZEROD_RETURN_IF_ERROR(written);
     }
   }
   return hasher.Hex();
@@ -143,12 +148,7 @@ absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReade
   const std::vector<StoredTensor> tensors = TensorsByName(spec, precision);
   ZEROD_ASSIGN_OR_RETURN(File file, File::Create(staged.path() / kWeightsFile));
   ZEROD_RETURN_IF_ERROR(file.Append(EncodeSafetensorsHeader(tensors)));
-  absl::StatusOr<std::string> hash = StreamWeights(tensors, read, &file);
-  if (absl::IsOutOfRange(hash.status()) && precision != Precision::kFp32) {
-    return absl::OutOfRangeError(
-        absl::StrCat(hash.status().message(), ". Export with --export-dtype fp32"));
-  }
-  ZEROD_RETURN_IF_ERROR(hash.status());
+  ZEROD_ASSIGN_OR_RETURN(std::string hash, StreamWeights(tensors, read, &file));
   ZEROD_RETURN_IF_ERROR(file.Sync());
   ZEROD_RETURN_IF_ERROR(staged.Publish());
   staged.RemoveAbandoned();

@@ -127,8 +127,7 @@ absl::Status WithAdvice(const absl::Status& status, std::string_view id, bool ha
   const std::string_view token_advice =
       has_token ? "check that your token (HF_TOKEN) is valid and may read it"
                 : "set HF_TOKEN or run `hf auth login`";
-  // The local file system's errors have some of the same codes, but no HTTP status.
-  const bool from_hub = absl::StrContains(cause, " answered HTTP ");
+  const bool from_hub = IsHttpError(status);
   if (from_hub && absl::IsPermissionDenied(status)) {
     return absl::InvalidArgumentError(absl::StrCat(
         id, " is gated (", cause, "). Accept its terms on its hub page, and ", token_advice));
@@ -172,8 +171,12 @@ absl::StatusOr<fs::path> LocateModel(std::string_view dir_or_hub_id, bool with_w
         ". To download it, unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE"));
   }
   absl::StatusOr<fs::path> updated = repo.Update(with_weights);
-  if (updated.ok() || absl::IsCancelled(updated.status())) return updated;
-  if (cached.has_value() && absl::IsUnavailable(updated.status())) return *cached;
+  if (updated.ok()) return updated;
+  // A firewall may answer with any status.
+  if (cached.has_value() &&
+      (absl::IsUnavailable(updated.status()) || IsHttpError(updated.status()))) {
+    return *cached;
+  }
   return WithAdvice(updated.status(), dir_or_hub_id, !settings.token.empty());
 }
 

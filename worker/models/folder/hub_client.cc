@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -18,6 +19,7 @@
 namespace zerod {
 namespace {
 
+constexpr std::string_view kAnswered = " answered HTTP ";
 constexpr int kMaxRedirects = 10;
 constexpr int kMaxAttempts = 3;  // In a row that bring no new byte.
 
@@ -82,6 +84,10 @@ absl::StatusOr<bool> Matches(const File& file, const RemoteFile& remote) {
 }
 
 }  // namespace
+
+bool IsHttpError(const absl::Status& status) {
+  return absl::StrContains(status.message(), kAnswered);
+}
 
 struct HubClient::Transfer {
   HubClient& client;
@@ -162,7 +168,10 @@ absl::Status HubClient::Download(const RemoteFile& remote, const std::filesystem
         remote.name, " arrived with the wrong size or checksum. Run the command again"));
   }
   ZEROD_RETURN_IF_ERROR(file.Sync());
-  return staged.Publish();
+  // Another process may have fetched the same file first, and removed this copy as abandoned.
+  if (absl::Status status = staged.Publish(); !status.ok() && !IsFile(target)) return status;
+  staged.RemoveAbandoned();
+  return absl::OkStatus();
 }
 
 absl::Status HubClient::RequestWithRetries(const std::string& url, Transfer& transfer) {
@@ -190,7 +199,7 @@ absl::Status HubClient::Request(std::string url, Transfer& transfer) {
       continue;
     }
     const std::string answer =
-        absl::StrCat(Origin(url), " answered HTTP ", code, " for ", transfer.remote.name);
+        absl::StrCat(Origin(url), kAnswered, code, " for ", transfer.remote.name);
     if (Header("X-Error-Code") == "GatedRepo") return absl::PermissionDeniedError(answer);
     if (code == 401 || code == 403) return absl::UnauthenticatedError(answer);
     return code == 404 ? absl::NotFoundError(answer) : absl::UnavailableError(answer);

@@ -24,6 +24,9 @@ struct RemoteFile {
   std::optional<int64_t> size;
 };
 
+// Tells a server's answer from a failure of the local file system, which may have the same code.
+bool IsHttpError(const absl::Status& status);
+
 // Errors: NotFound for a 404, PermissionDenied for a gated repository, Unauthenticated for any
 // other refusal, Unavailable for the network or the server, DataLoss for a wrong checksum.
 class HubClient {
