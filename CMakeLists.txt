@@ -25,6 +25,13 @@ include(storage/files.cmake)
 add_subdirectory(worker/data)
 add_subdirectory(worker/models/folder)
 
+include(cmake/cli11.cmake)
+add_subdirectory(proto)
+include(storage/job_store.cmake)
+add_subdirectory(server)
+add_subdirectory(worker/agent)
+add_subdirectory(client)
+
 if(ZEROD_TESTS)
   enable_testing()
   find_package(GTest CONFIG REQUIRED)

@@ -1,0 +1,75 @@
+#include "client/console.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+namespace zerod {
+namespace {
+
+constexpr std::string_view kEraseLine = "\r\033[K";
+
+void Print(std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+Console::Console() {
+  const char* term = std::getenv("TERM");
+  is_terminal_ =
+      isatty(STDOUT_FILENO) != 0 && (term == nullptr || std::string_view(term) != "dumb");
+}
+
+int Console::width() const {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+void Console::Line(std::string_view text) {
+  ClearStatus();
+  Print(absl::StrCat(text, "\n"));
+}
+
+void Console::Note(std::string_view text) {
+  ClearStatus();
+  absl::FPrintF(stderr, "zerod: %s\n", text);
+}
+
+void Console::Status(std::string_view text, Urgency urgency) {
+  const auto now = std::chrono::steady_clock::now();
+  const bool just_drawn = has_status_ && now - drawn_ < std::chrono::milliseconds(50);
+  if (!is_terminal_ || (just_drawn && urgency != kAtOnce)) return;
+  // A line that wrapped could not be erased.
+  Print(absl::StrCat(kEraseLine, text.substr(0, width() - 1)));
+  has_status_ = true;
+  drawn_ = now;
+}
+
+void Console::ClearStatus() {
+  if (has_status_) Print(kEraseLine);
+  has_status_ = false;
+}
+
+std::string ShortCount(int64_t count) {
+  if (count < 1000) return absl::StrCat(count);
+  double scaled = static_cast<double>(count) / 1000;
+  std::string_view units = "kMGT";
+  while (scaled >= 999.95 && units.size() > 1) {
+    scaled /= 1000;
+    units.remove_prefix(1);
+  }
+  return absl::StrFormat("%.1f%c", scaled, units[0]);
+}
+
+std::string Counted(int64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+}  // namespace zerod

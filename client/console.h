@@ -1,0 +1,44 @@
+// What a person sees: lines and one changing status line on standard output, and notes on standard
+// error.
+
+#ifndef ZEROD_CLIENT_CONSOLE_H_
+#define ZEROD_CLIENT_CONSOLE_H_
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace zerod {
+
+class Console {
+ public:
+  enum Urgency { kUnlessJustDrawn, kAtOnce };
+
+  Console();
+
+  bool is_terminal() const { return is_terminal_; }
+  int width() const;
+
+  void Line(std::string_view text);
+  // Goes to standard error, after "zerod: ".
+  void Note(std::string_view text);
+
+  // Replaces the status line, until the next line or note. Does nothing unless is_terminal().
+  void Status(std::string_view text, Urgency urgency = kUnlessJustDrawn);
+  void ClearStatus();
+
+ private:
+  bool is_terminal_ = false;
+  bool has_status_ = false;
+  std::chrono::steady_clock::time_point drawn_;
+};
+
+// "950", "12.3k", "81.9M", "6.7G".
+std::string ShortCount(int64_t count);
+// "1 step", "2 steps".
+std::string Counted(int64_t count, std::string_view noun);
+
+}  // namespace zerod
+
+#endif  // ZEROD_CLIENT_CONSOLE_H_

@@ -1,0 +1,34 @@
+// What this machine gives this process, for the defaults of `zerod train`.
+
+#ifndef ZEROD_CLIENT_HOST_H_
+#define ZEROD_CLIENT_HOST_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "core/config.h"
+
+namespace zerod {
+
+struct Host {
+  int cores = 1;             // Within the affinity mask and the control group's quota.
+  int64_t memory_bytes = 0;  // The total, within the control group's limit.
+  Precision fastest_precision = Precision::kFp32;
+};
+
+Host InspectHost();
+
+struct CgroupLimits {
+  std::optional<int> cores;
+  std::optional<int64_t> memory_bytes;
+};
+
+// The tightest limits on the way from `mount` down to the group that `membership`, the text of
+// /proc/self/cgroup, names. It reads both versions of control groups.
+CgroupLimits ReadCgroupLimits(const std::filesystem::path& mount, std::string_view membership);
+
+}  // namespace zerod
+
+#endif  // ZEROD_CLIENT_HOST_H_

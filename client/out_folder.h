@@ -1,0 +1,61 @@
+// The folder of `--out`: who holds it, what ran in it before, and what may be replaced.
+
+#ifndef ZEROD_CLIENT_OUT_FOLDER_H_
+#define ZEROD_CLIENT_OUT_FOLDER_H_
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/console.h"
+#include "zerod/v1/records.pb.h"
+
+namespace zerod {
+
+class OutFolder {
+ public:
+  // Creates and locks the folder. Refuses one that another `train` holds, or in which a job would
+  // replace something that zerod did not write.
+  static absl::StatusOr<std::unique_ptr<OutFolder>> Claim(const std::string& out);
+  ~OutFolder();
+
+  const std::filesystem::path& path() const { return path_; }  // Absolute.
+  std::filesystem::path model() const { return path_ / "model"; }
+  std::filesystem::path logs() const { return path_ / "logs"; }
+  std::filesystem::path store() const { return state() / "db"; }
+  std::filesystem::path tokens() const { return state() / "tokens"; }
+  // Where the data goes until Begin().
+  std::filesystem::path new_tokens() const { return scratch() / "tokens"; }
+
+  const std::optional<v1::Job>& previous() const { return previous_; }
+
+  // Makes way for a job that reads `model_dir`: forgets the previous one, and says so.
+  absl::Status Begin(const std::filesystem::path& model_dir, Console& console);
+  // Unless Begin() was called, leaves things as Claim() found them. The destructor calls it.
+  void Abandon() const;
+
+ private:
+  OutFolder() = default;
+
+  std::filesystem::path state() const { return path_ / "state"; }
+  std::filesystem::path scratch() const { return state() / "preparing"; }
+  std::filesystem::path lock_file() const { return state() / "zerod.lock"; }
+
+  absl::Status Lock();
+  absl::Status ReadPrevious();
+  absl::Status Refuse(std::string_view why) const;
+
+  std::string name_;  // As typed.
+  std::filesystem::path path_;
+  int lock_ = -1;
+  bool locked_ = false;
+  std::vector<std::filesystem::path> created_;  // Innermost first.
+  std::optional<v1::Job> previous_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_CLIENT_OUT_FOLDER_H_

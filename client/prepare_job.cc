@@ -1,0 +1,190 @@
+#include "client/prepare_job.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <utility>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "client/host.h"
+#include "core/status_macros.h"
+#include "storage/files.h"
+#include "worker/data/prepare_data.h"
+#include "worker/data/token_cache.h"
+#include "worker/models/folder/hub.h"
+#include "worker/models/folder/model_folder.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kDefaultTextRow = 256;
+
+absl::Status BadPath(std::string_view flag, std::string_view path, int error,
+                     std::string_view fix) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(flag, " ", path, ": ", std::strerror(error), ". ", fix));
+}
+
+// With a stream, so that the config may come from a pipe.
+absl::StatusOr<std::string> ReadConfig(const std::string& path) {
+  constexpr size_t kLargest = 1 << 20;
+  std::string text(kLargest + 1, '\0');
+  std::ifstream stream(path, std::ios::binary);
+  if (stream.is_open()) stream.read(text.data(), std::ssize(text));
+  if (!stream.is_open() || stream.bad()) {
+    return BadPath("--config", path, errno, "Name a DeepSpeed JSON file.");
+  }
+  text.resize(stream.gcount());
+  if (text.size() <= kLargest) return text;
+  return absl::InvalidArgumentError(
+      absl::StrCat("--config ", path, " is over 1 MiB. Name a DeepSpeed JSON file."));
+}
+
+absl::StatusOr<fs::path> FindModel(const std::string& model, bool with_weights, Console& console) {
+  std::string announced;
+  absl::StatusOr<fs::path> dir =
+      LocateModel(model, with_weights, [&](std::string_view file, int64_t done, int64_t total) {
+        if (done == 0) return true;  // It may turn out to be in the cache.
+        if (console.is_terminal()) {
+          console.Status(
+              absl::StrCat("Downloading ", file, ": ", ShortCount(done), "B",
+                           total > 0 ? absl::StrCat(" of ", ShortCount(total), "B") : ""));
+        } else if (file != announced) {
+          console.Line(absl::StrCat("Downloading ", announced = file));
+        }
+        return true;
+      });
+  console.ClearStatus();
+  return dir;
+}
+
+// Of the config and the start of each weight: enough to tell models apart, at no cost.
+absl::StatusOr<std::string> FingerprintModel(const fs::path& dir, const ModelSpec& spec,
+                                             bool with_weights) {
+  ZEROD_ASSIGN_OR_RETURN(const std::string config, ReadFile(dir / "config.json"));
+  absl::crc32c_t sum = absl::ComputeCrc32c(config);
+  if (with_weights) {
+    ZEROD_ASSIGN_OR_RETURN(const ModelWeights weights, ModelWeights::Open(dir, spec));
+    for (const ParameterSpec& parameter : ListParameters(spec)) {
+      std::vector<float> start(std::min<int64_t>(parameter.numel(), 1024));
+      ZEROD_RETURN_IF_ERROR(weights.Read(parameter.name, 0, start));
+      sum = absl::ExtendCrc32c(sum, AsBytes(std::span(start)));
+    }
+  }
+  return absl::StrFormat("%08x", static_cast<uint32_t>(sum));
+}
+
+int DefaultThreads(const TrainConfig& config, int workers) {
+  // The bits depend on the threads, and must not depend on the number of workers.
+  return config.reproducible ? 1 : std::max(InspectHost().cores / workers, 1);
+}
+
+std::string DescribePlan(const std::string& name, const JobSpec& job, const TrainConfig& config,
+                         const ModelSpec& model, const TokenCache& data) {
+  const double tokens = static_cast<double>(config.batch.rows * config.batch.micro_batches) *
+                        static_cast<double>(data.tokens()) / static_cast<double>(data.rows());
+  return absl::StrFormat(
+      "Training %s (%s parameters%s): ZeRO stage %d, %s%s, %s of %s, %s of %s%.0f tokens", name,
+      ShortCount(CountParameters(model)), job.from_scratch ? ", from scratch" : "",
+      config.zero.stage, PrecisionName(config.precision),
+      config.fp8.enabled ? " with FP8 (emulated on CPUs)" : "", Counted(job.workers, "worker"),
+      Counted(job.threads, "thread"), Counted(job.steps, "step"),
+      data.tokens() == data.rows() * data.longest_row() ? "" : "about ", tokens);
+}
+
+}  // namespace
+
+absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
+  if (options.device == "cuda") {
+    return absl::InvalidArgumentError("--device cuda: this build has no CUDA. Use --device cpu.");
+  }
+  if (access(options.data.c_str(), R_OK) != 0) {
+    return BadPath("--data", options.data, errno,
+                   "Name a text file, a JSON Lines file or a folder of them.");
+  }
+  const Host host = InspectHost();
+  ConfigRequest request;
+  if (options.config) {
+    ZEROD_ASSIGN_OR_RETURN(request.config_text, ReadConfig(*options.config));
+  }
+  if (access(options.rank_program.c_str(), X_OK) != 0 || !IsFile(options.rank_program)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the rank program ", options.rank_program,
+                     " is not an executable file: check --rank-program"));
+  }
+  request.overrides = options.overrides;
+  request.flags = options.flags;
+  request.steps = options.steps;
+  request.epochs = options.epochs;
+  request.from_scratch = options.from_scratch;
+  request.workers = options.workers.value_or(std::min(host.cores, 2));
+  request.fastest_precision = host.fastest_precision;
+  request.device_memory_bytes = host.memory_bytes;
+  request.workers_per_device = request.workers;
+  return request;
+}
+
+absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
+                                       const fs::path& token_cache, Console& console) {
+  ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, console));
+  ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
+  const ModelSpec& model = request.model;
+  if (options.seq_len > model.max_positions) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--seq-len ", *options.seq_len, " is more than the model's ",
+                     model.max_positions, " positions. Use at most that."));
+  }
+  const int64_t text_row = options.seq_len.value_or(std::min(model.max_positions, kDefaultTextRow));
+
+  // A trial with stand-in data finds a wrong key before the weights are fetched and the data is
+  // read.
+  request.dataset_rows = 1 << 20;
+  request.longest_row = text_row;
+  ZEROD_RETURN_IF_ERROR(ResolveConfig(request).status());
+
+  PreparedJob job;
+  if (!options.from_scratch) {
+    ZEROD_ASSIGN_OR_RETURN(dir, FindModel(options.model, /*with_weights=*/true, console));
+  }
+  ZEROD_ASSIGN_OR_RETURN(*job.fingerprints.mutable_model(),
+                         FingerprintModel(dir, model, !options.from_scratch));
+
+  console.Status(absl::StrCat("Reading ", options.data), Console::kAtOnce);
+  ZEROD_ASSIGN_OR_RETURN(
+      job.warnings, PrepareData({.data = options.data,
+                                 .model_dir = dir,
+                                 .vocab = model.vocab,
+                                 .eos_token = model.eos_token,
+                                 .text_row_tokens = text_row,
+                                 .max_row_tokens = options.seq_len.value_or(model.max_positions)},
+                                token_cache));
+  console.ClearStatus();
+  ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(token_cache));
+  job.fingerprints.set_data(data.fingerprint());
+
+  request.dataset_rows = data.rows();
+  request.longest_row = data.longest_row();
+  ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveConfig(request));
+  job.warnings.insert(job.warnings.end(), resolved.warnings.begin(), resolved.warnings.end());
+  job.spec = {
+      .config_json = std::move(resolved.config_json),
+      .model_dir = dir,
+      .from_scratch = options.from_scratch,
+      .export_precision = options.export_precision,
+      .steps = resolved.steps,
+      .row_limit = resolved.row_limit,
+      .shuffle = !options.no_shuffle,
+      .workers = request.workers,
+      .threads = options.threads.value_or(DefaultThreads(resolved.config, request.workers))};
+  job.plan = DescribePlan(options.model, job.spec, resolved.config, model, data);
+  return job;
+}
+
+}  // namespace zerod

@@ -1,0 +1,37 @@
+// From the flags of `zerod train` to a job with every choice made. Cheap checks come first.
+
+#ifndef ZEROD_CLIENT_PREPARE_JOB_H_
+#define ZEROD_CLIENT_PREPARE_JOB_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/console.h"
+#include "client/train_options.h"
+#include "core/job_spec.h"
+#include "core/resolve_config.h"
+#include "zerod/v1/records.pb.h"
+
+namespace zerod {
+
+struct PreparedJob {
+  JobSpec spec;  // But for its out_dir and token_cache.
+  v1::Fingerprints fingerprints;
+  std::string plan;  // One line on what will run.
+  std::vector<std::string> warnings;
+};
+
+// Checks all that needs no model, and writes nothing.
+absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
+
+// Finds or downloads the model, writes the data's rows to `token_cache`, and resolves the config.
+// `request` is what CheckOptions() returned.
+absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
+                                       const std::filesystem::path& token_cache, Console& console);
+
+}  // namespace zerod
+
+#endif  // ZEROD_CLIENT_PREPARE_JOB_H_

@@ -1,0 +1,38 @@
+#ifndef ZEROD_CLIENT_TRAIN_OPTIONS_H_
+#define ZEROD_CLIENT_TRAIN_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/config.h"
+#include "core/resolve_config.h"
+#include "server/lease.h"
+
+namespace zerod {
+
+// The flags of `zerod train`, as typed. docs/cli.md describes them.
+struct TrainOptions {
+  std::string model;
+  std::string data;
+  std::string out;
+  std::optional<std::string> config;
+  std::vector<std::string> overrides;
+  ConfigFlags flags;
+  std::optional<int> workers;
+  std::optional<int> threads;
+  std::string device = "auto";
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  std::optional<int64_t> seq_len;
+  bool no_shuffle = false;
+  bool from_scratch = false;
+  Precision export_precision = Precision::kFp32;
+  std::string rank_program;
+  Lease lease;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_CLIENT_TRAIN_OPTIONS_H_

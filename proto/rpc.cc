@@ -1,0 +1,73 @@
+#include "proto/rpc.h"
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/security/credentials.h"
+
+namespace zerod {
+namespace {
+
+constexpr char kHeader[] = "authorization";
+
+std::string Bearer(std::string_view token) { return absl::StrCat("Bearer ", token); }
+
+// Takes the same time wherever the first difference is.
+bool SecretsEqual(std::string_view a, std::string_view b) {
+  if (a.size() != b.size()) return false;
+  int difference = 0;
+  for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
+  return difference == 0;
+}
+
+}  // namespace
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  // The message travels in a header, and a client drops a call whose headers pass 8 KiB.
+  constexpr size_t kLongestMessage = 2000;
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kLongestMessage))};
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
+  ZEROD_ASSIGN_OR_RETURN(const LoopbackAddress address, ParseLoopbackAddress(endpoint.address));
+  grpc::ChannelArguments arguments;
+  // Otherwise http_proxy and its like would send the calls, and the token, to the proxy.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // A failed attempt of another Connection in this process must not delay this one.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // With these schemes gRPC asks no DNS server.
+  const std::string target = absl::StrCat(
+      address.host.starts_with('[') ? "ipv6:" : "ipv4:", address.host, ":", address.port);
+  Connection connection;
+  connection.channel_ =
+      grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  connection.token_ = endpoint.token;
+  return connection;
+}
+
+std::unique_ptr<grpc::ClientContext> Connection::NewContext(absl::Duration timeout) const {
+  auto context = std::make_unique<grpc::ClientContext>();
+  context->AddMetadata(kHeader, Bearer(token_));
+  if (timeout != absl::InfiniteDuration()) {
+    context->set_deadline(std::chrono::system_clock::now() + absl::ToChronoMicroseconds(timeout));
+  }
+  return context;
+}
+
+absl::Status CheckToken(const grpc::CallbackServerContext& context, std::string_view token) {
+  const auto& metadata = context.client_metadata();
+  const auto header = metadata.find(kHeader);
+  if (header != metadata.end() &&
+      SecretsEqual({header->second.data(), header->second.size()}, Bearer(token))) {
+    return absl::OkStatus();
+  }
+  return absl::UnauthenticatedError(
+      absl::StrCat("the token is wrong or missing: set ", kTokenVariable, " to the coordinator's"));
+}
+
+}  // namespace zerod

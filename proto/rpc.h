@@ -1,0 +1,44 @@
+// What both ends of every gRPC call share: the channel, the token and the status.
+
+#ifndef ZEROD_PROTO_RPC_H_
+#define ZEROD_PROTO_RPC_H_
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
+#include "grpcpp/server_context.h"
+#include "grpcpp/support/status.h"
+#include "proto/endpoint.h"
+
+namespace zerod {
+
+grpc::Status ToGrpc(const absl::Status& status);
+absl::Status FromGrpc(const grpc::Status& status);
+
+// A client's way to one coordinator. It connects on the first call.
+class Connection {
+ public:
+  static absl::StatusOr<Connection> Open(const Endpoint& endpoint);
+
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+
+  // For one call.
+  std::unique_ptr<grpc::ClientContext> NewContext(
+      absl::Duration timeout = absl::InfiniteDuration()) const;
+
+ private:
+  std::shared_ptr<grpc::Channel> channel_;
+  std::string token_;
+};
+
+// The server's side of Connection: Unauthenticated unless the call carries `token`.
+absl::Status CheckToken(const grpc::CallbackServerContext& context, std::string_view token);
+
+}  // namespace zerod
+
+#endif  // ZEROD_PROTO_RPC_H_

@@ -1,0 +1,6 @@
+zerod_library(zerod_job_machine SOURCES job_machine.cc DEPS zerod_proto_convert absl::time)
+
+zerod_program(zerod-server
+  SOURCES coordinator.cc coordinator_pool.cc coordinator_ranks.cc main.cc rpc_server.cc
+  DEPS zerod_job_machine zerod_job_store zerod_control_proto zerod_rpc zerod_cli11
+       absl::str_format absl::synchronization)

@@ -1,0 +1,36 @@
+#ifndef ZEROD_SERVER_LEASE_H_
+#define ZEROD_SERVER_LEASE_H_
+
+#include <algorithm>
+
+#include "absl/time/time.h"
+
+namespace zerod {
+
+// The time since any fixed point of a clock that never goes back.
+using Instant = absl::Duration;
+
+// Every time limit of the coordinator follows from one setting: how long a process may be silent.
+struct Lease {
+  static constexpr double kFewestSeconds = 0.1;
+  static constexpr double kMostSeconds = 86400;
+
+  absl::Duration length = absl::Seconds(15);
+
+  // Between two heartbeats, and between two checks.
+  absl::Duration interval() const { return length / 10; }
+  // For a new process's first call: loading its libraries from a cold disk is slow.
+  absl::Duration start_up() const { return length * 8; }
+  // For the first cause of a failure to arrive, once its echo has.
+  absl::Duration echo_wait() const { return length / 3; }
+
+  // How much of the time between two checks counts as silence. A late check means that the
+  // coordinator was suspended or starved and could hear nothing, as the others probably were too.
+  absl::Duration Listened(absl::Duration between_checks) const {
+    return std::min(between_checks, 2 * interval());
+  }
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_SERVER_LEASE_H_

@@ -1,0 +1,123 @@
+// A rank with no model. Each step has the loss 1 / (3 * step) and a gradient norm of
+// sqrt(workers). Two variables make it misbehave:
+//
+//   FAKE_STEPS   a letter for each step: the last rank's gradient is i (Inf) or n (NaN); L makes
+//                the loss NaN as well; t leaves the step with no target; any other is a clean step
+//   FAKE_EVENTS  RANK:STEP:ACTION,...  done before that step is reported; see Act(). Step 0 is
+//                before the rank joins, and the step after the last is when model/ is written.
+
+#include <unistd.h>
+
+#include <cmath>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "core/status_macros.h"
+#include "worker/agent/rank_environment.h"
+#include "worker/rank/coordinator_link.h"
+
+namespace zerod {
+namespace {
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+absl::Status Act(std::string_view action) {
+  if (action == "quit") std::_Exit(0);
+  if (action == "exit") {
+    std::fputs("the last words\n", stderr);
+    std::_Exit(7);
+  }
+  if (action == "kill") std::raise(SIGKILL);
+  if (action == "freeze") std::raise(SIGSTOP);
+  if (action == "nap") absl::SleepFor(absl::Milliseconds(300));
+  if (action == "hold") {  // Until the file that FAKE_RELEASE names exists.
+    while (!std::filesystem::exists(Variable("FAKE_RELEASE")))
+      absl::SleepFor(absl::Milliseconds(10));
+  }
+  if (action == "echo") return absl::UnavailableError("connection reset by peer");
+  if (action == "invalid") return absl::InvalidArgumentError("a row is wrong");
+  if (action == "fail") return absl::ResourceExhaustedError("out of memory");
+  return absl::OkStatus();
+}
+
+absl::Status ActAt(int64_t step) {
+  const std::string here = absl::StrCat(Variable(kRankVariable), ":", step, ":");
+  const std::string events = Variable("FAKE_EVENTS");
+  for (std::string_view event : absl::StrSplit(events, ',')) {
+    if (absl::ConsumePrefix(&event, here)) ZEROD_RETURN_IF_ERROR(Act(event));
+  }
+  return absl::OkStatus();
+}
+
+StepReport MakeReport(const RankAssignment& me, const BatchShape& batch, const StepState& state) {
+  const std::string letters = Variable("FAKE_STEPS");
+  const char letter = state.step < std::ssize(letters) ? letters[state.step] : '.';
+  StepReport report{.step = state.step + 1, .has_targets = letter != 't'};
+  for (int64_t i = me.rank; i < batch.micro_batches; i += me.world_size) {
+    const double loss = letter == 'L' ? std::nan("") : 1 / (3 * static_cast<double>(report.step));
+    report.losses.push_back({.micro_batch = i, .loss = i == 0 ? loss : 0});
+    report.tokens += batch.rows;
+  }
+  report.squared_norm.Add(state.loss_scale.scale * state.loss_scale.scale);
+  if (me.rank == me.world_size - 1 && (letter == 'i' || letter == 'n' || letter == 'L')) {
+    report.squared_norm.Add(letter == 'i' ? HUGE_VAL : std::nan(""));
+    report.fault = {.worker = me.rank, .tensor = "fake.weight"};
+  }
+  return report;
+}
+
+absl::Status Run(CoordinatorLink& link) {
+  const RankAssignment& me = link.assignment();
+  absl::PrintF("OMP_NUM_THREADS=%s MKL_NUM_THREADS=%s shuffle=%v export=%s\n%s\n",
+               Variable("OMP_NUM_THREADS"), Variable("MKL_NUM_THREADS"), me.job.shuffle,
+               PrecisionName(me.job.export_precision), me.job.config_json);
+  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ParseConfig(me.job.config_json, me.world_size));
+
+  ZEROD_RETURN_IF_ERROR(link.StoreSet(absl::StrCat("address/", me.rank), absl::StrCat(me.rank)));
+  const int peer = (me.rank + 1) % me.world_size;
+  ZEROD_ASSIGN_OR_RETURN(const std::string address, link.StoreGet(absl::StrCat("address/", peer)));
+  if (address != absl::StrCat(peer)) return absl::InternalError("the peer's address is wrong");
+
+  for (StepState state = me.state; state.step < me.job.steps;) {
+    ZEROD_RETURN_IF_ERROR(ActAt(state.step + 1));
+    ZEROD_ASSIGN_OR_RETURN(const StepDecision decision,
+                           link.ReportStep(MakeReport(me, config.batch, state)));
+    if (decision.action == StepDecision::Action::kFail) return absl::AbortedError("told to fail");
+    state = decision.next;
+  }
+  if (me.rank == 0) {
+    std::filesystem::create_directory(me.job.out_dir + "/model");
+    std::ofstream(me.job.out_dir + "/model/weights") << getpid();
+  }
+  ZEROD_RETURN_IF_ERROR(ActAt(me.job.steps + 1));
+  return link.Finish(
+      {.weights_hash = absl::StrCat("hash of rank ", me.rank), .peak_rss_bytes = 1000 + me.rank});
+}
+
+}  // namespace
+}  // namespace zerod
+
+int main() {
+  zerod::ActAt(0).IgnoreError();
+  const auto link = zerod::CoordinatorLink::FromEnvironment();
+  if (!link.ok()) {
+    absl::FPrintF(stderr, "%s\n", link.status().message());
+    return 1;
+  }
+  const absl::Status status = zerod::Run(**link);
+  if (!status.ok()) (*link)->Fail(status).IgnoreError();
+  return status.ok() ? 0 : 1;
+}

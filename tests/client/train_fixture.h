@@ -1,0 +1,97 @@
+#ifndef ZEROD_TESTS_CLIENT_TRAIN_FIXTURE_H_
+#define ZEROD_TESTS_CLIENT_TRAIN_FIXTURE_H_
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "storage/files.h"
+#include "tests/support/model_fixture.h"
+#include "tests/support/temp_dir.h"
+#include "tests/support/train_run.h"
+
+namespace zerod {
+
+// EXPECT_TRUE(Ended(run, 2, {"part of its output", ...}))
+inline testing::AssertionResult Ended(const ProcessResult& run, int exit_code,
+                                      const std::vector<std::string>& parts = {}) {
+  if (run.exit_code != exit_code) {
+    return testing::AssertionFailure() << "exit status " << run.exit_code << ":\n" << run.output();
+  }
+  for (const std::string& part : parts) {
+    if (absl::StrContains(run.output(), part)) continue;
+    return testing::AssertionFailure() << "no '" << part << "' in:\n" << run.output();
+  }
+  return testing::AssertionSuccess();
+}
+
+// `zerod train` with real processes throughout, and fake_rank.cc as the rank.
+class TrainTest : public testing::Test {
+ protected:
+  using Flags = std::vector<std::string>;
+
+  Flags With(const Flags& flags) const {
+    Flags all = flags;
+    for (const auto& [flag, value] : defaults_) {
+      if (std::ranges::find(flags, flag) == flags.end()) all.insert(all.end(), {flag, value});
+    }
+    return all;
+  }
+
+  TrainRun Train(const Flags& flags, Environment environment = {}) const {
+    return RunTrain(out_, With(flags), std::move(environment));
+  }
+
+  // Starts a job of 5 steps, and returns once 2 are done. Rank 0 then waits for Release().
+  std::unique_ptr<Process> StartHeld(Flags flags = {}) const {
+    flags.insert(flags.end(), {"--steps", "5"});
+    auto train = std::make_unique<Process>(
+        TrainCommandLine(out_, With(flags)),
+        Environment{{"FAKE_EVENTS", "0:3:hold"}, {"FAKE_RELEASE", dir_ / "release"}});
+    train->WaitForLine("step 2/5");
+    return train;
+  }
+  void Release() const { dir_.Write("release", ""); }
+
+  // The process of `train` whose command line has `text`.
+  static pid_t Find(const Process& train, std::string_view text) {
+    for (const auto& [pid, command] : train.Group()) {
+      if (absl::StrContains(command, text)) return pid;
+    }
+    throw std::runtime_error("no process has " + std::string(text));
+  }
+
+  std::string Read(const std::filesystem::path& name) const {
+    return ReadFile(out_ / name).value();
+  }
+
+  // The content of every file in --out.
+  std::map<std::string, std::string> Snapshot() const {
+    std::map<std::string, std::string> files;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(out_)) {
+      files[entry.path()] = entry.is_regular_file() ? Read(entry.path()) : "";
+    }
+    return files;
+  }
+
+  const TempDir dir_;
+  const std::filesystem::path out_ = dir_ / "runs/a";
+  const std::map<std::string, std::string> defaults_ = {
+      {"--model", ModelFixture::Gpt2().Write(dir_ / "gpt2")},
+      {"--data", dir_.Write("data.txt", std::string(1279, 'a'))},  // With its end, 20 rows of 64.
+      {"--rank-program", BuiltProgram("fake_rank")},
+      {"--workers", "2"}};
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_TESTS_CLIENT_TRAIN_FIXTURE_H_

@@ -1,0 +1,38 @@
+#include "worker/agent/heartbeat.h"
+
+#include <utility>
+
+namespace zerod {
+
+Heartbeat::Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval)
+    : connection_(std::move(connection)),
+      request_(std::move(request)),
+      interval_(interval),
+      thread_(&Heartbeat::Run, this) {}
+
+Heartbeat::~Heartbeat() {
+  {
+    const absl::MutexLock lock(mutex_);
+    stopping_ = true;
+    if (call_) call_->TryCancel();
+  }
+  thread_.join();
+}
+
+void Heartbeat::Run() {
+  const std::unique_ptr<v1::WorkerService::Stub> stub =
+      v1::WorkerService::NewStub(connection_.channel());
+  while (true) {
+    std::shared_ptr<grpc::ClientContext> call;
+    {
+      const absl::MutexLock lock(mutex_);
+      if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), interval_)) return;
+      call = call_ = connection_.NewContext(5 * interval_);
+    }
+    // What an error means, the process learns from its other calls.
+    v1::HeartbeatResponse response;
+    stub->Heartbeat(call.get(), request_, &response);
+  }
+}
+
+}  // namespace zerod

@@ -1,0 +1,35 @@
+#ifndef ZEROD_WORKER_AGENT_HEARTBEAT_H_
+#define ZEROD_WORKER_AGENT_HEARTBEAT_H_
+
+#include <memory>
+#include <thread>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "proto/rpc.h"
+#include "zerod/v1/worker.grpc.pb.h"
+
+namespace zerod {
+
+// Renews a lease from a thread of its own for as long as it exists, however long a step takes.
+class Heartbeat {
+ public:
+  Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval);
+  ~Heartbeat();
+
+ private:
+  void Run();
+
+  const Connection connection_;
+  const v1::HeartbeatRequest request_;
+  const absl::Duration interval_;
+  absl::Mutex mutex_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::shared_ptr<grpc::ClientContext> call_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_AGENT_HEARTBEAT_H_

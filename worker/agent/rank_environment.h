@@ -1,0 +1,14 @@
+// The variables by which a worker tells a rank who it is, besides those of proto/endpoint.h.
+
+#ifndef ZEROD_WORKER_AGENT_RANK_ENVIRONMENT_H_
+#define ZEROD_WORKER_AGENT_RANK_ENVIRONMENT_H_
+
+namespace zerod {
+
+inline constexpr char kJobVariable[] = "ZEROD_JOB";
+inline constexpr char kGenerationVariable[] = "ZEROD_GENERATION";
+inline constexpr char kRankVariable[] = "ZEROD_RANK";
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_AGENT_RANK_ENVIRONMENT_H_
