@@ -2,6 +2,7 @@
 #define ZEROD_CORE_JOB_SPEC_H_
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -22,6 +23,12 @@ struct JobSpec {
   bool shuffle = true;
   int workers = 1;
   int threads = 1;
+  int64_t checkpoint_every = 0;     // Steps between two saves. 0: not by steps.
+  double checkpoint_seconds = 600;  // The longest time between two saves. 0: not by time.
+  int keep_checkpoints = 2;
+  // What tells this job from another. Each checkpoint's manifest has a copy, as its `job`, so that
+  // a folder is complete without the database. "model_config" and "data_fingerprint" are among it.
+  std::map<std::string, std::string> description;
 
   bool operator==(const JobSpec&) const = default;
 };

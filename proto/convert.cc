@@ -54,6 +54,10 @@ v1::JobSpec ToProto(const JobSpec& spec) {
   proto.set_shuffle(spec.shuffle);
   proto.set_workers(spec.workers);
   proto.set_threads(spec.threads);
+  proto.set_checkpoint_every(spec.checkpoint_every);
+  proto.set_checkpoint_seconds(spec.checkpoint_seconds);
+  proto.set_keep_checkpoints(spec.keep_checkpoints);
+  proto.mutable_description()->insert(spec.description.begin(), spec.description.end());
   return proto;
 }
 
@@ -71,6 +75,10 @@ absl::StatusOr<JobSpec> FromProto(const v1::JobSpec& proto) {
   spec.shuffle = proto.shuffle();
   spec.workers = proto.workers();
   spec.threads = proto.threads();
+  spec.checkpoint_every = proto.checkpoint_every();
+  spec.checkpoint_seconds = proto.checkpoint_seconds();
+  spec.keep_checkpoints = proto.keep_checkpoints();
+  spec.description.insert(proto.description().begin(), proto.description().end());
   return spec;
 }
 

@@ -5,12 +5,16 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace zerod {
 
 inline constexpr char kCoordinatorVariable[] = "ZEROD_COORDINATOR";
 // The token travels in the environment, since other users can read a command line.
 inline constexpr char kTokenVariable[] = "ZEROD_TOKEN";
+
+// Between two tries of a call to a coordinator that is down.
+inline constexpr absl::Duration kRetryPause = absl::Milliseconds(50);
 
 // How to reach a coordinator.
 struct Endpoint {

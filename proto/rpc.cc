@@ -40,6 +40,9 @@ absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // A failed attempt of another Connection in this process must not delay this one.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A coordinator that was restarted is to be found again at once, not after gRPC's seconds.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 200);
   // With these schemes gRPC asks no DNS server.
   const std::string target = absl::StrCat(
       address.host.starts_with('[') ? "ipv6:" : "ipv4:", address.host, ":", address.port);

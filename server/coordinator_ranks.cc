@@ -18,6 +18,7 @@ absl::StatusOr<v1::JoinGenerationResponse> Coordinator::JoinGeneration(
   *response.mutable_step_state() = machine.status().step_state();
   response.set_world_size(machine.status().members_size());
   response.set_local_rank(request.rank().rank());  // On loopback, all share a host.
+  response.set_checkpoint_root(machine.job().spec().out_dir() + "/checkpoints");
   response.set_heartbeat_seconds(absl::ToDoubleSeconds(lease_.interval()));
   return response;
 }

@@ -4,10 +4,12 @@
 
 namespace zerod {
 
-Heartbeat::Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval)
+Heartbeat::Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval,
+                     std::function<void()> on_aborted)
     : connection_(std::move(connection)),
       request_(std::move(request)),
       interval_(interval),
+      on_aborted_(std::move(on_aborted)),
       thread_(&Heartbeat::Run, this) {}
 
 Heartbeat::~Heartbeat() {
@@ -29,9 +31,10 @@ void Heartbeat::Run() {
       if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), interval_)) return;
       call = call_ = connection_.NewContext(5 * interval_);
     }
-    // What an error means, the process learns from its other calls.
+    // What any other error means, the process learns from its other calls.
     v1::HeartbeatResponse response;
-    stub->Heartbeat(call.get(), request_, &response);
+    const grpc::Status status = stub->Heartbeat(call.get(), request_, &response);
+    if (status.error_code() == grpc::StatusCode::ABORTED && on_aborted_) on_aborted_();
   }
 }
 

@@ -1,6 +1,7 @@
 #ifndef ZEROD_WORKER_AGENT_HEARTBEAT_H_
 #define ZEROD_WORKER_AGENT_HEARTBEAT_H_
 
+#include <functional>
 #include <memory>
 #include <thread>
 
@@ -15,7 +16,9 @@ namespace zerod {
 // Renews a lease from a thread of its own for as long as it exists, however long a step takes.
 class Heartbeat {
  public:
-  Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval);
+  // `on_aborted` is called on that thread if the sender is a rank whose generation is over.
+  Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval,
+            std::function<void()> on_aborted = nullptr);
   ~Heartbeat();
 
  private:
@@ -24,6 +27,7 @@ class Heartbeat {
   const Connection connection_;
   const v1::HeartbeatRequest request_;
   const absl::Duration interval_;
+  const std::function<void()> on_aborted_;
   absl::Mutex mutex_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<grpc::ClientContext> call_ ABSL_GUARDED_BY(mutex_);

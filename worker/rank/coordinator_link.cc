@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
 #include "proto/rpc.h"
@@ -19,6 +20,8 @@ namespace zerod {
 namespace {
 
 using Stub = v1::WorkerService::Stub;
+
+constexpr size_t kLongestMessage = 4000;  // The log has the rest.
 
 class GrpcLink final : public CoordinatorLink {
  public:
@@ -36,9 +39,15 @@ class GrpcLink final : public CoordinatorLink {
     assignment_.world_size = joined.world_size();
     assignment_.local_rank = joined.local_rank();
     assignment_.loopback = true;  // A Connection goes nowhere else.
+    assignment_.generation = id_.generation();
+    assignment_.checkpoint_root = joined.checkpoint_root();
+    assignment_.resume_from = joined.resume_from();
+    assignment_.keep_checkpoints = assignment_.job.keep_checkpoints;
     v1::HeartbeatRequest beat;
     *beat.mutable_rank() = id_;
-    heartbeat_.emplace(connection_, beat, absl::Seconds(joined.heartbeat_seconds()));
+    // A frozen worker cannot end its rank, which may be deep in a step or a write.
+    heartbeat_.emplace(connection_, beat, absl::Seconds(joined.heartbeat_seconds()),
+                       [] { std::_Exit(1); });
     return absl::OkStatus();
   }
 
@@ -64,10 +73,42 @@ class GrpcLink final : public CoordinatorLink {
     *request.mutable_report() = ToProto(report);
     ZEROD_ASSIGN_OR_RETURN(const v1::ReportStepResponse response,
                            Call(&Stub::ReportStep, std::move(request)));
+    step_ = report.step;
+    orders_ = {.save = response.orders().save(), .stop = response.orders().stop()};
     return FromProto(response.decision());
   }
 
-  // The worker kills this process as soon as the job ends, so these two complete the log first.
+  StepOrders orders() const override { return orders_; }
+
+  absl::Status CheckCurrent() override {
+    return Call(&Stub::Heartbeat, v1::HeartbeatRequest()).status();
+  }
+
+  absl::Status CommitCheckpoint(int64_t step, const std::string& path) override {
+    v1::CommitCheckpointRequest request;
+    request.set_step(step);
+    request.set_path(path);
+    return Call(&Stub::CommitCheckpoint, std::move(request)).status();
+  }
+
+  absl::Status ReportSaveFailure(int64_t step, const std::string& message) override {
+    v1::ReportSaveFailureRequest request;
+    request.set_step(step);
+    request.set_message(message.substr(0, kLongestMessage));
+    return Call(&Stub::ReportSaveFailure, std::move(request)).status();
+  }
+
+  // The worker kills this process as soon as the generation ends, so these complete the log first.
+  absl::StatusOr<AfterStop> Leave() override {
+    std::fflush(nullptr);
+    v1::LeaveGenerationRequest request;
+    request.set_step(step_);
+    absl::Status status = Call(&Stub::LeaveGeneration, std::move(request)).status();
+    if (status.ok()) return AfterStop::kGoOn;
+    if (absl::IsAborted(status)) return AfterStop::kExit;
+    return status;
+  }
+
   absl::Status Finish(const RankResult& result) override {
     std::fflush(nullptr);
     v1::FinishRankRequest request;
@@ -77,7 +118,6 @@ class GrpcLink final : public CoordinatorLink {
   }
 
   absl::Status Fail(const absl::Status& cause) override {
-    constexpr size_t kLongestMessage = 4000;  // The log has the rest.
     std::fflush(nullptr);
     absl::FPrintF(stderr, "rank %d failed: %s\n", id_.rank(), cause.ToString());
     v1::FailRankRequest request;
@@ -87,24 +127,29 @@ class GrpcLink final : public CoordinatorLink {
   }
 
  private:
-  // No deadline: a peer's step may take any time, and the leases catch one that is frozen.
+  // No deadline: a peer's step may take any time, and the leases catch one that is frozen. Every
+  // call is safe to repeat.
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 Request request) {
     *request.mutable_rank() = id_;
-    Response response;
-    absl::Status status =
-        FromGrpc((*stub_.*method)(connection_.NewContext().get(), request, &response));
-    if (status.ok()) return response;
-    if (!absl::IsUnavailable(status)) return status;
-    return absl::UnavailableError(absl::StrCat("cannot reach the coordinator: ", status.message()));
+    while (true) {
+      Response response;
+      absl::Status status =
+          FromGrpc((*stub_.*method)(connection_.NewContext().get(), request, &response));
+      if (status.ok()) return response;
+      if (!absl::IsUnavailable(status)) return status;
+      absl::SleepFor(kRetryPause);
+    }
   }
 
   const Connection connection_;
   const std::unique_ptr<Stub> stub_;
   const v1::RankId id_;
   RankAssignment assignment_;
+  int64_t step_ = 0;  // Of the latest decision.
+  StepOrders orders_;
   std::optional<Heartbeat> heartbeat_;
 };
 

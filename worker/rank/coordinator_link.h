@@ -1,4 +1,15 @@
 // A rank's calls to the coordinator. No gRPC type shows here, so LibTorch code can include it.
+//
+// A rank's life:
+//
+//   check with its peers that all see one `checkpoint_root`; if not, Fail(InvalidArgument)
+//   load `resume_from`, if there is one; if it is damaged or missing, Fail(DataLoss)
+//   for each step after `state.step`, up to `job.steps` (there may be none):
+//     ReportStep(), apply the decision, and follow orders()
+//   write the result, and Finish()
+//
+// Every call waits for a coordinator that is down, and outlasts its restart. Aborted means that
+// the generation is over. The process is then about to be ended, and must write nothing more.
 
 #ifndef ZEROD_WORKER_RANK_COORDINATOR_LINK_H_
 #define ZEROD_WORKER_RANK_COORDINATOR_LINK_H_
@@ -14,12 +25,31 @@
 namespace zerod {
 
 struct RankAssignment {
-  JobSpec job;
-  StepState state;  // Where this generation starts.
+  JobSpec job;      // Its `workers` is the number at the job's start: use `world_size`.
+  StepState state;  // Where this generation starts: that of `resume_from`, or of step 0.
   int rank = 0;
   int world_size = 1;
   int local_rank = 0;
   bool loopback = true;  // The coordinator is on loopback, so every peer is on this host.
+  int64_t generation = 0;
+  std::string checkpoint_root;  // OUT/checkpoints. It may not exist yet.
+  std::string resume_from;      // A checkpoint's folder. Empty at step 0.
+  int keep_checkpoints = 1;     // See CommitCheckpoint().
+};
+
+// What to do once a step's decision is applied. The same for every rank.
+struct StepOrders {
+  // Write a checkpoint, with `job.description` as its manifest's `job`. Rank 0 settles each save,
+  // in the order of their steps, with CommitCheckpoint() or ReportSaveFailure(): at a later step's
+  // boundary, or at once after `stop` and after the last step, which always has `save`.
+  bool save = false;
+  // Report no further step, but call Leave(). It comes with `save`, and never on the last step.
+  bool stop = false;
+};
+
+enum class AfterStop {
+  kExit,  // The generation has ended. Call nothing more, not even Finish().
+  kGoOn,  // The save failed, so the generation goes on with the next step.
 };
 
 struct RankResult {
@@ -27,6 +57,7 @@ struct RankResult {
   int64_t peak_rss_bytes = 0;
 };
 
+// One thread at a time may use ReportStep(), orders() and Leave(). The rest is thread-safe.
 class CoordinatorLink {
  public:
   // Joins the generation that the worker started this process for, as its environment says.
@@ -42,12 +73,37 @@ class CoordinatorLink {
 
   // Returns when every rank has reported and the decision is stored.
   virtual absl::StatusOr<StepDecision> ReportStep(const StepReport& report) = 0;
+  // Those that came with the latest decision. A skipped step may have some; kFail has none.
+  virtual StepOrders orders() const = 0;
 
-  // The job succeeds when every rank has called this; rank 0 calls it with the result written.
+  // Aborted unless the generation still runs. Call it just before publishing a checkpoint or the
+  // result, so that a rank that was frozen and has been replaced overwrites nothing.
+  virtual absl::Status CheckCurrent() = 0;
+
+  // From rank 0: the save ordered at `step` is published as `path`, a folder in `checkpoint_root`.
+  // The coordinator then knows this checkpoint and the `keep_checkpoints - 1` before it. Only after
+  // OK may older ones be removed. A folder of a later step, which an earlier generation published
+  // and never committed, must not count among those that are kept.
+  virtual absl::Status CommitCheckpoint(int64_t step, const std::string& path) = 0;
+  // From rank 0: the save ordered at `step` failed on some rank. The user is told; the job goes on.
+  virtual absl::Status ReportSaveFailure(int64_t step, const std::string& message) = 0;
+
+  // After `stop`, from every rank, whether or not the save worked. Rank 0 calls it once it has
+  // settled the save and removed old checkpoints; the others may call it sooner. All get the same
+  // answer, though with kExit the process may be killed first.
+  virtual absl::StatusOr<AfterStop> Leave() = 0;
+
+  // The job succeeds when every rank has called this. Rank 0 calls it with the last save settled
+  // and the result written; a result that an earlier generation wrote is to be replaced.
   virtual absl::Status Finish(const RankResult& result) = 0;
 
-  // Fails the job. Unavailable means that a peer was lost: an echo, which the coordinator replaces
-  // with the first cause if it learns one. InvalidArgument means that the user's input was wrong.
+  // Ends the generation. What follows depends on the code:
+  //   InvalidArgument  The user's input was wrong. The job fails at once.
+  //   DataLoss         Before the generation's first step, it means that `resume_from` is damaged,
+  //                    so use it for nothing else. The job goes on from the checkpoint before it.
+  //                    The first call ends every rank: let rank 0 set the folder aside before it.
+  //   Unavailable      A peer was lost: an echo, which gives way to the first cause if one comes.
+  //   any other        The job goes back to its newest checkpoint, and fails after a few tries.
   virtual absl::Status Fail(const absl::Status& cause) = 0;
 };
 
