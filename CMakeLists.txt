@@ -22,6 +22,7 @@ add_custom_target(programs)
 
 add_subdirectory(core)
 include(storage/files.cmake)
+add_subdirectory(storage/checkpoint)
 add_subdirectory(worker/data)
 add_subdirectory(worker/models/folder)
 

@@ -14,6 +14,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/export.h"
 #include "client/train.h"
 #include "worker/agent/subprocess.h"
 
@@ -116,6 +117,14 @@ void AddProcessFlags(CLI::App& app, TrainOptions& options) {
       ->type_name("PATH");
 }
 
+void AddExportFlags(CLI::App& app, ExportOptions& options) {
+  app.add_option("CHECKPOINT", options.source, "A checkpoint, or a run's folder for its latest")
+      ->type_name("")
+      ->required();
+  app.add_option("--out", options.out, "The folder to write")->type_name("DIR")->required();
+  AddPrecision(app, "--export-dtype", options.precision, "Of the weights (default: fp32)");
+}
+
 }  // namespace
 }  // namespace zerod
 
@@ -132,9 +141,14 @@ int main(int argc, char** argv) {
   zerod::AddInputFlags(train, options);
   zerod::AddTrainingFlags(train, options);
   zerod::AddProcessFlags(train, options);
+  zerod::ExportOptions export_options;
+  CLI::App& exporting =
+      *app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder");
+  zerod::AddExportFlags(exporting, export_options);
+  app.require_subcommand(0, 1);
   try {
     app.parse(argc, argv);
-    if (!train) throw CLI::RequiredError("A command, such as train,");
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command, such as train,");
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     // A misspelt flag also leaves a required one missing, and is the more useful of the two to
@@ -142,8 +156,9 @@ int main(int argc, char** argv) {
     const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
     absl::FPrintF(stderr, "zerod: %s. See `zerod %s--help`.\n",
                   unknown.empty() ? error.what() : "unknown argument '" + unknown[0] + "'",
-                  train ? "train " : "");
+                  app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ");
     return zerod::kExitBadInput;
   }
+  if (exporting) return zerod::Export(export_options, signals);
   return zerod::Train(options, signals);
 }

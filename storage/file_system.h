@@ -28,7 +28,7 @@ class FileSystem {
     int64_t size = 0;
   };
 
-  // Of what a link points to.
+  // A link is described by what it points to, if anything.
   struct Info {
     bool is_file = false;
     bool is_directory = false;

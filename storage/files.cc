@@ -1,12 +1,6 @@
 #include "storage/files.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <system_error>
 
 #include "absl/random/random.h"
@@ -18,106 +12,58 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status Failure(std::string_view action, const fs::path& path, int error = errno) {
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", path.string()));
-}
-
 std::string StagingPrefix(const fs::path& target) {
   return absl::StrCat(".", target.filename().string(), ".partial-");
 }
 
-// Afterwards `from` holds the old folder, or nothing.
-absl::Status ReplaceDirectory(const fs::path& from, const fs::path& to) {
-  if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_EXCHANGE) == 0) {
-    return absl::OkStatus();
-  }
-  // NFS cannot exchange, so there the folder is missing for a moment.
-  const fs::path old = from.string() + "-old";
-  if (rename(to.c_str(), old.c_str()) != 0) return Failure("replace", to);
-  if (rename(from.c_str(), to.c_str()) != 0) {
-    const int error = errno;
-    rename(old.c_str(), to.c_str());
-    return Failure("replace", to, error);
-  }
-  rename(old.c_str(), from.c_str());
-  return absl::OkStatus();
-}
-
 }  // namespace
 
-absl::StatusOr<File> File::Open(const fs::path& path) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return Failure("open", path);
-  File file(path, descriptor);
-  struct stat info{};
-  if (fstat(descriptor, &info) != 0) return Failure("examine", path);
-  if (!S_ISREG(info.st_mode)) {
-    return absl::InvalidArgumentError(absl::StrCat(path.string(), " is not a regular file"));
-  }
-  file.size_ = info.st_size;
-  return file;
+absl::StatusOr<File> File::Open(const fs::path& path, FileSystem& system) {
+  ZEROD_ASSIGN_OR_RETURN(FileSystem::Handle handle, system.Open(path));
+  return File(system, std::move(handle));
 }
 
-absl::StatusOr<File> File::Create(const fs::path& path) {
-  const int descriptor = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor < 0) return Failure("create", path);
-  return File(path, descriptor);
+absl::StatusOr<File> File::Create(const fs::path& path, FileSystem& system) {
+  ZEROD_ASSIGN_OR_RETURN(FileSystem::Handle handle, system.Create(path));
+  return File(system, std::move(handle));
 }
 
 File::File(File&& other) noexcept { *this = std::move(other); }
 
 File& File::operator=(File&& other) noexcept {
-  std::swap(path_, other.path_);
-  std::swap(descriptor_, other.descriptor_);
-  std::swap(size_, other.size_);
+  std::swap(system_, other.system_);
+  std::swap(handle_, other.handle_);
   return *this;
 }
 
 File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (system_ != nullptr) system_->Close(handle_);
 }
 
 absl::Status File::ReadAt(int64_t offset, std::span<char> out) const {
-  while (!out.empty()) {
-    const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return Failure("read", path_);
-    if (count == 0) {
-      return absl::DataLossError(absl::StrCat(path_.string(), " ends early, at byte ", offset));
-    }
-    out = out.subspan(count);
-    offset += count;
-  }
-  return absl::OkStatus();
+  return system_->Read(handle_, offset, out);
 }
 
 absl::StatusOr<std::string> File::ReadStart(int64_t count) const {
-  std::string bytes(std::min(count, size_), '\0');
+  std::string bytes(std::min(count, size()), '\0');
   ZEROD_RETURN_IF_ERROR(ReadAt(0, bytes));
   return bytes;
 }
 
 absl::Status File::WriteAt(int64_t offset, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return Failure("write", path_);
-    bytes.remove_prefix(count);
-    offset += count;
-    size_ = std::max(size_, offset);
-  }
+  if (bytes.empty()) return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(system_->Write(handle_, offset, bytes));
+  handle_.size = std::max<int64_t>(size(), offset + std::ssize(bytes));
   return absl::OkStatus();
 }
 
-absl::Status File::Sync() const {
-  return fsync(descriptor_) == 0 ? absl::OkStatus() : Failure("sync", path_);
-}
+absl::Status File::Sync() const { return system_->Sync(handle_); }
 
 absl::StatusOr<StagedPath> StagedPath::For(const fs::path& target) {
   std::error_code error;
   fs::path whole = fs::absolute(target, error);
-  if (error) return Failure("find", target, error.value());
+  if (error)
+    return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot find ", target.string()));
   if (!whole.has_filename()) whole = whole.parent_path();
   ZEROD_RETURN_IF_ERROR(CreateDirectories(whole.parent_path()));
   return StagedPath(std::move(whole));
@@ -129,37 +75,33 @@ StagedPath::StagedPath(fs::path target) : target_(std::move(target)) {
 }
 
 StagedPath::~StagedPath() {
-  std::error_code ignored;
-  if (!path_.empty()) fs::remove_all(path_, ignored);
+  if (!path_.empty()) RemoveAll(path_).IgnoreError();
 }
 
 absl::Status StagedPath::Publish() {
+  FileSystem& system = FileSystem::Real();
   const bool is_folder = IsDirectory(path_);
-  if (is_folder) ZEROD_RETURN_IF_ERROR(SyncDirectory(path_));
-  if (is_folder && IsDirectory(target_)) {
-    ZEROD_RETURN_IF_ERROR(ReplaceDirectory(path_, target_));
-  } else if (rename(path_.c_str(), target_.c_str()) != 0) {
-    return Failure("write", target_);
-  }
-  ZEROD_RETURN_IF_ERROR(SyncDirectory(target_.parent_path()));
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  if (is_folder) ZEROD_RETURN_IF_ERROR(system.SyncDirectory(path_));
+  ZEROD_RETURN_IF_ERROR(is_folder && IsDirectory(target_)
+                            ? SwapDirectories(path_, target_, path_.string() + "-old")
+                            : system.Rename(path_, target_));
+  ZEROD_RETURN_IF_ERROR(system.SyncDirectory(target_.parent_path()));
+  RemoveAll(path_).IgnoreError();
   return absl::OkStatus();
 }
 
 void StagedPath::RemoveAbandoned() const {
-  const std::string prefix = StagingPrefix(target_);
-  std::error_code ignored;
-  for (fs::directory_iterator entry(target_.parent_path(), ignored), end; entry != end;
-       entry.increment(ignored)) {
-    if (entry->path() != path_ && entry->path().filename().string().starts_with(prefix)) {
-      fs::remove_all(entry->path(), ignored);
+  const fs::path dir = target_.parent_path();
+  for (const std::string& name :
+       FileSystem::Real().List(dir).value_or(std::vector<std::string>())) {
+    if (name != path_.filename() && name.starts_with(StagingPrefix(target_))) {
+      RemoveAll(dir / name).IgnoreError();
     }
   }
 }
 
-absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes) {
-  ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(path));
+absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes, FileSystem& system) {
+  ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(path, system));
   if (file.size() > max_bytes) {
     return absl::InvalidArgumentError(absl::StrCat(path.string(), " has ", file.size(),
                                                    " bytes, above the limit of ", max_bytes));
@@ -169,35 +111,60 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes) {
 
 absl::Status WriteFileAtomically(const fs::path& path, std::string_view content) {
   ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(path));
-  ZEROD_ASSIGN_OR_RETURN(File file, File::Create(staged.path()));
-  ZEROD_RETURN_IF_ERROR(file.Append(content));
-  ZEROD_RETURN_IF_ERROR(file.Sync());
+  ZEROD_RETURN_IF_ERROR(WriteNewFile(staged.path(), content));
   return staged.Publish();
 }
 
-absl::Status CreateDirectories(const fs::path& dir) {
-  std::error_code error;
-  fs::create_directories(dir, error);
-  return error ? Failure("create the folder", dir, error.value()) : absl::OkStatus();
+absl::Status WriteNewFile(const fs::path& path, std::string_view content, FileSystem& system) {
+  ZEROD_ASSIGN_OR_RETURN(File file, File::Create(path, system));
+  ZEROD_RETURN_IF_ERROR(file.Append(content));
+  return file.Sync();
 }
 
-absl::Status SyncDirectory(const fs::path& dir) {
-  const int descriptor = open(dir.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return Failure("open", dir);
-  // EINVAL comes from file systems that have no way to sync a folder.
-  const int error = fsync(descriptor) == 0 || errno == EINVAL ? 0 : errno;
-  close(descriptor);
-  return error == 0 ? absl::OkStatus() : Failure("sync", dir, error);
+absl::Status CreateDirectories(const fs::path& dir, FileSystem& system) {
+  if (IsDirectory(dir, system)) return absl::OkStatus();
+  const fs::path parent = dir.has_parent_path() ? dir.parent_path() : ".";
+  if (parent != dir && !system.Examine(parent).ok()) {
+    ZEROD_RETURN_IF_ERROR(CreateDirectories(parent, system));
+  }
+  if (const absl::Status created = system.CreateDirectory(dir);
+      !created.ok() && !IsDirectory(dir, system)) {  // Another process may have been first.
+    return absl::IsAlreadyExists(created) ? absl::FailedPreconditionError(created.message())
+                                          : created;
+  }
+  const absl::Status synced = system.SyncDirectory(parent);
+  // Syncing a folder takes the right to read it, and creating one in it does not.
+  return absl::IsPermissionDenied(synced) ? absl::OkStatus() : synced;
 }
 
-bool IsFile(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
+absl::Status SwapDirectories(const fs::path& from, const fs::path& to, const fs::path& aside,
+                             FileSystem& system) {
+  absl::Status status = system.Exchange(from, to);
+  if (!absl::IsUnimplemented(status)) return status;
+  ZEROD_RETURN_IF_ERROR(system.Rename(to, aside));
+  status = system.Rename(from, to);
+  system.Rename(aside, status.ok() ? from : to).IgnoreError();
+  return status;
 }
 
-bool IsDirectory(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
+absl::Status RemoveAll(const fs::path& path, FileSystem& system) {
+  absl::Status status;
+  const absl::StatusOr<FileSystem::Info> info = system.Examine(path);
+  if (info.ok() && info->is_directory && !info->is_link) {
+    for (const std::string& name : system.List(path).value_or(std::vector<std::string>())) {
+      status.Update(RemoveAll(path / name, system));
+    }
+  }
+  status.Update(info.ok() ? system.Remove(path) : info.status());
+  return absl::IsNotFound(status) ? absl::OkStatus() : status;
+}
+
+bool IsFile(const fs::path& path, FileSystem& system) {
+  return system.Examine(path).value_or(FileSystem::Info()).is_file;
+}
+
+bool IsDirectory(const fs::path& path, FileSystem& system) {
+  return system.Examine(path).value_or(FileSystem::Info()).is_directory;
 }
 
 absl::Status RefuseGitLfsPointer(const fs::path& path, std::string_view start) {

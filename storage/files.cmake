@@ -4,7 +4,7 @@ find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 zerod_library(zerod_files
-  SOURCES storage/files.cc storage/hasher.cc storage/safetensors.cc
+  SOURCES storage/file_system.cc storage/files.cc storage/hasher.cc storage/safetensors.cc
   DEPS absl::status absl::statusor absl::strings absl::str_format absl::random_random
     nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
 target_include_directories(zerod_files SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

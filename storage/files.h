@@ -13,6 +13,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "storage/file_system.h"
 
 namespace zerod {
 
@@ -29,9 +30,11 @@ std::span<char> AsWritableBytes(std::span<T, N> values) {
 // An open regular file. Several threads may read at once.
 class File {
  public:
-  static absl::StatusOr<File> Open(const std::filesystem::path& path);
+  static absl::StatusOr<File> Open(const std::filesystem::path& path,
+                                   FileSystem& system = FileSystem::Real());
   // Opens a new file for reading and writing. Fails if it exists.
-  static absl::StatusOr<File> Create(const std::filesystem::path& path);
+  static absl::StatusOr<File> Create(const std::filesystem::path& path,
+                                     FileSystem& system = FileSystem::Real());
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -42,20 +45,19 @@ class File {
   // Returns the first `count` bytes, or all of a shorter file.
   absl::StatusOr<std::string> ReadStart(int64_t count) const;
   absl::Status WriteAt(int64_t offset, std::string_view bytes);
-  absl::Status Append(std::string_view bytes) { return WriteAt(size_, bytes); }
+  absl::Status Append(std::string_view bytes) { return WriteAt(size(), bytes); }
   absl::Status Sync() const;
 
-  const std::filesystem::path& path() const { return path_; }
-  int descriptor() const { return descriptor_; }
-  int64_t size() const { return size_; }
+  const std::filesystem::path& path() const { return handle_.path; }
+  int descriptor() const { return handle_.descriptor; }
+  int64_t size() const { return handle_.size; }
 
  private:
-  File(std::filesystem::path path, int descriptor)
-      : path_(std::move(path)), descriptor_(descriptor) {}
+  File(FileSystem& system, FileSystem::Handle handle)
+      : system_(&system), handle_(std::move(handle)) {}
 
-  std::filesystem::path path_;
-  int descriptor_ = -1;
-  int64_t size_ = 0;
+  FileSystem* system_ = nullptr;  // Null once moved from.
+  FileSystem::Handle handle_;
 };
 
 // A hidden path beside `target`, at which the caller builds a file or a folder and syncs its files.
@@ -85,14 +87,26 @@ class StagedPath {
 
 // A file of more than `max_bytes` is InvalidArgument.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path,
-                                     int64_t max_bytes = int64_t{256} << 20);
+                                     int64_t max_bytes = int64_t{256} << 20,
+                                     FileSystem& system = FileSystem::Real());
 absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_view content);
-absl::Status CreateDirectories(const std::filesystem::path& dir);
-absl::Status SyncDirectory(const std::filesystem::path& dir);
+// Creates and syncs a file, but not its folder.
+absl::Status WriteNewFile(const std::filesystem::path& path, std::string_view content,
+                          FileSystem& system = FileSystem::Real());
+// The folders that it creates are durable.
+absl::Status CreateDirectories(const std::filesystem::path& dir,
+                               FileSystem& system = FileSystem::Real());
+// Puts the folder `from` in the place of the folder `to`, and that one at `from`. Where the file
+// system cannot do it at once, `to` is missing for a moment and its folder is at `aside`.
+absl::Status SwapDirectories(const std::filesystem::path& from, const std::filesystem::path& to,
+                             const std::filesystem::path& aside,
+                             FileSystem& system = FileSystem::Real());
+// Removes whatever is there, if anything. It follows no link.
+absl::Status RemoveAll(const std::filesystem::path& path, FileSystem& system = FileSystem::Real());
 
 // These follow links, and are false for a path that cannot be examined.
-bool IsFile(const std::filesystem::path& path);
-bool IsDirectory(const std::filesystem::path& path);
+bool IsFile(const std::filesystem::path& path, FileSystem& system = FileSystem::Real());
+bool IsDirectory(const std::filesystem::path& path, FileSystem& system = FileSystem::Real());
 
 // InvalidArgument if `start`, the first bytes of `path`, is the stand-in that Git leaves for a
 // large file that it has not fetched.

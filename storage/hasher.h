@@ -1,6 +1,7 @@
 #ifndef ZEROD_STORAGE_HASHER_H_
 #define ZEROD_STORAGE_HASHER_H_
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -8,6 +9,9 @@
 struct XXH3_state_s;
 
 namespace zerod {
+
+// XXH3's 64-bit hash, as `xxhsum -H3` prints it.
+uint64_t Checksum(std::string_view bytes);
 
 // XXH3's 128-bit hash of a stream of bytes.
 class Hasher {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -22,18 +23,6 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr size_t kMaxDimensions = 16;
 constexpr int64_t kMaxTensorBytes = int64_t{1} << 50;
 constexpr size_t kPieceElements = size_t{1} << 16;
-
-// 0 for an unknown type.
-int64_t ElementBytes(std::string_view dtype) {
-  static constexpr std::pair<std::string_view, int> kSizes[] = {
-      {"F64", 8}, {"F32", 4}, {"F16", 2},  {"BF16", 2},    {"I64", 8},
-      {"U64", 8}, {"I32", 4}, {"U32", 4},  {"I16", 2},     {"U16", 2},
-      {"I8", 1},  {"U8", 1},  {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}};
-  for (const auto& [name, bytes] : kSizes) {
-    if (name == dtype) return bytes;
-  }
-  return 0;
-}
 
 int64_t TensorBytes(const StoredTensor& tensor) {
   return tensor.numel() * ElementBytes(tensor.dtype);
@@ -97,16 +86,13 @@ uint16_t ToFp16(float value) {
 }
 
 template <typename Stored, typename Decode>
-absl::Status ReadAs(const File& file, int64_t position, std::span<float> out, Decode decode) {
-  std::vector<Stored> buffer(std::min(out.size(), kPieceElements));
-  while (!out.empty()) {
-    const auto piece = std::span(buffer).first(std::min(out.size(), buffer.size()));
-    ZEROD_RETURN_IF_ERROR(file.ReadAt(position, AsWritableBytes(piece)));
-    std::ranges::transform(piece, out.begin(), decode);
-    position += piece.size_bytes();
-    out = out.subspan(piece.size());
+void DecodeAs(const char* bytes, std::span<float> out, Decode decode) {
+  for (float& value : out) {
+    Stored stored;
+    std::memcpy(&stored, bytes, sizeof(stored));
+    value = decode(stored);
+    bytes += sizeof(stored);
   }
-  return absl::OkStatus();
 }
 
 template <uint16_t (*kEncode)(float), uint16_t kInfinity>
@@ -200,8 +186,31 @@ std::string EncodeSafetensorsHeader(std::span<const StoredTensor> tensors) {
   return absl::StrCat(AsBytes(std::span(&size, 1)), text);
 }
 
+int64_t ElementBytes(std::string_view dtype) {
+  static constexpr std::pair<std::string_view, int> kSizes[] = {
+      {"F64", 8}, {"F32", 4}, {"F16", 2},  {"BF16", 2},    {"I64", 8},
+      {"U64", 8}, {"I32", 4}, {"U32", 4},  {"I16", 2},     {"U16", 2},
+      {"I8", 1},  {"U8", 1},  {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}};
+  for (const auto& [name, bytes] : kSizes) {
+    if (name == dtype) return bytes;
+  }
+  return 0;
+}
+
 bool IsFloatDtype(std::string_view dtype) {
   return dtype == "F32" || dtype == "BF16" || dtype == "F16" || dtype == "F64";
+}
+
+void DecodeFloats(std::string_view dtype, const char* bytes, std::span<float> out) {
+  if (dtype == "BF16") {
+    DecodeAs<uint16_t>(bytes, out, [](uint16_t bits) { return FromBf16(bits); });
+  } else if (dtype == "F16") {
+    DecodeAs<uint16_t>(bytes, out, [](uint16_t bits) { return FromFp16(bits); });
+  } else if (dtype == "F64") {
+    DecodeAs<double>(bytes, out, [](double value) { return static_cast<float>(value); });
+  } else {
+    DecodeAs<float>(bytes, out, std::identity());
+  }
 }
 
 absl::Status ReadFloats(const File& file, const StoredTensor& tensor, int64_t offset,
@@ -210,18 +219,18 @@ absl::Status ReadFloats(const File& file, const StoredTensor& tensor, int64_t of
     return absl::OutOfRangeError(absl::StrCat("cannot read ", out.size(), " elements at ", offset,
                                               " of ", tensor.name, ", which has ", tensor.numel()));
   }
-  const int64_t position = tensor.file_offset + offset * ElementBytes(tensor.dtype);
+  if (!IsFloatDtype(tensor.dtype)) return NotFloats(tensor);
+  const int64_t width = ElementBytes(tensor.dtype);
+  int64_t position = tensor.file_offset + offset * width;
   if (tensor.dtype == "F32") return file.ReadAt(position, AsWritableBytes(out));
-  if (tensor.dtype == "BF16") {
-    return ReadAs<uint16_t>(file, position, out, [](uint16_t bits) { return FromBf16(bits); });
+  for (std::string bytes; !out.empty(); position += std::ssize(bytes)) {
+    const std::span<float> piece = out.first(std::min(out.size(), kPieceElements));
+    bytes.resize(piece.size() * width);
+    ZEROD_RETURN_IF_ERROR(file.ReadAt(position, bytes));
+    DecodeFloats(tensor.dtype, bytes.data(), piece);
+    out = out.subspan(piece.size());
   }
-  if (tensor.dtype == "F16") {
-    return ReadAs<uint16_t>(file, position, out, [](uint16_t bits) { return FromFp16(bits); });
-  }
-  if (tensor.dtype == "F64") {
-    return ReadAs<double>(file, position, out, [](double x) { return static_cast<float>(x); });
-  }
-  return NotFloats(tensor);
+  return absl::OkStatus();
 }
 
 absl::Status AppendFloats(File& file, const StoredTensor& tensor, std::span<const float> values) {

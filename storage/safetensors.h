@@ -32,8 +32,14 @@ absl::StatusOr<std::vector<StoredTensor>> ReadSafetensorsHeader(const File& file
 // The start of a file whose tensors' bytes follow in this order. Ignores `file_offset`.
 std::string EncodeSafetensorsHeader(std::span<const StoredTensor> tensors);
 
+// 0 for a type that the format does not have.
+int64_t ElementBytes(std::string_view dtype);
+
 // F64, F32, F16 and BF16: the types that the functions below convert.
 bool IsFloatDtype(std::string_view dtype);
+
+// Converts out.size() elements of one of those types, which need not be aligned.
+void DecodeFloats(std::string_view dtype, const char* bytes, std::span<float> out);
 
 // Reads elements [offset, offset + out.size()) as fp32, through a buffer of at most 512 KiB.
 absl::Status ReadFloats(const File& file, const StoredTensor& tensor, int64_t offset,

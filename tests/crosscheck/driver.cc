@@ -21,7 +21,7 @@ namespace {
 constexpr std::string_view kUsage = R"(usage:
   encode TOKENIZER_JSON       a line of ids for each text on standard input, which ends in byte 255
   rows MODEL DATA CACHE_FILE  a line of ids, "|" and labels for each row
-  export MODEL DTYPE OUT      the hash of the weights)";
+  export MODEL DTYPE OUT [MAX_FILE_BYTES]  the hash of the weights)";
 
 absl::Status Encode(const std::string& file) {
   ZEROD_ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(file));
@@ -48,12 +48,14 @@ absl::Status Rows(const std::string& model, const std::string& data, const std::
   return absl::OkStatus();
 }
 
-absl::Status Export(const std::string& model, Precision precision, const std::string& out) {
+absl::Status Export(const std::string& model, Precision precision, const std::string& out,
+                    int64_t max_file_bytes) {
   ZEROD_ASSIGN_OR_RETURN(const std::filesystem::path dir, LocateModel(model, true, nullptr));
   ZEROD_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(dir));
   ZEROD_ASSIGN_OR_RETURN(const ModelWeights weights, ModelWeights::Open(dir, spec));
   const WeightReader read = std::bind_front(&ModelWeights::Read, &weights);
-  ZEROD_ASSIGN_OR_RETURN(const std::string hash, ExportModel(spec, read, dir, precision, out));
+  ZEROD_ASSIGN_OR_RETURN(const std::string hash,
+                         ExportModel(spec, read, dir, precision, out, max_file_bytes));
   std::cout << hash << '\n';
   return absl::OkStatus();
 }
@@ -61,8 +63,9 @@ absl::Status Export(const std::string& model, Precision precision, const std::st
 absl::Status Run(const std::vector<std::string>& args) {
   if (args.size() == 2 && args[0] == "encode") return Encode(args[1]);
   if (args.size() == 4 && args[0] == "rows") return Rows(args[1], args[2], args[3]);
-  if (args.size() == 4 && args[0] == "export" && PrecisionFromName(args[2]).has_value()) {
-    return Export(args[1], *PrecisionFromName(args[2]), args[3]);
+  if (args.size() >= 4 && args[0] == "export" && PrecisionFromName(args[2]).has_value()) {
+    return Export(args[1], *PrecisionFromName(args[2]), args[3],
+                  args.size() > 4 ? std::stoll(args[4]) : kDefaultMaxFileBytes);
   }
   return absl::InvalidArgumentError(kUsage);
 }

@@ -15,8 +15,8 @@ CONFIGS = {
 }
 
 
-def assert_exports(model, source, dtype, out):
-    run_driver("export", source, dtype, out)
+def assert_exports(model, source, dtype, out, *max_file_bytes):
+    run_driver("export", source, dtype, out, *max_file_bytes)
     loaded, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(report.values()), report
     assert loaded.dtype == DTYPES[dtype]
@@ -35,6 +35,14 @@ def test_sharded_weights_convert_as_in_pytorch(family, stored, exported, tmp_pat
     model.to(DTYPES[stored]).save_pretrained(tmp_path / "source", max_shard_size="30KB")
     assert (tmp_path / "source/model.safetensors.index.json").exists()
     assert_exports(model, tmp_path / "source", exported, tmp_path / "out")
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_an_export_in_several_files_loads(family, tmp_path):
+    model = AutoModelForCausalLM.from_config(CONFIGS[family], dtype=torch.float32)
+    model.save_pretrained(tmp_path / "source")
+    assert_exports(model, tmp_path / "source", "bf16", tmp_path / "out", "10000")
+    assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 3
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

@@ -2,6 +2,10 @@ zerod_library(zerod_model_folder
   SOURCES export_model.cc folder_layout.cc model_folder.cc
   DEPS zerod_core zerod_files absl::flat_hash_map)
 
+zerod_library(zerod_export_checkpoint
+  SOURCES export_checkpoint.cc
+  DEPS zerod_checkpoint zerod_model_folder)
+
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
 #include "storage/hasher.h"
@@ -15,6 +16,8 @@ namespace zerod {
 namespace {
 
 namespace fs = std::filesystem;
+
+using SourceFiles = std::map<std::string, std::string>;
 
 constexpr int64_t kPieceElements = int64_t{1} << 20;
 
@@ -40,9 +43,8 @@ std::vector<StoredTensor> TensorsByName(const ModelSpec& spec, Precision precisi
 
 // Users compare hashes between releases, so what is hashed must not change: for each tensor its
 // name, a zero byte and its little-endian fp32 values.
-absl::StatusOr<std::string> StreamWeights(const std::vector<StoredTensor>& tensors,
-                                          const WeightReader& read, File* copy) {
-  Hasher hasher;
+absl::Status StreamWeights(std::span<const StoredTensor> tensors, const WeightReader& read,
+                           Hasher& hasher, File* copy) {
   std::vector<float> piece;
   for (const StoredTensor& tensor : tensors) {
     hasher.Add({tensor.name.c_str(), tensor.name.size() + 1});
@@ -58,37 +60,61 @@ absl::StatusOr<std::string> StreamWeights(const std::vector<StoredTensor>& tenso
       ZEROD_RETURN_IF_ERROR(written);
     }
   }
+  return absl::OkStatus();
+}
+
+// Writes one file, or several and their index, and returns the hash.
+absl::StatusOr<std::string> WriteWeights(std::span<const StoredTensor> tensors,
+                                         const WeightReader& read, int64_t max_file_bytes,
+                                         const fs::path& dir) {
+  std::vector<std::vector<StoredTensor>> groups;
+  int64_t total_bytes = 0;
+  int64_t group_bytes = 0;
+  for (const StoredTensor& tensor : tensors) {
+    const int64_t bytes = tensor.numel() * ElementBytes(tensor.dtype);
+    if (groups.empty() || group_bytes + bytes > max_file_bytes) {
+      groups.emplace_back();
+      group_bytes = 0;
+    }
+    groups.back().push_back(tensor);
+    group_bytes += bytes;
+    total_bytes += bytes;
+  }
+
+  Hasher hasher;
+  nlohmann::json index;
+  index["metadata"]["total_size"] = total_bytes;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const std::string name = groups.size() == 1 ? std::string(kWeightsFile)
+                                                : absl::StrFormat("model-%05d-of-%05d.safetensors",
+                                                                  i + 1, groups.size());
+    for (const StoredTensor& tensor : groups[i]) index["weight_map"][tensor.name] = name;
+    ZEROD_ASSIGN_OR_RETURN(File file, File::Create(dir / name));
+    ZEROD_RETURN_IF_ERROR(file.Append(EncodeSafetensorsHeader(groups[i])));
+    ZEROD_RETURN_IF_ERROR(StreamWeights(groups[i], read, hasher, &file));
+    ZEROD_RETURN_IF_ERROR(file.Sync());
+  }
+  if (groups.size() > 1) {
+    ZEROD_RETURN_IF_ERROR(WriteNewFile(dir / kWeightsIndexFile, index.dump(2) + "\n"));
+  }
   return hasher.Hex();
 }
 
-absl::Status WriteConfig(const ModelSpec& spec, const fs::path& source, Precision precision,
-                         const fs::path& target) {
-  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadFile(source));
-  auto config = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+absl::Status WriteConfig(const ModelSpec& spec, const SourceFiles& files, Precision precision,
+                         const fs::path& dir) {
+  const auto source = files.find(std::string(kConfigFile));
+  auto config = nlohmann::json::parse(source == files.end() ? "" : source->second, nullptr,
+                                      /*allow_exceptions=*/false);
   if (!config.is_object()) {
-    return absl::InvalidArgumentError(absl::StrCat(source.string(), " is not a JSON object"));
+    return absl::InvalidArgumentError(absl::StrCat("cannot export: the model's ", kConfigFile,
+                                                   " is missing, or is not a JSON object"));
   }
   config["dtype"] = NamesOf(precision).torch;
   config["torch_dtype"] = NamesOf(precision).torch;  // The key's name before transformers 4.56.
   // Inference servers choose their code by this key, and the source may have been a base model.
   config["architectures"] = nlohmann::json::array(
       {spec.family == ModelSpec::Family::kGpt2 ? "GPT2LMHeadModel" : "LlamaForCausalLM"});
-  return WriteFileAtomically(target, config.dump(2) + "\n");
-}
-
-absl::Status CopyCompanions(const fs::path& source_dir, const fs::path& dir) {
-  std::vector<fs::path> names(std::begin(kCompanionFiles), std::end(kCompanionFiles));
-  if (IsDirectory(source_dir / kChatTemplatesDir)) {
-    for (const fs::path& file : fs::directory_iterator(source_dir / kChatTemplatesDir)) {
-      names.push_back(kChatTemplatesDir / file.filename());
-    }
-  }
-  for (const fs::path& name : names) {
-    if (!IsFile(source_dir / name)) continue;
-    ZEROD_ASSIGN_OR_RETURN(const std::string content, ReadFile(source_dir / name));
-    ZEROD_RETURN_IF_ERROR(WriteFileAtomically(dir / name, content));
-  }
-  return absl::OkStatus();
+  return WriteNewFile(dir / kConfigFile, config.dump(2) + "\n");
 }
 
 // Carries over what the user added to the folder that is being replaced, such as a model card.
@@ -120,15 +146,17 @@ absl::Status KeepOtherFiles(const fs::path& old_dir, const fs::path& new_dir) {
 }
 
 // Stages all of the folder but its weights.
-absl::StatusOr<StagedPath> StageFolder(const ModelSpec& spec, const fs::path& source_dir,
+absl::StatusOr<StagedPath> StageFolder(const ModelSpec& spec, const SourceFiles& files,
                                        Precision precision, const fs::path& dir) try {
   const fs::path target = fs::weakly_canonical(dir);  // A link goes on pointing at the model.
   ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(target));
   ZEROD_RETURN_IF_ERROR(CreateDirectories(staged.path()));
   ZEROD_RETURN_IF_ERROR(KeepOtherFiles(target, staged.path()));
-  ZEROD_RETURN_IF_ERROR(
-      WriteConfig(spec, source_dir / kConfigFile, precision, staged.path() / kConfigFile));
-  ZEROD_RETURN_IF_ERROR(CopyCompanions(source_dir, staged.path()));
+  ZEROD_RETURN_IF_ERROR(WriteConfig(spec, files, precision, staged.path()));
+  for (const auto& [name, content] : files) {
+    if (name == kConfigFile) continue;
+    ZEROD_RETURN_IF_ERROR(WriteFileAtomically(staged.path() / name, content));
+  }
   return staged;
 } catch (const fs::filesystem_error& error) {
   return absl::ErrnoToStatus(error.code().value(), absl::StrCat("cannot export to ", dir.string(),
@@ -138,18 +166,28 @@ absl::StatusOr<StagedPath> StageFolder(const ModelSpec& spec, const fs::path& so
 }  // namespace
 
 absl::StatusOr<std::string> HashWeights(const ModelSpec& spec, const WeightReader& read) {
-  return StreamWeights(TensorsByName(spec, Precision::kFp32), read, nullptr);
+  Hasher hasher;
+  ZEROD_RETURN_IF_ERROR(
+      StreamWeights(TensorsByName(spec, Precision::kFp32), read, hasher, nullptr));
+  return hasher.Hex();
 }
 
 absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
                                         const fs::path& source_dir, Precision precision,
-                                        const fs::path& dir) {
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageFolder(spec, source_dir, precision, dir));
-  const std::vector<StoredTensor> tensors = TensorsByName(spec, precision);
-  ZEROD_ASSIGN_OR_RETURN(File file, File::Create(staged.path() / kWeightsFile));
-  ZEROD_RETURN_IF_ERROR(file.Append(EncodeSafetensorsHeader(tensors)));
-  ZEROD_ASSIGN_OR_RETURN(std::string hash, StreamWeights(tensors, read, &file));
-  ZEROD_RETURN_IF_ERROR(file.Sync());
+                                        const fs::path& dir, int64_t max_file_bytes) {
+  SourceFiles files;
+  for (const std::string& name : ListModelFiles(source_dir)) {
+    ZEROD_ASSIGN_OR_RETURN(files[name], ReadFile(source_dir / name));
+  }
+  return ExportModel(spec, read, files, precision, dir, max_file_bytes);
+}
+
+absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
+                                        const SourceFiles& source_files, Precision precision,
+                                        const fs::path& dir, int64_t max_file_bytes) {
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageFolder(spec, source_files, precision, dir));
+  ZEROD_ASSIGN_OR_RETURN(std::string hash, WriteWeights(TensorsByName(spec, precision), read,
+                                                        max_file_bytes, staged.path()));
   ZEROD_RETURN_IF_ERROR(staged.Publish());
   staged.RemoveAbandoned();
   return hash;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 
@@ -21,12 +22,21 @@ using WeightReader =
 // names and fp32 values.
 absl::StatusOr<std::string> HashWeights(const ModelSpec& spec, const WeightReader& read);
 
+inline constexpr int64_t kDefaultMaxFileBytes = 5'000'000'000;
+
 // Does what HashWeights() does, with exactly the same calls of `read`, and on the way writes a
 // Hugging Face folder with the config and the tokenizer of `source_dir`. `dir` appears whole and
-// synced, or not at all.
+// synced, or not at all. A file has at most `max_file_bytes` of weights, or else one tensor.
 absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
                                         const std::filesystem::path& source_dir,
-                                        Precision precision, const std::filesystem::path& dir);
+                                        Precision precision, const std::filesystem::path& dir,
+                                        int64_t max_file_bytes = kDefaultMaxFileBytes);
+
+// The same, given the content of the source's files by name. config.json must be among them.
+absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
+                                        const std::map<std::string, std::string>& source_files,
+                                        Precision precision, const std::filesystem::path& dir,
+                                        int64_t max_file_bytes = kDefaultMaxFileBytes);
 
 }  // namespace zerod
 

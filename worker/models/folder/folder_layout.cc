@@ -1,5 +1,6 @@
 #include "worker/models/folder/folder_layout.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -35,6 +36,19 @@ absl::StatusOr<std::vector<std::string>> ReadIndex(const fs::path& file) {
 }
 
 }  // namespace
+
+std::vector<std::string> ListModelFiles(const fs::path& dir) {
+  std::vector<std::string> names(std::begin(kCompanionFiles), std::end(kCompanionFiles));
+  names.emplace_back(kConfigFile);
+  if (const auto templates = FileSystem::Real().List(dir / kChatTemplatesDir); templates.ok()) {
+    for (const std::string& name : *templates) {
+      names.push_back(absl::StrCat(kChatTemplatesDir, "/", name));
+    }
+  }
+  std::erase_if(names, [&](const std::string& name) { return !IsFile(dir / name); });
+  std::ranges::sort(names);
+  return names;
+}
 
 absl::StatusOr<std::vector<std::string>> ListWeightFiles(const fs::path& dir) {
   if (IsFile(dir / kWeightsFile)) return std::vector{std::string(kWeightsFile)};

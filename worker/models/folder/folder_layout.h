@@ -23,6 +23,9 @@ inline constexpr std::string_view kCompanionFiles[] = {
     "tokenizer.model",   "tokenizer_config.json",   "vocab.json"};
 inline constexpr std::string_view kChatTemplatesDir = "additional_chat_templates";
 
+// Those of the config and the files above that `dir` has, relative to it.
+std::vector<std::string> ListModelFiles(const std::filesystem::path& dir);
+
 // The names of the files that hold the weights: the single file or, failing that, those in the
 // index, which need not exist. A folder with neither is InvalidArgument.
 absl::StatusOr<std::vector<std::string>> ListWeightFiles(const std::filesystem::path& dir);

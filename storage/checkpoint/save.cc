@@ -1,0 +1,250 @@
+// The calls of CheckpointRoot that make up a save.
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/status_macros.h"
+#include "storage/checkpoint/checkpoint_root.h"
+#include "storage/checkpoint/layout.h"
+#include "storage/checkpoint/manifest.h"
+#include "storage/files.h"
+#include "storage/hasher.h"
+#include "storage/safetensors.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<fs::path> StagingFolder(const fs::path& root, const SaveId& id) {
+  ZEROD_RETURN_IF_ERROR(CheckTag(id.tag));
+  ZEROD_RETURN_IF_ERROR(CheckTag(id.attempt));
+  return root / HiddenName(id.tag, absl::StrCat(kSaving, id.attempt));
+}
+
+absl::Status SaveFailed(const SaveId& id, const absl::Status& cause) {
+  return {cause.code(), absl::StrCat("checkpoint ", id.tag, " was not saved: ", cause.message())};
+}
+
+// Leaves out empty pieces, and puts wider types first, which aligns each for those who map the
+// file.
+absl::StatusOr<std::vector<const ShardPiece*>> InFileOrder(std::span<const ShardPiece> pieces) {
+  std::vector<const ShardPiece*> ordered;
+  for (const ShardPiece& piece : pieces) {
+    if (!IsUtf8(piece.name + " " + piece.slot)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the name ", absl::CHexEscape(piece.name + " " + piece.slot), " is not UTF-8"));
+    }
+    const int64_t width = ElementBytes(piece.dtype);
+    if (width == 0 || piece.bytes.size() % width != 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(piece.name, " (", piece.slot, ") has ", piece.bytes.size(),
+                       " bytes, which are not elements of a type ", piece.dtype));
+    }
+    if (!piece.bytes.empty()) ordered.push_back(&piece);
+  }
+  std::ranges::stable_sort(ordered, std::greater(),
+                           [](const ShardPiece* piece) { return ElementBytes(piece->dtype); });
+  return ordered;
+}
+
+absl::StatusOr<File> CreateShardFile(const fs::path& path, FileSystem& system) {
+  ZEROD_RETURN_IF_ERROR(RemoveAll(path, system));  // A crash may have left one.
+  // A rank that fails removes the folder if it is empty, perhaps between these two calls.
+  for (int tries_left = 3;; --tries_left) {
+    ZEROD_RETURN_IF_ERROR(CreateDirectories(path.parent_path(), system));
+    absl::StatusOr<File> file = File::Create(path, system);
+    if (tries_left == 0 || !absl::IsNotFound(file.status())) return file;
+  }
+}
+
+absl::StatusOr<StoredShard> WriteShardFile(const fs::path& path, int worker,
+                                           std::span<const ShardPiece> pieces, FileSystem& system) {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<const ShardPiece*> ordered, InFileOrder(pieces));
+  StoredShard shard{worker};
+  std::vector<StoredTensor> entries;
+  for (const ShardPiece* piece : ordered) {
+    const int64_t count = std::ssize(piece->bytes) / ElementBytes(piece->dtype);
+    shard.pieces.push_back({piece->name, piece->slot, piece->dtype, piece->offset, count});
+    entries.push_back(
+        {absl::StrCat(piece->name, ":", piece->slot, ":", piece->offset), piece->dtype, {count}});
+  }
+  const std::string header = EncodeSafetensorsHeader(entries);
+  shard.header_bytes = std::ssize(header);
+  shard.header_checksum = Checksum(header);
+
+  ZEROD_ASSIGN_OR_RETURN(File file, CreateShardFile(path, system));
+  ZEROD_RETURN_IF_ERROR(file.Append(header));
+  for (size_t i = 0; i < ordered.size(); ++i) {
+    const std::string_view bytes = AsBytes(ordered[i]->bytes);
+    for (size_t start = 0; start < bytes.size(); start += kChunkBytes) {
+      const std::string_view chunk = bytes.substr(start, kChunkBytes);
+      shard.pieces[i].checksums.push_back(Checksum(chunk));  // Brings it into the cache.
+      ZEROD_RETURN_IF_ERROR(file.Append(chunk));
+    }
+  }
+  ZEROD_RETURN_IF_ERROR(file.Sync());
+  // The publisher syncs the folder too, but perhaps on another machine.
+  ZEROD_RETURN_IF_ERROR(system.SyncDirectory(path.parent_path()));
+  return shard;
+}
+
+absl::StatusOr<std::vector<StoredShard>> ParseRecords(const fs::path& staging,
+                                                      std::span<const std::string> records) {
+  std::vector<StoredShard> shards;
+  for (const std::string& record : records) {
+    ZEROD_ASSIGN_OR_RETURN(shards.emplace_back(),
+                           ParseShardRecord(staging.filename().string(), record));
+  }
+  std::ranges::sort(shards, {}, &StoredShard::worker);
+  return shards;
+}
+
+absl::Status CheckVisible(const fs::path& staging, const std::vector<StoredShard>& shards,
+                          FileSystem& system) {
+  std::vector<int> unseen;
+  for (const StoredShard& shard : shards) {
+    // Opening makes NFS fetch the size anew, where examining may answer from its cache.
+    const absl::StatusOr<File> file = File::Open(staging / ShardFileName(shard.worker), system);
+    if (!file.ok() && !absl::IsNotFound(file.status())) return file.status();
+    if (!file.ok() || file->size() != shard.bytes()) unseen.push_back(shard.worker);
+  }
+  if (unseen.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "what ", unseen.size() == 1 ? "worker " : "workers ", absl::StrJoin(unseen, ", "),
+      " wrote to ", staging.parent_path().string(),
+      " is not there for the others. All of a job's workers must see the same file system there"));
+}
+
+absl::Status CheckReplaceable(const fs::path& target, FileSystem& system) {
+  const absl::StatusOr<FileSystem::Info> info = system.Examine(target);
+  if (absl::IsNotFound(info.status())) return absl::OkStatus();
+  const absl::StatusOr<Preamble> preamble = ReadPreamble(target, system);
+  if (preamble.ok() && preamble->format_version > 0 && preamble->sequence > 0)
+    return absl::OkStatus();
+  if (absl::IsUnimplemented(preamble.status())) return preamble.status();
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, system.List(target));
+  // Without a manifest of ours it is a damaged checkpoint, or somebody's files.
+  const auto shards = std::ranges::count_if(names, IsShardFileName);
+  const auto others =
+      std::ranges::count(names, kManifestFile) + std::ranges::count(names, kModelFilesDir);
+  if (names.empty() || (shards > 0 && shards + others == std::ssize(names))) {
+    return absl::IsNotFound(preamble.status()) ? absl::OkStatus() : preamble.status();
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      target.string(), " exists and is not a checkpoint. Move it, or choose another tag"));
+}
+
+absl::StatusOr<int64_t> NextSequence(const fs::path& root, FileSystem& system) {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<RootEntry> entries, ListRoot(root, system));
+  int64_t highest = 0;
+  for (const RootEntry& entry : entries) {
+    if (!entry.role.empty()) continue;
+    highest =
+        std::max(highest, ReadPreamble(root / entry.name, system).value_or(Preamble()).sequence);
+  }
+  return highest + 1;
+}
+
+// An earlier save of the same name may have crashed, with more workers or further on.
+absl::Status RemoveAllButShards(const fs::path& staging, const std::vector<StoredShard>& shards,
+                                FileSystem& system) {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, system.List(staging));
+  std::set<std::string> strays(names.begin(), names.end());
+  for (const StoredShard& shard : shards) strays.erase(ShardFileName(shard.worker));
+  for (const std::string& name : strays) ZEROD_RETURN_IF_ERROR(RemoveAll(staging / name, system));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StoredModelFile> MirrorModelFile(const fs::path& source_dir, const std::string& name,
+                                                const fs::path& staging, FileSystem& system) {
+  ZEROD_RETURN_IF_ERROR(CheckModelFileName(name));
+  ZEROD_ASSIGN_OR_RETURN(const std::string content,
+                         ReadFile(source_dir / name, kMaxModelFileBytes, system));
+  const fs::path copy = staging / kModelFilesDir / name;
+  ZEROD_RETURN_IF_ERROR(CreateDirectories(copy.parent_path(), system));
+  ZEROD_RETURN_IF_ERROR(WriteNewFile(copy, content, system));
+  ZEROD_RETURN_IF_ERROR(system.SyncDirectory(copy.parent_path()));
+  return StoredModelFile{name, std::ssize(content), Checksum(content)};
+}
+
+// Adds all that the workers did not write, and syncs it.
+absl::Status CompleteFolder(const fs::path& staging, const CheckpointHeader& header,
+                            std::span<const std::string> records, const ModelFiles& model_files,
+                            FileSystem& system) {
+  Manifest manifest{.zerod_version = ZEROD_VERSION, .header = header};
+  ZEROD_ASSIGN_OR_RETURN(manifest.sequence, NextSequence(staging.parent_path(), system));
+  ZEROD_ASSIGN_OR_RETURN(manifest.shards, ParseRecords(staging, records));
+  ZEROD_RETURN_IF_ERROR(CheckVisible(staging, manifest.shards, system));
+  ZEROD_RETURN_IF_ERROR(RemoveAllButShards(staging, manifest.shards, system));
+  for (const std::string& name : model_files.names) {
+    ZEROD_ASSIGN_OR_RETURN(manifest.model_files.emplace_back(),
+                           MirrorModelFile(model_files.dir, name, staging, system));
+  }
+  ZEROD_RETURN_IF_ERROR(IndexManifest(manifest).status());
+  ZEROD_ASSIGN_OR_RETURN(const std::string text, EncodeManifest(manifest));
+  ZEROD_RETURN_IF_ERROR(WriteNewFile(staging / kManifestFile, text, system));
+  return system.SyncDirectory(staging);
+}
+
+// Afterwards the staging folder holds the checkpoint that lost: the old one, or after an error the
+// new.
+absl::Status MoveIntoPlace(const fs::path& staging, const std::string& tag, FileSystem& system) {
+  const fs::path root = staging.parent_path();
+  const fs::path target = root / tag;
+  const fs::path aside = root / HiddenName(tag, kReplaced);
+  const bool replaces = IsDirectory(target, system);
+  ZEROD_RETURN_IF_ERROR(replaces ? SwapDirectories(staging, target, aside, system)
+                                 : system.Rename(staging, target));
+  absl::Status synced = system.SyncDirectory(root);
+  if (!synced.ok()) {
+    (replaces ? SwapDirectories(staging, target, aside, system) : system.Rename(target, staging))
+        .IgnoreError();
+  }
+  return synced;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> CheckpointRoot::WriteShard(const SaveId& id, int worker,
+                                                       std::span<const ShardPiece> pieces) const {
+  ZEROD_ASSIGN_OR_RETURN(const fs::path staging, StagingFolder(dir_, id));
+  const fs::path path = staging / ShardFileName(worker);
+  const absl::StatusOr<StoredShard> shard = WriteShardFile(path, worker, pieces, *system_);
+  if (shard.ok()) return EncodeShardRecord(staging.filename().string(), *shard);
+  system_->Remove(path).IgnoreError();
+  system_->Remove(staging).IgnoreError();  // It stays if other ranks have files there.
+  return SaveFailed(id, shard.status());
+}
+
+absl::Status CheckpointRoot::CheckShardsAreVisible(const SaveId& id,
+                                                   std::span<const std::string> records) const {
+  ZEROD_ASSIGN_OR_RETURN(const fs::path staging, StagingFolder(dir_, id));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<StoredShard> shards, ParseRecords(staging, records));
+  return CheckVisible(staging, shards, *system_);
+}
+
+absl::Status CheckpointRoot::Publish(const SaveId& id, const CheckpointHeader& header,
+                                     std::span<const std::string> records,
+                                     const ModelFiles& model_files) const {
+  ZEROD_ASSIGN_OR_RETURN(const fs::path staging, StagingFolder(dir_, id));
+  absl::Status status = SettleReplacements(dir_, *system_);
+  if (status.ok()) status = CheckReplaceable(dir_ / id.tag, *system_);
+  if (status.ok()) status = CompleteFolder(staging, header, records, model_files, *system_);
+  if (status.ok()) status = MoveIntoPlace(staging, id.tag, *system_);
+  Discard(id).IgnoreError();
+  return status.ok() ? status : SaveFailed(id, status);
+}
+
+absl::Status CheckpointRoot::Discard(const SaveId& id) const {
+  ZEROD_ASSIGN_OR_RETURN(const fs::path staging, StagingFolder(dir_, id));
+  // With a manifest it may have been at the tag, and a power cut must not bring it back in parts.
+  if (IsFile(staging / kManifestFile, *system_))
+    ZEROD_RETURN_IF_ERROR(system_->SyncDirectory(dir_));
+  return RemoveAll(staging, *system_);
+}
+
+}  // namespace zerod
