@@ -1,0 +1,59 @@
+// Where parameters lie in a flat buffer, and which worker owns what.
+
+#ifndef ZEROD_CORE_SHARD_LAYOUT_H_
+#define ZEROD_CORE_SHARD_LAYOUT_H_
+
+#include <algorithm>
+#include <cstdint>
+
+namespace zerod {
+
+// Parameters and shards begin on a multiple of this many elements. That is at least 256 bytes, so
+// matrix libraries see one alignment, and a block has the same elements on any number of workers.
+inline constexpr int64_t kBlock = 128;
+
+constexpr int64_t DivideUp(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// Elements [begin, end).
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end == begin; }
+  bool Contains(int64_t index) const { return index >= begin && index < end; }
+  // The part of this range that is in `outer`. It lies within `outer` even when it is empty.
+  Range Within(Range outer) const {
+    return {std::clamp(begin, outer.begin, outer.end), std::clamp(end, outer.begin, outer.end)};
+  }
+  // With the padding that follows it.
+  Range Padded() const { return {begin, DivideUp(end, kBlock) * kBlock}; }
+};
+
+class ShardLayout {
+ public:
+  explicit ShardLayout(int workers) : workers_(workers) {}
+
+  Range Append(int64_t numel) {
+    const Range range{used_, used_ + numel};
+    used_ = range.Padded().end;
+    return range;
+  }
+
+  // All shards have one size, so the last ones may be padding.
+  Range Shard(int rank) const {
+    const int64_t size = DivideUp(used_, kBlock * workers_) * kBlock;
+    return {rank * size, (rank + 1) * size};
+  }
+  Range whole() const { return {0, Shard(workers_ - 1).end}; }
+
+ private:
+  int workers_;
+  int64_t used_ = 0;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_CORE_SHARD_LAYOUT_H_

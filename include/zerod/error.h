@@ -1,0 +1,35 @@
+#ifndef ZEROD_ERROR_H_
+#define ZEROD_ERROR_H_
+
+#include <stdexcept>
+
+namespace zerod {
+
+// The base of all that zerod throws. LibTorch's own exceptions pass through unchanged.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A wrong config, argument or order of calls.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A peer died or cannot be reached. Its own error, if it had one, is the first cause.
+class PeerLostError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The gradients stay non-finite: at the least loss scale, or for too many steps in a row. Every
+// rank throws it from the same Step().
+class DivergedError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_ERROR_H_

@@ -1,0 +1,44 @@
+// For a program that a coordinator's workers start: `zerod train --rank-program PATH`.
+// This header alone needs gRPC at link time (the target zerod::job).
+
+#ifndef ZEROD_JOB_H_
+#define ZEROD_JOB_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "zerod/world.h"
+
+namespace zerod {
+
+class StepAuthority;
+struct JobSpec;
+
+// One rank's view of its job.
+class Job {
+ public:
+  virtual ~Job() = default;
+
+  virtual const World& world() const = 0;
+  // DeepSpeed's JSON, with every value resolved.
+  virtual const std::string& config() const = 0;
+  // How many steps the job takes.
+  virtual int64_t steps() const = 0;
+  virtual const std::string& out_dir() const = 0;
+  // For the EngineOptions of the one engine whose steps are the job's. It must have config().
+  virtual std::shared_ptr<StepAuthority> coordinator() const = 0;
+  // What the job's summary will give as `weights_hash`.
+  virtual void set_weights_hash(std::string hash) = 0;
+
+  // Not part of the API.
+  virtual const JobSpec& spec() const = 0;
+};
+
+// Joins the job, runs `train`, tells the coordinator how it ended, and returns main()'s status.
+int RunRank(const std::function<void(Job&)>& train);
+
+}  // namespace zerod
+
+#endif  // ZEROD_JOB_H_

@@ -1,0 +1,44 @@
+#ifndef ZEROD_LINEAR_H_
+#define ZEROD_LINEAR_H_
+
+#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
+#include <torch/nn/options/linear.h>
+
+namespace zerod {
+
+enum class WeightLayout {
+  kOutIn,  // As torch::nn::Linear.
+  kInOut,  // As GPT-2's Conv1D.
+};
+
+// The ZeRO-3 linear: torch::nn::Linear, except that
+//  - it keeps no copy of the weight for backward, not even under autocast;
+//  - backward computes in the type that forward had, whatever autocast says by then;
+//  - it writes the weight's gradient straight into the engine's buffer;
+//  - it works on a sharded weight under functorch's transforms, whose graph owns a copy.
+class LinearImpl : public torch::nn::Module {
+ public:
+  explicit LinearImpl(const torch::nn::LinearOptions& options,
+                      WeightLayout layout = WeightLayout::kOutIn);
+  LinearImpl(int64_t in_features, int64_t out_features)
+      : LinearImpl(torch::nn::LinearOptions(in_features, out_features)) {}
+
+  at::Tensor forward(const at::Tensor& input);
+
+  const torch::nn::LinearOptions options;
+  const WeightLayout layout;
+  at::Tensor weight;
+  at::Tensor bias;  // Undefined if there is none.
+
+ protected:
+  // The layer on a matrix of rows.
+  virtual at::Tensor Multiply(const at::Tensor& rows);
+  // Autocast's type if it is on, and otherwise the weight's.
+  at::ScalarType ComputeType(const at::Tensor& rows) const;
+};
+TORCH_MODULE(Linear);
+
+}  // namespace zerod
+
+#endif  // ZEROD_LINEAR_H_

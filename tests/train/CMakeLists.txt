@@ -1,0 +1,10 @@
+zerod_executable(faulty_rank SOURCES faulty_rank.cc DEPS zerod_trainer)
+zerod_reuse_headers(faulty_rank zerod_torch_headers)
+
+zerod_torch_test(train_test
+  SOURCES plain_model.cc train_test.cc
+  DEPS zerod_model_fixture zerod_model_folder zerod_test_process)
+add_dependencies(train_test zerod zerod-rank)
+
+zerod_test(overflow_test SOURCES overflow_test.cc DEPS zerod_model_fixture zerod_test_process)
+add_dependencies(overflow_test zerod faulty_rank)

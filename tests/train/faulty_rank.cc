@@ -1,0 +1,84 @@
+// zerod-rank with two additions for tests.
+//
+// FAULTS has a letter for each step: on rank 1, one element of a real gradient becomes Inf (I),
+// -Inf (J) or NaN (N), or is left alone (.). Around each step it checks that the weights and the
+// moments change unless the step was skipped.
+//
+// With LOAD_LIMIT, it fails if building and loading the model raised the peak resident memory by
+// more than that many MiB.
+
+#include <ATen/ATen.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <string>
+
+#include "worker/comm/check.h"
+#include "worker/rank/trainer.h"
+#include "zerod/job.h"
+
+namespace zerod {
+namespace {
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+double PeakMebibytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  double kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes / 1024;
+}
+
+at::Tensor StateBits(Engine<CausalLm>& engine) {
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& parameter : engine.module().parameters()) {
+    parts.push_back(engine.GetParameter(parameter).flatten());
+    parts.push_back(engine.GetOptimizerState(parameter, "exp_avg").flatten());
+    parts.push_back(engine.GetOptimizerState(parameter, "exp_avg_sq").flatten());
+  }
+  return at::cat(parts).view(at::kInt);
+}
+
+void Train(Job& job) {
+  const double before = PeakMebibytes();
+  Trainer trainer(job);
+  const double growth = PeakMebibytes() - before;
+  const std::string limit = Variable("LOAD_LIMIT");
+  ZEROD_REQUIRE(limit.empty() || growth <= std::stod(limit), "loading took ", growth, " MiB");
+
+  Engine<CausalLm>& engine = trainer.engine();
+  const std::string faults = Variable("FAULTS");
+  if (!faults.empty() && job.world().rank() == 1) {
+    // Its last element is in the last worker's shard.
+    engine.module().named_parameters()["transformer.h.1.mlp.c_proj.weight"].register_hook(
+        [&](const at::Tensor& gradient) {
+          const char fault = faults.at(engine.steps());
+          at::Tensor changed = gradient.clone();
+          if (fault != '.') {
+            changed.view(-1)[-1] = fault == 'I' ? INFINITY : fault == 'J' ? -INFINITY : NAN;
+          }
+          return changed;
+        });
+  }
+
+  while (!trainer.done()) {
+    const at::Tensor state = faults.empty() ? at::Tensor() : StateBits(engine);
+    trainer.ComputeGradients();
+    const StepResult result = engine.Step().value();
+    ZEROD_REQUIRE(faults.empty() || StateBits(engine).equal(state) == result.skipped, "step ",
+                  result.step, result.skipped ? " changed the state" : " changed nothing");
+  }
+  trainer.WriteResult();
+}
+
+}  // namespace
+}  // namespace zerod
+
+int main() { return zerod::RunRank(zerod::Train); }

@@ -1,0 +1,174 @@
+#include "worker/comm/communicator.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/seed.h"
+#include "worker/comm/plain_ops.h"
+#include "zerod/error.h"
+
+namespace zerod {
+namespace {
+
+constexpr int kAnnouncementTag = 0;
+constexpr int64_t kAnnouncementBytes = 256;
+
+at::Tensor Part(const at::Tensor& whole, int index, int parts) {
+  const int64_t length = whole.numel() / parts;
+  return whole.view(-1).narrow(0, index * length, length);
+}
+
+char* Chars(const at::Tensor& bytes) { return static_cast<char*>(bytes.data_ptr()); }
+
+}  // namespace
+
+void Collective::Wait() {
+  if (const std::unique_ptr<Transfer> transfer = std::move(transfer_)) {
+    communicator_->Finish(number_, *transfer);
+  }
+}
+
+Communicator::Communicator(std::unique_ptr<Transport> transport)
+    : transport_(std::move(transport)) {}
+
+Collective Communicator::AllGather(std::string_view label, const at::Tensor& whole) {
+  const PlainOps plain;
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
+    sends.push_back({peer, Part(whole, rank(), size())});
+    receives.push_back({peer, Part(whole, peer, size())});
+  }
+  return Start(label, whole, std::move(sends), std::move(receives));
+}
+
+Collective Communicator::AllToAll(std::string_view label, const at::Tensor& whole,
+                                  const at::Tensor& received) {
+  const PlainOps plain;
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
+    sends.push_back({peer, Part(whole, peer, size())});
+    receives.push_back({peer, Part(received, peer < rank() ? peer : peer - 1, size() - 1)});
+  }
+  return Start(label, whole, std::move(sends), std::move(receives));
+}
+
+Collective Communicator::Broadcast(std::string_view label, const at::Tensor& tensor, int root) {
+  const PlainOps plain;
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  if (rank() != root) receives.push_back({root, tensor});
+  for (int peer = 0; peer < size() && rank() == root; ++peer) {
+    if (peer != root) sends.push_back({peer, tensor});
+  }
+  return Start(c10::str(label, " from worker ", root), tensor, std::move(sends),
+               std::move(receives));
+}
+
+at::Tensor Communicator::GatherCopies(std::string_view label, const at::Tensor& tensor) {
+  const PlainOps plain;
+  std::vector<int64_t> shape = tensor.sizes().vec();
+  shape.insert(shape.begin(), size());
+  at::Tensor copies = at::empty(shape, tensor.options().device(device()));
+  copies[rank()].copy_(tensor);
+  AllGather(label, copies).Wait();
+  return copies.to(tensor.device());
+}
+
+std::vector<std::string> Communicator::GatherStrings(std::string_view label,
+                                                     std::string_view text) {
+  const PlainOps plain;
+  const at::Tensor lengths =
+      GatherCopies(label, at::scalar_tensor(static_cast<int64_t>(text.size()), at::kLong));
+  const at::Tensor padded = at::zeros(lengths.max().item<int64_t>(), at::kByte);
+  std::ranges::copy(text, Chars(padded));
+  const at::Tensor texts = GatherCopies(label, padded);
+  std::vector<std::string> result;
+  result.reserve(size());
+  for (int peer = 0; peer < size(); ++peer) {
+    result.emplace_back(Chars(texts[peer]), lengths[peer].item<int64_t>());
+  }
+  return result;
+}
+
+Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
+                               std::vector<Message> sends, std::vector<Message> receives) {
+  if (failure_) std::rethrow_exception(failure_);
+  Collective collective;
+  if (size() == 1) return collective;
+
+  const int64_t number = ++started_;
+  const std::string full = c10::str(label, " (", tensor.numel(), " of ", tensor.dtype(), ")");
+  // A hash of the whole text follows as much of it as fits.
+  const uint64_t hash = DeriveSeed(0, full, {number});
+  const at::Tensor texts = at::zeros({size(), kAnnouncementBytes}, at::kByte);
+  char* own = Chars(texts[rank()]);
+  full.copy(own, kAnnouncementBytes - sizeof(hash) - 1);
+  std::memcpy(own + kAnnouncementBytes - sizeof(hash), &hash, sizeof(hash));
+
+  std::vector<Message> text_sends;
+  std::vector<Message> text_receives;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
+    text_sends.push_back({peer, texts[rank()]});
+    text_receives.push_back({peer, texts[peer]});
+  }
+  if (tensor.numel() == 0) {
+    sends.clear();
+    receives.clear();
+  }
+
+  collective.communicator_ = this;
+  collective.number_ = number;
+  try {
+    unchecked_.push_back(
+        {number, texts,
+         transport_->Start(std::move(text_sends), std::move(text_receives), kAnnouncementTag)});
+    collective.transfer_ =
+        transport_->Start(std::move(sends), std::move(receives), static_cast<int>(hash >> 33) | 1);
+  } catch (const PeerLostError&) {
+    // The peer may have left because of a disagreement that this rank has yet to look at.
+    failure_ = std::current_exception();
+    for (const Announcement& announcement : std::exchange(unchecked_, {})) {
+      announcement.transfer->Wait();
+      RequireAgreement(announcement);
+    }
+    throw;
+  }
+  return collective;
+}
+
+void Communicator::Finish(int64_t number, Transfer& transfer) {
+  if (failure_) std::rethrow_exception(failure_);
+  const PlainOps plain;
+  try {
+    for (; !unchecked_.empty() && unchecked_.front().number <= number; unchecked_.pop_front()) {
+      unchecked_.front().transfer->Wait();
+      RequireAgreement(unchecked_.front());
+    }
+    transfer.Wait();
+  } catch (const Error&) {
+    failure_ = std::current_exception();
+    throw;
+  }
+}
+
+void Communicator::RequireAgreement(const Announcement& announcement) const {
+  const char* first = Chars(announcement.texts);
+  for (int peer = 1; peer < size(); ++peer) {
+    const char* other = first + peer * kAnnouncementBytes;
+    if (std::memcmp(first, other, kAnnouncementBytes) == 0) continue;
+    throw Error(c10::str("the workers disagree on collective ", announcement.number,
+                         ": worker 0 wants to ", first, ", and worker ", peer, " wants to ", other,
+                         ". All must make the same collective calls in the same order; at stage 3 "
+                         "that includes running a unit."));
+  }
+}
+
+}  // namespace zerod

@@ -1,0 +1,88 @@
+// Collectives over a Transport.
+//
+// Ranks that disagree: each collective has a number and a label, which every rank sends to every
+// other ahead of the data. Waiting compares them, so a disagreement is an error that names both
+// operations. The data's tag is a hash of the two, so data never lands in the wrong operation.
+
+#ifndef ZEROD_WORKER_COMM_COMMUNICATOR_H_
+#define ZEROD_WORKER_COMM_COMMUNICATOR_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "worker/comm/transport.h"
+
+namespace zerod {
+
+class Communicator;
+
+// A collective in flight. It owns its buffers until it is waited for.
+class [[nodiscard]] Collective {
+ public:
+  Collective() = default;
+
+  // Does nothing the second time.
+  void Wait();
+
+ private:
+  friend class Communicator;
+
+  Communicator* communicator_ = nullptr;
+  int64_t number_ = 0;
+  std::unique_ptr<Transfer> transfer_;
+};
+
+// Tensors are contiguous. A label completes the sentence "worker 0 wants to ...".
+class Communicator {
+ public:
+  explicit Communicator(std::unique_ptr<Transport> transport);
+
+  int rank() const { return transport_->rank(); }
+  int size() const { return transport_->size(); }
+  at::Device device() const { return transport_->device(); }
+
+  // A new number, from 1, with which one user of this communicator tells its labels from another's.
+  int NewUser() { return ++users_; }
+
+  // `whole` is size() equal parts, and this rank's is already in its place.
+  Collective AllGather(std::string_view label, const at::Tensor& whole);
+  // Sends part r of `whole` to rank r. `received` gets the size() - 1 parts that are meant for this
+  // rank, in rank order; its own stays where it is.
+  Collective AllToAll(std::string_view label, const at::Tensor& whole, const at::Tensor& received);
+  Collective Broadcast(std::string_view label, const at::Tensor& tensor, int root);
+
+  // These wait. The first returns the ranks' tensors, stacked.
+  at::Tensor GatherCopies(std::string_view label, const at::Tensor& tensor);
+  std::vector<std::string> GatherStrings(std::string_view label, std::string_view text);
+
+ private:
+  friend class Collective;
+
+  struct Announcement {
+    int64_t number;
+    at::Tensor texts;  // A row for each rank.
+    std::unique_ptr<Transfer> transfer;
+  };
+
+  Collective Start(std::string_view label, const at::Tensor& tensor, std::vector<Message> sends,
+                   std::vector<Message> receives);
+  void Finish(int64_t number, Transfer& transfer);
+  void RequireAgreement(const Announcement& announcement) const;
+
+  std::unique_ptr<Transport> transport_;
+  int users_ = 0;
+  int64_t started_ = 0;
+  std::deque<Announcement> unchecked_;
+  std::exception_ptr failure_;  // After one, the ranks are out of step for good.
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_COMM_COMMUNICATOR_H_

@@ -1,0 +1,1 @@
+// ProcessGroupGloo.hpp includes this and needs nothing from it. See context.h.

@@ -1,0 +1,93 @@
+#include "worker/comm/gloo_transport.h"
+
+#include <iostream>
+#include <sstream>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "zerod/error.h"
+
+namespace zerod {
+namespace {
+
+template <typename Function>
+void TalkTo(int peer, const Function& function) {
+  try {
+    function();
+  } catch (const std::runtime_error& error) {
+    throw PeerLostError(c10::str("lost contact with worker ", peer, ": ", error.what()));
+  }
+}
+
+class GlooTransfer : public Transfer {
+ public:
+  explicit GlooTransfer(std::chrono::milliseconds timeout) : timeout_(timeout) {}
+
+  void Add(int peer, c10::intrusive_ptr<c10d::Work> work) {
+    works_.emplace_back(peer, std::move(work));
+  }
+
+  void Wait() override {
+    for (const auto& work : works_) TalkTo(work.first, [&] { work.second->wait(timeout_); });
+    works_.clear();
+  }
+
+ private:
+  std::chrono::milliseconds timeout_;
+  std::vector<std::pair<int, c10::intrusive_ptr<c10d::Work>>> works_;
+};
+
+class GlooTransport : public Transport {
+ public:
+  GlooTransport(const c10::intrusive_ptr<c10d::Store>& store, const GlooOptions& options)
+      : options_(options) {
+    if (options.size == 1) return;
+    using Group = c10d::ProcessGroupGloo;
+    auto group_options = options.loopback ? Group::Options::create(options.timeout)
+                                          : Group::Options::create_default(options.timeout);
+    if (options.loopback) group_options->devices = {Group::createDeviceForHostname("127.0.0.1")};
+    group_options->threads = 1;
+
+    // Gloo announces each connection on standard output, which is the program's own.
+    std::ostringstream discarded;
+    const absl::Cleanup restore = [out = std::cout.rdbuf(discarded.rdbuf())] {
+      std::cout.rdbuf(out);
+    };
+    group_ = c10::make_intrusive<Group>(store, options.rank, options.size, group_options);
+  }
+
+  int rank() const override { return options_.rank; }
+  int size() const override { return options_.size; }
+  at::Device device() const override { return at::kCPU; }
+
+  std::unique_ptr<Transfer> Start(std::vector<Message> sends, std::vector<Message> receives,
+                                  int tag) override {
+    auto transfer = std::make_unique<GlooTransfer>(options_.timeout);
+    for (const Message& message : receives) {
+      std::vector<at::Tensor> data = {message.data};
+      TalkTo(message.peer,
+             [&] { transfer->Add(message.peer, group_->recv(data, message.peer, tag)); });
+    }
+    for (const Message& message : sends) {
+      std::vector<at::Tensor> data = {message.data};
+      TalkTo(message.peer,
+             [&] { transfer->Add(message.peer, group_->send(data, message.peer, tag)); });
+    }
+    return transfer;
+  }
+
+ private:
+  GlooOptions options_;
+  c10::intrusive_ptr<c10d::Backend> group_;  // Null in a world of one.
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                       const GlooOptions& options) {
+  return std::make_unique<GlooTransport>(store, options);
+}
+
+}  // namespace zerod

@@ -1,0 +1,126 @@
+#include "worker/engine/bucket.h"
+
+#include <ATen/ATen.h>
+
+#include <utility>
+
+#include "worker/engine/hidden_parameter.h"
+
+namespace zerod {
+
+Bucket::Bucket(Resources& resources, std::string name, std::vector<Parameter*> parameters,
+               bool trained, bool sharded)
+    : resources_(resources),
+      name_(std::move(name)),
+      parameters_(std::move(parameters)),
+      trained_(trained),
+      sharded_(sharded),
+      layout_(resources.communicator.size()) {
+  for (Parameter* parameter : parameters_) {
+    parameter->bucket = this;
+    parameter->range = layout_.Append(parameter->tensor.numel());
+  }
+}
+
+Bucket::~Bucket() {
+  if (sharded_ && pinned()) SetVisible(false);
+}
+
+Range Bucket::OwnedBy(int rank) const {
+  return resources_.zero.stage == 0 ? layout_.whole() : layout_.Shard(rank);
+}
+
+void Bucket::Load(const Source& source) {
+  const at::ScalarType dtype = resources_.dtype;
+  BufferPool& pool =
+      sharded_ && resources_.zero.offload_param ? resources_.host : resources_.device;
+  if (sharded_) {
+    storage_ = EmptyStorage(resources_.communicator.device());
+    owned_weights_ = pool.Allocate(owned().size(), dtype);
+  } else {
+    whole_ = pool.Allocate(layout_.whole().size(), dtype);
+    storage_ = whole_.storage();
+    owned_weights_ = Slice(whole_, layout_.whole(), owned());
+  }
+  values_are_apart_ = trained_ && &resources_.optimizer_pool() != &pool;
+  values_ = values_are_apart_ || (trained_ && dtype != at::kFloat)
+                ? resources_.optimizer_pool().Allocate(owned().size(), at::kFloat)
+                : owned_weights_;
+
+  for (Parameter* parameter : parameters_) {
+    const Range part = parameter->range.Within(owned());
+    const at::Tensor values = Slice(values_, owned(), part);
+    const bool direct = values.is_cpu() && values.scalar_type() == at::kFloat;
+    const at::Tensor out = direct ? values : at::empty(part.size(), at::kFloat);
+    source(*parameter, part.empty() ? 0 : part.begin - parameter->range.begin, out);
+    if (!direct) values.copy_(out);
+    PointAt(parameter->tensor, storage_, dtype, parameter->range.begin);
+  }
+  if (sharded_) SetVisible(false);
+  CopyToWeights(owned());
+  Publish();
+  AwaitWeights();
+}
+
+void Bucket::Prefetch() {
+  if (whole_.defined()) return;
+  whole_ = resources_.device.Borrow(layout_.whole().size(), resources_.dtype);
+  StartGather();
+}
+
+void Bucket::CancelPrefetch() {
+  if (!sharded_ || pinned()) return;
+  gather_.Wait();
+  whole_.reset();
+}
+
+void Bucket::Pin() {
+  Prefetch();
+  gather_.Wait();
+  if (pins_++ == 0 && sharded_) SetVisible(true);
+}
+
+void Bucket::Unpin() {
+  if (--pins_ > 0 || !sharded_) return;
+  SetVisible(false);
+  whole_.reset();
+}
+
+void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& write) {
+  const at::Tensor weights = Slice(owned_weights_, owned(), part);
+  if (!values_are_apart_) return write(values_.is_same(owned_weights_) ? at::Tensor() : weights);
+  const at::Tensor staging =
+      Slice(resources_.optimizer_pool().Borrow(owned().size(), resources_.dtype), owned(), part);
+  write(staging);
+  weights.copy_(staging);
+}
+
+void Bucket::CopyToWeights(Range part) {
+  Write(part, [&](const at::Tensor& weights) {
+    if (weights.defined()) weights.copy_(Slice(values_, owned(), part));
+  });
+}
+
+void Bucket::Publish() {
+  for (Parameter* parameter : parameters_) {
+    // A graph that saved the old weights must refuse to run.
+    parameter->tensor.unsafeGetTensorImpl()->bump_version();
+    parameter->version = ShownVersion(parameter->tensor);
+  }
+  if (whole_.defined() && resources_.zero.stage > 0) StartGather();
+}
+
+void Bucket::AwaitWeights() { gather_.Wait(); }
+
+void Bucket::StartGather() {
+  if (sharded_) Slice(whole_, layout_.whole(), owned()).copy_(owned_weights_);
+  gather_ = resources_.communicator.AllGather("gather the weights of " + name_, whole_);
+}
+
+void Bucket::SetVisible(bool visible) {
+  storage_.set_data_ptr_noswap({visible ? whole_.data_ptr() : nullptr, storage_.device()});
+  storage_.set_nbytes(visible ? whole_.nbytes() : 0);
+  for (const Parameter* parameter : parameters_) (visible ? Show : Hide)(parameter->tensor);
+}
+
+}  // namespace zerod

@@ -1,0 +1,22 @@
+#ifndef ZEROD_WORKER_ENGINE_CONSTRUCTION_H_
+#define ZEROD_WORKER_ENGINE_CONSTRUCTION_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+#include "worker/comm/communicator.h"
+
+namespace zerod {
+
+// Whether a ShardedScope has sharded `parameter`, and no engine has taken it yet.
+bool AwaitsEngine(const at::Tensor& parameter);
+
+// Collective. Rank 0's value of a parameter that no engine has taken yet, flat, however it was
+// built.
+at::Tensor ConstructedValue(const at::Tensor& parameter, const std::string& name,
+                            Communicator& communicator);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ENGINE_CONSTRUCTION_H_

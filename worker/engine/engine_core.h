@@ -1,0 +1,90 @@
+#ifndef ZEROD_WORKER_ENGINE_ENGINE_CORE_H_
+#define ZEROD_WORKER_ENGINE_ENGINE_CORE_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "core/config.h"
+#include "core/step_rule.h"
+#include "worker/engine/gradient_reducer.h"
+#include "worker/engine/model_description.h"
+#include "worker/engine/optimizer.h"
+#include "worker/engine/scheduler.h"
+#include "worker/engine/sharded_model.h"
+#include "zerod/engine.h"
+
+namespace zerod {
+
+// The course of a step: its rounds, its report, its update. It knows tensors and units, but no
+// modules. zerod/engine.h documents the calls.
+class EngineCore {
+ public:
+  EngineCore(const ModelDescription& description, World world, std::string_view config,
+             const EngineOptions& options);
+
+  // With no `step_targets`, the loss is a mean.
+  void Backward(const at::Tensor& loss, std::optional<int64_t> step_targets);
+  std::optional<StepResult> Step();
+  void CountTokens(int64_t tokens) { step_.tokens += tokens; }
+
+  const World& world() const { return world_; }
+  const TrainConfig& config() const { return config_; }
+  const StepState& state() const { return state_; }
+  Resources& resources() { return resources_; }
+  ShardedModel& model() { return model_; }
+  const std::shared_ptr<internal::Scheduler>& scheduler() const { return scheduler_; }
+  int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
+  std::optional<int64_t> micro_batch() const;
+
+  // These throw unless the parameter is trained, and the first unless the step's rounds are done.
+  const at::Tensor& GradientSum(const Parameter& parameter) const;
+  Optimizer& OptimizerOf(const Parameter& parameter) const;
+  // Whether this rank has set the parameter's gradient to something that is not finite.
+  void MarkPoisoned(const Parameter& parameter, bool poisoned);
+
+ private:
+  // What lasts for one step.
+  struct StepProgress {
+    int64_t rounds = 0;
+    int64_t forwards[2] = {};  // In this round, without and with gradients.
+    std::optional<int64_t> targets;
+    std::vector<std::pair<int64_t, at::Tensor>> losses;  // By micro-batch, not yet divided.
+    int64_t tokens = 0;
+    std::vector<at::Tensor> maxima;  // By tracker.
+    std::set<std::string> poisoned;
+  };
+
+  void RequireBackwardAllowed(const at::Tensor& loss, std::optional<int64_t> step_targets);
+  void RequireUntouchedWeights();
+  double LossDivisor() const;
+  uint64_t NextSeed();
+  void CollectMaxima(bool counts);
+  void ShareUseAndMaxima();
+  StepReport MakeReport() const;
+  StepDecision Decide(const StepReport& report);
+
+  World world_;
+  TrainConfig config_;
+  Resources resources_;
+  ShardedModel model_;
+  std::vector<MaximaTracker*> trackers_;
+  std::shared_ptr<internal::Scheduler> scheduler_;
+  std::shared_ptr<GradientReducer> reducer_;
+  std::unique_ptr<Optimizer> optimizer_;  // Null in a frozen engine.
+  std::shared_ptr<StepAuthority> coordinator_;
+
+  StepState state_;
+  StepProgress step_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ENGINE_ENGINE_CORE_H_

@@ -1,0 +1,252 @@
+#include "worker/engine/gradient_reducer.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "worker/comm/check.h"
+#include "worker/comm/plain_ops.h"
+#include "worker/kernels/kernels.h"
+
+namespace zerod {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// A parameter's last node in autograd's graph.
+struct Collector : autograd::AccumulateGrad {
+  Collector(Parameter& parameter, std::weak_ptr<GradientReducer> reducer)
+      : AccumulateGrad(parameter.tensor), parameter(&parameter), reducer(std::move(reducer)) {}
+
+  autograd::variable_list apply(autograd::variable_list&& gradients) override {
+    const at::Tensor& gradient = gradients.at(0);
+    if (!gradient.defined()) return {};
+    const std::shared_ptr<GradientReducer> live = reducer.lock();
+    ZEROD_REQUIRE(live && live->in_round(), variable.name(),
+                  " got a gradient outside its engine's Backward(). Call that in place of "
+                  "loss.backward(); to pass another engine's loss through this model, switch off "
+                  "its parameters' requires_grad for that forward");
+    const PlainOps plain;
+    const auto [buffer, is_empty] = live->Claim(*parameter);
+    if (is_empty && !gradient.is_sparse()) {
+      buffer.copy_(gradient);
+    } else {
+      (is_empty ? buffer.zero_() : buffer).add_(gradient);
+    }
+    return {};
+  }
+
+  Parameter* parameter;  // Valid while `reducer` is.
+  std::weak_ptr<GradientReducer> reducer;
+};
+
+std::shared_ptr<Collector> FindCollector(const at::Tensor& parameter) {
+  return std::dynamic_pointer_cast<Collector>(autograd::impl::try_get_grad_accumulator(parameter));
+}
+
+std::string NameAt(const Bucket& bucket, int64_t index) {
+  const auto found = std::ranges::find_if(
+      bucket.parameters(), [&](const Parameter* p) { return p->range.Contains(index); });
+  return found == bucket.parameters().end() ? bucket.name() : (*found)->name;
+}
+
+}  // namespace
+
+bool IsCollected(const at::Tensor& parameter) {
+  const std::shared_ptr<Collector> collector = FindCollector(parameter);
+  return collector && !collector->reducer.expired();
+}
+
+std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
+  const std::shared_ptr<Collector> collector = FindCollector(parameter);
+  const std::shared_ptr<GradientReducer> reducer = collector ? collector->reducer.lock() : nullptr;
+  // With a list of wanted inputs, the caller is autograd::grad, which returns its gradients.
+  const auto* wanted = autograd::get_current_graph_task_exec_info();
+  if (!reducer || !reducer->in_round() || !autograd::impl::hooks(parameter).empty() ||
+      (wanted != nullptr && !wanted->empty())) {
+    return std::nullopt;
+  }
+  const PlainOps plain;
+  return reducer->Claim(*collector->parameter);
+}
+
+GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buckets,
+                                 bool each_round)
+    : resources_(resources), order_(std::move(buckets)), each_round_(each_round) {
+  for (const Bucket* bucket : order_) {
+    Gradients& gradients = gradients_[bucket];
+    const Range whole = bucket->layout().whole();
+    if (!each_round) gradients.local = resources.device.Allocate(whole.size(), at::kFloat);
+    gradients.sum = each_round || resources.zero.offload_optimizer
+                        ? resources.optimizer_pool().Allocate(bucket->owned().size(), at::kFloat)
+                        : Slice(gradients.local, whole, bucket->owned());
+  }
+}
+
+void GradientReducer::Attach() {
+  for (const Bucket* bucket : order_) {
+    for (Parameter* parameter : bucket->parameters()) {
+      collectors_.push_back(std::make_shared<Collector>(*parameter, weak_from_this()));
+      autograd::impl::set_grad_accumulator(parameter->tensor, collectors_.back());
+    }
+  }
+}
+
+void GradientReducer::BeginRound(int busy_ranks, bool is_last) {
+  if (!std::exchange(order_agreed_, true)) AgreeOnOrder();
+  in_round_ = true;
+  is_last_round_ = is_last;
+  busy_ranks_ = busy_ranks;
+  reduced_ = 0;
+}
+
+// The reverse of rank 0's first forward, so that each bucket can go as soon as it is complete.
+void GradientReducer::AgreeOnOrder() {
+  std::vector<int64_t> first_uses;
+  first_uses.reserve(order_.size());
+  for (const Bucket* bucket : order_) first_uses.push_back(bucket->first_use);
+  const at::Tensor ticks =
+      resources_.communicator.GatherCopies("begin the first backward", at::tensor(first_uses))[0];
+  const at::Tensor places = at::argsort(ticks, /*stable=*/true, 0, /*descending=*/true);
+  const std::vector<Bucket*> buckets = order_;
+  for (int64_t i = 0; i < places.numel(); ++i) order_[i] = buckets[places[i].item<int64_t>()];
+}
+
+GradientBuffer GradientReducer::Claim(Parameter& parameter) {
+  Gradients& gradients = gradients_.at(parameter.bucket);
+  const Range whole = parameter.bucket->layout().whole();
+  if (!gradients.round.defined()) {
+    gradients.round = resources_.device.Borrow(whole.size(), resources_.dtype);
+  }
+  if (rank() < busy_ranks_) parameter.used = true;
+  return {Slice(gradients.round, whole, parameter.range).view(parameter.tensor.sizes()),
+          gradients.in_round.insert(&parameter).second};
+}
+
+void GradientReducer::ReduceUsedAfter(int64_t tick) {
+  while (reduced_ < order_.size() && order_[reduced_]->first_use > tick) {
+    StartReduction(*order_[reduced_++]);
+  }
+}
+
+void GradientReducer::EndRound() {
+  while (reduced_ < order_.size()) StartReduction(*order_[reduced_++]);
+  // A parameter that was used outside its unit can get its gradient after its bucket has gone.
+  for (Bucket* bucket : order_) {
+    if (gradients_.at(bucket).round.defined()) StartReduction(*bucket);
+  }
+  FinishReduction();
+  if (is_last_round_ && resources_.zero.stage == 0) ShareSums();
+  in_round_ = false;
+}
+
+// Takes the round's buffer, with zeros wherever nothing was written.
+at::Tensor GradientReducer::SealRound(const Bucket& bucket) {
+  Gradients& gradients = gradients_.at(&bucket);
+  const Range whole = bucket.layout().whole();
+  at::Tensor round = std::exchange(gradients.round, {});
+  if (!round.defined()) round = resources_.device.Borrow(whole.size(), resources_.dtype);
+  int64_t done = 0;
+  const auto zero_up_to = [&](int64_t end) {
+    if (end > done) Slice(round, whole, {done, end}).zero_();
+  };
+  for (const Parameter* parameter : bucket.parameters()) {
+    if (!gradients.in_round.contains(parameter)) continue;
+    zero_up_to(parameter->range.begin);
+    done = parameter->range.end;
+  }
+  zero_up_to(whole.end);
+  gradients.in_round.clear();
+  return round;
+}
+
+void GradientReducer::StartReduction(Bucket& bucket) {
+  Communicator& communicator = resources_.communicator;
+  Gradients& gradients = gradients_.at(&bucket);
+  at::Tensor sent = SealRound(bucket);
+  int ranks = busy_ranks_;
+  if (!each_round_ && !gradients.has_sum) {
+    const bool overwrite = !std::exchange(gradients.has_local, true);
+    if (rank() < busy_ranks_) {
+      kernels::AddInOrder(gradients.local, {&sent, 1}, overwrite);
+    } else if (overwrite) {
+      gradients.local.zero_();
+    }
+    if (!is_last_round_) return;
+    sent = gradients.local;
+    ranks = communicator.size();
+  }
+
+  FinishReduction();
+  const at::Tensor received = resources_.device.Borrow(
+      bucket.layout().Shard(0).size() * (communicator.size() - 1), sent.scalar_type());
+  in_flight_ = {&bucket,
+                sent,
+                received,
+                ranks,
+                !std::exchange(gradients.has_sum, true),
+                communicator.AllToAll("reduce the gradients of " + bucket.name(), sent, received)};
+}
+
+void GradientReducer::FinishReduction() {
+  if (!in_flight_) return;
+  Reduction reduction = *std::exchange(in_flight_, std::nullopt);
+  reduction.collective.Wait();
+
+  const Bucket& bucket = *reduction.bucket;
+  const Range shard = bucket.layout().Shard(rank());
+  std::vector<at::Tensor> sources;
+  for (int peer = 0; peer < reduction.ranks; ++peer) {
+    const int slot = peer < rank() ? peer : peer - 1;
+    at::Tensor source = peer == rank()
+                            ? Slice(reduction.sent, bucket.layout().whole(), shard)
+                            : reduction.received.narrow(0, slot * shard.size(), shard.size());
+    if (resources_.zero.offload_optimizer) {
+      source = resources_.host.Borrow(shard.size(), source.scalar_type()).copy_(source);
+    }
+    sources.push_back(std::move(source));
+  }
+  const std::optional<kernels::NonFinite> bad =
+      kernels::AddInOrder(Slice(sum(bucket), bucket.owned(), shard), sources, reduction.overwrite);
+  if (bad && !fault_) fault_ = {bad->source, NameAt(bucket, shard.begin + bad->index)};
+}
+
+void GradientReducer::ShareSums() {
+  std::vector<Collective> gathers;
+  gathers.reserve(order_.size());
+  for (const Bucket* bucket : order_) {
+    gathers.push_back(resources_.communicator.AllGather("share the gradients of " + bucket->name(),
+                                                        sum(*bucket)));
+  }
+  for (Collective& gather : gathers) gather.Wait();
+}
+
+void GradientReducer::Report(StepReport& report) const {
+  for (const Bucket* bucket : order_) {
+    const Range shard = bucket->layout().Shard(rank());
+    const at::Tensor values = Slice(sum(*bucket), bucket->owned(), shard);
+    kernels::AddSquares(values, report.squared_norm);
+    if (report.squared_norm.finite()) continue;
+    // With no fault on the way in, the sum itself overflowed, or was set.
+    report.fault = fault_;
+    if (!fault_) {
+      const auto index = values.isfinite().to(at::kByte).argmin().item<int64_t>();
+      report.fault = {rank(), NameAt(*bucket, shard.begin + index)};
+    }
+    return;
+  }
+}
+
+void GradientReducer::EndStep() {
+  for (auto& [bucket, gradients] : gradients_) {
+    gradients.has_local = gradients.has_sum = false;
+    for (Parameter* parameter : bucket->parameters()) parameter->used = false;
+  }
+  fault_.reset();
+}
+
+}  // namespace zerod

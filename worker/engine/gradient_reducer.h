@@ -1,0 +1,98 @@
+// Carries gradients from autograd to their owners. A round is one micro-batch on each rank.
+//
+// A bucket's gradient tensors:
+//   round  this rank's gradient of one micro-batch, whole, in the engine's precision. Pooled.
+//   local  the fp32 sum of this rank's rounds, whole. Only where gradients are not sharded: there
+//          it is reduced once a step, and otherwise each round is.
+//   sum    the step's fp32 gradient on the owned range, still multiplied by the loss scale.
+//
+// A reduction is an all-to-all and then a sum in rank order, which is micro-batch order. Buckets go
+// in one order on every rank, so ranks that run different branches still agree.
+
+#ifndef ZEROD_WORKER_ENGINE_GRADIENT_REDUCER_H_
+#define ZEROD_WORKER_ENGINE_GRADIENT_REDUCER_H_
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "core/step_rule.h"
+#include "worker/engine/bucket.h"
+#include "zerod/layer_hooks.h"
+
+namespace zerod {
+
+class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
+ public:
+  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, bool each_round);
+
+  // Has autograd deliver the buckets' gradients here, and no longer to the parameters' grad().
+  void Attach();
+
+  // Collective. Only ranks below `busy_ranks` have a micro-batch that counts.
+  void BeginRound(int busy_ranks, bool is_last);
+  bool in_round() const { return in_round_; }
+  GradientBuffer Claim(Parameter& parameter);
+  // Backward is done with all that forward did after `tick` of the call clock.
+  void ReduceUsedAfter(int64_t tick);
+  void EndRound();
+
+  // From the last round's end until EndStep().
+  const at::Tensor& sum(const Bucket& bucket) const { return gradients_.at(&bucket).sum; }
+  // Adds this rank's shard to the squared norm, and says where an Inf or NaN came from.
+  void Report(StepReport& report) const;
+  void EndStep();
+
+ private:
+  struct Gradients {
+    at::Tensor round;
+    at::Tensor local;
+    at::Tensor sum;
+    std::unordered_set<const Parameter*> in_round;
+    bool has_local = false;
+    bool has_sum = false;
+  };
+
+  struct Reduction {
+    Bucket* bucket;
+    at::Tensor sent;
+    at::Tensor received;
+    int ranks;  // How many count.
+    bool overwrite;
+    Collective collective;
+  };
+
+  void AgreeOnOrder();
+  at::Tensor SealRound(const Bucket& bucket);
+  void StartReduction(Bucket& bucket);
+  void FinishReduction();
+  void ShareSums();
+  int rank() const { return resources_.communicator.rank(); }
+
+  Resources& resources_;
+  std::vector<Bucket*> order_;
+  bool order_agreed_ = false;
+  bool each_round_;
+  std::unordered_map<const Bucket*, Gradients> gradients_;
+  std::vector<std::shared_ptr<torch::autograd::Node>> collectors_;
+
+  bool in_round_ = false;
+  bool is_last_round_ = false;
+  int busy_ranks_ = 0;
+  size_t reduced_ = 0;  // Of `order_`, in this round.
+  std::optional<Reduction> in_flight_;
+  std::optional<GradientFault> fault_;
+};
+
+// Whether a live engine collects this tensor's gradient.
+bool IsCollected(const at::Tensor& parameter);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ENGINE_GRADIENT_REDUCER_H_

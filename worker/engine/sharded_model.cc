@@ -1,0 +1,105 @@
+#include "worker/engine/sharded_model.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "worker/comm/check.h"
+#include "worker/engine/construction.h"
+#include "worker/engine/gradient_reducer.h"
+#include "worker/engine/hidden_parameter.h"
+
+namespace zerod {
+namespace {
+
+void RequireUsable(const ModelDescription& description) {
+  std::unordered_map<const void*, const std::string*> by_memory;
+  for (const auto& [name, tensor, units] : description.parameters) {
+    if (AwaitsEngine(tensor)) continue;
+    ZEROD_REQUIRE(!IsHidden(tensor) && !IsCollected(tensor), name,
+                  " belongs to another engine, or was sharded by one that has ended");
+    ZEROD_REQUIRE(tensor.is_leaf() && tensor.layout() == at::kStrided, name,
+                  " must be a dense leaf tensor to be a parameter");
+    if (tensor.numel() == 0) continue;
+    const auto [other, is_new] = by_memory.emplace(tensor.const_data_ptr(), &name);
+    ZEROD_REQUIRE(is_new, *other->second, " and ", name,
+                  " are two tensors over one memory, and would drift apart. To tie weights, "
+                  "register the same tensor in both modules");
+  }
+}
+
+}  // namespace
+
+ShardedModel::ShardedModel(Resources& resources, const ModelDescription& description, bool trains)
+    : resources_(resources), unit_buckets_(description.units.size()) {
+  RequireUsable(description);
+
+  struct Members {
+    std::vector<Parameter*> parameters;
+    std::set<int> units;
+  };
+  std::map<std::tuple<std::set<int>, bool, bool>, Members> plan;
+  for (const auto& [name, tensor, units] : description.parameters) {
+    Parameter& parameter = parameters_.emplace_back(Parameter{.name = name, .tensor = tensor});
+    by_tensor_[tensor.unsafeGetTensorImpl()] = &parameter;
+    const bool stage3 = resources.zero.stage == 3;
+    const bool sharded = stage3 && tensor.numel() > resources.zero.persistence_threshold;
+    // The parameters that persist at stage 3 are small, so the whole model's share a bucket.
+    Members& members = plan[{stage3 && !sharded ? std::set<int>() : units,
+                             trains && tensor.requires_grad(), sharded}];
+    members.parameters.push_back(&parameter);
+    members.units.insert(units.begin(), units.end());
+  }
+
+  const int engine = resources.communicator.NewUser();
+  for (const auto& [key, members] : plan) {
+    const auto& [units, trained, sharded] = key;
+    std::string name = units.empty() ? "the persistent parameters" : "";
+    for (const int unit : units) name += (name.empty() ? "" : " and ") + description.units[unit];
+    name = c10::str(name, trained ? "" : ", frozen,", " in engine ", engine);
+    Bucket& bucket = buckets_.emplace_back(resources, name, members.parameters, trained, sharded);
+    if (trained) trained_.push_back(&bucket);
+    for (const int unit : members.units) unit_buckets_[unit].push_back(&bucket);
+  }
+}
+
+void ShardedModel::Load(const ModelDescription& description, const Initializer& initializer) {
+  Communicator& communicator = resources_.communicator;
+  for (Bucket& bucket : buckets_) {
+    bucket.Load([&](const Parameter& parameter, int64_t offset, const at::Tensor& out) {
+      if (!initializer) {
+        out.copy_(ConstructedValue(parameter.tensor, parameter.name, communicator)
+                      .narrow(0, offset, out.numel()));
+      } else if (out.numel() > 0) {
+        initializer(parameter.name, offset, out);
+      }
+    });
+    for (const Parameter* parameter : bucket.parameters()) {
+      torch::autograd::impl::set_name(parameter->tensor, parameter->name);
+      parameter->tensor.mutable_grad().reset();
+      if (!bucket.trained()) parameter->tensor.set_requires_grad(false);
+    }
+  }
+  for (const auto& [name, tensor, keeps_type] : description.buffers) {
+    const bool cast = tensor.is_floating_point() && !keeps_type;
+    const at::Tensor value =
+        tensor.to(communicator.device(), cast ? resources_.dtype : tensor.scalar_type())
+            .contiguous();
+    communicator.Broadcast("take the initial " + name, value, 0).Wait();
+    if (!value.is_same(tensor)) tensor.set_data(value);
+  }
+  resources_.device.Trim();
+  resources_.host.Trim();
+}
+
+Parameter& ShardedModel::Find(const at::Tensor& tensor) const {
+  const auto found = by_tensor_.find(tensor.unsafeGetTensorImpl());
+  ZEROD_REQUIRE(found != by_tensor_.end(), "a tensor of shape ", tensor.sizes(),
+                " is not a parameter of this engine's module");
+  return *found->second;
+}
+
+}  // namespace zerod

@@ -1,0 +1,44 @@
+#ifndef ZEROD_WORKER_ENGINE_SHARDED_MODEL_H_
+#define ZEROD_WORKER_ENGINE_SHARDED_MODEL_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <deque>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "worker/engine/bucket.h"
+#include "worker/engine/model_description.h"
+#include "zerod/engine.h"
+
+namespace zerod {
+
+// A model's parameters, sorted into buckets.
+class ShardedModel {
+ public:
+  // Checks the model and plans the layout, but changes nothing. If `trains` is false, every
+  // parameter is frozen.
+  ShardedModel(Resources& resources, const ModelDescription& description, bool trains);
+
+  // Collective. Gives the parameters and buffers rank 0's values, or the initializer's.
+  void Load(const ModelDescription& description, const Initializer& initializer);
+
+  std::deque<Parameter>& parameters() { return parameters_; }
+  const std::vector<Bucket*>& trained_buckets() const { return trained_; }
+  // By unit.
+  const std::vector<std::vector<Bucket*>>& unit_buckets() const { return unit_buckets_; }
+  Parameter& Find(const at::Tensor& tensor) const;
+
+ private:
+  Resources& resources_;
+  std::deque<Parameter> parameters_;
+  std::deque<Bucket> buckets_;
+  std::vector<Bucket*> trained_;
+  std::vector<std::vector<Bucket*>> unit_buckets_;
+  std::unordered_map<const c10::TensorImpl*, Parameter*> by_tensor_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ENGINE_SHARDED_MODEL_H_

@@ -1,0 +1,266 @@
+#include "worker/kernels/cpu/vector_loops.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+// SVE's vectors have no operators, so Arm uses NEON. The others would add build time and no speed.
+#define HWY_DISABLED_TARGETS \
+  (HWY_ALL_SVE | HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "worker/kernels/cpu/vector_loops.cc"
+#include <hwy/foreach_target.h>
+// The above comes first.
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace zerod::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+constexpr int64_t kLanes = hn::MaxLanes(Floats());
+
+#define ZEROD_ARITHMETIC HWY_INLINE
+#include "worker/kernels/arithmetic-inl.h"
+#undef ZEROD_ARITHMETIC
+
+struct Splat {
+  HWY_INLINE Vector operator()(float value) const { return hn::Set(Floats(), value); }
+};
+
+template <typename T>
+HWY_INLINE Vector Load(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::LoadU(Floats(), from);
+  } else {
+    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<T, Floats>(), from));
+  }
+}
+
+HWY_INLINE void Store(Vector values, float* to) { hn::StoreU(values, Floats(), to); }
+
+HWY_INLINE void Store(Vector values, hwy::float16_t* to) {
+  const hn::Rebind<hwy::float16_t, Floats> halves;
+  hn::StoreU(hn::DemoteTo(halves, values), halves, to);
+}
+
+// Rounds by integer arithmetic, since x86's own instruction flushes subnormals to zero.
+HWY_INLINE void Store(Vector values, hwy::bfloat16_t* to) {
+  const hn::RebindToUnsigned<Floats> words;
+  const hn::Rebind<uint16_t, Floats> halves;
+  const auto bits = hn::BitCast(words, values);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+  const auto rounded =
+      hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(values)), hn::Set(words, 0x7fc0),
+                     hn::ShiftRight<16>(bits + odd + hn::Set(words, 0x7fff)));
+  hn::StoreU(hn::TruncateTo(halves, rounded), halves, reinterpret_cast<uint16_t*>(to));
+}
+
+template <typename T>
+int64_t FindNonFinite(const SumArrays& arrays, int64_t begin) {
+  const auto count = static_cast<int64_t>(arrays.sources.size());
+  int64_t first = -1;
+  for (int64_t source = 0; source < count; ++source) {
+    const Vector values = Load(static_cast<const T*>(arrays.sources[source]) + begin);
+    const int64_t lane = hn::FindFirstTrue(Floats(), hn::Not(hn::IsFinite(values)));
+    const int64_t place = (begin + lane) * count + source;
+    if (lane >= 0 && (first < 0 || place < first)) first = place;
+  }
+  return first;
+}
+
+template <typename T>
+int64_t AddInOrderOf(const SumArrays arrays, Range range) {
+  int64_t fault = -1;
+  for (int64_t i = range.begin; i < range.end; i += kLanes) {
+    Vector sum = Load(static_cast<const T*>(arrays.sources[0]) + i);
+    if (!arrays.overwrite) sum = Load(arrays.sum + i) + sum;
+    for (const void* source : arrays.sources.subspan(1)) {
+      sum = sum + Load(static_cast<const T*>(source) + i);
+    }
+    if (HWY_UNLIKELY(!hn::AllTrue(Floats(), hn::IsFinite(sum))) && fault < 0) {
+      fault = FindNonFinite<T>(arrays, i);
+    }
+    Store(sum, arrays.sum + i);
+  }
+  return fault;
+}
+
+template <UpdateRule::Kind kKind, typename T>
+void UpdateOf(const UpdateRule rule, const UpdateArrays arrays, Range range) {
+  constexpr bool kHasFirst = kKind != UpdateRule::Kind::kPlainSgd;
+  constexpr bool kHasSecond = kKind == UpdateRule::Kind::kAdam;
+  T* const weights = static_cast<T*>(arrays.weights);
+  for (int64_t i = range.begin; i < range.end; i += kLanes) {
+    Vector weight = Load(arrays.master + i);
+    Vector first = kHasFirst ? Load(arrays.first + i) : hn::Zero(Floats());
+    Vector second = kHasSecond ? Load(arrays.second + i) : hn::Zero(Floats());
+    UpdateElement<kKind>(rule, Splat(), Load(arrays.gradient + i), weight, first, second);
+    Store(weight, arrays.master + i);
+    if (kHasFirst) Store(first, arrays.first + i);
+    if (kHasSecond) Store(second, arrays.second + i);
+    if (weights != nullptr) Store(weight, weights + i);
+  }
+}
+
+template <typename T>
+void UpdateAnyKind(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {
+  using enum UpdateRule::Kind;
+  switch (rule.kind) {
+    case kAdam:
+      return UpdateOf<kAdam, T>(rule, arrays, range);
+    case kMomentum:
+      return UpdateOf<kMomentum, T>(rule, arrays, range);
+    case kPlainSgd:
+      return UpdateOf<kPlainSgd, T>(rule, arrays, range);
+  }
+}
+
+template <typename T>
+float CrossEntropyOf(const LogitRow& row) {
+  T* const logits = static_cast<T*>(row.logits);
+  float* const scratch = row.scratch;
+  const int64_t body = row.classes / kLanes * kLanes;
+  const int64_t padded = body + kLanes;
+  constexpr float kLowest = -std::numeric_limits<float>::infinity();
+
+  for (int64_t i = body; i < padded; ++i) {
+    scratch[i] = i < row.classes ? hwy::ConvertScalarTo<float>(logits[i]) : kLowest;
+  }
+  Vector largest = Load(scratch + body);
+  for (int64_t i = 0; i < body; i += kLanes) {
+    const Vector values = Load(logits + i);
+    largest = hn::Max(largest, values);
+    Store(values, scratch + i);
+  }
+  largest = hn::MaxOfLanes(Floats(), largest);
+  const float target_logit = scratch[row.target] - hn::GetLane(largest);
+
+  // Below this, exp() would be subnormal, which is slow and adds nothing.
+  const Vector floor = hn::Set(Floats(), -80.0f);
+  double total = 0;
+  for (int64_t block = 0; block < padded; block += 8 * kBlock) {
+    Vector sum = hn::Zero(Floats());
+    for (int64_t i = block; i < std::min(padded, block + 8 * kBlock); i += kLanes) {
+      const Vector shifted = Load(scratch + i) - largest;
+      Vector power =
+          hn::IfThenZeroElse(hn::Lt(shifted, floor), hn::Exp(Floats(), hn::Max(shifted, floor)));
+      power = hn::IfThenElse(hn::IsNaN(shifted), shifted, power);
+      sum = sum + power;
+      Store(power, scratch + i);
+    }
+    total += hn::ReduceSum(Floats(), sum);
+  }
+
+  if (row.gradient_scale != nullptr) {
+    scratch[row.target] = static_cast<float>(scratch[row.target] - total);
+    const Vector factor = hn::Set(Floats(), static_cast<float>(*row.gradient_scale / total));
+    for (int64_t i = 0; i < body; i += kLanes) Store(Load(scratch + i) * factor, logits + i);
+    T tail[kLanes];
+    Store(Load(scratch + body) * factor, tail);
+    std::copy_n(tail, row.classes - body, logits + body);
+  }
+  return static_cast<float>(std::log(total) - target_logit);
+}
+
+template <typename T>
+float RoundToFp8Of(const Fp8Arrays arrays, Range range) {
+  const T* const source = static_cast<const T*>(arrays.source);
+  const Splat splat;
+  const Vector exponent_bits = hn::Inf(Floats());
+  const Vector shift = splat(static_cast<float>(1 << (23 - arrays.mantissa_bits)));
+  Vector maximum = hn::Zero(Floats());
+  Vector zero_or_nan = hn::Zero(Floats());
+  for (int64_t i = range.begin; i < range.end; i += kLanes) {
+    const int64_t count = std::min(kLanes, range.end - i);
+    T tail[kLanes] = {};
+    if (count < kLanes) std::copy_n(source + i, count, tail);
+    const Vector values = Load(count < kLanes ? tail : source + i);
+    maximum = hn::Max(maximum, hn::Abs(values));
+    zero_or_nan = zero_or_nan + values * splat(0);
+
+    // Adding a power of two whose last bit is the format's spacing makes fp32 do the rounding.
+    const Vector size = hn::Min(hn::Abs(values) * splat(arrays.scale), splat(arrays.largest));
+    const Vector power = hn::Max(hn::And(size, exponent_bits), splat(arrays.least_normal)) * shift;
+    hn::StoreN(hn::CopySign((size + power) - power, values), Floats(), arrays.rounded + i, count);
+  }
+  return hn::ReduceMax(Floats(), maximum) + hn::ReduceSum(Floats(), zero_or_nan);
+}
+
+#define ZEROD_BY_TYPE(type, function, ...)                               \
+  ((type) == Precision::kFp32   ? function<float>(__VA_ARGS__)           \
+   : (type) == Precision::kBf16 ? function<hwy::bfloat16_t>(__VA_ARGS__) \
+                                : function<hwy::float16_t>(__VA_ARGS__))
+
+int64_t AddInOrderLoop(const SumArrays& arrays, Range range) {
+  return ZEROD_BY_TYPE(arrays.source_type, AddInOrderOf, arrays, range);
+}
+
+// Eight partial sums, whatever the vector's width.
+void AddSquaresLoop(const float* values, Range range, ExactSum& sum) {
+  const hn::CappedTag<double, 8> doubles;
+  const hn::Rebind<float, decltype(doubles)> floats;
+  for (int64_t block = range.begin; block < range.end; block += kBlock) {
+    double parts[8];
+    for (size_t lane = 0; lane < 8; lane += hn::Lanes(doubles)) {
+      auto part = hn::Zero(doubles);
+      for (int64_t i = block; i < block + kBlock; i += 8) {
+        const auto wide = hn::PromoteTo(doubles, hn::LoadU(floats, values + i + lane));
+        part = part + wide * wide;
+      }
+      hn::StoreU(part, doubles, parts + lane);
+    }
+    sum.Add(((parts[0] + parts[1]) + (parts[2] + parts[3])) +
+            ((parts[4] + parts[5]) + (parts[6] + parts[7])));
+  }
+}
+
+void UpdateLoop(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {
+  ZEROD_BY_TYPE(arrays.weights_type, UpdateAnyKind, rule, arrays, range);
+}
+
+float CrossEntropyLoop(const LogitRow& row) { return ZEROD_BY_TYPE(row.type, CrossEntropyOf, row); }
+
+float RoundToFp8Loop(const Fp8Arrays& arrays, Range range) {
+  return ZEROD_BY_TYPE(arrays.source_type, RoundToFp8Of, arrays, range);
+}
+
+#undef ZEROD_BY_TYPE
+
+}  // namespace
+}  // namespace zerod::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace zerod::kernels::cpu {
+
+HWY_EXPORT(AddInOrderLoop);
+HWY_EXPORT(AddSquaresLoop);
+HWY_EXPORT(UpdateLoop);
+HWY_EXPORT(CrossEntropyLoop);
+HWY_EXPORT(RoundToFp8Loop);
+
+int64_t AddInOrder(const SumArrays& arrays, Range range) {
+  return HWY_DYNAMIC_DISPATCH(AddInOrderLoop)(arrays, range);
+}
+
+void AddSquares(const float* values, Range range, ExactSum& sum) {
+  HWY_DYNAMIC_DISPATCH(AddSquaresLoop)(values, range, sum);
+}
+
+void Update(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {
+  HWY_DYNAMIC_DISPATCH(UpdateLoop)(rule, arrays, range);
+}
+
+float CrossEntropy(const LogitRow& row) { return HWY_DYNAMIC_DISPATCH(CrossEntropyLoop)(row); }
+
+float RoundToFp8(const Fp8Arrays& arrays, Range range) {
+  return HWY_DYNAMIC_DISPATCH(RoundToFp8Loop)(arrays, range);
+}
+
+}  // namespace zerod::kernels::cpu
+#endif  // HWY_ONCE

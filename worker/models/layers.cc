@@ -1,0 +1,52 @@
+#include "worker/models/layers.h"
+
+#include <ATen/ATen.h>
+
+#include "zerod/fp8.h"
+
+namespace zerod {
+
+torch::nn::Module& AddScope(torch::nn::Module& parent, const std::string& name) {
+  return *parent.register_module(name, std::make_shared<torch::nn::Module>("Scope"));
+}
+
+std::shared_ptr<LinearImpl> AddProjection(torch::nn::Module& parent, const std::string& name,
+                                          const torch::nn::LinearOptions& shape,
+                                          WeightLayout layout, const ModelOptions& options) {
+  return parent.register_module<LinearImpl>(
+      name, options.fp8 ? std::make_shared<Fp8LinearImpl>(shape, *options.fp8, layout)
+                        : std::make_shared<LinearImpl>(shape, layout));
+}
+
+at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x) {
+  using enum ModelSpec::Activation;
+  if (activation == kRelu) return at::relu(x);
+  if (activation == kSilu) return at::silu(x);
+  return at::gelu(x, activation == kGeluTanh ? "tanh" : "none");
+}
+
+at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) {
+  return x.unflatten(-1, {heads, x.size(-1) / heads}).transpose(1, 2);
+}
+
+at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
+                           const at::Tensor& values, double scale, double dropout) {
+  return at::scaled_dot_product_attention(queries, keys, values, {}, dropout, /*is_causal=*/true,
+                                          scale, /*enable_gqa=*/keys.size(1) != queries.size(1))
+      .transpose(1, 2)
+      .flatten(2);
+}
+
+Norm::Norm(const ModelSpec& spec)
+    : eps_(spec.norm_eps), weight_(register_parameter("weight", at::empty(spec.hidden))) {
+  if (spec.family == ModelSpec::Family::kGpt2) {
+    bias_ = register_parameter("bias", at::empty(spec.hidden));
+  }
+}
+
+at::Tensor Norm::forward(const at::Tensor& x) {
+  return bias_.defined() ? at::layer_norm(x, weight_.sizes(), weight_, bias_, eps_)
+                         : at::rms_norm(x, weight_.sizes(), weight_, eps_);
+}
+
+}  // namespace zerod

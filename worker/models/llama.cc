@@ -1,0 +1,121 @@
+#include <ATen/ATen.h>
+
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "worker/models/families.h"
+#include "worker/models/layers.h"
+#include "worker/models/vocabulary.h"
+#include "zerod/recompute.h"
+#include "zerod/unit.h"
+
+namespace zerod {
+namespace {
+
+// Rotary position embedding. Element i of a head turns with element i + width / 2.
+class Rotation {
+ public:
+  Rotation(const ModelSpec& spec, int64_t tokens, const at::TensorOptions& options) {
+    const at::TensorOptions fp32 = options.dtype(at::kFloat);
+    const at::Tensor frequencies =
+        1 / at::pow(spec.rope_theta, at::arange(0, spec.head_dim, 2, fp32) / spec.head_dim);
+    const at::Tensor angles = at::outer(at::arange(tokens, fp32), frequencies);
+    cos_ = angles.cos().repeat({1, 2}).to(options);
+    signed_sin_ = at::cat({-angles.sin(), angles.sin()}, 1).to(options);
+  }
+
+  at::Tensor Apply(const at::Tensor& heads) const {
+    return at::addcmul(heads * cos_, heads.roll(heads.size(-1) / 2, -1), signed_sin_);
+  }
+
+ private:
+  at::Tensor cos_;
+  at::Tensor signed_sin_;
+};
+
+class Block : public torch::nn::Module {
+ public:
+  Block(const ModelSpec& spec, const ModelOptions& options)
+      : spec_(spec), recompute_(options.recompute) {
+    const auto add = [&](Module& scope, const char* name, int64_t in, int64_t out, bool bias) {
+      return AddProjection(scope, name, torch::nn::LinearOptions(in, out).bias(bias),
+                           WeightLayout::kOutIn, options);
+    };
+    Module& attention = AddScope(*this, "self_attn");
+    const int64_t width = spec.heads * spec.head_dim;
+    const int64_t kv_width = spec.kv_heads * spec.head_dim;
+    query_ = add(attention, "q_proj", spec.hidden, width, spec.attention_bias);
+    key_ = add(attention, "k_proj", spec.hidden, kv_width, spec.attention_bias);
+    value_ = add(attention, "v_proj", spec.hidden, kv_width, spec.attention_bias);
+    attention_out_ = add(attention, "o_proj", width, spec.hidden, spec.attention_bias);
+    Module& mlp = AddScope(*this, "mlp");
+    gate_ = add(mlp, "gate_proj", spec.hidden, spec.intermediate, spec.mlp_bias);
+    up_ = add(mlp, "up_proj", spec.hidden, spec.intermediate, spec.mlp_bias);
+    down_ = add(mlp, "down_proj", spec.intermediate, spec.hidden, spec.mlp_bias);
+    attention_norm_ = register_module("input_layernorm", std::make_shared<Norm>(spec));
+    mlp_norm_ = register_module("post_attention_layernorm", std::make_shared<Norm>(spec));
+  }
+
+  at::Tensor forward(const at::Tensor& x, const Rotation& rotation) {
+    if (!recompute_) return Compute(x, rotation);
+    return Recompute([this, rotation](const at::Tensor& input) { return Compute(input, rotation); },
+                     x);
+  }
+
+ private:
+  at::Tensor Compute(at::Tensor x, const Rotation& rotation) {
+    x = x + attention_out_->forward(Attend(attention_norm_->forward(x), rotation));
+    const at::Tensor normed = mlp_norm_->forward(x);
+    const at::Tensor gate = Activate(spec_.activation, gate_->forward(normed));
+    return x + down_->forward(gate * up_->forward(normed));
+  }
+
+  at::Tensor Attend(const at::Tensor& x, const Rotation& rotation) {
+    const at::Tensor queries = rotation.Apply(SplitHeads(query_->forward(x), spec_.heads));
+    const at::Tensor keys = rotation.Apply(SplitHeads(key_->forward(x), spec_.kv_heads));
+    return CausalAttention(queries, keys, SplitHeads(value_->forward(x), spec_.kv_heads),
+                           1 / std::sqrt(spec_.head_dim),
+                           is_training() ? spec_.attention_dropout : 0);
+  }
+
+  ModelSpec spec_;
+  bool recompute_;
+  std::shared_ptr<Norm> attention_norm_, mlp_norm_;
+  std::shared_ptr<LinearImpl> query_, key_, value_, attention_out_, gate_, up_, down_;
+};
+
+class Llama : public CausalLm {
+ public:
+  Llama(const ModelSpec& spec, const ModelOptions& options) : spec_(spec) {
+    Module& body = AddScope(*this, "model");
+    ends_ = TokenEnds(*this, body, "embed_tokens", spec, spec.pad_token);
+    Module& list = AddScope(body, "layers");
+    for (int64_t layer = 0; layer < spec.layers; ++layer) {
+      blocks_.push_back(
+          list.register_module(std::to_string(layer), MakeUnit<Block>(spec, options)));
+    }
+    norm_ = body.register_module("norm", std::make_shared<Norm>(spec));
+  }
+
+  at::Tensor forward(const at::Tensor& ids, const at::Tensor& targets) override {
+    at::Tensor x = ends_.Embed(ids);
+    const Rotation rotation(spec_, ids.size(1), x.options());
+    for (const auto& block : blocks_) x = block->forward(x, rotation);
+    return ends_.Loss(norm_->forward(x), targets);
+  }
+
+ private:
+  ModelSpec spec_;
+  TokenEnds ends_;
+  std::vector<std::shared_ptr<Unit<Block>>> blocks_;
+  std::shared_ptr<Norm> norm_;
+};
+
+}  // namespace
+
+std::shared_ptr<CausalLm> MakeLlama(const ModelSpec& spec, const ModelOptions& options) {
+  return std::make_shared<Llama>(spec, options);
+}
+
+}  // namespace zerod

@@ -1,0 +1,17 @@
+#ifndef ZEROD_WORKER_MODELS_RANDOM_WEIGHTS_H_
+#define ZEROD_WORKER_MODELS_RANDOM_WEIGHTS_H_
+
+#include <cstdint>
+
+#include "core/model_spec.h"
+#include "zerod/engine.h"
+
+namespace zerod {
+
+// Initial weights from scratch, distributed as in transformers. An element is a function of the
+// seed, its parameter's name and its index, and a rank draws little more than it owns.
+Initializer RandomWeights(const ModelSpec& spec, uint64_t seed);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_MODELS_RANDOM_WEIGHTS_H_

@@ -1,0 +1,62 @@
+#ifndef ZEROD_WORKER_MODELS_VOCABULARY_H_
+#define ZEROD_WORKER_MODELS_VOCABULARY_H_
+
+#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/model_spec.h"
+#include "zerod/unit.h"
+
+namespace zerod {
+
+// A table with a vector for each token: an embedding, an output layer, or both. It is a model's
+// largest tensor, so its gradient is only ever built in the engine's buffer.
+class Vocabulary : public torch::nn::Module {
+ public:
+  // Looking up `padding` gives its row no gradient.
+  Vocabulary(int64_t tokens, int64_t width, std::optional<int64_t> padding = std::nullopt);
+
+  // The lookup.
+  at::Tensor forward(const at::Tensor& ids);
+
+  // The output layer and the summed cross-entropy, over the positions whose target is not negative.
+  // It takes a chunk of positions at a time, so the full logits never exist.
+  //
+  // The loss arrives late: with gradients on, backward does all the work and only then fills in the
+  // result. That way a chunk's logits are computed once, and serve both loss and gradient.
+  at::Tensor NextTokenLoss(const at::Tensor& hidden, const at::Tensor& targets);
+
+  // Logits in a chunk, at most.
+  int64_t chunk_elements = int64_t{1} << 24;
+
+ private:
+  at::Tensor weight_;
+  std::optional<int64_t> padding_;
+};
+
+// A model's embedding and its output layer. Apart, each is a unit. Tied, the table is in the root
+// unit, whose call spans both uses.
+class TokenEnds {
+ public:
+  TokenEnds() = default;
+  // Registers the embedding in `body`, and an untied output layer in `model`.
+  TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const std::string& embedding_name,
+            const ModelSpec& spec, std::optional<int64_t> padding);
+
+  at::Tensor Embed(const at::Tensor& ids) const;
+  at::Tensor Loss(const at::Tensor& hidden, const at::Tensor& targets) const;
+
+ private:
+  std::shared_ptr<Vocabulary> tied_;
+  std::shared_ptr<Unit<Vocabulary>> embedding_;
+  std::shared_ptr<Unit<Vocabulary>> head_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_MODELS_VOCABULARY_H_

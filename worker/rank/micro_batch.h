@@ -1,0 +1,29 @@
+#ifndef ZEROD_WORKER_RANK_MICRO_BATCH_H_
+#define ZEROD_WORKER_RANK_MICRO_BATCH_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <span>
+
+#include "core/batch_plan.h"
+#include "worker/data/token_cache.h"
+
+namespace zerod {
+
+// What CausalLm::forward() takes, padded on the right to the longest row.
+struct MicroBatch {
+  at::Tensor ids;
+  at::Tensor targets;
+  int64_t tokens = 0;  // Without the padding.
+};
+
+// With no rows, it is one token of padding.
+MicroBatch MakeMicroBatch(const TokenCache& data, std::span<const int64_t> rows);
+
+// In all of the step's micro-batches.
+int64_t CountStepTargets(const TokenCache& data, const BatchPlan& plan, int64_t step);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_RANK_MICRO_BATCH_H_

@@ -1,0 +1,43 @@
+#ifndef ZEROD_WORKER_RANK_TRAINER_H_
+#define ZEROD_WORKER_RANK_TRAINER_H_
+
+#include <optional>
+
+#include "core/batch_plan.h"
+#include "core/config.h"
+#include "core/model_spec.h"
+#include "worker/data/token_cache.h"
+#include "worker/models/causal_lm.h"
+#include "zerod/engine.h"
+#include "zerod/job.h"
+
+namespace zerod {
+
+// One rank's part in training a built-in model. Every call is collective.
+class Trainer {
+ public:
+  // Builds and loads the model, already sharded.
+  explicit Trainer(Job& job);
+
+  bool done() const { return engine_.steps() >= job_.steps(); }
+  // Forward and backward for this rank's micro-batches of the next step.
+  void ComputeGradients();
+  // Hashes the weights; rank 0 also writes them out.
+  void WriteResult();
+
+  Engine<CausalLm>& engine() { return engine_; }
+
+ private:
+  Engine<CausalLm> MakeEngine() const;
+
+  Job& job_;
+  TrainConfig config_;
+  ModelSpec spec_;
+  TokenCache data_;
+  BatchPlan plan_;
+  Engine<CausalLm> engine_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_RANK_TRAINER_H_
