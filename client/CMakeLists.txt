@@ -2,8 +2,6 @@ zerod_library(zerod_client
   SOURCES client.cc
   DEPS zerod_control_proto zerod_rpc absl::synchronization)
 
-zerod_library(zerod_host SOURCES host.cc DEPS absl::status absl::statusor absl::strings)
-
 zerod_program(zerod
   SOURCES console.cc export.cc job_difference.cc job_report.cc local_cluster.cc main.cc out_folder.cc
           prepare_job.cc progress.cc train.cc

@@ -11,11 +11,11 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "client/host.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
 #include "worker/data/prepare_data.h"
 #include "worker/data/token_cache.h"
+#include "worker/host/host.h"
 #include "worker/models/folder/hub.h"
 #include "worker/models/folder/model_folder.h"
 

@@ -1,8 +1,10 @@
-# What links LibTorch. All but rank/ builds without gRPC and RocksDB.
+# The engine and the models, which build without gRPC and RocksDB.
 
 include(${PROJECT_SOURCE_DIR}/cmake/libtorch.cmake)
 find_package(hwy CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+zerod_library(zerod_host SOURCES host/host.cc DEPS absl::status absl::statusor absl::strings)
 
 zerod_library(zerod_vector_loops SOURCES kernels/cpu/vector_loops.cc DEPS zerod_core hwy::hwy)
 zerod_library(zerod_kernels SOURCES kernels/cpu/kernels.cc DEPS zerod_vector_loops libtorch)
@@ -12,12 +14,13 @@ target_link_libraries(zerod_kernels PRIVATE OpenMP::OpenMP_CXX)
 zerod_library(zerod_engine
   SOURCES
     comm/communicator.cc comm/environment.cc comm/gloo_transport.cc comm/world.cc
-    engine/bucket.cc engine/buffer_pool.cc engine/construction.cc engine/engine.cc
+    engine/bucket.cc engine/buffer_pool.cc engine/checkpoint_load.cc engine/checkpoint_save.cc
+    engine/construction.cc engine/engine.cc
     engine/engine_core.cc engine/fused_optimizer.cc engine/gradient_reducer.cc
     engine/hidden_parameter.cc engine/scheduler.cc engine/sharded_model.cc engine/state_access.cc
     engine/user_optimizer.cc
     nn/fp8.cc nn/linear.cc nn/recompute.cc nn/tiled_linear.cc
-  DEPS zerod_core zerod_kernels libtorch absl::cleanup)
+  DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup)
 target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)
 zerod_reuse_headers(zerod_engine zerod_torch_headers)
 add_library(zerod::zerod ALIAS zerod_engine)

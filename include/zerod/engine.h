@@ -6,6 +6,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -14,12 +15,14 @@
 #include <utility>
 #include <vector>
 
+#include "zerod/checkpoint.h"
 #include "zerod/tensor_tree.h"
 #include "zerod/unit.h"
 #include "zerod/world.h"
 
 namespace zerod {
 
+class CheckpointSave;
 class EngineCore;
 class StepAuthority;
 
@@ -31,7 +34,8 @@ struct ParameterGroup {
 
 // Makes an optimizer over this rank's pieces of the parameters: flat fp32 tensors, some of them
 // empty. It gets one group for each ParameterGroup, and a last one if any parameter is in none.
-// The optimizer must treat each element on its own, as all but LBFGS do.
+// The optimizer must treat each element on its own, as all but LBFGS do. Loading a checkpoint calls
+// the factory once more, for a throwaway optimizer that shows what its state looks like.
 using OptimizerFactory = std::function<std::unique_ptr<torch::optim::Optimizer>(
     std::vector<torch::optim::OptimizerParamGroup> groups)>;
 
@@ -45,7 +49,8 @@ struct EngineOptions {
   std::vector<ParameterGroup> groups;
   // Gives the initial values in place of rank 0's module. A rank asks only for those that it owns.
   Initializer initializer;
-  // From Job::coordinator(). Without one, the ranks decide each step among themselves.
+  // From Job::coordinator(). The engine then resumes, saves and stops as the job requires. Without
+  // one, the ranks decide each step among themselves.
   std::shared_ptr<StepAuthority> coordinator;
 };
 
@@ -126,6 +131,21 @@ class EngineBase {
   void SetOptimizerState(const at::Tensor& parameter, std::string_view key,
                          const at::Tensor& value);
 
+  // Collective, and between steps. Every rank must see the same `dir`, which holds one engine's
+  // checkpoints. Saves all that the engine holds, with rank 0's buffers, and returns the
+  // checkpoint's folder. Throws SaveError.
+  std::filesystem::path SaveCheckpoint(const std::filesystem::path& dir,
+                                       const SaveOptions& options = {});
+  // The same in parts, with training in between: StartSave() only copies the state in memory. The
+  // checkpoint exists once FinishSave() has returned, which is quick if SaveIsWritten().
+  void StartSave(const std::filesystem::path& dir, const SaveOptions& options = {});
+  bool SaveIsWritten();
+  std::filesystem::path FinishSave();
+  // Collective, and between steps. Any number of ranks, stage, offload or precision loads any
+  // checkpoint. It is checked whole first: after NoCheckpointError, DamagedCheckpointError or a
+  // mismatch of names or shapes, nothing has changed.
+  LoadResult LoadCheckpoint(const std::filesystem::path& dir, const LoadOptions& options = {});
+
  protected:
   template <typename T>
   T Cast(T value) const {
@@ -142,6 +162,7 @@ class EngineBase {
 
   std::shared_ptr<torch::nn::Module> module_;
   std::unique_ptr<EngineCore> core_;
+  std::unique_ptr<CheckpointSave> save_;
   internal::UnitBase root_;
 };
 

@@ -30,6 +30,24 @@ class DivergedError : public Error {
   using Error::Error;
 };
 
+// A checkpoint could not be written. Every rank throws it, and the training can go on.
+class SaveError : public Error {
+ public:
+  using Error::Error;
+};
+
+// There is nothing to load: no such tag, or no checkpoint at all.
+class NoCheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
+// There are checkpoints, but none that was asked for is whole.
+class DamagedCheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace zerod
 
 #endif  // ZEROD_ERROR_H_

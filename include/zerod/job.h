@@ -29,6 +29,8 @@ class Job {
   virtual const std::string& out_dir() const = 0;
   // For the EngineOptions of the one engine whose steps are the job's. It must have config().
   virtual std::shared_ptr<StepAuthority> coordinator() const = 0;
+  // Throws if the job has gone on without this rank. Call it just before writing a result.
+  virtual void RequireCurrent() const = 0;
   // What the job's summary will give as `weights_hash`.
   virtual void set_weights_hash(std::string hash) = 0;
 
@@ -37,6 +39,9 @@ class Job {
 };
 
 // Joins the job, runs `train`, tells the coordinator how it ended, and returns main()'s status.
+// After a failure or a resize, `train` runs in a new process, and its engine begins at a
+// checkpoint: so choose the data by Engine::steps() and micro_batch(). Step() leaves `train` by an
+// exception when the ranks are to stop, which `catch (...)` must throw again.
 int RunRank(const std::function<void(Job&)>& train);
 
 }  // namespace zerod

@@ -3,6 +3,7 @@
 #ifndef ZEROD_ZEROD_H_
 #define ZEROD_ZEROD_H_
 
+#include "zerod/checkpoint.h"
 #include "zerod/construction.h"
 #include "zerod/engine.h"
 #include "zerod/error.h"

@@ -6,5 +6,5 @@ zerod_torch_test(train_test
   DEPS zerod_model_fixture zerod_model_folder zerod_test_process)
 add_dependencies(train_test zerod zerod-rank)
 
-zerod_test(overflow_test SOURCES overflow_test.cc DEPS zerod_model_fixture zerod_test_process)
-add_dependencies(overflow_test zerod faulty_rank)
+zerod_test(faults_test SOURCES faults_test.cc DEPS zerod_model_fixture zerod_test_process)
+add_dependencies(faults_test zerod faulty_rank)

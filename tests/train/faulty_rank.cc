@@ -1,20 +1,26 @@
-// zerod-rank with two additions for tests.
+// zerod-rank with additions for tests.
 //
 // FAULTS has a letter for each step: on rank 1, one element of a real gradient becomes Inf (I),
 // -Inf (J) or NaN (N), or is left alone (.). Around each step it checks that the weights and the
 // moments change unless the step was skipped.
 //
+// With FILE_LIMIT, rank 1 can write no file of more bytes than that. With HOMES, each rank works in
+// the folder that has its number there.
+//
 // With LOAD_LIMIT, it fails if building and loading the model raised the peak resident memory by
 // more than that many MiB.
 
 #include <ATen/ATen.h>
+#include <sys/resource.h>
 
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
-#include <fstream>
+#include <filesystem>
 #include <string>
 
 #include "worker/comm/check.h"
+#include "worker/host/host.h"
 #include "worker/rank/trainer.h"
 #include "zerod/job.h"
 
@@ -24,16 +30,6 @@ namespace {
 std::string Variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
-}
-
-double PeakMebibytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  double kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes / 1024;
 }
 
 at::Tensor StateBits(Engine<CausalLm>& engine) {
@@ -46,12 +42,24 @@ at::Tensor StateBits(Engine<CausalLm>& engine) {
   return at::cat(parts).view(at::kInt);
 }
 
+void SpoilDisks(int rank) {
+  if (const std::string bytes = Variable("FILE_LIMIT"); !bytes.empty() && rank == 1) {
+    const rlimit limit{std::stoul(bytes), RLIM_INFINITY};
+    std::signal(SIGXFSZ, SIG_IGN);
+    setrlimit(RLIMIT_FSIZE, &limit);
+  }
+  if (const std::filesystem::path homes = Variable("HOMES"); !homes.empty()) {
+    std::filesystem::current_path(homes / std::to_string(rank));
+  }
+}
+
 void Train(Job& job) {
-  const double before = PeakMebibytes();
+  SpoilDisks(job.world().rank());
+  const int64_t before = PeakResidentBytes();
   Trainer trainer(job);
-  const double growth = PeakMebibytes() - before;
+  const int64_t growth = (PeakResidentBytes() - before) >> 20;
   const std::string limit = Variable("LOAD_LIMIT");
-  ZEROD_REQUIRE(limit.empty() || growth <= std::stod(limit), "loading took ", growth, " MiB");
+  ZEROD_REQUIRE(limit.empty() || growth <= std::stoi(limit), "loading took ", growth, " MiB");
 
   Engine<CausalLm>& engine = trainer.engine();
   const std::string faults = Variable("FAULTS");

@@ -50,8 +50,9 @@ class TinyJob {
   }
 
   std::filesystem::path model_dir() const { return dir_ / "model"; }
-  // Of the last run.
+  // Of the last run, and of the next.
   std::filesystem::path out() const { return dir_ / absl::StrCat("run", runs_); }
+  std::filesystem::path next_out() const { return dir_ / absl::StrCat("run", runs_ + 1); }
 
   // `config` is the keys of a JSON object, and `flags` are split at spaces.
   TrainRun Try(const std::string& config, const std::string& flags,

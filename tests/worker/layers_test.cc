@@ -112,7 +112,6 @@ TEST(Linear, BackwardUsesTheAutocastOfItsForward) {
         EXPECT_EQ(output.scalar_type(), forward.value_or(at::kFloat));
         expected.to(at::kFloat).square().sum().backward();
 
-        // Plain autograd leaves autocast on during backward, and the engine does not.
         const at::Tensor loss = output.to(at::kFloat).square().sum();
         const Autocast autocast(backward);
         const at::Tensor gradient = torch::autograd::grad({loss}, {x}, {}, true)[0];

@@ -97,6 +97,18 @@ std::vector<std::string> Communicator::GatherStrings(std::string_view label,
   return result;
 }
 
+absl::Status Communicator::FirstError(std::string_view label, const absl::Status& status) {
+  const std::vector<std::string> all =
+      GatherStrings(label, c10::str(static_cast<char>(status.code()), status.message()));
+  for (int peer = 0; peer < size(); ++peer) {
+    if (const auto code = static_cast<absl::StatusCode>(all[peer][0]);
+        code != absl::StatusCode::kOk) {
+      return {code, c10::str(all[peer].substr(1), " (worker ", peer, ")")};
+    }
+  }
+  return absl::OkStatus();
+}
+
 Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
                                std::vector<Message> sends, std::vector<Message> receives) {
   if (failure_) std::rethrow_exception(failure_);

@@ -17,6 +17,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "worker/comm/transport.h"
 
 namespace zerod {
@@ -61,6 +62,8 @@ class Communicator {
   // These wait. The first returns the ranks' tensors, stacked.
   at::Tensor GatherCopies(std::string_view label, const at::Tensor& tensor);
   std::vector<std::string> GatherStrings(std::string_view label, std::string_view text);
+  // The lowest rank's error, with its name, or OK.
+  absl::Status FirstError(std::string_view label, const absl::Status& status);
 
  private:
   friend class Collective;

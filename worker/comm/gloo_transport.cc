@@ -1,5 +1,7 @@
 #include "worker/comm/gloo_transport.h"
 
+#include <sched.h>
+
 #include <iostream>
 #include <sstream>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -20,6 +22,26 @@ void TalkTo(int peer, const Function& function) {
     throw PeerLostError(c10::str("lost contact with worker ", peer, ": ", error.what()));
   }
 }
+
+// Threads that start while this lives do not preempt others when they wake. Gloo's socket thread
+// spins on a lock, and on a busy core it would otherwise do so in place of the lock's holder.
+class PoliteThreads {
+ public:
+  PoliteThreads() : changed_(sched_getscheduler(0) == SCHED_OTHER && Set(SCHED_BATCH)) {}
+  PoliteThreads(const PoliteThreads&) = delete;
+  PoliteThreads& operator=(const PoliteThreads&) = delete;
+  ~PoliteThreads() {
+    if (changed_) Set(SCHED_OTHER);
+  }
+
+ private:
+  static bool Set(int policy) {
+    const sched_param no_priority{};
+    return sched_setscheduler(0, policy, &no_priority) == 0;
+  }
+
+  bool changed_;
+};
 
 class GlooTransfer : public Transfer {
  public:
@@ -44,6 +66,7 @@ class GlooTransport : public Transport {
   GlooTransport(const c10::intrusive_ptr<c10d::Store>& store, const GlooOptions& options)
       : options_(options) {
     if (options.size == 1) return;
+    const PoliteThreads polite;
     using Group = c10d::ProcessGroupGloo;
     auto group_options = options.loopback ? Group::Options::create(options.timeout)
                                           : Group::Options::create_default(options.timeout);

@@ -57,9 +57,7 @@ void Bucket::Load(const Source& source) {
     PointAt(parameter->tensor, storage_, dtype, parameter->range.begin);
   }
   if (sharded_) SetVisible(false);
-  CopyToWeights(owned());
-  Publish();
-  AwaitWeights();
+  Republish();
 }
 
 void Bucket::Prefetch() {
@@ -95,10 +93,12 @@ void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& wri
   weights.copy_(staging);
 }
 
-void Bucket::CopyToWeights(Range part) {
-  Write(part, [&](const at::Tensor& weights) {
-    if (weights.defined()) weights.copy_(Slice(values_, owned(), part));
+void Bucket::Republish() {
+  Write(owned(), [&](const at::Tensor& weights) {
+    if (weights.defined()) weights.copy_(values_);
   });
+  Publish();
+  AwaitWeights();
 }
 
 void Bucket::Publish() {

@@ -34,6 +34,7 @@ class Bucket;
 
 struct Parameter {
   std::string name;
+  std::vector<std::string> aliases;
   at::Tensor tensor;
   Bucket* bucket = nullptr;
   Range range;
@@ -92,10 +93,10 @@ class Bucket {
   // To change weights: change values() on `part` inside `write`, which must also copy the result to
   // its argument if that is defined; then Publish(), which is collective, and AwaitWeights().
   void Write(Range part, const std::function<void(const at::Tensor& weights)>& write);
-  // Write() for values() that are already changed.
-  void CopyToWeights(Range part);
   void Publish();
   void AwaitWeights();
+  // All three, for values() that are already changed.
+  void Republish();
 
   // The call clock when a unit first used this bucket on the way to the next backward.
   static constexpr int64_t kNeverUsed = std::numeric_limits<int64_t>::max();

@@ -2,10 +2,14 @@
 
 #include "zerod/engine.h"
 
+#include <iostream>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "worker/comm/check.h"
+#include "worker/engine/checkpoint_load.h"
+#include "worker/engine/checkpoint_save.h"
+#include "worker/engine/checkpoint_types.h"
 #include "worker/engine/engine_core.h"
 
 namespace zerod {
@@ -28,9 +32,8 @@ class ModuleWalk {
       const std::string name = path.empty() ? "the module" : path;
       ZEROD_REQUIRE(!marked->bound(), name, " belongs to another engine");
       const auto [found, is_new] = units.emplace(marked, description.units.size());
-      if (!is_new) return;
+      if (is_new) description.units.push_back(name);
       unit = found->second;
-      description.units.push_back(name);
     }
     auto* tracker = dynamic_cast<MaximaTracker*>(&module);
     if (tracker != nullptr && seen_.insert(tracker).second) description.trackers.push_back(tracker);
@@ -52,8 +55,9 @@ class ModuleWalk {
     if (!tensor.is_floating_point()) return AddBuffer(name, tensor, true);
     const auto [found, is_new] =
         parameters_.emplace(tensor.unsafeGetTensorImpl(), description.parameters.size());
-    if (is_new) description.parameters.push_back({name, tensor, {}});
+    if (is_new) description.parameters.push_back({name, tensor});
     description.parameters[found->second].units.insert(unit);
+    if (!is_new) description.parameters[found->second].aliases.push_back(name);
   }
 
   void AddBuffer(const std::string& name, const at::Tensor& tensor, bool keeps_type) {
@@ -80,7 +84,13 @@ EngineBase::EngineBase(std::shared_ptr<torch::nn::Module> module, const World& w
 
 EngineBase::EngineBase(EngineBase&&) noexcept = default;
 EngineBase& EngineBase::operator=(EngineBase&&) noexcept = default;
-EngineBase::~EngineBase() = default;
+
+EngineBase::~EngineBase() {
+  if (save_ && world().is_global_zero()) {
+    std::cerr << "zerod: the checkpoint of step " << save_->step()
+              << " is lost, since FinishSave() was never called\n";
+  }
+}
 
 void EngineBase::Backward(const at::Tensor& loss) { core_->Backward(loss, std::nullopt); }
 
@@ -90,6 +100,38 @@ void EngineBase::Backward(const at::Tensor& loss_sum, int64_t step_targets) {
 
 void EngineBase::CountTokens(int64_t tokens) { core_->CountTokens(tokens); }
 std::optional<StepResult> EngineBase::Step() { return core_->Step(); }
+
+std::filesystem::path EngineBase::SaveCheckpoint(const std::filesystem::path& dir,
+                                                 const SaveOptions& options) {
+  SaveOptions direct = options;
+  direct.max_copy_bytes = 0;
+  StartSave(dir, direct);
+  return FinishSave();
+}
+
+void EngineBase::StartSave(const std::filesystem::path& dir, const SaveOptions& options) {
+  ZEROD_REQUIRE(!save_, "a save is under way: call FinishSave() first");
+  SaveRequest request{dir, options};
+  if (!core_->config().loss_scale.dynamic) request.job[kStaticScaleKey] = "true";
+  save_ = std::make_unique<CheckpointSave>(*core_, std::move(request));
+}
+
+bool EngineBase::SaveIsWritten() {
+  ZEROD_REQUIRE(save_, "no save is under way: call StartSave() first");
+  return save_->Written();
+}
+
+std::filesystem::path EngineBase::FinishSave() {
+  ZEROD_REQUIRE(save_, "no save is under way: call StartSave() first");
+  return std::exchange(save_, nullptr)->Publish();
+}
+
+LoadResult EngineBase::LoadCheckpoint(const std::filesystem::path& dir,
+                                      const LoadOptions& options) {
+  ZEROD_REQUIRE(options.weights_only || !core_->has_coordinator(),
+                "a coordinator keeps this engine's step, so it can load weights only");
+  return zerod::LoadCheckpoint(*core_, dir, options);
+}
 
 const World& EngineBase::world() const { return core_->world(); }
 at::ScalarType EngineBase::dtype() const { return core_->resources().dtype; }

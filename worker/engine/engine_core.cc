@@ -61,11 +61,13 @@ std::vector<ParameterGroup> AssignGroups(ShardedModel& model, const EngineOption
 EngineCore::EngineCore(const ModelDescription& description, World world, std::string_view config,
                        const EngineOptions& options)
     : world_(std::move(world)),
+      config_json_(config),
       config_(ValueOrThrow(ParseConfig(config, world_.size()))),
       resources_{world_.communicator(), config_.zero, TypeOf(config_.precision)},
       model_(resources_, description, Trains(config_, options)),
       trackers_(description.trackers),
-      coordinator_(options.coordinator) {
+      coordinator_(options.coordinator),
+      state_(InitialStepState(config_)) {
   const PlainOps plain;
   const bool trains = Trains(config_, options);
   ZEROD_REQUIRE(!trains || !model_.trained_buckets().empty(),
@@ -78,12 +80,15 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   const auto other = std::ranges::find_if(configs, [&](const auto& c) { return c != configs[0]; });
   ZEROD_REQUIRE(other == configs.end(), "workers 0 and ", other - configs.begin(),
                 " have different configs");
-  state_ = coordinator_ ? coordinator_->Enlist(config) : InitialStepState(config_);
+  const bool resumes = coordinator_ && coordinator_->Enlist(config);
   if (!coordinator_ && world_.is_global_zero()) {
     for (const std::string& warning : config_.warnings) std::cerr << "zerod: " << warning << '\n';
+    if (config_.recompute) {
+      std::cerr << "zerod: zerod.recompute is for the built-in models; call zerod::Recompute()\n";
+    }
   }
 
-  model_.Load(description, options.initializer);
+  model_.Load(resumes ? Initializer([](const auto&...) {}) : options.initializer);
   internal::Scheduler::Options scheduling{config_.zero.prefetch, config_.cpu_checkpointing,
                                           world_.device()};
   if (config_.seed) scheduling.next_seed = [this] { return NextSeed(); };
@@ -97,6 +102,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   optimizer_ = options.optimizer
                    ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)
                    : MakeFusedOptimizer(resources_, buckets, std::move(groups), *config_.optimizer);
+  if (coordinator_) coordinator_->OnCreated(*this);
 }
 
 std::optional<int64_t> EngineCore::micro_batch() const {
@@ -114,7 +120,7 @@ uint64_t EngineCore::NextSeed() {
 
 void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_targets) {
   RequireBackwardAllowed(loss, step_targets);
-  const PlainOps plain;
+  std::optional<PlainOps> plain(std::in_place);
   const std::optional<int64_t> number = micro_batch();
   const int64_t left = config_.batch.micro_batches - step_.rounds * world_.size();
   step_.targets = step_targets;
@@ -124,8 +130,10 @@ void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_ta
   const at::Tensor seed =
       at::full(loss.sizes(), state_.loss_scale.scale / LossDivisor(), at::kFloat)
           .to(loss.options());
+  plain.reset();  // Backward runs the user's code too.
   scheduler_->RunBackward([&] { loss.backward(seed); },
                           [this](int64_t tick) { reducer_->ReduceUsedAfter(tick); });
+  plain.emplace();
   reducer_->EndRound();
 
   if (number) step_.losses.emplace_back(*number, loss.detach().clone());
@@ -195,6 +203,7 @@ std::optional<StepResult> EngineCore::Step() {
   step_ = {};
   state_ = decision.next;
   if (decision.action == StepDecision::Action::kFail) throw DivergedError(decision.reason);
+  if (coordinator_) coordinator_->OnStepEnded(*this);
   return StepResult{.step = state_.step,
                     .skipped = !apply,
                     .skip_reason = decision.reason,
@@ -249,6 +258,12 @@ StepDecision EngineCore::Decide(const StepReport& report) {
     reports.push_back(ValueOrThrow(ParseReport(bytes)));
   }
   return ValueOrThrow(DecideStep(config_, state_, reports));
+}
+
+void EngineCore::RequireBetweenSteps(std::string_view verb) {
+  ZEROD_REQUIRE(step_.rounds == 0, "a checkpoint can be ", verb,
+                " only between steps, and this step has had a Backward()");
+  RequireUntouchedWeights();
 }
 
 const at::Tensor& EngineCore::GradientSum(const Parameter& parameter) const {

@@ -37,13 +37,18 @@ class EngineCore {
 
   const World& world() const { return world_; }
   const TrainConfig& config() const { return config_; }
+  const std::string& config_json() const { return config_json_; }
+  bool has_coordinator() const { return coordinator_ != nullptr; }
   const StepState& state() const { return state_; }
+  void set_state(const StepState& state) { state_ = state; }
   Resources& resources() { return resources_; }
   ShardedModel& model() { return model_; }
   const std::shared_ptr<internal::Scheduler>& scheduler() const { return scheduler_; }
   int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
   std::optional<int64_t> micro_batch() const;
 
+  // `verb` is "saved" or "loaded".
+  void RequireBetweenSteps(std::string_view verb);
   // These throw unless the parameter is trained, and the first unless the step's rounds are done.
   const at::Tensor& GradientSum(const Parameter& parameter) const;
   Optimizer& OptimizerOf(const Parameter& parameter) const;
@@ -72,6 +77,7 @@ class EngineCore {
   StepDecision Decide(const StepReport& report);
 
   World world_;
+  std::string config_json_;
   TrainConfig config_;
   Resources resources_;
   ShardedModel model_;

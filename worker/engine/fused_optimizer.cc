@@ -90,16 +90,11 @@ class FusedOptimizer : public Optimizer {
   }
 
   at::Tensor GetState(const Parameter& parameter, std::string_view key) override {
-    const Moments& moments = moments_.at(parameter.bucket);
-    const bool adam = KindOf(config_) == UpdateRule::Kind::kAdam;
-    at::Tensor state;
-    if (key == (adam ? "exp_avg" : "momentum_buffer")) state = moments.first;
-    if (key == "exp_avg_sq") state = moments.second;
-    ZEROD_REQUIRE(state.defined(), "the optimizer has no state '", key, "'. It has ",
-                  adam                      ? "exp_avg and exp_avg_sq"
-                  : moments.first.defined() ? "momentum_buffer"
-                                            : "none");
-    return Piece(parameter, state);
+    const Saved state = Save(parameter);
+    const auto found = state.slots.find(std::string(key));
+    ZEROD_REQUIRE(found != state.slots.end(), "the optimizer has no state '", key, "'. It has {",
+                  absl::StrJoin(SlotNames(), ", "), "}");
+    return found->second;
   }
 
   void SetState(const Parameter& parameter, std::string_view key,
@@ -107,7 +102,44 @@ class FusedOptimizer : public Optimizer {
     GetState(parameter, key).copy_(value);
   }
 
+  Saved Save(const Parameter& parameter) override {
+    const Moments& moments = moments_.at(parameter.bucket);
+    const std::vector<std::string> names = SlotNames();
+    Saved state{.scalars = {{"step", updates_[&parameter]}}};
+    if (moments.first.defined()) state.slots[names[0]] = Piece(parameter, moments.first);
+    if (moments.second.defined()) state.slots[names[1]] = Piece(parameter, moments.second);
+    return state;
+  }
+
+  void RequireLoadable(const Parameter&, const CheckpointTensor& entry) override {
+    const std::vector<std::string> names = SlotNames();
+    RequireSlots(entry, {names.begin(), names.end()});
+  }
+
+  void Load(const Parameter& parameter, const CheckpointTensor& entry,
+            const SlotReader& read) override {
+    const bool has_state = entry.slots.size() > 1;
+    for (const auto& [slot, piece] : Save(parameter).slots) {
+      if (has_state) {
+        read(slot, piece);
+      } else {
+        piece.zero_();
+      }
+    }
+    // LibTorch's SGD keeps no count, and needs only to know that the first update is past.
+    const auto step = entry.scalars.find("step");
+    const int64_t* count =
+        step == entry.scalars.end() ? nullptr : std::get_if<int64_t>(&step->second);
+    updates_[&parameter] = !has_state ? 0 : count != nullptr ? *count : 1;
+  }
+
  private:
+  std::vector<std::string> SlotNames() const {
+    if (KindOf(config_) == UpdateRule::Kind::kAdam) return {"exp_avg", "exp_avg_sq"};
+    if (KindOf(config_) == UpdateRule::Kind::kMomentum) return {"momentum_buffer"};
+    return {};
+  }
+
   struct Moments {
     at::Tensor first;
     at::Tensor second;

@@ -21,6 +21,7 @@ struct ModelDescription {
     std::string name;
     at::Tensor tensor;
     std::set<int> units;
+    std::vector<std::string> aliases;
   };
   struct Buffer {
     std::string name;

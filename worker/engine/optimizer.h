@@ -3,13 +3,19 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <map>
 #include <memory>
-#include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "core/config.h"
 #include "core/step_rule.h"
+#include "storage/checkpoint/header.h"
+#include "worker/comm/check.h"
 #include "worker/engine/bucket.h"
 #include "worker/engine/gradient_reducer.h"
 #include "zerod/engine.h"
@@ -30,6 +36,32 @@ class Optimizer {
   virtual at::Tensor GetState(const Parameter& parameter, std::string_view key) = 0;
   virtual void SetState(const Parameter& parameter, std::string_view key,
                         const at::Tensor& value) = 0;
+
+  // All of a parameter's state, with PyTorch's names. The slots are as from GetState().
+  struct Saved {
+    std::map<std::string, at::Tensor> slots;
+    std::map<std::string, CheckpointTensor::Scalar> scalars;
+  };
+  virtual Saved Save(const Parameter& parameter) = 0;
+  // Throws if `entry` has the state of another kind of optimizer. One with none starts afresh.
+  virtual void RequireLoadable(const Parameter& parameter, const CheckpointTensor& entry) = 0;
+  // `read` fills a tensor with a slot's owned elements.
+  using SlotReader = std::function<void(const std::string& slot, const at::Tensor& out)>;
+  virtual void Load(const Parameter& parameter, const CheckpointTensor& entry,
+                    const SlotReader& read) = 0;
+
+ protected:
+  // For RequireLoadable(): `entry` has no state, or exactly these slots.
+  static void RequireSlots(const CheckpointTensor& entry, const std::set<std::string>& slots) {
+    std::set<std::string> stored;
+    for (const auto& [slot, type] : entry.slots) {
+      if (slot != kValueSlot) stored.insert(slot);
+    }
+    ZEROD_REQUIRE(stored.empty() || stored == slots, "the checkpoint's optimizer kept {",
+                  absl::StrJoin(stored, ", "), "} for ", entry.name, ", but this one keeps {",
+                  absl::StrJoin(slots, ", "),
+                  "}. To take the weights, set LoadOptions::weights_only");
+  }
 };
 
 // `groups` is indexed by Parameter::group.

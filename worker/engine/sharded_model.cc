@@ -17,7 +17,7 @@ namespace {
 
 void RequireUsable(const ModelDescription& description) {
   std::unordered_map<const void*, const std::string*> by_memory;
-  for (const auto& [name, tensor, units] : description.parameters) {
+  for (const auto& [name, tensor, units, aliases] : description.parameters) {
     if (AwaitsEngine(tensor)) continue;
     ZEROD_REQUIRE(!IsHidden(tensor) && !IsCollected(tensor), name,
                   " belongs to another engine, or was sharded by one that has ended");
@@ -34,7 +34,9 @@ void RequireUsable(const ModelDescription& description) {
 }  // namespace
 
 ShardedModel::ShardedModel(Resources& resources, const ModelDescription& description, bool trains)
-    : resources_(resources), unit_buckets_(description.units.size()) {
+    : resources_(resources),
+      buffers_(description.buffers),
+      unit_buckets_(description.units.size()) {
   RequireUsable(description);
 
   struct Members {
@@ -42,8 +44,8 @@ ShardedModel::ShardedModel(Resources& resources, const ModelDescription& descrip
     std::set<int> units;
   };
   std::map<std::tuple<std::set<int>, bool, bool>, Members> plan;
-  for (const auto& [name, tensor, units] : description.parameters) {
-    Parameter& parameter = parameters_.emplace_back(Parameter{.name = name, .tensor = tensor});
+  for (const auto& [name, tensor, units, aliases] : description.parameters) {
+    Parameter& parameter = parameters_.emplace_back(Parameter{name, aliases, tensor});
     by_tensor_[tensor.unsafeGetTensorImpl()] = &parameter;
     const bool stage3 = resources.zero.stage == 3;
     const bool sharded = stage3 && tensor.numel() > resources.zero.persistence_threshold;
@@ -66,7 +68,7 @@ ShardedModel::ShardedModel(Resources& resources, const ModelDescription& descrip
   }
 }
 
-void ShardedModel::Load(const ModelDescription& description, const Initializer& initializer) {
+void ShardedModel::Load(const Initializer& initializer) {
   Communicator& communicator = resources_.communicator;
   for (Bucket& bucket : buckets_) {
     bucket.Load([&](const Parameter& parameter, int64_t offset, const at::Tensor& out) {
@@ -83,7 +85,7 @@ void ShardedModel::Load(const ModelDescription& description, const Initializer& 
       if (!bucket.trained()) parameter->tensor.set_requires_grad(false);
     }
   }
-  for (const auto& [name, tensor, keeps_type] : description.buffers) {
+  for (const auto& [name, tensor, keeps_type] : buffers_) {
     const bool cast = tensor.is_floating_point() && !keeps_type;
     const at::Tensor value =
         tensor.to(communicator.device(), cast ? resources_.dtype : tensor.scalar_type())

@@ -22,9 +22,11 @@ class ShardedModel {
   ShardedModel(Resources& resources, const ModelDescription& description, bool trains);
 
   // Collective. Gives the parameters and buffers rank 0's values, or the initializer's.
-  void Load(const ModelDescription& description, const Initializer& initializer);
+  void Load(const Initializer& initializer);
 
   std::deque<Parameter>& parameters() { return parameters_; }
+  const std::vector<ModelDescription::Buffer>& buffers() const { return buffers_; }
+  std::deque<Bucket>& buckets() { return buckets_; }
   const std::vector<Bucket*>& trained_buckets() const { return trained_; }
   // By unit.
   const std::vector<std::vector<Bucket*>>& unit_buckets() const { return unit_buckets_; }
@@ -33,6 +35,7 @@ class ShardedModel {
  private:
   Resources& resources_;
   std::deque<Parameter> parameters_;
+  std::vector<ModelDescription::Buffer> buffers_;
   std::deque<Bucket> buckets_;
   std::vector<Bucket*> trained_;
   std::vector<std::vector<Bucket*>> unit_buckets_;

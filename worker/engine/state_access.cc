@@ -52,14 +52,6 @@ at::Tensor Distribute(EngineCore& core, const std::string& what, const Parameter
   return part.empty() ? whole.narrow(0, 0, 0) : Slice(whole, parameter.range, part);
 }
 
-// Makes the weights follow values() again.
-void Republish(EngineCore& core, Bucket& bucket) {
-  core.scheduler()->Settle();
-  bucket.CopyToWeights(bucket.owned());
-  bucket.Publish();
-  bucket.AwaitWeights();
-}
-
 }  // namespace
 
 at::Tensor EngineBase::GetParameter(const at::Tensor& parameter) {
@@ -83,7 +75,8 @@ void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& val
   const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
   Piece(found, found.bucket->values()).copy_(Distribute(*core_, "", found, value));
-  Republish(*core_, *found.bucket);
+  core_->scheduler()->Settle();
+  found.bucket->Republish();
 }
 
 at::Tensor EngineBase::GetGradient(const at::Tensor& parameter) {
@@ -149,7 +142,8 @@ struct GatherScope::State {
       // An element that was left alone keeps the bits that the engine's precision cannot show.
       piece.copy_(at::where(piece.to(core.resources().dtype) == value, piece, value));
     }
-    for (Bucket* bucket : buckets) Republish(core, *bucket);
+    core.scheduler()->Settle();
+    for (Bucket* bucket : buckets) bucket->Republish();
   }
 };
 

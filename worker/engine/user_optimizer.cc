@@ -30,7 +30,9 @@ class UserOptimizer : public Optimizer {
  public:
   UserOptimizer(std::vector<Bucket*> buckets, const std::vector<ParameterGroup>& groups,
                 const OptimizerFactory& factory, const ScheduleConfig& schedule)
-      : buckets_(std::move(buckets)), scheduled_(schedule.kind != ScheduleConfig::Kind::kConstant) {
+      : buckets_(std::move(buckets)),
+        factory_(factory),
+        scheduled_(schedule.kind != ScheduleConfig::Kind::kConstant) {
     std::vector<std::vector<at::Tensor>> members(groups.size());
     for (const Bucket* bucket : buckets_) {
       for (const Parameter* parameter : bucket->parameters()) {
@@ -44,6 +46,7 @@ class UserOptimizer : public Optimizer {
     ZEROD_REQUIRE(optimizer_ && optimizer_->param_groups().size() == groups.size(),
                   "the optimizer factory must return an optimizer over the ", groups.size(),
                   " groups that it is given");
+    makes_state_up_front_ = !optimizer_->state().empty();
     for (size_t i = 0; i < groups.size(); ++i) {
       ZEROD_REQUIRE(std::ranges::equal(optimizer_->param_groups()[i].params(), members[i],
                                        [](const auto& a, const auto& b) { return a.is_same(b); }),
@@ -71,34 +74,52 @@ class UserOptimizer : public Optimizer {
       Options(i).set_lr(decision.lr * lr_scales_[i]);
     }
     optimizer_->step();
-    for (Bucket* bucket : buckets_) {
-      bucket->CopyToWeights(bucket->owned());
-      bucket->Publish();
-    }
+    for (Bucket* bucket : buckets_) bucket->Republish();
     return LastRate();
   }
 
   at::Tensor GetState(const Parameter& parameter, std::string_view key) override {
-    c10::IValue value;
-    ZEROD_REQUIRE(SavedState(parameter).try_read(std::string(key), value) && value.isTensor() &&
-                      value.toTensor().sizes() == pieces_.at(&parameter).sizes(),
-                  "the optimizer keeps no tensor '", key, "' with the elements of ",
-                  parameter.name);
-    return value.toTensor();
+    const Saved state = Save(parameter);
+    const auto found = state.slots.find(std::string(key));
+    ZEROD_REQUIRE(found != state.slots.end(), "the optimizer has no state '", key, "' for ",
+                  parameter.name, ". Most make theirs in a parameter's first update");
+    return found->second;
   }
 
   void SetState(const Parameter& parameter, std::string_view key,
                 const at::Tensor& value) override {
-    const at::Tensor replacement = GetState(parameter, key).copy_(value);
-    InputArchive saved = SavedState(parameter);
-    OutputArchive changed;
-    for (const std::string& name : saved.keys()) {
-      c10::IValue entry;
-      saved.read(name, entry);
-      changed.write(name, name == key ? c10::IValue(replacement) : entry);
+    Saved state = Save(parameter);
+    state.slots[std::string(key)] = GetState(parameter, key).copy_(value);
+    Restore(pieces_.at(&parameter), state);
+  }
+
+  Saved Save(const Parameter& parameter) override { return StateOf(pieces_.at(&parameter)); }
+
+  void RequireLoadable(const Parameter& parameter, const CheckpointTensor& entry) override {
+    std::set<std::string> slots;
+    for (const auto& [slot, tensor] : SpecimenOf(parameter).saved.slots) slots.insert(slot);
+    RequireSlots(entry, slots);
+  }
+
+  void Load(const Parameter& parameter, const CheckpointTensor& entry,
+            const SlotReader& read) override {
+    const at::Tensor& piece = pieces_.at(&parameter);
+    auto& states = optimizer_->state();
+    Saved state = SpecimenOf(parameter).saved;
+    const bool has_state = entry.slots.size() > 1;
+    if (!SpecimenOf(parameter).state || (!has_state && !makes_state_up_front_)) {
+      states.erase(piece.unsafeGetTensorImpl());
+      return;
     }
-    InputArchive input = Reopen(changed);
-    State(parameter).serialize(input);
+    for (auto& [slot, tensor] : state.slots) {
+      tensor = at::zeros_like(piece);
+      if (has_state) read(slot, tensor);
+    }
+    for (auto& [name, scalar] : state.scalars) {
+      scalar = has_state && entry.scalars.contains(name) ? entry.scalars.at(name) : int64_t{0};
+    }
+    states[piece.unsafeGetTensorImpl()] = SpecimenOf(parameter).state->clone();
+    Restore(piece, state);
   }
 
  private:
@@ -115,20 +136,71 @@ class UserOptimizer : public Optimizer {
     }
   }
 
-  torch::optim::OptimizerParamState& State(const Parameter& parameter) {
-    const auto found = optimizer_->state().find(pieces_.at(&parameter).unsafeGetTensorImpl());
-    ZEROD_REQUIRE(found != optimizer_->state().end(), "the optimizer has no state for ",
-                  parameter.name, " yet: it makes that in the parameter's first update");
-    return *found->second;
+  static Saved Unpack(const torch::optim::OptimizerParamState& state, const at::Tensor& piece) {
+    OutputArchive output;
+    state.serialize(output);
+    InputArchive input = Reopen(output);
+    Saved saved;
+    for (const std::string& key : input.keys()) {
+      c10::IValue value;
+      input.read(key, value);
+      if (value.isInt()) {
+        saved.scalars[key] = value.toInt();
+      } else if (value.isDouble()) {
+        saved.scalars[key] = value.toDouble();
+      } else {
+        ZEROD_REQUIRE(value.isTensor() && value.toTensor().sizes() == piece.sizes(),
+                      "the optimizer's state '", key,
+                      "' is neither a number nor a tensor with an element for each weight");
+        saved.slots[key] = value.toTensor();
+      }
+    }
+    return saved;
   }
 
-  InputArchive SavedState(const Parameter& parameter) {
+  Saved StateOf(const at::Tensor& piece) {
+    const auto found = optimizer_->state().find(piece.unsafeGetTensorImpl());
+    return found == optimizer_->state().end() ? Saved() : Unpack(*found->second, piece);
+  }
+
+  void Restore(const at::Tensor& piece, const Saved& state) {
     OutputArchive output;
-    std::as_const(State(parameter)).serialize(output);
-    return Reopen(output);
+    for (const auto& [slot, tensor] : state.slots) output.write(slot, c10::IValue(tensor));
+    for (const auto& [name, scalar] : state.scalars) {
+      output.write(name, std::visit([](auto number) { return c10::IValue(number); }, scalar));
+    }
+    InputArchive input = Reopen(output);
+    optimizer_->state().at(piece.unsafeGetTensorImpl())->serialize(input);
+  }
+
+  // An optimizer makes a state only by updating, so a twin of it updates one stand-in weight in
+  // each group. That shows which class and slots a parameter's state has.
+  struct Specimen {
+    std::unique_ptr<torch::optim::OptimizerParamState> state;  // Null if there is none.
+    Saved saved;
+  };
+  const Specimen& SpecimenOf(const Parameter& parameter) {
+    if (!specimens_.empty()) return specimens_[parameter.group];
+    std::vector<std::vector<at::Tensor>> weights(optimizer_->param_groups().size());
+    for (std::vector<at::Tensor>& group : weights) {
+      group = {at::ones(1, at::kFloat).requires_grad_()};
+      group[0].mutable_grad() = at::ones(1, at::kFloat);
+    }
+    const std::unique_ptr<torch::optim::Optimizer> twin =
+        factory_({weights.begin(), weights.end()});
+    twin->step();
+    for (const std::vector<at::Tensor>& group : weights) {
+      Specimen& specimen =
+          specimens_.emplace_back(std::move(twin->state()[group[0].unsafeGetTensorImpl()]));
+      if (specimen.state) specimen.saved = Unpack(*specimen.state, group[0]);
+    }
+    return specimens_[parameter.group];
   }
 
   std::vector<Bucket*> buckets_;
+  OptimizerFactory factory_;
+  bool makes_state_up_front_ = false;  // In its constructor, as Adagrad does.
+  std::vector<Specimen> specimens_;    // By group.
   bool scheduled_;
   std::vector<double> lr_scales_;  // By group, if there is a schedule.
   std::unordered_map<const Parameter*, at::Tensor> pieces_;

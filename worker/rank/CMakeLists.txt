@@ -1,5 +1,7 @@
 # The library of zerod/job.h.
-zerod_library(zerod_job SOURCES job.cc DEPS zerod_engine zerod_coordinator_link)
+zerod_library(zerod_job
+  SOURCES job.cc job_steward.cc
+  DEPS zerod_coordinator_link zerod_engine zerod_model_folder absl::time)
 zerod_reuse_headers(zerod_job zerod_torch_headers)
 add_library(zerod::job ALIAS zerod_job)
 

@@ -4,42 +4,20 @@
 
 #include <ATen/Parallel.h>
 
-#include <fstream>
 #include <iostream>
 #include <new>
 #include <utility>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/strip.h"
 #include "worker/comm/check.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/gloo_transport.h"
-#include "worker/engine/step_authority.h"
+#include "worker/host/host.h"
 #include "worker/rank/coordinator_link.h"
 #include "worker/rank/coordinator_store.h"
+#include "worker/rank/job_steward.h"
 
 namespace zerod {
 namespace {
-
-class LinkAuthority : public StepAuthority {
- public:
-  explicit LinkAuthority(CoordinatorLink& link) : link_(link) {}
-
-  StepState Enlist(std::string_view config) override {
-    ZEROD_REQUIRE(!std::exchange(enlisted_, true), "only one engine can report a job's steps");
-    ZEROD_REQUIRE(config == link_.assignment().job.config_json,
-                  "the engine that reports a job's steps must have the job's config");
-    return link_.assignment().state;
-  }
-
-  StepDecision Decide(const StepReport& report) override {
-    return ValueOrThrow(link_.ReportStep(report));
-  }
-
- private:
-  CoordinatorLink& link_;
-  bool enlisted_ = false;
-};
 
 World Connect(CoordinatorLink& link) {
   const RankAssignment& assignment = link.assignment();
@@ -53,24 +31,10 @@ World Connect(CoordinatorLink& link) {
           assignment.local_rank};
 }
 
-// Unlike getrusage(), this does not count what the parent held before exec.
-int64_t PeakResidentBytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    std::string_view text = line;
-    int64_t kibibytes = 0;
-    if (absl::ConsumePrefix(&text, "VmHWM:") && absl::ConsumeSuffix(&text, "kB") &&
-        absl::SimpleAtoi(text, &kibibytes)) {
-      return kibibytes * 1024;
-    }
-  }
-  return 0;
-}
-
 class LinkedJob : public Job {
  public:
   explicit LinkedJob(CoordinatorLink& link)
-      : link_(link), world_(Connect(link)), authority_(std::make_shared<LinkAuthority>(link)) {}
+      : link_(link), world_(Connect(link)), authority_(std::make_shared<JobSteward>(link)) {}
 
   const World& world() const override { return world_; }
   const std::string& config() const override { return spec().config_json; }
@@ -78,6 +42,7 @@ class LinkedJob : public Job {
   const std::string& out_dir() const override { return spec().out_dir; }
   std::shared_ptr<StepAuthority> coordinator() const override { return authority_; }
   void set_weights_hash(std::string hash) override { weights_hash_ = std::move(hash); }
+  void RequireCurrent() const override { ThrowIfError(link_.CheckCurrent()); }
   const JobSpec& spec() const override { return link_.assignment().job; }
 
   RankResult result() const { return {weights_hash_, PeakResidentBytes()}; }
@@ -93,6 +58,10 @@ absl::Status StatusOf(const std::function<void()>& function) {
   try {
     function();
     return absl::OkStatus();
+  } catch (const GenerationEnded&) {
+    return absl::OkStatus();
+  } catch (const DamagedCheckpointError& error) {
+    return absl::DataLossError(error.what());
   } catch (const UsageError& error) {
     return absl::InvalidArgumentError(error.what());
   } catch (const PeerLostError& error) {

@@ -78,6 +78,7 @@ void Trainer::WriteResult() {
     return absl::OkStatus();
   };
   const JobSpec& job = job_.spec();
+  job_.RequireCurrent();
   job_.set_weights_hash(ValueOrThrow(
       job_.world().is_global_zero() ? ExportModel(spec_, read, job.model_dir, job.export_precision,
                                                   std::filesystem::path(job.out_dir) / "model")

@@ -1,5 +1,5 @@
-// Gradients that are not finite, and memory while loading, through a real coordinator and real
-// ranks. See faulty_rank.cc.
+// Gradients that are not finite, bad disks, and memory while loading, through a real coordinator
+// and real ranks. See faulty_rank.cc.
 
 #include <gmock/gmock.h>
 
@@ -101,6 +101,38 @@ TEST_F(Overflow, AJobThatDropsEveryUpdateSaysSoAndFails) {
   EXPECT_THAT(run.Column(&StepMetrics::lr), AllOf(testing::SizeIs(5), testing::Each(1e-4)));
   EXPECT_THAT(run.output(), AllOf(HasSubstr("skipped"), HasSubstr("max_consecutive_skips"),
                                   HasSubstr("transformer.h.1.mlp.c_proj.weight")));
+}
+
+TEST(Disks, OneThatIsFullFailsEachSaveButNotTheJob) {
+  TinyJob job(ModelFixture::Gpt2());
+  const TrainRun run = job.Run(
+      "",
+      "--steps 4 --checkpoint-every 2 --workers 2 --rank-program " + BuiltProgram("faulty_rank"),
+      {{"FILE_LIMIT", "20000"}});
+  EXPECT_THAT(run.output(), AllOf(HasSubstr("cannot save"), HasSubstr("step-2"),
+                                  HasSubstr("step-4"), HasSubstr("worker 1")));
+  EXPECT_EQ(run.summary->recoveries, 0);
+  EXPECT_TRUE(std::filesystem::is_empty(job.out() / "checkpoints"));
+  EXPECT_TRUE(std::filesystem::exists(job.out() / "model/model.safetensors"));
+}
+
+TEST(Disks, WorkersThatSeeAnotherFolderAreNamedBeforeTheFirstStep) {
+  namespace fs = std::filesystem;
+  const TempDir homes;
+  for (const auto& [first, second] : {std::pair("0", "2"), {"1", "3"}}) {
+    fs::create_directories(homes / first / "disk");
+    fs::create_directory_symlink(first, homes / second);
+  }
+  TinyJob job(ModelFixture::Gpt2());
+  fs::create_directories(job.next_out());
+  fs::create_directory_symlink("/proc/self/cwd/disk", job.next_out() / "checkpoints");
+  const TrainRun run =
+      job.Try("", "--steps 4 --workers 4 --rank-program " + BuiltProgram("faulty_rank"),
+              {{"HOMES", homes.path()}});
+  EXPECT_EQ(run.exit_code, 2);
+  EXPECT_THAT(run.err, testing::ContainsRegex("workers 1(,| and) 3"));
+  EXPECT_THAT(run.metrics, testing::IsEmpty());
+  EXPECT_TRUE(fs::is_empty(homes / "0/disk"));
 }
 
 TEST(Loading, NoWorkerHoldsMoreThanItsShareAndATensorOrTwo) {

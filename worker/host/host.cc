@@ -1,4 +1,4 @@
-#include "client/host.h"
+#include "worker/host/host.h"
 
 #include <sched.h>
 #include <sys/auxv.h>
@@ -34,6 +34,16 @@ std::vector<int64_t> ReadNumbers(const fs::path& file) {
   return {std::istream_iterator<int64_t>(stream), {}};
 }
 
+// The number after `key` in a file of keys and numbers.
+std::optional<int64_t> ReadField(const fs::path& file, std::string_view key) {
+  std::ifstream stream(file);
+  int64_t value = 0;
+  for (std::string word; stream >> word;) {
+    if (word == key && stream >> value) return value;
+  }
+  return std::nullopt;
+}
+
 template <typename T>
 void Tighten(std::optional<T>& limit, int64_t value) {
   if (value > 0 && (!limit || value < *limit)) limit = static_cast<T>(value);
@@ -48,8 +58,21 @@ void ReadGroup(const fs::path& group, CgroupLimits& limits) {
     Tighten(limits.cores, std::max<int64_t>(quota[0] / quota[1], 1));
   }
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-    for (const int64_t bytes : ReadNumbers(group / name)) Tighten(limits.memory_bytes, bytes);
+    for (const int64_t bytes : ReadNumbers(group / name)) {
+      int64_t used = 0;
+      for (const char* key : {"anon", "total_rss"}) {
+        used += ReadField(group / "memory.stat", key).value_or(0);
+      }
+      Tighten(limits.memory_bytes, bytes);
+      Tighten(limits.spare_memory_bytes, std::max<int64_t>(bytes - used, 1));
+    }
   }
+}
+
+CgroupLimits OwnLimits() {
+  std::ifstream membership("/proc/self/cgroup");
+  return ReadCgroupLimits("/sys/fs/cgroup",
+                          std::string(std::istreambuf_iterator<char>(membership), {}));
 }
 
 }  // namespace
@@ -68,10 +91,16 @@ CgroupLimits ReadCgroupLimits(const fs::path& mount, std::string_view membership
   return limits;
 }
 
+int64_t SpareMemoryBytes() {
+  const int64_t available = ReadField("/proc/meminfo", "MemAvailable:").value_or(0) * 1024;
+  return std::min(available, OwnLimits().spare_memory_bytes.value_or(available));
+}
+
+// Unlike getrusage(), this does not count what the parent held before exec.
+int64_t PeakResidentBytes() { return ReadField("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
+
 Host InspectHost() {
-  std::ifstream membership("/proc/self/cgroup");
-  const CgroupLimits limits = ReadCgroupLimits(
-      "/sys/fs/cgroup", std::string(std::istreambuf_iterator<char>(membership), {}));
+  const CgroupLimits limits = OwnLimits();
   cpu_set_t allowed;
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                         ? CPU_COUNT(&allowed)

@@ -1,7 +1,7 @@
-// What this machine gives this process, for the defaults of `zerod train`.
+// What this machine gives this process.
 
-#ifndef ZEROD_CLIENT_HOST_H_
-#define ZEROD_CLIENT_HOST_H_
+#ifndef ZEROD_WORKER_HOST_HOST_H_
+#define ZEROD_WORKER_HOST_HOST_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -20,9 +20,15 @@ struct Host {
 
 Host InspectHost();
 
+// What could be allocated now without swapping or passing the control group's limit.
+int64_t SpareMemoryBytes();
+// The most that this process has held in memory.
+int64_t PeakResidentBytes();
+
 struct CgroupLimits {
   std::optional<int> cores;
   std::optional<int64_t> memory_bytes;
+  std::optional<int64_t> spare_memory_bytes;  // The limit, less what cannot be dropped.
 };
 
 // The tightest limits on the way from `mount` down to the group that `membership`, the text of
@@ -31,4 +37,4 @@ CgroupLimits ReadCgroupLimits(const std::filesystem::path& mount, std::string_vi
 
 }  // namespace zerod
 
-#endif  // ZEROD_CLIENT_HOST_H_
+#endif  // ZEROD_WORKER_HOST_HOST_H_

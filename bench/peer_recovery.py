@@ -1,0 +1,49 @@
+"""One rank of DeepSpeed that saves, dies and resumes: peer_recovery.py DIR STAGE SAVES."""
+
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+from peers import deepspeed_engine, deepspeed_step, load_model, micro_batch
+from workload import WORKERS, Workload
+
+
+def main() -> None:
+    workload, stage, saves = Workload(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])
+    checkpoints, report = workload.dir / "deepspeed", workload.dir / "peer.json"
+    restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    # torchrun's own store would still hold the addresses of the ranks that died.
+    store = dist.FileStore(str(workload.dir / f"store-{restarts}"), WORKERS)
+    dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=WORKERS)
+    engine = deepspeed_engine(load_model(workload), stage)
+
+    if restarts != "0":
+        engine.load_checkpoint(checkpoints)
+        dist.barrier()
+        assert engine.global_steps == saves
+        if dist.get_rank() == 0:
+            result = json.loads(report.read_text())
+            report.write_text(json.dumps(result | {"recovery": time.time() - result["killed"]}))
+        dist.destroy_process_group()
+        return
+
+    step, rows, seconds = deepspeed_step(engine), workload.rows(), []
+    for number in range(saves):
+        step(micro_batch(rows, number))
+        dist.barrier()
+        start = time.perf_counter()
+        engine.save_checkpoint(checkpoints)
+        seconds.append(time.perf_counter() - start)
+    if dist.get_rank() == 1:
+        report.write_text(json.dumps({"save": statistics.median(seconds), "killed": time.time()}))
+        os.kill(os.getpid(), signal.SIGKILL)
+    step(micro_batch(rows, saves))
+
+
+if __name__ == "__main__":
+    main()

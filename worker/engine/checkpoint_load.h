@@ -1,0 +1,18 @@
+#ifndef ZEROD_WORKER_ENGINE_CHECKPOINT_LOAD_H_
+#define ZEROD_WORKER_ENGINE_CHECKPOINT_LOAD_H_
+
+#include <filesystem>
+
+#include "zerod/checkpoint.h"
+
+namespace zerod {
+
+class EngineCore;
+
+// Engine::LoadCheckpoint().
+LoadResult LoadCheckpoint(EngineCore& core, const std::filesystem::path& root,
+                          const LoadOptions& options);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ENGINE_CHECKPOINT_LOAD_H_

@@ -1,0 +1,62 @@
+#ifndef ZEROD_WORKER_ENGINE_CHECKPOINT_SAVE_H_
+#define ZEROD_WORKER_ENGINE_CHECKPOINT_SAVE_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <functional>
+#include <future>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "storage/checkpoint/checkpoint_root.h"
+#include "worker/comm/communicator.h"
+#include "zerod/checkpoint.h"
+
+namespace zerod {
+
+class EngineCore;
+
+struct SaveRequest {
+  std::filesystem::path root;
+  SaveOptions options;
+  std::map<std::string, std::string> job;
+  ModelFiles model_files;
+};
+
+// One save, from its start until it is published. Every call is collective. Only the writing of
+// this rank's file runs on another thread, so the communicator stays with its own.
+class CheckpointSave {
+ public:
+  // Copies this rank's state and starts writing it, or writes it directly if it may not be copied.
+  CheckpointSave(EngineCore& core, SaveRequest request);
+
+  int64_t step() const { return header_.step_state.step; }
+  // Whether every rank has finished writing.
+  bool Written();
+  // Waits for the writers, and returns the checkpoint's folder. Rank 0 calls `last_check` just
+  // before it publishes. Throws SaveError on every rank.
+  std::filesystem::path Publish(const std::function<void()>& last_check = nullptr);
+
+ private:
+  void Collect(EngineCore& core);
+  void Add(CheckpointTensor& entry, const std::string& slot, int64_t offset,
+           const at::Tensor& part);
+  int64_t AgreeOnAttempt();
+  void TakeCopy(int64_t bytes);
+
+  Communicator& communicator_;
+  CheckpointRoot root_;
+  ModelFiles model_files_;
+  SaveId id_;
+  CheckpointHeader header_;
+  std::vector<ShardPiece> pieces_;
+  std::vector<at::Tensor> sources_;  // By piece, until they are copied or written.
+  std::shared_ptr<char> copy_;
+  std::future<absl::StatusOr<std::string>> record_;  // Last, so that it is joined first.
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ENGINE_CHECKPOINT_SAVE_H_

@@ -1,0 +1,145 @@
+#include "worker/rank/job_steward.h"
+
+#include <filesystem>
+#include <iostream>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "worker/comm/check.h"
+#include "worker/engine/checkpoint_load.h"
+#include "worker/engine/engine_core.h"
+#include "worker/models/folder/folder_layout.h"
+
+namespace zerod {
+namespace {
+
+constexpr std::string_view kTagPrefix = "step-";
+
+std::string TagOf(const std::filesystem::path& checkpoint) { return checkpoint.filename(); }
+
+void Log(const std::string& line) {
+  std::cerr << absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()) +
+                   line + "\n";
+}
+
+}  // namespace
+
+JobSteward::JobSteward(CoordinatorLink& link)
+    : link_(link), assignment_(link.assignment()), root_(assignment_.checkpoint_root) {}
+
+bool JobSteward::Enlist(std::string_view config) {
+  ZEROD_REQUIRE(!std::exchange(enlisted_, true), "only one engine can report a job's steps");
+  ZEROD_REQUIRE(config == assignment_.job.config_json,
+                "the engine that reports a job's steps must have the job's config");
+  return !assignment_.resume_from.empty();
+}
+
+void JobSteward::OnCreated(EngineCore& core) {
+  RequireSharedFolder(core.resources().communicator);
+  if (!assignment_.resume_from.empty()) Resume(core);
+  Log(c10::str("training from step ", core.state().step));
+  if (!leads()) return;
+  for (const CheckpointRoot::Entry& entry :
+       root_.List().value_or(std::vector<CheckpointRoot::Entry>())) {
+    if (entry.tag == TagOf(assignment_.resume_from)) break;
+    uncommitted_.insert(entry.tag);
+  }
+}
+
+void JobSteward::RequireSharedFolder(Communicator& communicator) {
+  if (communicator.size() == 1) return;
+  const std::string label = "check the checkpoint folder";
+  const SaveId probe{"probe", std::to_string(assignment_.generation)};
+  const absl::StatusOr<std::string> record = root_.WriteShard(probe, communicator.rank(), {});
+  // A folder that cannot be written fails each save, which is shown, and not the job.
+  const bool written = communicator.FirstError(label, record.status()).ok();
+  const std::vector<std::string> records = communicator.GatherStrings(label, record.value_or(""));
+  const std::string failure = communicator.GatherStrings(
+      label, written && leads() ? root_.CheckShardsAreVisible(probe, records).message() : "")[0];
+  if (leads() || !failure.empty()) root_.Discard(probe).IgnoreError();
+  ZEROD_REQUIRE(failure.empty(), failure);
+}
+
+void JobSteward::Resume(EngineCore& core) {
+  const std::string tag = TagOf(assignment_.resume_from);
+  try {
+    LoadCheckpoint(core, root_.dir(), {.tag = tag});
+    if (core.state() != assignment_.state) {
+      throw DamagedCheckpointError(assignment_.resume_from +
+                                   " is not the checkpoint that was recorded under that name");
+    }
+  } catch (const NoCheckpointError& error) {
+    throw DamagedCheckpointError(error.what());
+  } catch (const DamagedCheckpointError&) {
+    if (leads()) root_.SetAside(tag).IgnoreError();
+    core.world().Barrier();  // The first rank to report this ends them all.
+    throw;
+  }
+}
+
+StepDecision JobSteward::Decide(const StepReport& report) {
+  return ValueOrThrow(link_.ReportStep(report));
+}
+
+void JobSteward::OnStepEnded(EngineCore& core) {
+  const StepOrders orders = link_.orders();
+  const bool pauses = orders.stop || core.state().step >= assignment_.job.steps;
+  if (save_ && (orders.save || save_->Written())) SettleSave();
+  if (orders.save) {
+    const absl::Time start = absl::Now();
+    AwaitRemoval();
+    if (leads()) ThrowIfError(link_.CheckCurrent());
+    const std::string& model_dir = assignment_.job.model_dir;
+    SaveRequest request{root_.dir(),
+                        {.tag = c10::str(kTagPrefix, core.state().step)},
+                        assignment_.job.description,
+                        {model_dir, ListModelFiles(model_dir)}};
+    // With no training to overlap, a copy would only cost memory.
+    if (pauses) request.options.max_copy_bytes = 0;
+    save_.emplace(core, std::move(request));
+    stall_ = absl::Now() - start;
+  }
+  if (!pauses) return;
+  if (save_) SettleSave();
+  AwaitRemoval();
+  if (orders.stop && ValueOrThrow(link_.Leave()) == AfterStop::kExit) throw GenerationEnded();
+}
+
+void JobSteward::SettleSave() {
+  const absl::Time start = absl::Now();
+  try {
+    const std::filesystem::path path = save_->Publish([&] { ThrowIfError(link_.CheckCurrent()); });
+    if (leads()) {
+      ThrowIfError(link_.CommitCheckpoint(save_->step(), path));
+      uncommitted_.erase(TagOf(path));
+      removal_ = std::async(std::launch::async, [this] { RemoveOldCheckpoints(); });
+    }
+    Log(c10::str("saved ", save_->step(), " steps; training stalled for ",
+                 absl::ToDoubleSeconds(stall_ + (absl::Now() - start)), " s"));
+  } catch (const SaveError& error) {
+    Log(error.what());
+    if (leads()) ThrowIfError(link_.ReportSaveFailure(save_->step(), error.what()));
+  }
+  save_.reset();
+}
+
+// Deleting gigabytes takes a while, so this runs beside the training.
+void JobSteward::RemoveOldCheckpoints() {
+  int keep = assignment_.keep_checkpoints;
+  int counted = 0;
+  for (const auto& [tag, checkpoint] :
+       root_.List().value_or(std::vector<CheckpointRoot::Entry>())) {
+    if (!checkpoint.ok() || !tag.starts_with(kTagPrefix)) continue;
+    if (counted++ < keep && uncommitted_.contains(tag)) ++keep;
+  }
+  if (const absl::Status status = root_.Retain(kTagPrefix, keep).status(); !status.ok()) {
+    Log(c10::str("cannot remove old checkpoints: ", status.message()));
+  }
+}
+
+void JobSteward::AwaitRemoval() {
+  if (removal_.valid()) removal_.get();
+}
+
+}  // namespace zerod

@@ -1,0 +1,52 @@
+#ifndef ZEROD_WORKER_RANK_JOB_STEWARD_H_
+#define ZEROD_WORKER_RANK_JOB_STEWARD_H_
+
+#include <future>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "absl/time/time.h"
+#include "storage/checkpoint/checkpoint_root.h"
+#include "worker/engine/checkpoint_save.h"
+#include "worker/engine/step_authority.h"
+#include "worker/rank/coordinator_link.h"
+
+namespace zerod {
+
+// Unwinds a rank's training loop when its generation has ended in good order. It is not a
+// std::exception, so that a loop's own handlers let it pass.
+struct GenerationEnded {};
+
+// Does for the job's engine what the coordinator says: resumes, reports, saves and stops.
+class JobSteward : public StepAuthority {
+ public:
+  explicit JobSteward(CoordinatorLink& link);
+
+  bool Enlist(std::string_view config) override;
+  void OnCreated(EngineCore& core) override;
+  StepDecision Decide(const StepReport& report) override;
+  void OnStepEnded(EngineCore& core) override;
+
+ private:
+  void RequireSharedFolder(Communicator& communicator);
+  void Resume(EngineCore& core);
+  void SettleSave();
+  void RemoveOldCheckpoints();
+  void AwaitRemoval();
+  bool leads() const { return assignment_.rank == 0; }
+
+  CoordinatorLink& link_;
+  const RankAssignment& assignment_;
+  CheckpointRoot root_;
+  bool enlisted_ = false;
+  std::optional<CheckpointSave> save_;
+  absl::Duration stall_;  // What `save_` has cost the training so far.
+  // Tags that an earlier generation published, and the coordinator never heard of.
+  std::set<std::string> uncommitted_;
+  std::future<void> removal_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_RANK_JOB_STEWARD_H_
