@@ -12,6 +12,8 @@
 namespace zerod {
 namespace {
 
+constexpr absl::Duration kCallTimeout = absl::Minutes(1);
+
 class GrpcClient final : public Client {
  public:
   explicit GrpcClient(Connection connection)
@@ -32,12 +34,37 @@ class GrpcClient final : public Client {
     return response.job();
   }
 
-  absl::StatusOr<v1::JobStatus> Watch(std::string_view job_id, int64_t after_step,
-                                      const Watcher& watcher) override {
-    v1::WatchJobRequest request;
+  absl::StatusOr<v1::JobStatus> Save(std::string_view job_id) override {
+    v1::SaveJobRequest request;
     request.set_job_id(job_id);
-    request.set_after_step(after_step);
-    const std::shared_ptr<grpc::ClientContext> call = NewCall();
+    v1::SaveJobResponse response;
+    ZEROD_RETURN_IF_ERROR(FromGrpc(stub_->SaveJob(NewCall().get(), request, &response)));
+    return response.status();
+  }
+
+  absl::StatusOr<v1::JobStatus> Resize(std::string_view job_id, int workers) override {
+    v1::ResizeJobRequest request;
+    request.set_job_id(job_id);
+    request.set_workers(workers);
+    v1::ResizeJobResponse response;
+    ZEROD_RETURN_IF_ERROR(FromGrpc(stub_->ResizeJob(NewCall().get(), request, &response)));
+    return response.status();
+  }
+
+  absl::StatusOr<v1::JobStatus> Pause(std::string_view job_id) override {
+    v1::PauseJobRequest request;
+    request.set_job_id(job_id);
+    v1::PauseJobResponse response;
+    ZEROD_RETURN_IF_ERROR(FromGrpc(stub_->PauseJob(NewCall().get(), request, &response)));
+    return response.status();
+  }
+
+  absl::StatusOr<v1::JobStatus> Watch(const Place& place, const Watcher& watcher) override {
+    v1::WatchJobRequest request;
+    request.set_job_id(place.job_id);
+    request.set_after_step(place.after_step);
+    request.set_after_event(place.after_event);
+    const std::shared_ptr<grpc::ClientContext> call = NewCall(absl::InfiniteDuration());
     const auto stream = stub_->WatchJob(call.get(), request);
     v1::JobStatus last;
     absl::Status status;
@@ -61,8 +88,8 @@ class GrpcClient final : public Client {
   }
 
  private:
-  std::shared_ptr<grpc::ClientContext> NewCall() {
-    std::shared_ptr<grpc::ClientContext> call = connection_.NewContext();
+  std::shared_ptr<grpc::ClientContext> NewCall(absl::Duration timeout = kCallTimeout) {
+    std::shared_ptr<grpc::ClientContext> call = connection_.NewContext(timeout);
     const absl::MutexLock lock(mutex_);
     if (interrupted_) call->TryCancel();
     std::erase_if(calls_, [](const auto& earlier) { return earlier.expired(); });

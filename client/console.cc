@@ -33,16 +33,19 @@ int Console::width() const {
 }
 
 void Console::Line(std::string_view text) {
+  const std::scoped_lock lock(mutex_);
   ClearStatus();
   Print(absl::StrCat(text, "\n"));
 }
 
 void Console::Note(std::string_view text) {
+  const std::scoped_lock lock(mutex_);
   ClearStatus();
   absl::FPrintF(stderr, "zerod: %s\n", text);
 }
 
 void Console::Status(std::string_view text, Urgency urgency) {
+  const std::scoped_lock lock(mutex_);
   const auto now = std::chrono::steady_clock::now();
   const bool just_drawn = has_status_ && now - drawn_ < std::chrono::milliseconds(50);
   if (!is_terminal_ || (just_drawn && urgency != kAtOnce)) return;
@@ -53,6 +56,7 @@ void Console::Status(std::string_view text, Urgency urgency) {
 }
 
 void Console::ClearStatus() {
+  const std::scoped_lock lock(mutex_);
   if (has_status_) Print(kEraseLine);
   has_status_ = false;
 }

@@ -6,11 +6,13 @@
 
 #include <chrono>
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <string_view>
 
 namespace zerod {
 
+// Thread-safe.
 class Console {
  public:
   enum Urgency { kUnlessJustDrawn, kAtOnce };
@@ -30,6 +32,7 @@ class Console {
 
  private:
   bool is_terminal_ = false;
+  std::recursive_mutex mutex_;
   bool has_status_ = false;
   std::chrono::steady_clock::time_point drawn_;
 };

@@ -1,8 +1,13 @@
 #include "client/job_report.h"
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <cmath>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +15,7 @@
 #include "absl/strings/str_join.h"
 #include "core/flat_json.h"
 #include "core/status_macros.h"
+#include "storage/files.h"
 #include "storage/job_store.h"
 
 namespace zerod {
@@ -24,48 +30,106 @@ std::string JsonNumber(double value) {
   return text;
 }
 
+struct MetricsLine {
+  int64_t step = 0;
+  std::optional<double> loss;  // Unless the step had no target.
+};
+
+std::optional<MetricsLine> ParseLine(std::string_view text) {
+  const FlatJson values =
+      text.ends_with('\n') ? FlattenJson(text).value_or(FlatJson()) : FlatJson();
+  const JsonLeaf* step = FindLeaf(values, "step");
+  const JsonLeaf* loss = FindLeaf(values, "loss");
+  const JsonLeaf* norm = FindLeaf(values, "grad_norm");
+  const JsonLeaf* skipped = FindLeaf(values, "skipped");
+  if (step == nullptr || loss == nullptr || norm == nullptr || skipped == nullptr) return {};
+  MetricsLine line{.step = step->whole()};
+  // A step is skipped for a norm that is not finite, or else for having no target.
+  if (!skipped->is_true() || norm->kind == JsonLeaf::Kind::kNull) {
+    line.loss = loss->kind == JsonLeaf::Kind::kNull ? std::nan("") : loss->number;
+  }
+  return line;
+}
+
 }  // namespace
 
-JobReport::JobReport(File metrics) : metrics_(std::move(metrics)), final_loss_(std::nan("")) {}
+absl::StatusOr<JobReport> JobReport::Open(const std::filesystem::path& out_dir) {
+  JobReport report(out_dir / kMetricsFile);
+  report.file_.reset(std::fopen(report.path_.c_str(), "a+e"));
+  ZEROD_RETURN_IF_ERROR(report.Check(report.file_ != nullptr));
+  return report;
+}
 
-absl::StatusOr<JobReport> JobReport::Create(const std::filesystem::path& out_dir) {
-  std::error_code ignored;  // Creating the file reports it.
-  std::filesystem::remove(out_dir / kMetricsFile, ignored);
-  ZEROD_ASSIGN_OR_RETURN(File metrics, File::Create(out_dir / kMetricsFile));
-  return JobReport(std::move(metrics));
+absl::Status JobReport::Check(bool ok) const {
+  return ok ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path_.native());
+}
+
+// From the end, so that a long history costs nothing.
+absl::Status JobReport::GoBack(int64_t step) {
+  constexpr int64_t kLongestLine = 512;
+  const int file = fileno(file_.get());
+  int64_t kept = 0;
+  steps_ = 0;
+  final_loss_ = std::nan("");
+  for (int64_t end = lseek(file, 0, SEEK_END); end > 0;) {
+    std::string text(std::min(end, kLongestLine), '\0');
+    ZEROD_RETURN_IF_ERROR(
+        Check(pread(file, text.data(), text.size(), end - std::ssize(text)) == std::ssize(text)));
+    text.erase(0, std::string_view(text).substr(0, text.size() - 1).rfind('\n') + 1);
+    if (const std::optional<MetricsLine> line = ParseLine(text); line && line->step <= step) {
+      kept = std::max(kept, end);
+      steps_ = std::max(steps_, line->step);
+      if (line->loss) {
+        final_loss_ = *line->loss;
+        break;
+      }
+    }
+    end -= std::ssize(text);
+  }
+  return Check(ftruncate(file, kept) == 0);
 }
 
 absl::Status JobReport::Add(const v1::StepRecord& record) {
   const v1::StepDecision& decision = record.decision();
-  ZEROD_RETURN_IF_ERROR(metrics_.Append(absl::StrFormat(
+  absl::FPrintF(
+      file_.get(),
       R"({"step": %d, "loss": %s, "lr": %s, "grad_norm": %s, "loss_scale": %s, "skipped": %v, )"
       R"("tokens": %d, "seconds": %s, "workers": %d})"
       "\n",
       decision.next().step(), JsonNumber(decision.loss()), JsonNumber(decision.lr()),
       JsonNumber(decision.grad_norm()), JsonNumber(decision.loss_scale()),
       decision.action() != v1::STEP_ACTION_APPLY, decision.tokens(), JsonNumber(record.seconds()),
-      record.workers())));
+      record.workers());
+  ZEROD_RETURN_IF_ERROR(Check(std::fflush(file_.get()) == 0));
   steps_ = decision.next().step();
   if (decision.action() != v1::STEP_ACTION_SKIP_NO_TARGETS) final_loss_ = decision.loss();
   return absl::OkStatus();
 }
 
-absl::Status JobReport::CatchUp(const std::filesystem::path& store_dir, std::string_view job_id) {
+absl::Status JobReport::CatchUp(const std::filesystem::path& store_dir) {
+  constexpr size_t kAtATime = 1000;
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store,
                          JobStore::Open(store_dir, JobStore::Mode::kReadOnly));
-  while (true) {
-    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::StepRecord> records,
-                           store->ReadSteps(job_id, steps_, /*limit=*/1000));
-    if (records.empty()) return absl::OkStatus();
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, store->ReadJobs());
+  if (jobs.empty()) return absl::OkStatus();
+  const v1::Job& job = jobs.back();
+  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> records,
+                         store->ReadSteps(job.id(), 0, kAtATime));
+  ZEROD_RETURN_IF_ERROR(GoBack(records.empty() ? job.status().step_state().step()
+                                               : records[0].decision().next().step() - 1));
+  while (!records.empty()) {
     for (const v1::StepRecord& record : records) ZEROD_RETURN_IF_ERROR(Add(record));
+    ZEROD_ASSIGN_OR_RETURN(records, store->ReadSteps(job.id(), steps_, kAtATime));
   }
+  return Check(fsync(fileno(file_.get())) == 0);
 }
 
 absl::Status JobReport::WriteSummary(const v1::JobStatus& status) const {
-  ZEROD_RETURN_IF_ERROR(metrics_.Sync());  // A summary vouches for the metrics.
+  ZEROD_RETURN_IF_ERROR(
+      Check(fsync(fileno(file_.get())) == 0));  // A summary vouches for the metrics.
   const v1::StepState& state = status.step_state();
   return WriteFileAtomically(
-      metrics_.path().parent_path() / kSummaryFile,
+      path_.parent_path() / kSummaryFile,
       absl::StrFormat(R"({
   "steps": %d,
   "skipped_steps": %d,
@@ -75,7 +139,7 @@ absl::Status JobReport::WriteSummary(const v1::JobStatus& status) const {
   "peak_rss_bytes": [%s]
 }
 )",
-                      state.step(), state.step() - state.applied(), status.generation() - 1,
+                      state.step(), state.step() - state.applied(), status.recoveries(),
                       JsonNumber(final_loss_),
                       JsonLeaf::String(status.result().weights_hash()).text,
                       absl::StrJoin(status.result().peak_rss_bytes(), ", ")));

@@ -1,14 +1,16 @@
-// metrics.jsonl and summary.json. Both are copies of what the job store holds.
+// metrics.jsonl and summary.json. Both are copies of what the job store holds, but the metrics also
+// have the steps of the earlier runs that a job continues.
 
 #ifndef ZEROD_CLIENT_JOB_REPORT_H_
 #define ZEROD_CLIENT_JOB_REPORT_H_
 
 #include <cstdint>
+#include <cstdio>
 #include <filesystem>
+#include <memory>
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "storage/files.h"
 #include "zerod/v1/records.pb.h"
 
 namespace zerod {
@@ -18,13 +20,15 @@ inline constexpr char kSummaryFile[] = "summary.json";
 
 class JobReport {
  public:
-  // Begins an empty metrics.jsonl in `out_dir`.
-  static absl::StatusOr<JobReport> Create(const std::filesystem::path& out_dir);
+  // Opens the metrics.jsonl in `out_dir`, or begins one. Then call GoBack() or CatchUp().
+  static absl::StatusOr<JobReport> Open(const std::filesystem::path& out_dir);
 
-  // Steps come in order, from 1.
+  // Steps come in order.
   absl::Status Add(const v1::StepRecord& record);
-  // Adds the steps that are in the store, which no coordinator has open, and not yet here.
-  absl::Status CatchUp(const std::filesystem::path& store_dir, std::string_view job_id);
+  // Drops the steps after `step`, and what a crash left of a line.
+  absl::Status GoBack(int64_t step);
+  // Makes the metrics agree with the store, which no coordinator has open, and syncs them.
+  absl::Status CatchUp(const std::filesystem::path& store_dir);
   // For a job that has succeeded.
   absl::Status WriteSummary(const v1::JobStatus& status) const;
 
@@ -33,11 +37,18 @@ class JobReport {
   double final_loss() const { return final_loss_; }
 
  private:
-  explicit JobReport(File metrics);
+  struct Closer {
+    void operator()(std::FILE* file) const { std::fclose(file); }
+  };
 
-  File metrics_;
+  explicit JobReport(std::filesystem::path path) : path_(std::move(path)) {}
+
+  absl::Status Check(bool ok) const;
+
+  std::filesystem::path path_;
+  std::unique_ptr<std::FILE, Closer> file_;
   int64_t steps_ = 0;
-  double final_loss_;
+  double final_loss_ = 0;
 };
 
 }  // namespace zerod

@@ -1,8 +1,10 @@
 #include "client/local_cluster.h"
 
+#include <algorithm>
+#include <chrono>
 #include <csignal>
 #include <optional>
-#include <utility>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
@@ -10,106 +12,213 @@
 namespace zerod {
 namespace {
 
-// A dying process's sockets close a moment before its status can be had.
+// A dying process's output closes a moment before its status can be had.
 constexpr absl::Duration kDying = absl::Seconds(2);
 // For a worker to end its rank, which may have much memory to give back.
 constexpr absl::Duration kLeaving = absl::Seconds(10);
+// More than the coordinator's tries at a step, whose message says more.
+constexpr int kMostDeaths = 5;
 
-std::string WorkerName(size_t index) { return absl::StrCat("worker-", index); }
+std::string WorkerName(int index) { return absl::StrCat("worker-", index); }
 
 std::string SeeLog(const Subprocess& process) {
   return absl::StrCat(" (log: ", process.log().native(), ")");
 }
 
+Instant Now() { return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()); }
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Options& options) {
-  std::unique_ptr<LocalCluster> cluster(new LocalCluster(options.lease));
-  Endpoint& endpoint = cluster->endpoint_;
-  ZEROD_ASSIGN_OR_RETURN(endpoint.token, RandomToken());
-  const auto start = [&](std::vector<std::string> argv, const std::string& name) {
-    return Subprocess::Start({.argv = std::move(argv),
-                              .environment = {{kTokenVariable, endpoint.token}},
-                              .log = options.logs / (name + ".log"),
-                              .pipe_stdout = true,
-                              .ignore_sigint = true});
-  };
-
-  ZEROD_ASSIGN_OR_RETURN(cluster->server_,
-                         start({SiblingProgram("zerod-server"), "--state", options.store, "--lease",
-                                absl::StrCat(absl::ToDoubleSeconds(options.lease.length))},
-                               "server"));
-  ZEROD_ASSIGN_OR_RETURN(endpoint.address,
-                         cluster->AwaitReady(*cluster->server_, "the coordinator"));
-  cluster->watchdog_ = std::thread(&LocalCluster::WatchServer, cluster.get());
-
-  for (int i = 0; i < options.workers; ++i) {
-    ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Subprocess> worker,
-                           start({SiblingProgram("zerod-worker"), "--coordinator", endpoint.address,
-                                  "--name", WorkerName(i), "--rank-program", options.rank_program},
-                                 WorkerName(i)));
-    cluster->workers_.push_back(std::move(worker));
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(Options options) {
+  std::unique_ptr<LocalCluster> cluster(new LocalCluster(std::move(options)));
+  ZEROD_ASSIGN_OR_RETURN(cluster->endpoint_.token, RandomToken());
+  ZEROD_ASSIGN_OR_RETURN(cluster->endpoint_.address, cluster->StartServer("127.0.0.1:0"));
+  for (int i = 0; i < cluster->options_.workers; ++i) {
+    ZEROD_RETURN_IF_ERROR(cluster->StartWorker(WorkerName(i)));
   }
-  for (int i = 0; i < options.workers; ++i) {
-    ZEROD_RETURN_IF_ERROR(cluster->AwaitReady(*cluster->workers_[i], WorkerName(i)).status());
-  }
+  cluster->supervisor_ = std::thread(&LocalCluster::Supervise, cluster.get());
   return cluster;
 }
 
 LocalCluster::~LocalCluster() {
-  stopping_.Notify();
-  if (watchdog_.joinable()) watchdog_.join();
-  if (server_ && server_->IsStopped()) server_->Signal(SIGKILL);  // A worker may be waiting for it.
-  for (const std::unique_ptr<Subprocess>& worker : workers_) {
-    worker->Signal(SIGTERM);
-    worker->Signal(SIGCONT);
+  bool job_runs = false;
+  {
+    const absl::MutexLock lock(mutex_);
+    stopping_ = changed_ = true;
+    job_runs = status_.state() == v1::JOB_STATE_RUNNING;
+  }
+  if (supervisor_.joinable()) supervisor_.join();
+  // It would take the workers' end for a fault, and a worker may be waiting for one that is frozen.
+  if (server_.process && (job_runs || server_.process->IsStopped())) server_.process.reset();
+  for (const auto& [name, worker] : workers_) {
+    if (!worker.process) continue;
+    worker.process->Signal(SIGQUIT);
+    worker.process->Signal(SIGCONT);
   }
   // Each Subprocess then kills what is left.
-  for (const std::unique_ptr<Subprocess>& worker : workers_) worker->Wait(kLeaving);
+  for (const auto& [name, worker] : workers_) {
+    if (worker.process) worker.process->Wait(kLeaving);
+  }
 }
 
-// Each program prints one line when it is ready.
-absl::StatusOr<std::string> LocalCluster::AwaitReady(Subprocess& process,
-                                                     std::string_view name) const {
-  absl::StatusOr<std::string> line = process.ReadLine(lease_.start_up());
+void LocalCluster::Follow(const v1::JobStatus& status) {
+  const absl::MutexLock lock(mutex_);
+  status_ = status;
+  changed_ = true;
+}
+
+absl::Status LocalCluster::Launch(Child& child, const std::string& name,
+                                  std::vector<std::string> argv, std::vector<int> ignored_signals) {
+  SubprocessOptions options{.argv = std::move(argv),
+                            .environment = {{kTokenVariable, endpoint_.token}},
+                            .log = options_.logs / (name + ".log"),
+                            .pipe_stdout = &child == &server_,
+                            .ignored_signals = std::move(ignored_signals),
+                            .on_exit = [this](const ExitStatus&) {
+                              const absl::MutexLock lock(mutex_);
+                              changed_ = true;
+                            }};
+  child = {.deaths = child.deaths};
+  ZEROD_ASSIGN_OR_RETURN(child.process, Subprocess::Start(std::move(options)));
+  return absl::OkStatus();
+}
+
+// Returns the address, which the server prints when it is ready.
+absl::StatusOr<std::string> LocalCluster::StartServer(const std::string& address) {
+  ZEROD_RETURN_IF_ERROR(
+      Launch(server_, "server",
+             {SiblingProgram("zerod-server"), "--state", options_.store, "--listen", address,
+              "--lease", absl::StrCat(absl::ToDoubleSeconds(options_.lease.length))},
+             {SIGINT, SIGTERM}));
+  absl::StatusOr<std::string> line = server_.process->ReadLine(options_.lease.start_up());
   if (line.ok()) return line;
-  const std::optional<ExitStatus> exit = process.Wait(kDying);
-  return absl::AbortedError(absl::StrCat(
-      name, " did not start", exit ? ": it " + exit->Describe() : " in time", SeeLog(process)));
+  const std::optional<ExitStatus> exit = server_.process->Wait(kDying);
+  return absl::AbortedError(absl::StrCat("the coordinator did not start",
+                                         exit ? ": it " + exit->Describe() : " in time",
+                                         SeeLog(*server_.process)));
 }
 
-// The coordinator watches everybody else. Ctrl-Z suspends this thread as well, so it does not
-// count.
-void LocalCluster::WatchServer() {
-  absl::Duration stopped;
-  while (!stopping_.WaitForNotificationWithTimeout(lease_.interval())) {
-    stopped = server_->IsStopped() ? stopped + lease_.interval() : absl::ZeroDuration();
-    if (stopped <= lease_.length) continue;
-    server_was_frozen_ = true;
-    server_->Signal(SIGKILL);
-    return;
+absl::Status LocalCluster::StartWorker(const std::string& name) {
+  return Launch(workers_[name], name,
+                {SiblingProgram("zerod-worker"), "--coordinator", endpoint_.address, "--name", name,
+                 "--rank-program", options_.rank_program},
+                {SIGINT});
+}
+
+void LocalCluster::Supervise() {
+  v1::JobStatus status;
+  bool deserted = false;
+  for (Instant before = Now();;) {
+    const int64_t step = status.step_state().step();
+    {
+      const absl::MutexLock lock(mutex_);
+      mutex_.AwaitWithTimeout(absl::Condition(&changed_), options_.lease.interval());
+      if (stopping_) return;
+      changed_ = false;
+      status = status_;
+    }
+    const Instant now = Now();
+    const absl::Duration passed = options_.lease.Listened(now - std::exchange(before, now));
+    const auto inspect = [&](Child& child) {
+      if (status.step_state().step() > step) child.deaths = 0;
+      KillIfFrozen(child, passed);
+    };
+    inspect(server_);
+    for (auto& [name, worker] : workers_) inspect(worker);
+
+    absl::Status kept = ReplaceTheDead();
+    if (kept.ok()) kept = MeetSize(status);
+    if (!kept.ok()) {
+      options_.on_failure(kept);
+      return;
+    }
+    if (IsDeserted(status) && !std::exchange(deserted, true)) options_.on_deserted();
   }
 }
 
-std::string LocalCluster::ExplainFailure(std::string_view reason) {
-  for (size_t i = 0; i < workers_.size(); ++i) {
-    if (!reason.starts_with(WorkerName(i) + " ")) continue;
-    Subprocess& worker = *workers_[i];
-    const std::optional<ExitStatus> exit = worker.IsStopped() ? std::nullopt : worker.Wait(kDying);
-    return absl::StrCat(exit ? absl::StrCat(WorkerName(i), " ", exit->Describe()) : reason,
-                        SeeLog(worker));
+// The coordinator has given up on a frozen worker by then. Killing it frees its rank's memory too.
+void LocalCluster::KillIfFrozen(Child& child, absl::Duration passed) const {
+  if (!child.process) return;
+  if (child.stopped <= FrozenLimit()) {
+    child.stopped = child.process->IsStopped() ? child.stopped + passed : absl::ZeroDuration();
   }
-  return std::string(reason);
+  if (child.stopped > FrozenLimit()) child.process->Signal(SIGKILL);
 }
 
-std::string LocalCluster::ExplainLostCoordinator(const absl::Status& error) {
-  std::string how = absl::StrCat("cannot be reached: ", error.message());
-  if (server_was_frozen_) {
-    how = absl::StrCat("was frozen for ", absl::FormatDuration(lease_.length));
-  } else if (const std::optional<ExitStatus> exit = server_->Wait(kDying)) {
-    how = exit->Describe();
+absl::Status LocalCluster::ReplaceTheDead() {
+  while (const std::optional<ExitStatus> exit = server_.process->Wait(absl::ZeroDuration())) {
+    ZEROD_RETURN_IF_ERROR(Mourn(server_, "the coordinator", *exit));
+    absl::Status status = StartServer(endpoint_.address).status();
+    // One that died as it started gets another try.
+    if (!status.ok() && !(server_.process && server_.process->Wait(absl::ZeroDuration()))) {
+      return status;
+    }
   }
-  return absl::StrCat("the coordinator ", how, SeeLog(*server_));
+  for (auto& [name, worker] : workers_) {
+    if (!worker.process) continue;
+    const std::optional<ExitStatus> exit = worker.process->Wait(absl::ZeroDuration());
+    if (!exit) continue;
+    if (worker.retired || exit->signal == SIGTERM) {
+      worker = {};
+      continue;
+    }
+    ZEROD_RETURN_IF_ERROR(Mourn(worker, name, *exit));
+    ZEROD_RETURN_IF_ERROR(StartWorker(name));
+  }
+  return absl::OkStatus();
+}
+
+// Says how the process ended, which only its parent knows. An error if it is not worth replacing.
+absl::Status LocalCluster::Mourn(Child& child, const std::string& name,
+                                 const ExitStatus& exit) const {
+  const std::string what = absl::StrCat(
+      name, " ", child.stopped > FrozenLimit() ? "was frozen, and so was killed" : exit.Describe(),
+      SeeLog(*child.process));
+  if (++child.deaths >= kMostDeaths) {
+    return absl::AbortedError(
+        absl::StrCat(what, ". It has died ", child.deaths, " times with no step between"));
+  }
+  options_.on_note(what + ". Starting it again.");
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::MeetSize(const v1::JobStatus& status) {
+  if (std::exchange(resizes_met_, status.resizes()) != status.resizes()) {
+    std::set<std::string> guests(status.free_workers().begin(), status.free_workers().end());
+    for (const v1::WorkerId& member : status.members()) guests.insert(member.name());
+    std::erase_if(guests, [this](const std::string& name) { return workers_.contains(name); });
+    const int own = std::min<int>(status.wanted_workers() - std::ssize(guests), kMostWorkers);
+    for (int i = 0; LiveWorkers() < own; ++i) {
+      const std::string name = WorkerName(i);
+      if (!guests.contains(name) && !workers_[name].process)
+        ZEROD_RETURN_IF_ERROR(StartWorker(name));
+    }
+  }
+  if (status.state() != v1::JOB_STATE_RUNNING || status.members_size() < status.wanted_workers()) {
+    return absl::OkStatus();
+  }
+  for (const std::string& name : status.free_workers()) {
+    const auto spare = workers_.find(name);
+    if (spare == workers_.end() || !spare->second.live()) continue;
+    spare->second.retired = true;
+    spare->second.process->Signal(SIGTERM);
+  }
+  return absl::OkStatus();
+}
+
+bool LocalCluster::IsDeserted(const v1::JobStatus& status) const {
+  if (status.state() == v1::JOB_STATE_QUEUED) {  // It never starts short-handed.
+    const auto is_guest = [this](const std::string& name) { return !workers_.contains(name); };
+    return LiveWorkers() + std::ranges::count_if(status.free_workers(), is_guest) <
+           status.wanted_workers();
+  }
+  return status.state() == v1::JOB_STATE_RECOVERING && LiveWorkers() == 0 &&
+         status.free_workers().empty();
+}
+
+int LocalCluster::LiveWorkers() const {
+  return static_cast<int>(
+      std::ranges::count_if(workers_, [](const auto& worker) { return worker.second.live(); }));
 }
 
 }  // namespace zerod

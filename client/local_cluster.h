@@ -1,58 +1,93 @@
-// A coordinator and its workers, as child processes on loopback.
+// A coordinator and its workers, as child processes on loopback, kept alive for one job.
 
 #ifndef ZEROD_CLIENT_LOCAL_CLUSTER_H_
 #define ZEROD_CLIENT_LOCAL_CLUSTER_H_
 
-#include <atomic>
+#include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/notification.h"
+#include "absl/synchronization/mutex.h"
 #include "proto/endpoint.h"
 #include "server/lease.h"
 #include "worker/agent/subprocess.h"
+#include "zerod/v1/records.pb.h"
 
 namespace zerod {
 
+// It replaces a process that dies or stays stopped, but not a worker that leaves on SIGTERM, and
+// starts and retires workers when the job is resized.
 class LocalCluster {
  public:
+  static constexpr int kMostWorkers = 256;
+
   struct Options {
     std::filesystem::path store;
     std::filesystem::path logs;
     int workers = 1;
     std::string rank_program;
     Lease lease;
+    // These are called on the cluster's own thread.
+    std::function<void(const std::string&)> on_note;
+    std::function<void()> on_deserted;  // The job waits for workers, and none will come.
+    std::function<void(const absl::Status&)> on_failure;  // A process cannot be kept alive.
   };
 
-  // Returns once every worker has joined.
-  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(const Options& options);
+  // Returns once the coordinator listens.
+  static absl::StatusOr<std::unique_ptr<LocalCluster>> Start(Options options);
   // Returns once every process has ended, the ranks too.
   ~LocalCluster();
 
   const Endpoint& endpoint() const { return endpoint_; }
 
-  // Only a parent learns how a process ended. These add that to what a connection shows.
-  std::string ExplainFailure(std::string_view reason);
-  std::string ExplainLostCoordinator(const absl::Status& error);
+  // Takes each new status of the job.
+  void Follow(const v1::JobStatus& status);
 
  private:
-  explicit LocalCluster(Lease lease) : lease_(lease) {}
+  struct Child {
+    std::unique_ptr<Subprocess> process;  // Null for a worker that has left.
+    absl::Duration stopped;               // For how long it has been seen suspended.
+    int deaths = 0;                       // Since the job last made a step.
+    bool retired = false;
 
-  absl::StatusOr<std::string> AwaitReady(Subprocess& process, std::string_view name) const;
-  void WatchServer();
+    bool live() const { return process && !retired; }
+  };
 
-  const Lease lease_;
+  explicit LocalCluster(Options options) : options_(std::move(options)) {}
+
+  absl::Status Launch(Child& child, const std::string& name, std::vector<std::string> argv,
+                      std::vector<int> ignored_signals);
+  absl::StatusOr<std::string> StartServer(const std::string& address);
+  absl::Status StartWorker(const std::string& name);
+
+  void Supervise();
+  absl::Status ReplaceTheDead();
+  absl::Status Mourn(Child& child, const std::string& name, const ExitStatus& exit) const;
+  void KillIfFrozen(Child& child, absl::Duration passed) const;
+  absl::Status MeetSize(const v1::JobStatus& status);
+  int LiveWorkers() const;
+  bool IsDeserted(const v1::JobStatus& status) const;
+  absl::Duration FrozenLimit() const { return options_.lease.length + options_.lease.interval(); }
+
+  const Options options_;
   Endpoint endpoint_;
-  std::unique_ptr<Subprocess> server_;
-  std::vector<std::unique_ptr<Subprocess>> workers_;
-  std::atomic<bool> server_was_frozen_ = false;
-  absl::Notification stopping_;
-  std::thread watchdog_;
+  absl::Mutex mutex_;
+  v1::JobStatus status_ ABSL_GUARDED_BY(mutex_);
+  bool changed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  // While `supervisor_` runs, only it touches these.
+  Child server_;
+  std::map<std::string, Child> workers_;
+  int64_t resizes_met_ = 0;
+  std::thread supervisor_;
 };
 
 }  // namespace zerod

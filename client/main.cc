@@ -15,6 +15,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/export.h"
+#include "client/local_cluster.h"
+#include "client/steer.h"
 #include "client/train.h"
 #include "worker/agent/subprocess.h"
 
@@ -96,7 +98,8 @@ void AddTrainingFlags(CLI::App& app, TrainOptions& options) {
 }
 
 void AddProcessFlags(CLI::App& app, TrainOptions& options) {
-  AddWhole(app, "--workers", options.workers, 1, "Worker processes (default: 2)", 256);
+  AddWhole(app, "--workers", options.workers, 1, "Worker processes (default: 2)",
+           LocalCluster::kMostWorkers);
   AddWhole(app, "--threads", options.threads, 1, "For each worker (default: cores / workers)",
            1024);
   app.add_option("--device", options.device, "Where to compute (default: auto)")
@@ -113,6 +116,46 @@ void AddProcessFlags(CLI::App& app, TrainOptions& options) {
   app.add_option_function<std::string>("--lease", parse_lease,
                                        "Silence after which a process is frozen (default: 15)")
       ->type_name("SECONDS");
+  app.add_option("--rank-program", options.rank_program, "Run this in place of zerod-rank")
+      ->type_name("PATH");
+}
+
+void AddCheckpointFlags(CLI::App& app, TrainOptions& options) {
+  AddWhole(app, "--checkpoint-every", options.checkpoint_every, 1, "Steps between two saves");
+  const auto parse_seconds = [&options](const std::string& text) {
+    options.checkpoint_seconds = ParseNumber("--checkpoint-seconds", text);
+    if (options.checkpoint_seconds >= 0) return;
+    throw CLI::ValidationError("--checkpoint-seconds", "it must be 0 or more");
+  };
+  app.add_option_function<std::string>("--checkpoint-seconds", parse_seconds,
+                                       "Most time between saves; 0: no limit (default: 600)")
+      ->type_name("SECONDS");
+  AddWhole(app, "--keep-checkpoints", options.keep_checkpoints, 1, "How many stay (default: 2)");
+}
+
+// A command for a running coordinator.
+CLI::App& AddSteering(CLI::App& app, const std::string& name, const std::string& help,
+                      SteerOptions& options) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("--coordinator", options.coordinator, "Its token is in ZEROD_TOKEN")
+      ->type_name("HOST:PORT")
+      ->envname(kCoordinatorVariable)
+      ->required();
+  command.footer(
+      "For a running `zerod train`, `. OUT/state/coordinator.env` sets both, and ZEROD_JOB.");
+  return command;
+}
+
+void AddJobId(CLI::App& app, SteerOptions& options) {
+  app.add_option("ID", options.job_id, "The job")->type_name("")->required();
+}
+
+void AddWorkerFlags(CLI::App& app, SteerOptions& options) {
+  app.add_option("--root", options.roots, "Where its jobs may read and write; repeatable")
+      ->type_name("DIR")
+      ->required()
+      ->allow_extra_args(false);
+  app.add_option("--name", options.name, "What messages call it (default: HOST-PID)");
   app.add_option("--rank-program", options.rank_program, "Run this in place of zerod-rank")
       ->type_name("PATH");
 }
@@ -140,7 +183,18 @@ int main(int argc, char** argv) {
       *app.add_subcommand("train", "Train on a coordinator and workers on this machine");
   zerod::AddInputFlags(train, options);
   zerod::AddTrainingFlags(train, options);
+  zerod::AddCheckpointFlags(train, options);
   zerod::AddProcessFlags(train, options);
+  zerod::SteerOptions steering;
+  CLI::App& save = zerod::AddSteering(app, "save", "Save a running job's checkpoint", steering);
+  zerod::AddJobId(save, steering);
+  CLI::App& resize = zerod::AddSteering(app, "resize", "Change a running job's workers", steering);
+  zerod::AddJobId(resize, steering);
+  zerod::AddWhole(resize, "N", steering.workers, 1, "Workers", zerod::LocalCluster::kMostWorkers)
+      ->type_name("")
+      ->required();
+  CLI::App& worker = zerod::AddSteering(app, "worker", "Join a coordinator as a worker", steering);
+  zerod::AddWorkerFlags(worker, steering);
   zerod::ExportOptions export_options;
   CLI::App& exporting =
       *app.add_subcommand("export", "Turn a checkpoint into a Hugging Face folder");
@@ -159,6 +213,9 @@ int main(int argc, char** argv) {
                   app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ");
     return zerod::kExitBadInput;
   }
+  if (save) return zerod::Save(steering);
+  if (resize) return zerod::Resize(steering);
+  if (worker) return zerod::BecomeWorker(steering);
   if (exporting) return zerod::Export(export_options, signals);
   return zerod::Train(options, signals);
 }

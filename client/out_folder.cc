@@ -7,12 +7,15 @@
 
 #include <cerrno>
 #include <cstring>
+#include <optional>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "client/job_report.h"
 #include "core/status_macros.h"
+#include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
-#include "storage/job_store.h"
+#include "worker/agent/rank_environment.h"
 
 namespace zerod {
 namespace {
@@ -50,22 +53,16 @@ absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& o
     return folder->Refuse("it is not a folder");
 
   // The lock's file is also the mark of a folder that zerod has written to.
-  if (!Exists(folder->lock_file())) {
-    for (const char* name : {"model", kMetricsFile, kSummaryFile, "state"}) {
-      const fs::path path = folder->path_ / name;
-      if (!Exists(path) || (path == folder->state() && fs::is_empty(path, error))) continue;
-      return folder->Refuse(absl::StrCat("it holds '", name, "', which zerod did not write"));
-    }
+  const bool was_marked = Exists(folder->lock_file());
+  if (!was_marked && Exists(folder->state()) && !fs::is_empty(folder->state(), error)) {
+    return folder->Refuse("it holds 'state', which zerod did not write");
   }
   ZEROD_RETURN_IF_ERROR(folder->Lock());
-  ZEROD_RETURN_IF_ERROR(folder->ReadPrevious());
-
-  // A job writes model/ after its last step, and at no other time.
-  const std::optional<v1::Job>& previous = folder->previous_;
-  if (Exists(folder->model()) &&
-      (!previous || previous->status().step_state().step() < previous->spec().steps())) {
-    return folder->Refuse("it holds 'model', which zerod did not write");
-  }
+  absl::StatusOr<EarlierJob> earlier = EarlierJob::Read(folder->store(), folder->checkpoints(),
+                                                        IsFile(folder->path_ / kSummaryFile));
+  if (!earlier.ok()) return folder->Refuse(earlier.status().message());
+  folder->earlier_ = *std::move(earlier);
+  ZEROD_RETURN_IF_ERROR(folder->CheckIsOurs(was_marked));
   ZEROD_RETURN_IF_ERROR(Remove(folder->scratch()));
   ZEROD_RETURN_IF_ERROR(CreateDirectories(folder->scratch()));
   return folder;
@@ -95,46 +92,71 @@ absl::Status OutFolder::Lock() {
   return absl::OkStatus();
 }
 
-absl::Status OutFolder::ReadPrevious() {
-  const absl::StatusOr<std::unique_ptr<JobStore>> opened =
-      JobStore::Open(store(), JobStore::Mode::kReadOnly);
-  if (absl::IsNotFound(opened.status())) return absl::OkStatus();
-  const absl::StatusOr<std::vector<v1::Job>> jobs =
-      opened.ok() ? (*opened)->ReadJobs() : opened.status();
-  if (!jobs.ok()) return Refuse(jobs.status().message());
-  if (!jobs->empty()) previous_ = jobs->back();
-  return absl::OkStatus();
+absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
+  const auto refuse = [this](std::string_view name) {
+    return Refuse(absl::StrCat("it holds '", name, "', which zerod did not write"));
+  };
+  if (!was_marked && !earlier_.description) {
+    for (const char* name : {kMetricsFile, kSummaryFile}) {
+      if (Exists(path_ / name)) return refuse(name);
+    }
+  }
+  // A job writes model/ after its last step, and at no other time.
+  bool got_to_the_end = earlier_.description.has_value();
+  if (const std::optional<v1::Job>& job = earlier_.stored) {
+    got_to_the_end = job->status().step_state().step() == job->spec().steps() ||
+                     job->status().fault().step() > job->spec().steps();
+  }
+  return Exists(model()) && !got_to_the_end ? refuse("model") : absl::OkStatus();
 }
 
 absl::Status OutFolder::Begin(const fs::path& model_dir, Console& console) {
   if (Exists(model())) {
     std::error_code ignored;
     if (fs::equivalent(model(), model_dir, ignored)) return Refuse("its model/ is the --model");
-    // Probably the result of a job that died just before its end, but nothing proves it.
     fs::path aside = path_ / "model.old";
     for (int i = 2; Exists(aside); ++i) aside = path_ / absl::StrCat("model.old", i);
     ZEROD_RETURN_IF_ERROR(Rename(model(), aside));
-    console.Note(absl::StrCat("moved the model/ of the unfinished job to ", aside.native()));
+    console.Note(absl::StrCat("moved the earlier model/ to ", aside.native()));
   }
-  if (previous_) {
-    const v1::JobStatus& status = previous_->status();
+  for (const auto& [tag, why] : earlier_.damaged) {
+    ZEROD_ASSIGN_OR_RETURN(const fs::path aside, CheckpointRoot(checkpoints()).SetAside(tag));
+    console.Note(absl::StrCat("the checkpoint ", tag, " is damaged, and is now ", aside.native(),
+                              ": ", why));
+  }
+  if (const std::optional<v1::Job>& job = earlier_.stored; job && earlier_.step() == 0) {
     console.Note(absl::StrCat(
         "the job in ", name_,
-        status.state() == v1::JOB_STATE_SUCCEEDED
-            ? " finished, but its model/ is gone"
-            : absl::StrCat(" ended after ", status.step_state().step(), " of ",
-                           Counted(previous_->spec().steps(), "step"), " with no result"),
-        ". There are no checkpoints, so this one starts from step 1."));
+        earlier_.finished ? " finished, but its model/ is gone"
+                          : absl::StrCat(" ended after ", job->status().step_state().step(), " of ",
+                                         Counted(job->spec().steps(), "step"), " with no result"),
+        ". It has no checkpoint, so this one starts from step 1."));
   }
   created_.clear();
   // Without CURRENT there is no store, so being killed on the way leaves no damaged one.
-  for (const fs::path& path : {path_ / kSummaryFile, store() / "CURRENT", store()}) {
+  for (const fs::path& path : {path_ / kSummaryFile, access_file(), store() / "CURRENT", store()}) {
     ZEROD_RETURN_IF_ERROR(Remove(path));
   }
   ZEROD_RETURN_IF_ERROR(Rename(new_tokens(), tokens()));
   ZEROD_RETURN_IF_ERROR(Remove(scratch()));
   return CreateDirectories(logs());
 }
+
+absl::Status OutFolder::GrantAccess(const Endpoint& endpoint, std::string_view job_id) const {
+  const std::string text = absl::StrCat("export ", kCoordinatorVariable, "=", endpoint.address,
+                                        "\nexport ", kTokenVariable, "=", endpoint.token,
+                                        "\nexport ", kJobVariable, "=", job_id, "\n");
+  const fs::path staged = access_file().concat(".new");
+  ZEROD_RETURN_IF_ERROR(Remove(staged));
+  const int file = open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  const bool written = file >= 0 && write(file, text.data(), text.size()) == std::ssize(text);
+  const int error = errno != 0 ? errno : ENOSPC;
+  if (file >= 0) close(file);
+  if (!written) return absl::ErrnoToStatus(error, "cannot write " + staged.native());
+  return Rename(staged, access_file());
+}
+
+void OutFolder::WithdrawAccess() const { Remove(access_file()).IgnoreError(); }
 
 void OutFolder::Abandon() const {
   std::error_code ignored;

@@ -5,13 +5,13 @@
 
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/console.h"
-#include "zerod/v1/records.pb.h"
+#include "client/earlier_job.h"
+#include "proto/endpoint.h"
 
 namespace zerod {
 
@@ -25,17 +25,26 @@ class OutFolder {
   const std::filesystem::path& path() const { return path_; }  // Absolute.
   std::filesystem::path model() const { return path_ / "model"; }
   std::filesystem::path logs() const { return path_ / "logs"; }
+  std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
   std::filesystem::path store() const { return state() / "db"; }
   std::filesystem::path tokens() const { return state() / "tokens"; }
   // Where the data goes until Begin().
   std::filesystem::path new_tokens() const { return scratch() / "tokens"; }
 
-  const std::optional<v1::Job>& previous() const { return previous_; }
+  const EarlierJob& earlier() const { return earlier_; }
 
-  // Makes way for a job that reads `model_dir`: forgets the previous one, and says so.
+  // Makes way for a job that reads `model_dir`: moves the earlier result and damaged checkpoints
+  // aside, and removes the store, whose steps must be in metrics.jsonl by now.
   absl::Status Begin(const std::filesystem::path& model_dir, Console& console);
   // Unless Begin() was called, leaves things as Claim() found them. The destructor calls it.
   void Abandon() const;
+
+  // A file for a shell to source, with the coordinator's address and token. Only its owner reads
+  // it.
+  absl::Status GrantAccess(const Endpoint& endpoint, std::string_view job_id) const;
+  void WithdrawAccess() const;
+
+  absl::Status Refuse(std::string_view why) const;
 
  private:
   OutFolder() = default;
@@ -43,17 +52,17 @@ class OutFolder {
   std::filesystem::path state() const { return path_ / "state"; }
   std::filesystem::path scratch() const { return state() / "preparing"; }
   std::filesystem::path lock_file() const { return state() / "zerod.lock"; }
+  std::filesystem::path access_file() const { return state() / "coordinator.env"; }
 
   absl::Status Lock();
-  absl::Status ReadPrevious();
-  absl::Status Refuse(std::string_view why) const;
+  absl::Status CheckIsOurs(bool was_marked) const;
 
   std::string name_;  // As typed.
   std::filesystem::path path_;
   int lock_ = -1;
   bool locked_ = false;
   std::vector<std::filesystem::path> created_;  // Innermost first.
-  std::optional<v1::Job> previous_;
+  EarlierJob earlier_;
 };
 
 }  // namespace zerod

@@ -86,6 +86,37 @@ int DefaultThreads(const TrainConfig& config, int workers) {
   return config.reproducible ? 1 : std::max(InspectHost().cores / workers, 1);
 }
 
+// A config may leave the batch's shape to the number of workers. If that would change the shape of
+// the `earlier` job, this resolves it with that job's number instead, and leaves that in `request`.
+absl::StatusOr<ResolvedConfig> ResolveLike(const std::optional<JobDescription>& earlier,
+                                           ConfigRequest& request) {
+  absl::StatusOr<ResolvedConfig> resolved = ResolveConfig(request);
+  if (!earlier) return resolved;
+  ZEROD_ASSIGN_OR_RETURN(const TrainConfig before, ParseConfig(earlier->config_json, 1));
+  const auto has_its_shape = [&before](const absl::StatusOr<ResolvedConfig>& now) {
+    return now.ok() && now->config.batch.rows == before.batch.rows &&
+           now->config.batch.micro_batches == before.batch.micro_batches;
+  };
+  if (has_its_shape(resolved)) return resolved;
+  ConfigRequest as_before = request;
+  as_before.workers = as_before.workers_per_device = earlier->batch_workers;
+  absl::StatusOr<ResolvedConfig> kept = ResolveConfig(as_before);
+  if (!has_its_shape(kept)) return resolved;
+  request = std::move(as_before);
+  return kept;
+}
+
+void Describe(const JobSpec& spec, JobDescription& description) {
+  description.config_json = spec.config_json;
+  description.model_dir = spec.model_dir;
+  description.export_dtype = PrecisionName(spec.export_precision);
+  description.from_scratch = spec.from_scratch;
+  description.shuffle = spec.shuffle;
+  description.steps = spec.steps;
+  description.row_limit = spec.row_limit;
+  description.threads = spec.threads;
+}
+
 std::string DescribePlan(const std::string& name, const JobSpec& job, const TrainConfig& config,
                          const ModelSpec& model, const TokenCache& data) {
   const double tokens = static_cast<double>(config.batch.rows * config.batch.micro_batches) *
@@ -132,6 +163,7 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
 }
 
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
+                                       const std::optional<JobDescription>& earlier,
                                        const fs::path& token_cache, Console& console) {
   ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, console));
   ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
@@ -147,13 +179,15 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   // read.
   request.dataset_rows = 1 << 20;
   request.longest_row = text_row;
-  ZEROD_RETURN_IF_ERROR(ResolveConfig(request).status());
+  ConfigRequest trial = request;
+  ZEROD_RETURN_IF_ERROR(ResolveLike(earlier, trial).status());
 
   PreparedJob job;
+  JobDescription& description = job.comparable;
   if (!options.from_scratch) {
     ZEROD_ASSIGN_OR_RETURN(dir, FindModel(options.model, /*with_weights=*/true, console));
   }
-  ZEROD_ASSIGN_OR_RETURN(*job.fingerprints.mutable_model(),
+  ZEROD_ASSIGN_OR_RETURN(description.model_fingerprint,
                          FingerprintModel(dir, model, !options.from_scratch));
 
   console.Status(absl::StrCat("Reading ", options.data), Console::kAtOnce);
@@ -167,22 +201,44 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                                 token_cache));
   console.ClearStatus();
   ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(token_cache));
-  job.fingerprints.set_data(data.fingerprint());
+  description.data_fingerprint = data.fingerprint();
 
   request.dataset_rows = data.rows();
   request.longest_row = data.longest_row();
-  ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveConfig(request));
+  const int workers = request.workers;
+  ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveLike(earlier, request));
   job.warnings.insert(job.warnings.end(), resolved.warnings.begin(), resolved.warnings.end());
-  job.spec = {
-      .config_json = std::move(resolved.config_json),
-      .model_dir = dir,
-      .from_scratch = options.from_scratch,
-      .export_precision = options.export_precision,
-      .steps = resolved.steps,
-      .row_limit = resolved.row_limit,
-      .shuffle = !options.no_shuffle,
-      .workers = request.workers,
-      .threads = options.threads.value_or(DefaultThreads(resolved.config, request.workers))};
+  job.spec = {.config_json = std::move(resolved.config_json),
+              .model_dir = dir,
+              .from_scratch = options.from_scratch,
+              .export_precision = options.export_precision,
+              .steps = resolved.steps,
+              .row_limit = resolved.row_limit,
+              .shuffle = !options.no_shuffle,
+              .workers = workers,
+              .threads = earlier
+                             ? earlier->threads
+                             : options.threads.value_or(DefaultThreads(resolved.config, workers)),
+              .checkpoint_every = options.checkpoint_every.value_or(0)};
+  JobSpec& spec = job.spec;
+  if (options.checkpoint_seconds) spec.checkpoint_seconds = *options.checkpoint_seconds;
+  if (options.keep_checkpoints) spec.keep_checkpoints = *options.keep_checkpoints;
+  if (options.threads && *options.threads != spec.threads) {
+    job.warnings.push_back(absl::StrCat("--threads ", *options.threads,
+                                        " has no effect: a job keeps the ",
+                                        Counted(spec.threads, "thread"), " that it began with"));
+  }
+
+  ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
+  description.batch_workers = request.workers;
+  Describe(spec, description);
+  spec.description = description.ToMap();
+  if (earlier && earlier->steps != spec.steps) {
+    request.steps = earlier->steps;
+    request.epochs.reset();
+    ZEROD_ASSIGN_OR_RETURN(const ResolvedConfig as_before, ResolveConfig(request));
+    description.config_json = as_before.config_json;
+  }
   job.plan = DescribePlan(options.model, job.spec, resolved.config, model, data);
   return job;
 }

@@ -5,21 +5,23 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/console.h"
+#include "client/job_description.h"
 #include "client/train_options.h"
 #include "core/job_spec.h"
 #include "core/resolve_config.h"
-#include "zerod/v1/records.pb.h"
 
 namespace zerod {
 
 struct PreparedJob {
   JobSpec spec;  // But for its out_dir and token_cache.
-  v1::Fingerprints fingerprints;
+  // With the config that the flags give at the earlier job's length, so that the two compare.
+  JobDescription comparable;
   std::string plan;  // One line on what will run.
   std::vector<std::string> warnings;
 };
@@ -28,8 +30,10 @@ struct PreparedJob {
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 
 // Finds or downloads the model, writes the data's rows to `token_cache`, and resolves the config.
-// `request` is what CheckOptions() returned.
+// `request` is what CheckOptions() returned. The job keeps the threads of an `earlier` one, and its
+// batch's shape if only the number of workers would change it.
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
+                                       const std::optional<JobDescription>& earlier,
                                        const std::filesystem::path& token_cache, Console& console);
 
 }  // namespace zerod

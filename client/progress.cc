@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -28,8 +29,9 @@ Progress::Progress(Console& console, int64_t steps) : console_(console), steps_(
 void Progress::Add(const v1::StepRecord& record) {
   const v1::StepDecision& decision = record.decision();
   const int64_t step = decision.next().step();
-  // The first step includes loading the model.
-  if (step == 2) recent_.clear();
+  if (std::exchange(generation_, record.generation()) != record.generation()) first_step_ = step;
+  // A generation's first step includes loading the model.
+  if (step <= first_step_ + 1) recent_.clear();
   recent_.push_back({.seconds = record.seconds(), .tokens = decision.tokens()});
   if (recent_.size() > kStepsInTheRate) recent_.pop_front();
 
@@ -46,10 +48,25 @@ void Progress::Add(const v1::StepRecord& record) {
     console_.Status("Writing the model");
   } else if (console_.is_terminal()) {
     console_.Status(WithBar(step, figures));
-  } else if (step == 1 || step % std::max<int64_t>(steps_ / kPlainLines, 1) == 0 ||
+  } else if (step == first_step_ || step % std::max<int64_t>(steps_ / kPlainLines, 1) == 0 ||
              seconds_since_line_ >= kMostSecondsBetweenLines) {
     console_.Line(figures);
     seconds_since_line_ = 0;
+  }
+}
+
+void Progress::Add(const v1::JobEvent& event) {
+  const int64_t step = event.step();
+  if (event.kind() == v1::JOB_EVENT_KIND_STARTED && event.number() > 1) {
+    console_.Line(absl::StrCat("Going on after step ", step, " with ", event.message()));
+  } else if (event.kind() == v1::JOB_EVENT_KIND_SAVED && step < steps_) {
+    console_.Line(absl::StrCat("Saved step ", step, " in ", event.message()));
+  } else if (event.kind() == v1::JOB_EVENT_KIND_SAVE_FAILED) {
+    console_.Note(absl::StrCat("warning: step ", step, " was not saved: ", event.message()));
+  } else if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK && !event.message().empty()) {
+    console_.Note(
+        absl::StrCat(event.message(), ". Going back to ",
+                     step > 0 ? absl::StrCat("the checkpoint of step ", step) : "the start", "."));
   }
 }
 

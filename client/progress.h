@@ -16,6 +16,7 @@ class Progress {
   Progress(Console& console, int64_t steps);
 
   void Add(const v1::StepRecord& record);
+  void Add(const v1::JobEvent& event);
 
  private:
   struct Sample {
@@ -29,6 +30,8 @@ class Progress {
   Console& console_;
   const int64_t steps_;
   std::deque<Sample> recent_;
+  int64_t generation_ = 0;
+  int64_t first_step_ = 0;  // Of that generation.
   double seconds_since_line_ = 0;
 };
 

@@ -10,15 +10,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/client.h"
-#include "client/job_difference.h"
+#include "client/job_description.h"
 #include "client/job_report.h"
-#include "client/local_cluster.h"
+#include "client/job_runner.h"
 #include "client/out_folder.h"
 #include "client/prepare_job.h"
-#include "client/progress.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
+#include "storage/files.h"
 
 namespace zerod {
 namespace {
@@ -40,31 +39,26 @@ class TrainCommand {
     ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out));
     ZEROD_RETURN_IF_ERROR(BlameInput(Prepare(std::move(config))));
 
-    if (const std::optional<v1::Job>& previous = out_->previous();
-        previous && previous->status().state() == v1::JOB_STATE_SUCCEEDED) {
-      ZEROD_RETURN_IF_ERROR(CheckSameJob(*previous));
-      if (IsDirectory(out_->model())) return ShowFinished(*previous);
+    const EarlierJob& earlier = out_->earlier();
+    const JobDescription& now = prepared_.comparable;
+    if (const std::optional<std::string> obstacle = earlier.Obstacle(now)) {
+      return out_->Refuse(*obstacle);
     }
-    ZEROD_RETURN_IF_ERROR(out_->Begin(request_.spec().model_dir(), console_));
-    ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Create(out_->path()));
-    console_.Line(prepared_.plan);
-    for (const std::string& warning : prepared_.warnings) console_.Note("warning: " + warning);
+    if (earlier.finished && now.steps == earlier.description->steps &&
+        now.export_dtype == earlier.description->export_dtype && IsDirectory(out_->model())) {
+      return ShowFinished();
+    }
+    ZEROD_RETURN_IF_ERROR(OpenReport());
+    ZEROD_RETURN_IF_ERROR(out_->Begin(prepared_.spec.model_dir, console_));
+    ZEROD_RETURN_IF_ERROR(report_->GoBack(earlier.step()));
+    ShowPlan();
 
-    const absl::StatusOr<v1::JobStatus> status = RunOnCluster(report);
-    if (!status.ok()) {
-      // Steps that were decided as the watch broke. The error to show is the job's own.
-      report.CatchUp(out_->store(), job_id_).IgnoreError();
-      if (signals_.received() == 0) return status.status();
-      return absl::CancelledError(absl::StrCat("stopped after ", Counted(report.steps(), "step"),
-                                               ". The same command starts again from step 1."));
-    }
-    ZEROD_RETURN_IF_ERROR(report.WriteSummary(*status));
-    const int64_t skipped = report.steps() - status->step_state().applied();
-    console_.Line(absl::StrFormat("Done: %s%s, final loss %.4f. The model is in %s",
-                                  Counted(report.steps(), "step"),
-                                  skipped > 0 ? absl::StrCat(" (", skipped, " skipped)") : "",
-                                  report.final_loss(), ModelPath()));
-    return absl::OkStatus();
+    v1::SubmitJobRequest request;
+    request.set_request_id("train");  // The coordinator is new, and gets no other job.
+    *request.mutable_spec() = ToProto(prepared_.spec);
+    *request.mutable_inheritance() = earlier.inheritance;
+    runner_.emplace(options_, *out_, std::move(request), *report_, signals_, console_);
+    return Conclude(runner_->Run());
   }
 
  private:
@@ -76,77 +70,72 @@ class TrainCommand {
       signals_.Die();
     });
     ZEROD_ASSIGN_OR_RETURN(prepared_,
-                           PrepareJob(options_, std::move(config), out_->new_tokens(), console_));
+                           PrepareJob(options_, std::move(config), out_->earlier().description,
+                                      out_->new_tokens(), console_));
     prepared_.spec.out_dir = out_->path();
     prepared_.spec.token_cache = out_->tokens();
-    request_.set_request_id("train");  // The coordinator is new, and gets no other job.
-    *request_.mutable_spec() = ToProto(prepared_.spec);
-    *request_.mutable_fingerprints() = prepared_.fingerprints;
     return absl::OkStatus();
   }
 
-  absl::Status CheckSameJob(const v1::Job& finished) const {
-    constexpr size_t kMostShown = 6;
-    std::vector<std::string> differences = JobDifferences(finished, request_);
-    if (differences.empty()) return absl::OkStatus();
-    if (const size_t count = differences.size(); count > kMostShown + 1) {
-      differences.resize(kMostShown);
-      differences.push_back(absl::StrCat("and ", count - kMostShown, " more"));
-    }
-    return absl::InvalidArgumentError(
-        absl::StrCat("--out ", options_.out, " holds another job, which has finished: ",
-                     absl::StrJoin(differences, "; "), ". Choose another --out."));
+  absl::Status OpenReport() {
+    ZEROD_ASSIGN_OR_RETURN(report_, JobReport::Open(out_->path()));
+    return out_->earlier().stored ? report_->CatchUp(out_->store()) : absl::OkStatus();
   }
 
-  absl::Status ShowFinished(const v1::Job& job) {
+  absl::Status ShowFinished() {
     // `train` may have been killed between the job's end and its summary.
     if (!IsFile(out_->path() / kSummaryFile)) {
-      ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Create(out_->path()));
-      ZEROD_RETURN_IF_ERROR(report.CatchUp(out_->store(), job.id()));
-      ZEROD_RETURN_IF_ERROR(report.WriteSummary(job.status()));
+      ZEROD_RETURN_IF_ERROR(OpenReport());
+      ZEROD_RETURN_IF_ERROR(report_->WriteSummary(out_->earlier().stored->status()));
     }
     console_.Line(absl::StrCat("This job has already finished. The model is in ", ModelPath()));
     return absl::OkStatus();
   }
 
-  // Returns the status of a job that succeeded. Either way, no process is left.
-  absl::StatusOr<v1::JobStatus> RunOnCluster(JobReport& report) {
-    Progress progress(console_, request_.spec().steps());
-    ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
-                           LocalCluster::Start({.store = out_->store(),
-                                                .logs = out_->logs(),
-                                                .workers = request_.spec().workers(),
-                                                .rank_program = options_.rank_program,
-                                                .lease = options_.lease}));
-    ZEROD_ASSIGN_OR_RETURN(client_, Client::Connect(cluster->endpoint()));
-    interrupt_.emplace(signals_, [this] { client_->Interrupt(); });
-
-    absl::StatusOr<v1::JobStatus> status = SubmitAndWatch(report, progress);
-    if (absl::IsUnavailable(status.status())) {
-      return absl::AbortedError(
-          absl::StrCat("the job failed: ", cluster->ExplainLostCoordinator(status.status())));
+  void ShowPlan() {
+    console_.Line(prepared_.plan);
+    for (const std::string& warning : prepared_.warnings) console_.Note("warning: " + warning);
+    const EarlierJob& earlier = out_->earlier();
+    if (earlier.step() == 0) return;
+    console_.Line(absl::StrCat("Resuming after step ", earlier.step(), " from ",
+                               earlier.inheritance.checkpoints().kept().rbegin()->path()));
+    const std::vector<std::string> stretched =
+        ConfigDifferences(earlier.description->config_json, prepared_.spec.config_json);
+    if (!stretched.empty()) {
+      console_.Note(absl::StrCat("the schedule is stretched to the new length: ",
+                                 absl::StrJoin(stretched, "; ")));
     }
-    if (!status.ok() || status->state() == v1::JOB_STATE_SUCCEEDED) return status;
-    return absl::Status(
-        absl::StatusCode{status->error_code()},
-        absl::StrCat("the job failed: ", cluster->ExplainFailure(status->reason())));
+    if (report_->steps() < earlier.step()) {
+      console_.Note(absl::StrCat("warning: ", kMetricsFile, " lacks steps ", report_->steps() + 1,
+                                 " to ", earlier.step()));
+    }
   }
 
-  absl::StatusOr<v1::JobStatus> SubmitAndWatch(JobReport& report, Progress& progress) {
-    ZEROD_ASSIGN_OR_RETURN(const v1::Job job, client_->Submit(request_));
-    job_id_ = job.id();
-    // Every worker had joined, and no other will come.
-    if (job.status().state() == v1::JOB_STATE_QUEUED) {
-      return absl::AbortedError(
-          absl::StrCat("a worker left before the job began: see ", out_->logs().native()));
-    }
-    return client_->Watch(job_id_, 0, [&](const v1::WatchJobResponse& news) {
-      for (const v1::StepRecord& record : news.steps()) {
-        ZEROD_RETURN_IF_ERROR(report.Add(record));
-        progress.Add(record);
-      }
+  absl::Status Conclude(const absl::StatusOr<v1::JobStatus>& status) {
+    if (status.ok() && status->state() == v1::JOB_STATE_SUCCEEDED) {
+      ZEROD_RETURN_IF_ERROR(report_->WriteSummary(*status));
+      const int64_t steps = status->step_state().step();
+      const int64_t skipped = steps - status->step_state().applied();
+      console_.Line(absl::StrFormat("Done: %s%s, final loss %.4f. The model is in %s",
+                                    Counted(steps, "step"),
+                                    skipped > 0 ? absl::StrCat(" (", skipped, " skipped)") : "",
+                                    report_->final_loss(), ModelPath()));
       return absl::OkStatus();
-    });
+    }
+    if (status.ok() && status->state() == v1::JOB_STATE_FAILED) {
+      return {absl::StatusCode{status->error_code()}, "the job failed: " + status->reason()};
+    }
+    if (!status.ok()) {
+      // Steps that were decided as the watch broke. The error to show is the job's own.
+      report_->CatchUp(out_->store()).IgnoreError();
+      if (!absl::IsCancelled(status.status())) {
+        return absl::AbortedError(absl::StrCat("the job failed: ", status.status().message()));
+      }
+    }
+    const int64_t saved = runner_->status().checkpoint_step();
+    return absl::CancelledError(absl::StrCat(
+        "stopped after ", Counted(report_->steps(), "step"), ". The same command ",
+        saved > 0 ? absl::StrCat("resumes after step ", saved) : "starts again from step 1", "."));
   }
 
   const TrainOptions& options_;
@@ -154,11 +143,9 @@ class TrainCommand {
   Console& console_;
   std::unique_ptr<OutFolder> out_;
   PreparedJob prepared_;
-  v1::SubmitJobRequest request_;
-  std::string job_id_;
-  std::unique_ptr<Client> client_;
+  std::optional<JobReport> report_;
   // Stays to the end, so that a signal cannot cut the clean-up short.
-  std::optional<StopSignals::Handler> interrupt_;
+  std::optional<JobRunner> runner_;
 };
 
 }  // namespace

@@ -29,6 +29,9 @@ struct TrainOptions {
   bool no_shuffle = false;
   bool from_scratch = false;
   Precision export_precision = Precision::kFp32;
+  std::optional<int64_t> checkpoint_every;
+  std::optional<double> checkpoint_seconds;
+  std::optional<int> keep_checkpoints;
   std::string rank_program;
   Lease lease;
 };

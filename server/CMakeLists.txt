@@ -1,4 +1,6 @@
-zerod_library(zerod_job_machine SOURCES job_machine.cc DEPS zerod_proto_convert absl::time)
+zerod_library(zerod_job_machine
+  SOURCES job_machine.cc job_machine_faults.cc job_machine_orders.cc
+  DEPS zerod_proto_convert absl::time)
 
 zerod_program(zerod-server
   SOURCES coordinator.cc coordinator_pool.cc coordinator_ranks.cc main.cc rpc_server.cc

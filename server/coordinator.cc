@@ -1,5 +1,6 @@
 #include "server/coordinator.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -7,19 +8,17 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
+#include "google/protobuf/util/message_differencer.h"
 
 namespace zerod {
-namespace {
 
 // After a failed write, nothing more can be promised, not even that the job failed. Ending the
 // process tells every caller at once, and leaves the last synced state in force.
-void DieUnlessStored(const absl::Status& status) {
+void Coordinator::DieUnlessStored(const absl::Status& status) {
   if (status.ok()) return;
   absl::FPrintF(stderr, "zerod-server: cannot write %s\n", status.message());
   std::_Exit(1);
 }
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(std::unique_ptr<JobStore> store,
                                                                  Lease lease) {
@@ -28,7 +27,10 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(std::unique_ptr
   const absl::MutexLock lock(coordinator->mutex_);
   for (v1::Job& job : jobs) {
     ZEROD_ASSIGN_OR_RETURN(JobMachine machine, JobMachine::Create(std::move(job), lease, Now()));
-    coordinator->SeatMembers(coordinator->Add(std::move(machine)));
+    Entry& entry = coordinator->Add(std::move(machine));
+    ZEROD_ASSIGN_OR_RETURN(entry.rendezvous,
+                           coordinator->store_->ReadRendezvous(entry.machine.job().id()));
+    coordinator->SeatMembers(entry);
   }
   return coordinator;
 }
@@ -47,8 +49,7 @@ absl::StatusOr<v1::SubmitJobResponse> Coordinator::SubmitJob(const v1::SubmitJob
   for (const std::unique_ptr<Entry>& entry : jobs_) {
     const v1::Job& job = entry->machine.job();
     if (job.request_id() != request.request_id()) continue;
-    if (job.spec().SerializeAsString() != request.spec().SerializeAsString() ||
-        job.fingerprints().SerializeAsString() != request.fingerprints().SerializeAsString()) {
+    if (!google::protobuf::util::MessageDifferencer::Equals(job.spec(), request.spec())) {
       return absl::AlreadyExistsError(absl::StrCat("request_id '", request.request_id(),
                                                    "' was used for job ", job.id(),
                                                    ", which differs"));
@@ -62,7 +63,9 @@ absl::StatusOr<v1::SubmitJobResponse> Coordinator::SubmitJob(const v1::SubmitJob
   job.set_id(absl::StrCat(job.sequence()));
   job.set_request_id(request.request_id());
   *job.mutable_spec() = request.spec();
-  *job.mutable_fingerprints() = request.fingerprints();
+  *job.mutable_checkpoints() = request.inheritance().checkpoints();
+  job.mutable_status()->set_generation(request.inheritance().generation());
+  job.mutable_status()->set_recoveries(request.inheritance().recoveries());
   ZEROD_ASSIGN_OR_RETURN(JobMachine machine, JobMachine::Create(std::move(job), lease_, Now()));
   DieUnlessStored(store_->AddJob(machine.job()));
   const Entry& entry = Add(std::move(machine));
@@ -79,15 +82,45 @@ absl::StatusOr<v1::GetJobResponse> Coordinator::GetJob(const v1::GetJobRequest& 
   return response;
 }
 
+template <typename Response>
+absl::StatusOr<Response> Coordinator::Wish(
+    const std::string& job_id,
+    const std::function<absl::StatusOr<JobMachine::Outcome>(const JobMachine&)>& wish) {
+  const absl::MutexLock lock(mutex_);
+  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(job_id));
+  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome, wish(entry->machine));
+  Apply(*entry, outcome);
+  Response response;
+  *response.mutable_status() = StatusOf(*entry);
+  return response;
+}
+
+absl::StatusOr<v1::SaveJobResponse> Coordinator::SaveJob(const v1::SaveJobRequest& request) {
+  return Wish<v1::SaveJobResponse>(request.job_id(), &JobMachine::Save);
+}
+
+absl::StatusOr<v1::ResizeJobResponse> Coordinator::ResizeJob(const v1::ResizeJobRequest& request) {
+  return Wish<v1::ResizeJobResponse>(request.job_id(), [&](const JobMachine& machine) {
+    return machine.Resize(request.workers());
+  });
+}
+
+absl::StatusOr<v1::PauseJobResponse> Coordinator::PauseJob(const v1::PauseJobRequest& request) {
+  return Wish<v1::PauseJobResponse>(request.job_id(), &JobMachine::Pause);
+}
+
 absl::StatusOr<std::shared_ptr<Coordinator::Watch>> Coordinator::Open(
     const v1::WatchJobRequest& request) {
   const absl::MutexLock lock(mutex_);
   ZEROD_ASSIGN_OR_RETURN(const Entry* entry, Find(request.job_id()));
-  if (request.after_step() < 0 || request.after_step() > entry->machine.step()) {
+  // A step that is ahead of the job may be one that a later event has voided: News() finds out.
+  const int64_t events = entry->machine.status().events();
+  if (request.after_step() < 0 || request.after_event() < 0 || request.after_event() > events) {
     return absl::OutOfRangeError(absl::StrCat("after_step is ", request.after_step(),
-                                              ", but the job is at step ", entry->machine.step()));
+                                              " and after_event is ", request.after_event(),
+                                              ", but the job has ", events, " events"));
   }
-  return std::make_shared<Watch>(request.job_id(), request.after_step());
+  return std::make_shared<Watch>(request.job_id(), request.after_step(), request.after_event());
 }
 
 void Coordinator::Next(const std::shared_ptr<Watch>& watch, Reply<v1::WatchJobResponse> reply) {
@@ -111,21 +144,38 @@ void Coordinator::Close(Watch& watch) {
 std::optional<absl::StatusOr<v1::WatchJobResponse>> Coordinator::News(const Entry& entry,
                                                                       Watch& watch) const {
   constexpr size_t kStepsInAMessage = 1000;
+  constexpr size_t kEventsInAMessage = 100;
   if (watch.closed) return absl::CancelledError("the watcher has left");
   const JobMachine& machine = entry.machine;
   v1::WatchJobResponse response;
+  if (watch.after_event < machine.status().events()) {
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::JobEvent> events,
+                           store_->ReadEvents(watch.job_id, watch.after_event, kEventsInAMessage));
+    if (events.empty()) return absl::DataLossError("events are missing from the job store");
+    response.mutable_events()->Assign(events.begin(), events.end());
+    for (const v1::JobEvent& event : events) {
+      if (event.kind() != v1::JOB_EVENT_KIND_WENT_BACK) continue;
+      watch.after_step = std::min(watch.after_step, event.step());
+    }
+    watch.after_event = events.back().number();
+    if (watch.after_event < machine.status().events()) return response;
+  }
+  if (watch.after_step > machine.step()) {
+    return absl::OutOfRangeError(absl::StrCat("after_step is ", watch.after_step,
+                                              ", but the job is at step ", machine.step()));
+  }
   if (watch.after_step < machine.step()) {
     ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::StepRecord> steps,
                            store_->ReadSteps(watch.job_id, watch.after_step, kStepsInAMessage));
-    if (steps.empty()) return absl::DataLossError("steps are missing from the job store");
     response.mutable_steps()->Assign(steps.begin(), steps.end());
-    watch.after_step = steps.back().decision().next().step();
+    // The steps of an inherited checkpoint have no records.
+    watch.after_step = steps.empty() ? machine.step() : steps.back().decision().next().step();
     if (watch.after_step < machine.step()) return response;
   }
   *response.mutable_status() = StatusOf(entry);
   std::string status = response.status().SerializeAsString();
   if (status == watch.sent_status) {
-    if (machine.queued() || machine.running()) return std::nullopt;
+    if (!machine.ended()) return std::nullopt;
     return EndOfStream();
   }
   watch.sent_status = std::move(status);
@@ -158,17 +208,19 @@ void Coordinator::Apply(Entry& entry, const JobMachine::Outcome& outcome, Instan
 
 void Coordinator::Commit(Entry& entry, const JobChange& change, Instant now) {
   JobMachine& machine = entry.machine;
-  DieUnlessStored(
-      store_->Update(machine.job().id(), change.status, change.step ? &*change.step : nullptr));
-  const bool same_generation = change.status.state() == machine.status().state() &&
-                               change.status.generation() == machine.status().generation();
+  DieUnlessStored(store_->Update(machine.job().id(), change));
+  const bool same_state = change.status.state() == machine.status().state();
   machine.Commit(change, now);
-  if (change.step) entry.last_decision = change.step->decision();
-  if (!same_generation) {
+  if (change.step) entry.last_step = *change.step;
+  if (change.ends_generation) entry.rendezvous.clear();
+  for (const v1::JobEvent& event : change.events) {
+    absl::FPrintF(stderr, "job %s, step %d: %s %s\n", machine.job().id(), event.step(),
+                  v1::JobEventKind_Name(event.kind()), event.message());
+  }
+  if (!same_state) {
     absl::FPrintF(stderr, "job %s, generation %d, step %d: %s %s\n", machine.job().id(),
                   change.status.generation(), machine.step(),
                   v1::JobState_Name(change.status.state()), change.status.reason());
-    entry.rendezvous.clear();
     SeatMembers(entry);
   }
   Wake(entry);

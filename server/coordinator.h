@@ -36,12 +36,14 @@ class Coordinator {
   struct Watch {
     std::string job_id;
     int64_t after_step = 0;
+    int64_t after_event = 0;
     std::optional<std::string> sent_status;
     bool closed = false;
   };
   struct Session {
     v1::WorkerId worker;
     absl::Duration silence;
+    bool retiring = false;
     std::optional<std::string> sent_assignment;
     Reply<v1::RegisterWorkerResponse> waiting;
     absl::Status end;  // OK while the worker is in the pool.
@@ -52,18 +54,28 @@ class Coordinator {
 
   absl::StatusOr<v1::SubmitJobResponse> SubmitJob(const v1::SubmitJobRequest& request);
   absl::StatusOr<v1::GetJobResponse> GetJob(const v1::GetJobRequest& request);
+  absl::StatusOr<v1::SaveJobResponse> SaveJob(const v1::SaveJobRequest& request);
+  absl::StatusOr<v1::ResizeJobResponse> ResizeJob(const v1::ResizeJobRequest& request);
+  absl::StatusOr<v1::PauseJobResponse> PauseJob(const v1::PauseJobRequest& request);
+  absl::StatusOr<v1::RetireWorkerResponse> RetireWorker(const v1::RetireWorkerRequest& request);
   absl::StatusOr<v1::HeartbeatResponse> Heartbeat(const v1::HeartbeatRequest& request);
   absl::StatusOr<v1::ReportRankExitResponse> ReportRankExit(
       const v1::ReportRankExitRequest& request);
   absl::StatusOr<v1::JoinGenerationResponse> JoinGeneration(
       const v1::JoinGenerationRequest& request);
   absl::StatusOr<v1::StoreSetResponse> StoreSet(const v1::StoreSetRequest& request);
+  absl::StatusOr<v1::CommitCheckpointResponse> CommitCheckpoint(
+      const v1::CommitCheckpointRequest& request);
+  absl::StatusOr<v1::ReportSaveFailureResponse> ReportSaveFailure(
+      const v1::ReportSaveFailureRequest& request);
   absl::StatusOr<v1::FailRankResponse> FailRank(const v1::FailRankRequest& request);
 
   // These wait. After an error, `reply` is not called.
   absl::Status StoreGet(const v1::StoreGetRequest& request, Reply<v1::StoreGetResponse> reply);
   absl::Status ReportStep(const v1::ReportStepRequest& request,
                           Reply<v1::ReportStepResponse> reply);
+  absl::Status LeaveGeneration(const v1::LeaveGenerationRequest& request,
+                               Reply<v1::LeaveGenerationResponse> reply);
   absl::Status FinishRank(const v1::FinishRankRequest& request,
                           Reply<v1::FinishRankResponse> reply);
 
@@ -84,7 +96,7 @@ class Coordinator {
   struct Entry {
     JobMachine machine;
     std::map<std::string, std::string> rendezvous;
-    v1::StepDecision last_decision;  // Spares the ranks that wait for it a read each.
+    v1::StepRecord last_step;  // Spares the ranks that wait for it a read each.
     // Each tries to answer a waiting call, and returns whether it did.
     std::vector<std::function<bool()>> waiters;
   };
@@ -101,11 +113,16 @@ class Coordinator {
 
   Coordinator(std::unique_ptr<JobStore> store, Lease lease);
   static Instant Now();
+  static void DieUnlessStored(const absl::Status& status);
 
   // Jobs, in coordinator.cc.
   Entry& Add(JobMachine machine) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Entry*> Find(const std::string& job_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::Job Describe(const Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  template <typename Response>
+  absl::StatusOr<Response> Wish(
+      const std::string& job_id,
+      const std::function<absl::StatusOr<JobMachine::Outcome>(const JobMachine&)>& wish);
   void Apply(Entry& entry, const JobMachine::Outcome& outcome, Instant now = Now())
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Commit(Entry& entry, const JobChange& change, Instant now)
@@ -116,15 +133,20 @@ class Coordinator {
   static void Wake(Entry& entry);
 
   // Ranks, in coordinator_ranks.cc.
-  absl::StatusOr<v1::ReportStepResponse> StoredDecision(const Entry& entry, int64_t step) const
+  absl::StatusOr<v1::StepRecord> StoredStep(const Entry& entry, const v1::RankId& id,
+                                            int64_t step) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Workers, in coordinator_pool.cc.
   v1::JobStatus StatusOf(const Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Schedule() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ShowPool(Entry& entry, int free) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Session*> FindSession(const v1::WorkerId& worker)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SeatMembers(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<v1::WorkerId> FreeWorkers() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SendAssignment(Session& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndSession(Session& session, absl::Status end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Remove(Session& session, absl::StatusCode code, std::string_view how)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -14,6 +14,9 @@ absl::StatusOr<std::shared_ptr<Coordinator::Session>> Coordinator::Open(
   const std::string& name = request.worker().name();
   if (name.empty()) return absl::InvalidArgumentError("the worker has no name");
   const absl::MutexLock lock(mutex_);
+  if (const absl::StatusOr<Session*> same = FindSession(request.worker()); same.ok()) {
+    EndSession(**same, absl::CancelledError(name + " has connected again"));
+  }
   if (sessions_.contains(name)) {
     return absl::AlreadyExistsError(
         absl::StrCat("a worker named '", name, "' is connected already: choose another name"));
@@ -51,13 +54,28 @@ absl::StatusOr<v1::HeartbeatResponse> Coordinator::Heartbeat(const v1::Heartbeat
     return v1::HeartbeatResponse();
   }
   if (!request.has_worker()) return absl::InvalidArgumentError("the heartbeat has no sender");
-  const auto found = sessions_.find(request.worker().name());
-  if (found == sessions_.end() ||
-      found->second->worker.incarnation() != request.worker().incarnation()) {
-    return absl::NotFoundError(absl::StrCat(request.worker().name(), " is not registered"));
-  }
-  found->second->silence = absl::ZeroDuration();
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, FindSession(request.worker()));
+  session->silence = absl::ZeroDuration();
   return v1::HeartbeatResponse();
+}
+
+absl::StatusOr<v1::RetireWorkerResponse> Coordinator::RetireWorker(
+    const v1::RetireWorkerRequest& request) {
+  const absl::MutexLock lock(mutex_);
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, FindSession(request.worker()));
+  if (!std::exchange(session->retiring, true)) {
+    absl::FPrintF(stderr, "%s wants to retire\n", request.worker().name());
+  }
+  Schedule();
+  return v1::RetireWorkerResponse();
+}
+
+absl::StatusOr<Coordinator::Session*> Coordinator::FindSession(const v1::WorkerId& worker) {
+  const auto found = sessions_.find(worker.name());
+  if (found != sessions_.end() && found->second->worker.incarnation() == worker.incarnation()) {
+    return found->second.get();
+  }
+  return absl::NotFoundError(absl::StrCat(worker.name(), " is not registered"));
 }
 
 void Coordinator::Tick() {
@@ -75,31 +93,64 @@ void Coordinator::Tick() {
         absl::StrCat("is frozen: it sent no heartbeat for ", absl::FormatDuration(lease_.length)));
   }
   for (const std::unique_ptr<Entry>& entry : jobs_) Apply(*entry, entry->machine.Tick(listened));
+  Schedule();
 }
 
 v1::JobStatus Coordinator::StatusOf(const Entry& entry) const {
   v1::JobStatus status = entry.machine.status();
-  if (entry.machine.queued()) {
-    status.set_reason(absl::StrCat("waiting for workers: it needs ",
-                                   entry.machine.job().spec().workers(), ", and the pool has ",
-                                   FreeWorkers().size(), " free"));
+  if (entry.machine.ended()) return status;
+  for (const v1::WorkerId& worker : FreeWorkers()) status.add_free_workers(worker.name());
+  if (entry.machine.queued() || entry.machine.recovering()) {
+    status.set_reason(absl::StrCat(
+        "waiting for workers: it ", entry.machine.queued() ? "needs " : "wants ",
+        status.wanted_workers(), ", and the pool has ", status.free_workers_size(), " free"));
   }
   return status;
 }
 
-// Starts each queued job that fits, oldest first, and tells everybody what has changed for them.
+// Starts each waiting job that fits, oldest first, and tells everybody what has changed for them.
 void Coordinator::Schedule() {
-  for (const std::unique_ptr<Entry>& entry : jobs_) {
-    if (!entry->machine.queued()) continue;
+  const auto start_if_it_fits = [this](Entry& entry) {
+    mutex_.AssertHeld();
     const std::vector<v1::WorkerId> free = FreeWorkers();
-    const size_t wanted = entry->machine.job().spec().workers();
-    if (free.size() < wanted) continue;
-    Commit(*entry, entry->machine.Start(std::span(free).first(wanted)), Now());
+    ShowPool(entry, static_cast<int>(free.size()));
+    const int count = entry.machine.WorkersToStart();
+    if (count > 0) Commit(entry, entry.machine.Start(std::span(free).first(count)), Now());
+    return count > 0;
+  };
+  // A job keeps its claim to its workers while it waits for the replacement of one.
+  bool claimed = false;
+  for (const std::unique_ptr<Entry>& entry : jobs_) {
+    if (entry->machine.recovering() && !start_if_it_fits(*entry)) claimed = true;
   }
   for (const std::unique_ptr<Entry>& entry : jobs_) {
-    if (entry->machine.queued()) Wake(*entry);
+    if (entry->machine.queued() && !claimed) start_if_it_fits(*entry);
   }
-  for (const auto& [name, session] : sessions_) SendAssignment(*session);
+
+  const int free = static_cast<int>(FreeWorkers().size());
+  for (const std::unique_ptr<Entry>& entry : jobs_) {
+    if (entry->machine.ended()) continue;
+    ShowPool(*entry, free);
+    Wake(*entry);
+  }
+  for (auto next = sessions_.begin(); next != sessions_.end();) {
+    Session& session = *(next++)->second;
+    if (session.retiring && !seats_.contains(session.worker.name())) {
+      absl::FPrintF(stderr, "%s retired\n", session.worker.name());
+      EndSession(session, EndOfStream());
+    } else {
+      SendAssignment(session);
+    }
+  }
+}
+
+void Coordinator::ShowPool(Entry& entry, int free) {
+  JobMachine::Pool pool{.free = free};
+  for (const v1::WorkerId& member : entry.machine.status().members()) {
+    const absl::StatusOr<Session*> session = FindSession(member);
+    if (session.ok() && (*session)->retiring) ++pool.retiring_members;
+  }
+  entry.machine.SetPool(pool);
 }
 
 void Coordinator::SeatMembers(Entry& entry) {
@@ -114,7 +165,7 @@ void Coordinator::SeatMembers(Entry& entry) {
 std::vector<v1::WorkerId> Coordinator::FreeWorkers() const {
   std::vector<v1::WorkerId> free;
   for (const auto& [name, session] : sessions_) {
-    if (!seats_.contains(name)) free.push_back(session->worker);
+    if (!seats_.contains(name) && !session->retiring) free.push_back(session->worker);
   }
   return free;
 }
@@ -139,13 +190,19 @@ void Coordinator::SendAssignment(Session& session) {
   std::exchange(session.waiting, nullptr)(std::move(response));
 }
 
+// `session` may be gone afterwards.
+void Coordinator::EndSession(Session& session, absl::Status end) {
+  const std::string name = session.worker.name();
+  session.end = std::move(end);
+  SendAssignment(session);
+  sessions_.erase(name);
+}
+
 void Coordinator::Remove(Session& session, absl::StatusCode code, std::string_view how) {
   if (!session.end.ok()) return;
   const std::string name = session.worker.name();
-  session.end = absl::Status(code, absl::StrCat(name, " ", how));
-  absl::FPrintF(stderr, "%s\n", session.end.message());
-  SendAssignment(session);
-  sessions_.erase(name);
+  absl::FPrintF(stderr, "%s %s\n", name, how);
+  EndSession(session, absl::Status(code, absl::StrCat(name, " ", how)));
   if (const auto found = seats_.find(name); found != seats_.end()) {
     const auto [entry, rank] = found->second;
     Apply(*entry, entry->machine.WorkerLost(rank, how));

@@ -6,27 +6,30 @@
 #include "server/coordinator.h"
 
 namespace zerod {
+namespace {
+
+absl::StatusOr<v1::ReportStepResponse> DecisionOf(const absl::StatusOr<v1::StepRecord>& record) {
+  if (!record.ok()) return record.status();
+  v1::ReportStepResponse response;
+  *response.mutable_decision() = record->decision();
+  *response.mutable_orders() = record->orders();
+  return response;
+}
+
+}  // namespace
 
 absl::StatusOr<v1::JoinGenerationResponse> Coordinator::JoinGeneration(
     const v1::JoinGenerationRequest& request) {
   const absl::MutexLock lock(mutex_);
   ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
-  JobMachine& machine = entry->machine;
-  ZEROD_RETURN_IF_ERROR(machine.Join(request.rank(), Now()));
-  v1::JoinGenerationResponse response;
-  *response.mutable_spec() = machine.job().spec();
-  *response.mutable_step_state() = machine.status().step_state();
-  response.set_world_size(machine.status().members_size());
-  response.set_local_rank(request.rank().rank());  // On loopback, all share a host.
-  response.set_checkpoint_root(machine.job().spec().out_dir() + "/checkpoints");
-  response.set_heartbeat_seconds(absl::ToDoubleSeconds(lease_.interval()));
-  return response;
+  return entry->machine.Join(request.rank(), Now());
 }
 
 absl::StatusOr<v1::StoreSetResponse> Coordinator::StoreSet(const v1::StoreSetRequest& request) {
   const absl::MutexLock lock(mutex_);
   ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
   ZEROD_RETURN_IF_ERROR(entry->machine.CheckRunning(request.rank()));
+  DieUnlessStored(store_->SetRendezvous(request.rank().job_id(), request.key(), request.value()));
   entry->rendezvous[request.key()] = request.value();
   Wake(*entry);
   return v1::StoreSetResponse();
@@ -65,7 +68,7 @@ absl::Status Coordinator::ReportStep(const v1::ReportStepRequest& request,
     mutex_.AssertHeld();
     const JobMachine& machine = entry->machine;
     if (machine.CheckCurrent(id).ok() && step <= machine.step()) {
-      reply(StoredDecision(*entry, step));
+      reply(DecisionOf(StoredStep(*entry, id, step)));
     } else if (absl::Status status = machine.CheckRunning(id); !status.ok()) {
       reply(std::move(status));
     } else {
@@ -76,20 +79,63 @@ absl::Status Coordinator::ReportStep(const v1::ReportStepRequest& request,
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::ReportStepResponse> Coordinator::StoredDecision(const Entry& entry,
-                                                                   int64_t step) const {
-  v1::ReportStepResponse response;
-  if (entry.last_decision.next().step() == step) {
-    *response.mutable_decision() = entry.last_decision;
-    return response;
+absl::StatusOr<v1::StepRecord> Coordinator::StoredStep(const Entry& entry, const v1::RankId& id,
+                                                       int64_t step) const {
+  const JobMachine& machine = entry.machine;
+  ZEROD_RETURN_IF_ERROR(machine.CheckCurrent(id));
+  if (step <= machine.status().start_step() || step > machine.step()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("generation ", id.generation(), " has not decided step ", step));
   }
+  if (entry.last_step.decision().next().step() == step) return entry.last_step;
   ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::StepRecord> steps,
-                         store_->ReadSteps(entry.machine.job().id(), step - 1, 1));
-  if (steps.empty() || steps[0].decision().next().step() != step) {
-    return absl::DataLossError(absl::StrCat("step ", step, " is missing from the job store"));
-  }
-  *response.mutable_decision() = steps[0].decision();
-  return response;
+                         store_->ReadSteps(machine.job().id(), step - 1, 1));
+  if (!steps.empty() && steps[0].decision().next().step() == step) return steps[0];
+  return absl::InternalError(absl::StrCat("step ", step, " is missing from the job store"));
+}
+
+absl::StatusOr<v1::CommitCheckpointResponse> Coordinator::CommitCheckpoint(
+    const v1::CommitCheckpointRequest& request) {
+  const absl::MutexLock lock(mutex_);
+  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const v1::StepRecord record,
+                         StoredStep(*entry, request.rank(), request.step()));
+  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
+                         entry->machine.Saved(request.rank(), record, request.path()));
+  Apply(*entry, outcome);
+  return v1::CommitCheckpointResponse();
+}
+
+absl::StatusOr<v1::ReportSaveFailureResponse> Coordinator::ReportSaveFailure(
+    const v1::ReportSaveFailureRequest& request) {
+  const absl::MutexLock lock(mutex_);
+  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const v1::StepRecord record,
+                         StoredStep(*entry, request.rank(), request.step()));
+  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
+                         entry->machine.SaveFailed(request.rank(), record, request.message()));
+  Apply(*entry, outcome);
+  return v1::ReportSaveFailureResponse();
+}
+
+absl::Status Coordinator::LeaveGeneration(const v1::LeaveGenerationRequest& request,
+                                          Reply<v1::LeaveGenerationResponse> reply) {
+  const absl::MutexLock lock(mutex_);
+  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
+                         entry->machine.Leave(request.rank(), request.step()));
+  Apply(*entry, outcome);
+  Wait(*entry, [entry, request, reply = std::move(reply)] {
+    if (absl::Status status = entry->machine.CheckRunning(request.rank()); !status.ok()) {
+      reply(std::move(status));
+    } else if (entry->machine.status().stop_step() != request.step()) {
+      reply(v1::LeaveGenerationResponse());
+    } else {
+      return false;
+    }
+    return true;
+  });
+  return absl::OkStatus();
 }
 
 absl::Status Coordinator::FinishRank(const v1::FinishRankRequest& request,

@@ -1,6 +1,7 @@
 #include "server/job_machine.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -15,10 +16,15 @@ absl::Status CheckSpec(const v1::JobSpec& proto) {
   for (const auto& [name, count] : {std::pair<std::string_view, int64_t>{"steps", spec.steps},
                                     {"row_limit", spec.row_limit.value_or(1)},
                                     {"workers", spec.workers},
-                                    {"threads", spec.threads}}) {
+                                    {"threads", spec.threads},
+                                    {"keep_checkpoints", spec.keep_checkpoints}}) {
     if (count < 1) {
       return absl::InvalidArgumentError(absl::StrCat(name, " must be at least 1, not ", count));
     }
+  }
+  if (spec.checkpoint_every < 0 || !std::isfinite(spec.checkpoint_seconds) ||
+      spec.checkpoint_seconds < 0) {
+    return absl::InvalidArgumentError("checkpoint_every and checkpoint_seconds must be 0 or more");
   }
   for (const auto& [name, path] :
        {std::pair<std::string_view, std::string_view>{"model_dir", spec.model_dir},
@@ -32,6 +38,20 @@ absl::Status CheckSpec(const v1::JobSpec& proto) {
   return absl::OkStatus();
 }
 
+absl::Status CheckCheckpoints(const v1::Job& job) {
+  int64_t before = 0;
+  for (const v1::Checkpoint& checkpoint : job.checkpoints().kept()) {
+    const int64_t step = checkpoint.step_state().step();
+    if (step <= before || step > job.spec().steps() || !checkpoint.path().starts_with('/')) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("checkpoints need absolute paths and rising steps within the job's: not '",
+                       checkpoint.path(), "' at step ", step));
+    }
+    before = step;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<JobMachine> JobMachine::Create(v1::Job job, Lease lease, Instant now) {
@@ -39,23 +59,32 @@ absl::StatusOr<JobMachine> JobMachine::Create(v1::Job job, Lease lease, Instant 
   machine.job_ = std::move(job);
   machine.lease_ = lease;
   machine.step_began_ = now;
+  machine.last_save_ = now;
   const v1::JobSpec& spec = machine.job_.spec();
-  const bool is_new = !machine.job_.has_status();
-  if (is_new || machine.queued() || machine.running()) {
+  const bool is_new = machine.status().state() == v1::JOB_STATE_UNSPECIFIED;
+  if (!machine.ended()) {
     ZEROD_RETURN_IF_ERROR(CheckSpec(spec));
+    ZEROD_RETURN_IF_ERROR(CheckCheckpoints(machine.job_));
     ZEROD_ASSIGN_OR_RETURN(machine.config_, ParseConfig(spec.config_json(), spec.workers()));
   }
   if (is_new) {
     v1::JobStatus& status = *machine.job_.mutable_status();
     status.set_state(v1::JOB_STATE_QUEUED);
-    *status.mutable_step_state() = ToProto(InitialStepState(machine.config_));
+    status.set_wanted_workers(spec.workers());
+    machine.StandAtNewest(machine.job_.checkpoints(), status);
   }
   if (machine.running()) {
-    // Before the first step, a rank may still be starting.
-    const Rank::Phase phase = machine.step() > 0 ? Rank::Phase::kTraining : Rank::Phase::kStarting;
+    // Before the generation's first step, a rank may still be starting.
+    const Rank::Phase phase = machine.step() > machine.status().start_step()
+                                  ? Rank::Phase::kTraining
+                                  : Rank::Phase::kStarting;
     machine.ranks_.assign(machine.status().members_size(), Rank{.phase = phase});
   }
   return machine;
+}
+
+bool JobMachine::ended() const {
+  return status().state() == v1::JOB_STATE_SUCCEEDED || status().state() == v1::JOB_STATE_FAILED;
 }
 
 v1::Assignment JobMachine::AssignmentFor(int rank) const {
@@ -65,6 +94,9 @@ v1::Assignment JobMachine::AssignmentFor(int rank) const {
   assignment.mutable_rank()->set_rank(rank);
   assignment.set_threads(job_.spec().threads());
   assignment.set_log_path(LogPath(rank));
+  assignment.add_paths(job_.spec().model_dir());
+  assignment.add_paths(job_.spec().token_cache());
+  assignment.add_paths(job_.spec().out_dir());
   return assignment;
 }
 
@@ -91,15 +123,33 @@ absl::Status JobMachine::CheckRunning(const v1::RankId& id) const {
 JobChange JobMachine::Start(std::span<const v1::WorkerId> workers) const {
   JobChange change{.status = status()};
   change.status.set_state(v1::JOB_STATE_RUNNING);
-  change.status.set_generation(status().generation() + 1);
+  // Otherwise going back has raised it.
+  if (queued()) change.status.set_generation(status().generation() + 1);
+  change.status.set_start_step(step());
+  change.status.set_settled_step(step());
+  change.status.clear_awaited_workers();
   change.status.mutable_members()->Assign(workers.begin(), workers.end());
+  AddEvent(change, v1::JOB_EVENT_KIND_STARTED, step(),
+           absl::StrCat(workers.size(), workers.size() == 1 ? " worker" : " workers"));
   return change;
 }
 
-absl::Status JobMachine::Join(const v1::RankId& id, Instant now) {
+absl::StatusOr<v1::JoinGenerationResponse> JobMachine::Join(const v1::RankId& id, Instant now) {
   ZEROD_RETURN_IF_ERROR(CheckRunning(id));
   if (ranks_[id.rank()].phase == Rank::Phase::kStarting) step_began_ = now;
-  return Heartbeat(id);
+  ZEROD_RETURN_IF_ERROR(Heartbeat(id));
+  v1::JoinGenerationResponse response;
+  *response.mutable_spec() = job_.spec();
+  // No step is decided, and so no checkpoint committed, before every rank has this answer.
+  *response.mutable_step_state() = status().step_state();
+  if (const auto& kept = job_.checkpoints().kept(); !kept.empty()) {
+    response.set_resume_from(kept.rbegin()->path());
+  }
+  response.set_checkpoint_root(CheckpointRoot());
+  response.set_world_size(status().members_size());
+  response.set_local_rank(id.rank());  // On loopback, all share a host.
+  response.set_heartbeat_seconds(absl::ToDoubleSeconds(lease_.interval()));
+  return response;
 }
 
 absl::Status JobMachine::Heartbeat(const v1::RankId& id) {
@@ -119,6 +169,10 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Report(const v1::RankId& id, Ste
     return absl::FailedPreconditionError(absl::StrCat("a report of step ", report.step, ", but ",
                                                       step(), " of the job's ", job_.spec().steps(),
                                                       " steps are decided"));
+  }
+  if (status().stop_step() > 0) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "a report of step ", report.step, ", but the generation is to stop after step ", step()));
   }
   if (Rank& rank = ranks_[id.rank()]; !rank.report) {
     rank.report = std::move(report);
@@ -146,6 +200,7 @@ JobChange JobMachine::Decide(Instant now) const {
   *record.mutable_decision() = ToProto(*decision);
   record.set_seconds(absl::ToDoubleSeconds(now - step_began_));
   record.set_workers(status().members_size());
+  if (decision->action != StepDecision::Action::kFail) GiveOrders(change, now);
   return change;
 }
 
@@ -164,7 +219,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Finish(const v1::FinishRankReque
     if (id.rank() == 0) weights_hash_ = request.weights_hash();
   }
   if (!AllRanks(Rank::Phase::kFinished)) return Outcome();
-  JobChange change{.status = status()};
+  JobChange change{.status = status(), .ends_generation = true};
   change.status.set_state(v1::JOB_STATE_SUCCEEDED);
   v1::JobResult& result = *change.status.mutable_result();
   result.set_weights_hash(weights_hash_);
@@ -172,78 +227,42 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Finish(const v1::FinishRankReque
   return Outcome(std::move(change));
 }
 
-absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
-                                                     const absl::Status& cause) {
-  ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
-  if (!running()) return Outcome();
-  if (!absl::IsUnavailable(cause)) {
-    return Outcome(RankFailure(id.rank(), cause.code(), absl::StrCat("failed: ", cause.message())));
-  }
-  ranks_[id.rank()].phase = Rank::Phase::kEchoed;
-  if (!echo_) echo_ = Echo{.rank = id.rank(), .message = std::string(cause.message())};
-  // The last to lose a peer has nobody left to wait for.
-  return AllRanks(Rank::Phase::kEchoed) ? EchoFailure() : Outcome();
-}
-
-absl::StatusOr<JobMachine::Outcome> JobMachine::RankExited(const v1::RankId& id,
-                                                           std::string_view how) {
-  ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
-  if (!running() || ranks_[id.rank()].done()) return Outcome();
-  return Outcome(RankFailure(id.rank(), absl::StatusCode::kAborted, how));
-}
-
-JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how) const {
-  if (!running() || ranks_[rank].phase == Rank::Phase::kFinished) return std::nullopt;
-  return Failure(absl::StatusCode::kAborted, absl::StrCat(status().members(rank).name(), " ", how));
-}
-
-JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
-  if (!running()) return std::nullopt;
-  for (int r = 0; r < std::ssize(ranks_); ++r) {
-    Rank& rank = ranks_[r];
-    if (rank.done()) continue;
-    rank.silence += listened;
-    const bool starting = rank.phase == Rank::Phase::kStarting;
-    const absl::Duration limit = starting ? lease_.start_up() : lease_.length;
-    if (rank.silence <= limit) continue;
-    return RankFailure(r, absl::StatusCode::kDeadlineExceeded,
-                       absl::StrCat(starting ? "did not call the coordinator within "
-                                             : "is frozen: it sent no heartbeat for ",
-                                    absl::FormatDuration(limit)));
-  }
-  if (!echo_) return std::nullopt;
-  echo_->waited += listened;
-  return echo_->waited > lease_.echo_wait() ? EchoFailure() : Outcome();
-}
-
 void JobMachine::Commit(const JobChange& change, Instant now) {
-  if (change.status.generation() != status().generation()) {
-    ranks_.assign(change.status.members_size(), Rank());
-    echo_.reset();
-  }
+  const bool other_ranks = change.status.state() != status().state();
+  const bool stop_withdrawn = change.status.stop_step() < status().stop_step();
   *job_.mutable_status() = change.status;
-  if (!running()) ranks_.clear();
-  for (Rank& rank : ranks_) rank.report.reset();
-  reports_ = 0;
-  step_began_ = now;
+  if (change.checkpoints) *job_.mutable_checkpoints() = *change.checkpoints;
+  if (other_ranks) {
+    ranks_.assign(running() ? status().members_size() : 0, Rank());
+    echo_.reset();
+    last_save_ = now;
+    pool_steady_ = stop_pause_ = absl::ZeroDuration();
+  } else if (stop_withdrawn) {
+    stop_pause_ = lease_.stop_retry();
+  }
+  if (other_ranks || change.step) {
+    for (Rank& rank : ranks_) rank.report.reset();
+    reports_ = 0;
+    step_began_ = now;
+  }
+  if (change.step && change.step->orders().save()) last_save_ = now;
 }
 
-JobChange JobMachine::Failure(absl::StatusCode code, std::string_view reason) const {
-  JobChange change{.status = status()};
-  change.status.set_state(v1::JOB_STATE_FAILED);
-  change.status.set_reason(reason);
-  change.status.set_error_code(static_cast<int>(code));
-  return change;
+void JobMachine::AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,
+                          std::string_view message) {
+  change.status.set_events(change.status.events() + 1);
+  v1::JobEvent& event = change.events.emplace_back();
+  event.set_number(change.status.events());
+  event.set_kind(kind);
+  event.set_step(step);
+  event.set_message(message);
 }
 
-JobChange JobMachine::RankFailure(int rank, absl::StatusCode code, std::string_view what) const {
-  return Failure(code, absl::StrCat("rank ", rank, " on ", status().members(rank).name(), " ", what,
-                                    " (log: ", LogPath(rank), ")"));
-}
-
-JobChange JobMachine::EchoFailure() const {
-  return RankFailure(echo_->rank, absl::StatusCode::kUnavailable,
-                     absl::StrCat("lost a peer: ", echo_->message));
+void JobMachine::StandAtNewest(const v1::Checkpoints& checkpoints, v1::JobStatus& status) const {
+  *status.mutable_step_state() = checkpoints.kept().empty()
+                                     ? ToProto(InitialStepState(config_))
+                                     : checkpoints.kept().rbegin()->step_state();
+  status.set_checkpoint_step(status.step_state().step());
 }
 
 std::string JobMachine::LogPath(int rank) const {

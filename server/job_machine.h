@@ -1,4 +1,9 @@
 // One job's life as a pure state machine: no clock, disk, thread or network.
+//
+//   QUEUED --Start--> RUNNING --> SUCCEEDED or FAILED
+//                      ^   |  a fault, or an ordered stop: back to the newest checkpoint
+//                  Start   v
+//                   RECOVERING or PAUSED
 
 #ifndef ZEROD_SERVER_JOB_MACHINE_H_
 #define ZEROD_SERVER_JOB_MACHINE_H_
@@ -14,33 +19,42 @@
 #include "core/config.h"
 #include "core/step_rule.h"
 #include "server/lease.h"
+#include "storage/job_change.h"
 #include "zerod/v1/records.pb.h"
 #include "zerod/v1/worker.pb.h"
 
 namespace zerod {
 
-// What must be on disk before anybody hears of it.
-struct JobChange {
-  v1::JobStatus status;
-  std::optional<v1::StepRecord> step;
-};
-
 // An event may return a change. The caller stores it and then calls Commit(), which alone alters
 // job(). All else in here can be lost in a restart: the ranks' repeated calls bring it back.
 //
-// worker.proto lists each event's errors.
+// The protos list each event's errors.
 class JobMachine {
  public:
   using Outcome = std::optional<JobChange>;
 
-  // A job with no status is new: it is checked, and queued. A stored one goes on in its generation,
-  // with fresh leases.
+  // The job fails on so many faults at one step, or on so many with no checkpoint between them.
+  static constexpr int kTriesAtAStep = 3;
+  static constexpr int kTriesForACheckpoint = 10;
+
+  // The workers, as they bear on this job.
+  struct Pool {
+    int free = 0;
+    int retiring_members = 0;
+
+    bool operator==(const Pool&) const = default;
+  };
+
+  // A job with no state is new: it is checked, and queued at its newest checkpoint. A stored one
+  // goes on in its generation, with fresh leases.
   static absl::StatusOr<JobMachine> Create(v1::Job job, Lease lease, Instant now);
 
   const v1::Job& job() const { return job_; }
   const v1::JobStatus& status() const { return job_.status(); }
   bool queued() const { return status().state() == v1::JOB_STATE_QUEUED; }
   bool running() const { return status().state() == v1::JOB_STATE_RUNNING; }
+  bool recovering() const { return status().state() == v1::JOB_STATE_RECOVERING; }
+  bool ended() const;
   int64_t step() const { return status().step_state().step(); }
   v1::Assignment AssignmentFor(int rank) const;
 
@@ -48,21 +62,37 @@ class JobMachine {
   absl::Status CheckCurrent(const v1::RankId& id) const;
   absl::Status CheckRunning(const v1::RankId& id) const;
 
+  // Steps, in job_machine.cc.
   // Forms a generation of these workers, in rank order.
   JobChange Start(std::span<const v1::WorkerId> workers) const;
-
-  absl::Status Join(const v1::RankId& id, Instant now);
+  absl::StatusOr<v1::JoinGenerationResponse> Join(const v1::RankId& id, Instant now);
   absl::Status Heartbeat(const v1::RankId& id);
   absl::StatusOr<Outcome> Report(const v1::RankId& id, StepReport report, Instant now);
   absl::StatusOr<Outcome> Finish(const v1::FinishRankRequest& request);
+  void Commit(const JobChange& change, Instant now);
+
+  // Wishes, and the saves and stops that meet them, in job_machine_orders.cc.
+  void SetPool(const Pool& pool);
+  // How many of the free workers to Start() on now. 0: wait.
+  int WorkersToStart() const;
+  absl::StatusOr<Outcome> Save() const;
+  absl::StatusOr<Outcome> Resize(int workers) const;
+  absl::StatusOr<Outcome> Pause() const;
+  // `record` is the stored one of the step that was saved.
+  absl::StatusOr<Outcome> Saved(const v1::RankId& id, const v1::StepRecord& record,
+                                std::string_view path) const;
+  absl::StatusOr<Outcome> SaveFailed(const v1::RankId& id, const v1::StepRecord& record,
+                                     std::string_view message) const;
+  // The rank waits for as long as status().stop_step() is `step`.
+  absl::StatusOr<Outcome> Leave(const v1::RankId& id, int64_t step);
+
+  // Faults, in job_machine_faults.cc.
   absl::StatusOr<Outcome> Fail(const v1::RankId& id, const absl::Status& cause);
   absl::StatusOr<Outcome> RankExited(const v1::RankId& id, std::string_view how);
   // `how` continues a sentence that begins with the worker's name.
   Outcome WorkerLost(int rank, std::string_view how) const;
-  // Counts `listened` against every lease.
+  // Counts `listened` against every lease and every wait.
   Outcome Tick(absl::Duration listened);
-
-  void Commit(const JobChange& change, Instant now);
 
  private:
   struct Rank {
@@ -72,12 +102,13 @@ class JobMachine {
     Phase phase = Phase::kStarting;
     absl::Duration silence;
     std::optional<StepReport> report;  // Of the next step.
+    int64_t left_at = 0;               // The step of the latest stop that it has obeyed.
     int64_t peak_rss_bytes = 0;
 
     bool done() const { return phase == Phase::kFinished || phase == Phase::kEchoed; }
   };
 
-  // The first report of a lost peer: the job's cause of failure only if no better one arrives.
+  // The first report of a lost peer: the fault's cause only if no better one arrives.
   struct Echo {
     int rank = 0;
     std::string message;
@@ -86,12 +117,26 @@ class JobMachine {
 
   JobMachine() = default;
 
+  static void AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,
+                       std::string_view message);
   JobChange Decide(Instant now) const;
-  JobChange Failure(absl::StatusCode code, std::string_view reason) const;
-  JobChange RankFailure(int rank, absl::StatusCode code, std::string_view what) const;
-  JobChange EchoFailure() const;
+  void StandAtNewest(const v1::Checkpoints& checkpoints, v1::JobStatus& status) const;
+  std::string CheckpointRoot() const { return job_.spec().out_dir() + "/checkpoints"; }
   std::string LogPath(int rank) const;
   bool AllRanks(Rank::Phase phase) const;
+
+  void GiveOrders(JobChange& change, Instant now) const;
+  bool WantsOtherWorkers() const;
+  absl::Status CheckStepsAreLeft() const;
+  absl::StatusOr<Outcome> Settle(const v1::RankId& id, const v1::StepRecord& record) const;
+
+  // Ends the generation, at the newest of `checkpoints`.
+  JobChange GoBack(const v1::Checkpoints& checkpoints, std::string_view cause) const;
+  JobChange Fault(absl::StatusCode code, std::string_view cause) const;
+  JobChange DropCheckpoint(std::string_view cause) const;
+  JobChange Failure(absl::StatusCode code, std::string_view reason) const;
+  JobChange EchoFault() const;
+  std::string Blame(int rank, std::string_view what) const;
 
   v1::Job job_;
   TrainConfig config_;
@@ -99,8 +144,12 @@ class JobMachine {
   std::vector<Rank> ranks_;
   size_t reports_ = 0;
   Instant step_began_;
+  Instant last_save_;
   std::string weights_hash_;
   std::optional<Echo> echo_;
+  Pool pool_;
+  absl::Duration pool_steady_;  // Since the pool or the generation last changed.
+  absl::Duration stop_pause_;   // What is left of Lease::stop_retry().
 };
 
 }  // namespace zerod

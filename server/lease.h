@@ -23,6 +23,10 @@ struct Lease {
   absl::Duration start_up() const { return length * 8; }
   // For the first cause of a failure to arrive, once its echo has.
   absl::Duration echo_wait() const { return length / 3; }
+  // For a lost worker's replacement, or for more new workers, before a job makes do with fewer.
+  absl::Duration worker_wait() const { return length / 3; }
+  // Before a resize whose save failed is tried again.
+  absl::Duration stop_retry() const { return length * 4; }
 
   // How much of the time between two checks counts as silence. A late check means that the
   // coordinator was suspended or starved and could hear nothing, as the others probably were too.

@@ -128,6 +128,9 @@ class ControlHandlers final : public v1::ControlService::CallbackService {
 
   ZEROD_UNARY_HANDLER(SubmitJob)
   ZEROD_UNARY_HANDLER(GetJob)
+  ZEROD_UNARY_HANDLER(SaveJob)
+  ZEROD_UNARY_HANDLER(ResizeJob)
+  ZEROD_UNARY_HANDLER(PauseJob)
 
   grpc::ServerWriteReactor<v1::WatchJobResponse>* WatchJob(
       Context* context, const v1::WatchJobRequest* request) override {
@@ -142,12 +145,16 @@ class WorkerHandlers final : public v1::WorkerService::CallbackService {
  public:
   explicit WorkerHandlers(const Gate& gate) : gate_(gate) {}
 
+  ZEROD_UNARY_HANDLER(RetireWorker)
   ZEROD_UNARY_HANDLER(Heartbeat)
   ZEROD_UNARY_HANDLER(ReportRankExit)
   ZEROD_UNARY_HANDLER(JoinGeneration)
   ZEROD_UNARY_HANDLER(StoreSet)
   ZEROD_UNARY_HANDLER(StoreGet)
   ZEROD_UNARY_HANDLER(ReportStep)
+  ZEROD_UNARY_HANDLER(CommitCheckpoint)
+  ZEROD_UNARY_HANDLER(ReportSaveFailure)
+  ZEROD_UNARY_HANDLER(LeaveGeneration)
   ZEROD_UNARY_HANDLER(FinishRank)
   ZEROD_UNARY_HANDLER(FailRank)
 

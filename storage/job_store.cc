@@ -1,8 +1,11 @@
 // Format 1 is a RocksDB folder with these keys:
 //
-//   job/ID          a Job without its status, written once
-//   status/ID       its JobStatus
-//   step/ID/NUMBER  a StepRecord; NUMBER has 19 digits, so the keys sort by step
+//   job/ID           a Job without its status and checkpoints, written once
+//   status/ID        its JobStatus
+//   checkpoints/ID   its Checkpoints
+//   step/ID/NUMBER   a StepRecord; NUMBER has 19 digits, so the keys sort by it
+//   event/ID/NUMBER  a JobEvent
+//   meet/ID/KEY      a value of the current generation's rendezvous
 //
 // The format's number is in a file of its own, so it can be read before RocksDB touches anything.
 
@@ -31,9 +34,17 @@ constexpr std::string_view kFormatPrefix = "zerod job store ";
 constexpr std::string_view kJobPrefix = "job/";
 
 std::string StatusKey(std::string_view id) { return absl::StrCat("status/", id); }
+std::string CheckpointsKey(std::string_view id) { return absl::StrCat("checkpoints/", id); }
 std::string StepPrefix(std::string_view id) { return absl::StrCat("step/", id, "/"); }
-std::string StepKey(std::string_view id, int64_t step) {
-  return absl::StrCat(StepPrefix(id), absl::Dec(step, absl::kZeroPad19));
+std::string EventPrefix(std::string_view id) { return absl::StrCat("event/", id, "/"); }
+std::string MeetPrefix(std::string_view id) { return absl::StrCat("meet/", id, "/"); }
+std::string Numbered(std::string_view prefix, int64_t number) {
+  return absl::StrCat(prefix, absl::Dec(number, absl::kZeroPad19));
+}
+// The first key after all that start with `prefix`.
+std::string EndOf(std::string prefix) {
+  ++prefix.back();
+  return prefix;
 }
 
 absl::Status Check(const rocksdb::Status& status, std::string_view dir) {
@@ -78,6 +89,13 @@ absl::Status WriteSynced(rocksdb::DB& db, rocksdb::WriteBatch& batch) {
   rocksdb::WriteOptions options;
   options.sync = true;
   return Check(db.Write(options, &batch), db.GetName());
+}
+
+absl::Status Get(rocksdb::DB& db, const std::string& key, google::protobuf::MessageLite& message) {
+  std::string bytes;
+  ZEROD_RETURN_IF_ERROR(Check(db.Get(rocksdb::ReadOptions(), key, &bytes), db.GetName()));
+  return message.ParseFromString(bytes) ? absl::OkStatus()
+                                        : Damaged(db.GetName(), "cannot read " + key);
 }
 
 template <typename Message>
@@ -128,19 +146,36 @@ JobStore::~JobStore() = default;
 absl::Status JobStore::AddJob(const v1::Job& job) {
   v1::Job fixed = job;
   fixed.clear_status();
+  fixed.clear_checkpoints();
   rocksdb::WriteBatch batch;
   batch.Put(absl::StrCat(kJobPrefix, job.id()), fixed.SerializeAsString());
   batch.Put(StatusKey(job.id()), job.status().SerializeAsString());
+  batch.Put(CheckpointsKey(job.id()), job.checkpoints().SerializeAsString());
   return WriteSynced(*db_, batch);
 }
 
-absl::Status JobStore::Update(std::string_view job_id, const v1::JobStatus& status,
-                              const v1::StepRecord* step) {
+absl::Status JobStore::Update(std::string_view job_id, const JobChange& change) {
+  const int64_t step = change.status.step_state().step();
   rocksdb::WriteBatch batch;
-  batch.Put(StatusKey(job_id), status.SerializeAsString());
-  if (step != nullptr) {
-    batch.Put(StepKey(job_id, step->decision().next().step()), step->SerializeAsString());
+  batch.Put(StatusKey(job_id), change.status.SerializeAsString());
+  if (change.step) batch.Put(Numbered(StepPrefix(job_id), step), change.step->SerializeAsString());
+  if (change.checkpoints) {
+    batch.Put(CheckpointsKey(job_id), change.checkpoints->SerializeAsString());
   }
+  for (const v1::JobEvent& event : change.events) {
+    batch.Put(Numbered(EventPrefix(job_id), event.number()), event.SerializeAsString());
+  }
+  if (change.ends_generation) {
+    batch.DeleteRange(Numbered(StepPrefix(job_id), step + 1), EndOf(StepPrefix(job_id)));
+    batch.DeleteRange(MeetPrefix(job_id), EndOf(MeetPrefix(job_id)));
+  }
+  return WriteSynced(*db_, batch);
+}
+
+absl::Status JobStore::SetRendezvous(std::string_view job_id, std::string_view key,
+                                     std::string_view value) {
+  rocksdb::WriteBatch batch;
+  batch.Put(absl::StrCat(MeetPrefix(job_id), key), value);
   return WriteSynced(*db_, batch);
 }
 
@@ -149,12 +184,8 @@ absl::StatusOr<std::vector<v1::Job>> JobStore::ReadJobs() const {
       std::vector<v1::Job> jobs,
       Scan<v1::Job>(*db_, kJobPrefix, kJobPrefix, std::numeric_limits<size_t>::max()));
   for (v1::Job& job : jobs) {
-    std::string bytes;
-    ZEROD_RETURN_IF_ERROR(
-        Check(db_->Get(rocksdb::ReadOptions(), StatusKey(job.id()), &bytes), db_->GetName()));
-    if (!job.mutable_status()->ParseFromString(bytes)) {
-      return Damaged(db_->GetName(), "cannot read " + StatusKey(job.id()));
-    }
+    ZEROD_RETURN_IF_ERROR(Get(*db_, StatusKey(job.id()), *job.mutable_status()));
+    ZEROD_RETURN_IF_ERROR(Get(*db_, CheckpointsKey(job.id()), *job.mutable_checkpoints()));
   }
   std::ranges::sort(jobs, {}, &v1::Job::sequence);
   return jobs;
@@ -163,7 +194,27 @@ absl::StatusOr<std::vector<v1::Job>> JobStore::ReadJobs() const {
 absl::StatusOr<std::vector<v1::StepRecord>> JobStore::ReadSteps(std::string_view job_id,
                                                                 int64_t after_step,
                                                                 size_t limit) const {
-  return Scan<v1::StepRecord>(*db_, StepPrefix(job_id), StepKey(job_id, after_step + 1), limit);
+  return Scan<v1::StepRecord>(*db_, StepPrefix(job_id),
+                              Numbered(StepPrefix(job_id), after_step + 1), limit);
+}
+
+absl::StatusOr<std::vector<v1::JobEvent>> JobStore::ReadEvents(std::string_view job_id,
+                                                               int64_t after_event,
+                                                               size_t limit) const {
+  return Scan<v1::JobEvent>(*db_, EventPrefix(job_id),
+                            Numbered(EventPrefix(job_id), after_event + 1), limit);
+}
+
+absl::StatusOr<std::map<std::string, std::string>> JobStore::ReadRendezvous(
+    std::string_view job_id) const {
+  const std::string prefix = MeetPrefix(job_id);
+  std::map<std::string, std::string> values;
+  const std::unique_ptr<rocksdb::Iterator> it(db_->NewIterator(rocksdb::ReadOptions()));
+  for (it->Seek(prefix); it->Valid() && it->key().starts_with(prefix); it->Next()) {
+    values[it->key().ToString().substr(prefix.size())] = it->value().ToString();
+  }
+  ZEROD_RETURN_IF_ERROR(Check(it->status(), db_->GetName()));
+  return values;
 }
 
 }  // namespace zerod

@@ -1,15 +1,18 @@
-// The coordinator's database: every job, its status, and each of its steps.
+// The coordinator's database: every job, its status, checkpoints, steps and events.
 
 #ifndef ZEROD_STORAGE_JOB_STORE_H_
 #define ZEROD_STORAGE_JOB_STORE_H_
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "storage/job_change.h"
 #include "zerod/v1/records.pb.h"
 
 namespace rocksdb {
@@ -32,15 +35,18 @@ class JobStore {
   ~JobStore();
 
   absl::Status AddJob(const v1::Job& job);
-  // Replaces the job's status and, unless `step` is null, adds that step.
-  absl::Status Update(std::string_view job_id, const v1::JobStatus& status,
-                      const v1::StepRecord* step);
+  absl::Status Update(std::string_view job_id, const JobChange& change);
+  // A value of the store in which the ranks of the job's current generation meet.
+  absl::Status SetRendezvous(std::string_view job_id, std::string_view key, std::string_view value);
 
   // In order of submission.
   absl::StatusOr<std::vector<v1::Job>> ReadJobs() const;
   // The steps that follow `after_step`, in order; at most `limit` of them.
   absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(std::string_view job_id, int64_t after_step,
                                                         size_t limit) const;
+  absl::StatusOr<std::vector<v1::JobEvent>> ReadEvents(std::string_view job_id, int64_t after_event,
+                                                       size_t limit) const;
+  absl::StatusOr<std::map<std::string, std::string>> ReadRendezvous(std::string_view job_id) const;
 
  private:
   explicit JobStore(std::unique_ptr<rocksdb::DB> db);

@@ -13,21 +13,22 @@ using FailureTest = TrainTest;
 // Long enough that a busy machine raises no false alarm.
 constexpr char kShortLease[] = "2";
 
-TEST_F(FailureTest, ARanksDeathNamesItsWorkerCauseAndLog) {
+TEST_F(FailureTest, AFaultThatRepeatsFailsTheJobWithItsWorkerCauseAndLog) {
   for (const auto& [action, cause] : {std::pair{"kill", "was killed by signal 9 (SIGKILL)"},
                                       {"exit", "exited with status 7: the last words"},
                                       {"quit", "exited with status 0 before the job's end"},
                                       {"fail", "failed: out of memory"}}) {
     const TrainRun run = Train({"--steps", "5"}, {{"FAKE_EVENTS", std::string("1:3:") + action}});
-    EXPECT_TRUE(
-        Ended(run, 1, {std::string("rank 1 on worker-1 ") + cause, out_ / "logs/rank-1.log"}));
+    EXPECT_TRUE(Ended(run, 1,
+                      {std::string("rank 1 on worker-1 ") + cause, out_ / "logs/rank-1.log",
+                       "Step 3 was tried 3 times"}));
     EXPECT_EQ(run.metrics.size(), 2);
     EXPECT_FALSE(run.summary);
   }
 }
 
-TEST_F(FailureTest, ARankThatFindsTheInputWrongMakesTheStatusTwo) {
-  EXPECT_TRUE(Ended(Train({}, {{"FAKE_EVENTS", "0:1:invalid"}}), 2, {"a row is wrong"}));
+TEST_F(FailureTest, ARankThatFindsTheInputWrongIsNotTriedAgain) {
+  EXPECT_TRUE(Ended(Train({}, {{"FAKE_EVENTS", "0:1:invalid@1"}}), 2, {"a row is wrong"}));
 }
 
 TEST_F(FailureTest, ARankThatDiesBeforeItJoinsEndsItsPeersWait) {
@@ -46,41 +47,98 @@ TEST_F(FailureTest, TheFirstCauseReplacesAnEarlierEcho) {
   EXPECT_FALSE(absl::StrContains(run.output(), "connection reset"));
 }
 
-TEST_F(FailureTest, AnEchoWithNoCauseStillEndsTheJob) {
-  EXPECT_TRUE(Ended(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "0:2:echo"}}), 1,
-                    {"rank 0 on worker-0 lost a peer: connection reset"}));
+TEST_F(FailureTest, AnEchoWithNoCauseStillEndsTheGeneration) {
+  EXPECT_TRUE(Completed(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "0:2:echo@1"}}), 3,
+                        {"rank 0 on worker-0 lost a peer: connection reset"}));
 }
 
-TEST_F(FailureTest, AKilledWorkerIsNamedWithItsSignal) {
-  const std::unique_ptr<Process> train = StartHeld();
+TEST_F(FailureTest, GoingBackRestoresTheLossScaleAndLeavesEachStepOnce) {
+  const TrainRun run =
+      Train({"--steps", "7", "--checkpoint-every", "3", "--precision", "fp16", "--set",
+             "fp16.initial_scale_power=8", "--set", "fp16.hysteresis=1"},
+            {{"FAKE_STEPS", ".i.ii.."}, {"FAKE_EVENTS", "1:3:kill@1,0:6:fail@2,0:8:exit@3"}});
+  ASSERT_TRUE(Completed(
+      run, 7, {"Going back to the start", "checkpoint of step 3", "checkpoint of step 7"}));
+  EXPECT_EQ(run.Column(&StepMetrics::loss_scale),
+            (std::vector<double>{256, 256, 128, 128, 64, 32, 32}));
+  EXPECT_EQ(run.summary->recoveries, 3);
+  EXPECT_EQ(run.summary->skipped_steps, 3);
+  EXPECT_EQ(run.summary->final_loss, 1.0 / 21);
+}
+
+TEST_F(FailureTest, AKilledWorkerIsReplacedBeforeTheJobGoesOn) {
+  const std::unique_ptr<Process> train = StartHeld({"--checkpoint-every", "2"});
+  train->WaitForLine("Saved step 2");
   kill(Find(*train, "--name worker-1"), SIGKILL);
-  EXPECT_TRUE(Ended(FinishTrain(*train, out_), 1,
-                    {"worker-1 was killed by signal 9", out_ / "logs/worker-1.log"}));
-}
-
-TEST_F(FailureTest, AKilledCoordinatorEndsTrainAndLosesNoMetrics) {
-  const std::unique_ptr<Process> train = StartHeld();
-  kill(Find(*train, "zerod-server"), SIGKILL);
+  EXPECT_EQ(train->WaitForLine("Going on"), "Going on after step 2 with 2 workers");
+  Release();
   const TrainRun run = FinishTrain(*train, out_);
-  EXPECT_TRUE(Ended(run, 1, {"the coordinator was killed by signal 9", out_ / "logs/server.log"}));
-  EXPECT_EQ(run.metrics.size(), 2);
+  ASSERT_TRUE(Completed(run, 5, {"worker-1 was killed by signal 9", out_ / "logs/worker-1.log"}));
+  EXPECT_EQ(run.summary->recoveries, 1);
 }
 
-TEST_F(FailureTest, AFrozenRankFailsTheJob) {
-  EXPECT_TRUE(Ended(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "1:2:freeze"}}), 1,
-                    {"rank 1 on worker-1 is frozen"}));
+TEST_F(FailureTest, AKilledCoordinatorCostsNoStepAtAnyPointOfAGeneration) {
+  // While ranks meet, report, leave and finish, one of them waits in its call.
+  Process train(TrainCommandLine(out_, With({"--steps", "5", "--workers", "3"})),
+                {{"FAKE_EVENTS", "0:0:hold,0:3:hold,0:-3:hold,0:6:hold"},
+                 {"FAKE_RELEASE", dir_ / "release"}});
+  const auto kill_at = [&](int hold) {
+    WaitForText("logs/rank-0.log", absl::StrCat("holding before step ", hold));
+    WaitForText("state/coordinator.env", "ZEROD_TOKEN");
+    if (hold == 0) WaitForText("logs/rank-1.log", "has met");
+    if (hold == 3) {
+      EXPECT_TRUE(Ended(Steer({"resize", "1", "2"})->Wait(), 0));
+    }
+    kill(Find(train, "zerod-server"), SIGKILL);
+    Release(hold);
+  };
+  for (const int hold : {0, 3, -3, 6}) kill_at(hold);
+  const TrainRun run = FinishTrain(train, out_);
+  ASSERT_TRUE(
+      Completed(run, 5, {"the coordinator was killed by signal 9", out_ / "logs/server.log"}));
+  EXPECT_EQ(run.Column(&StepMetrics::workers), (std::vector<int>{3, 3, 3, 2, 2}));
+  EXPECT_EQ(run.summary->recoveries, 0);
 }
 
-TEST_F(FailureTest, AFrozenWorkerFailsTheJob) {
+TEST_F(FailureTest, ARankThatDiesWhileTheCoordinatorIsDownIsNoticed) {
+  const std::unique_ptr<Process> train = StartHeld({"--lease", "1000"}, "0:3:exit@1");
+  WaitForText("logs/rank-0.log", "holding before step 3");
+  train->Signal(SIGSTOP);  // So that the coordinator stays down.
+  kill(Find(*train, "zerod-server"), SIGKILL);
+  WaitForText("logs/worker-0.log", "waiting for the coordinator");
+  Release();
+  WaitForText("logs/worker-0.log", "exited with status 7");
+  train->Signal(SIGCONT);
+  EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5, {"rank 0 on worker-0 exited with status 7"}));
+}
+
+TEST_F(FailureTest, ACoordinatorThatCannotStartAgainEndsTrain) {
+  const std::unique_ptr<Process> train = StartHeld();
+  dir_.Write(out_ / "state/db/FORMAT", "torn");
+  kill(Find(*train, "zerod-server"), SIGKILL);
+  EXPECT_TRUE(Ended(FinishTrain(*train, out_), 1, {"has no version", "died 5 times"}));
+}
+
+TEST_F(FailureTest, AFrozenRankIsReplaced) {
+  EXPECT_TRUE(Completed(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "1:2:freeze@1"}}), 3,
+                        {"rank 1 on worker-1 is frozen"}));
+}
+
+TEST_F(FailureTest, AFrozenWorkerIsReplaced) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   kill(Find(*train, "--name worker-1"), SIGSTOP);
-  EXPECT_TRUE(Ended(FinishTrain(*train, out_), 1, {"failed: worker-1 is frozen"}));
+  train->WaitForLine("with 2 workers");
+  Release();
+  EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5, {"worker-1 was frozen"}));
 }
 
-TEST_F(FailureTest, AFrozenCoordinatorEndsTrain) {
+TEST_F(FailureTest, AFrozenCoordinatorIsReplaced) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   kill(Find(*train, "zerod-server"), SIGSTOP);
-  EXPECT_TRUE(Ended(FinishTrain(*train, out_), 1, {"the coordinator was frozen"}));
+  Release();
+  const TrainRun run = FinishTrain(*train, out_);
+  ASSERT_TRUE(Completed(run, 5, {"the coordinator was frozen"}));
+  EXPECT_EQ(run.summary->recoveries, 0);
 }
 
 TEST_F(FailureTest, NeitherCtrlZNorALongStepIsAFreeze) {
@@ -93,18 +151,6 @@ TEST_F(FailureTest, NeitherCtrlZNorALongStepIsAFreeze) {
   const TrainRun run = FinishTrain(*train, out_);
   ASSERT_TRUE(Ended(run, 0));
   EXPECT_GT(run.metrics[2].seconds, 6);
-}
-
-TEST_F(FailureTest, CtrlCAndSigtermStopEveryProcessBeforeTrainEnds) {
-  for (const int signal : {SIGINT, SIGTERM}) {
-    const std::unique_ptr<Process> train = StartHeld();
-    signal == SIGINT ? train->SignalGroup(signal) : train->Signal(signal);
-    EXPECT_EQ(train->Wait().signal, signal);
-    EXPECT_TRUE(train->Group().empty());
-    const TrainRun run = FinishTrain(*train, out_);
-    EXPECT_TRUE(Ended(run, 128 + signal, {"stopped after 2 steps"}));
-    EXPECT_EQ(run.metrics.size(), 2);
-  }
 }
 
 TEST_F(FailureTest, KillingTrainLeavesNoProcess) {

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -14,6 +15,10 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "storage/files.h"
 #include "tests/support/model_fixture.h"
 #include "tests/support/temp_dir.h"
@@ -34,6 +39,17 @@ inline testing::AssertionResult Ended(const ProcessResult& run, int exit_code,
   return testing::AssertionSuccess();
 }
 
+// Whether a job of the fake rank has succeeded, with each of its steps once in the metrics.
+inline testing::AssertionResult Completed(const TrainRun& run, int64_t steps,
+                                          const std::vector<std::string>& parts = {}) {
+  if (testing::AssertionResult ended = Ended(run, 0, parts); !ended) return ended;
+  std::vector<int64_t> each(steps);
+  std::iota(each.begin(), each.end(), 1);
+  if (run.summary && run.Column(&StepMetrics::step) == each) return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << "the metrics have the steps " << testing::PrintToString(run.Column(&StepMetrics::step));
+}
+
 // `zerod train` with real processes throughout, and fake_rank.cc as the rank.
 class TrainTest : public testing::Test {
  protected:
@@ -52,15 +68,42 @@ class TrainTest : public testing::Test {
   }
 
   // Starts a job of 5 steps, and returns once 2 are done. Rank 0 then waits for Release().
-  std::unique_ptr<Process> StartHeld(Flags flags = {}) const {
+  std::unique_ptr<Process> StartHeld(Flags flags = {}, const std::string& events = "") const {
     flags.insert(flags.end(), {"--steps", "5"});
     auto train = std::make_unique<Process>(
         TrainCommandLine(out_, With(flags)),
-        Environment{{"FAKE_EVENTS", "0:3:hold"}, {"FAKE_RELEASE", dir_ / "release"}});
+        Environment{{"FAKE_EVENTS", "0:3:hold," + events}, {"FAKE_RELEASE", dir_ / "release"}});
     train->WaitForLine("step 2/5");
     return train;
   }
   void Release() const { dir_.Write("release", ""); }
+  void Release(int step) const { dir_.Write(absl::StrCat("release", step), ""); }
+
+  // The variables that a running `train` leaves for its owner; none if it has not yet.
+  Environment Access() const {
+    Environment variables;
+    const std::string text = ReadFile(out_ / "state/coordinator.env").value_or("");
+    for (const std::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+      variables.insert(std::pair<std::string, std::string>(
+          absl::StrSplit(absl::StripPrefix(line, "export "), '=')));
+    }
+    return variables;
+  }
+
+  // Starts another command of zerod, for the running `train`.
+  std::unique_ptr<Process> Steer(Flags words) const {
+    words.insert(words.begin(), BuiltProgram("zerod"));
+    return std::make_unique<Process>(words, Access());
+  }
+
+  // Until a file in --out has `text`.
+  void WaitForText(const std::filesystem::path& name, const std::string& text) const {
+    const absl::Time deadline = absl::Now() + kProcessDeadline;
+    while (!absl::StrContains(ReadFile(out_ / name).value_or(""), text)) {
+      if (absl::Now() > deadline) throw std::runtime_error(name.native() + " never had " + text);
+      absl::SleepFor(absl::Milliseconds(5));
+    }
+  }
 
   // The process of `train` whose command line has `text`.
   static pid_t Find(const Process& train, std::string_view text) {

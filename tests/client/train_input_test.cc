@@ -14,7 +14,9 @@ TEST_F(InputTest, WrongInputExitsWithTwoNamesItselfAndLeavesNothing) {
   ModelFixture no_weights = ModelFixture::Gpt2();
   no_weights.files = 0;
   const std::vector<std::pair<Flags, std::string>> cases = {
-      {{"--checkpoint-every", "5"}, "--checkpoint-every"},
+      {{"--checkpoint-every", "0"}, "--checkpoint-every"},
+      {{"--checkpoint-seconds", "-1"}, "--checkpoint-seconds"},
+      {{"--keep-checkpoints", "0"}, "--keep-checkpoints"},
       {{"--steps", "0"}, "--steps"},
       {{"--steps", "2", "--epochs", "2"}, "--epochs"},
       {{"--seed", "-1"}, "--seed"},
@@ -72,18 +74,8 @@ TEST_F(OutFolderTest, AFinishedJobSaysSoAndChangesNothing) {
 TEST_F(OutFolderTest, AnotherJobIsRefusedWithTheDifferenceNamed) {
   ASSERT_TRUE(Ended(Train({}), 0));
   const auto before = Snapshot();
-  ModelFixture other = ModelFixture::Gpt2();
-  other.fill = [](const ParameterSpec&, std::span<float> values) { std::ranges::fill(values, 1); };
-  const std::vector<std::pair<Flags, std::string>> cases = {
-      {{"--steps", "7"}, "steps was 3 and is now 7"},
-      {{"--lr", "0.5"}, "optimizer.params.lr was"},
-      {{"--no-shuffle"}, "--no-shuffle was off"},
-      {{"--from-scratch"}, "--from-scratch was off"},
-      {{"--export-dtype", "fp16"}, "--export-dtype was fp32 and is now fp16"},
-      {{"--data", dir_.Write("other.txt", std::string(1279, 'b'))}, "data differ"},
-      {{"--model", other.Write(dir_ / "other")}, "--model was"},
-  };
-  for (const auto& [flags, named] : cases) EXPECT_TRUE(Ended(Train(flags), 2, {named}));
+  EXPECT_TRUE(Ended(Train({"--lr", "0.5"}), 2, {"optimizer.params.lr was"}));
+  EXPECT_TRUE(Ended(Train({"--steps", "3"}), 2, {"the last step has other rows"}));
   EXPECT_EQ(Snapshot(), before);
 }
 
@@ -96,7 +88,7 @@ TEST_F(OutFolderTest, ALostSummaryIsWrittenAgainFromTheStore) {
   EXPECT_EQ(Snapshot(), before);
 }
 
-TEST_F(OutFolderTest, AFailedJobStartsAgainFromStepOne) {
+TEST_F(OutFolderTest, AFailedJobWithNoCheckpointStartsAgainFromStepOne) {
   ASSERT_TRUE(Ended(Train({"--steps", "4"}, {{"FAKE_EVENTS", "0:3:kill"}}), 1));
   const auto before = Snapshot();
   EXPECT_TRUE(Ended(Train({"--seq-len", "999"}), 2));

@@ -162,7 +162,7 @@ TEST_F(TrainTest, AProxyInTheEnvironmentGetsNoCall) {
   close(proxy);
 }
 
-TEST_F(TrainTest, TheTokenIsInNoCommandLineAndNoFile) {
+TEST_F(TrainTest, TheTokenIsInNoCommandLineAndOnlyInItsOwnersFile) {
   const std::unique_ptr<Process> train = StartHeld();
   const pid_t server = Find(*train, "zerod-server");
   std::ifstream environment(absl::StrCat("/proc/", server, "/environ"));
@@ -171,6 +171,9 @@ TEST_F(TrainTest, TheTokenIsInNoCommandLineAndNoFile) {
     if (entry.starts_with("ZEROD_TOKEN=")) token = entry.substr(entry.find('=') + 1);
   }
   ASSERT_EQ(token.size(), 32);
+  EXPECT_EQ(Access()["ZEROD_TOKEN"], token);
+  EXPECT_EQ(std::filesystem::status(out_ / "state/coordinator.env").permissions(),
+            std::filesystem::perms::owner_read | std::filesystem::perms::owner_write);
   EXPECT_EQ(train->Group().size(), 6);
   for (const auto& [pid, command] : train->Group()) EXPECT_EQ(Occurrences(command, token), 0);
   Release();

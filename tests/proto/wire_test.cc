@@ -66,7 +66,8 @@ TEST(Wire, EveryBitOfADecisionSurvives) {
 }
 
 TEST(Wire, AJobSpecSurvives) {
-  const JobSpec spec{"{}", "/m\xff", true, "/t", "/o", Precision::kFp16, 7, 0, false, 3, 4};
+  const JobSpec spec{"{}", "/m\xff", true, "/t", "/o", Precision::kFp16, 7, 0, false,
+                     3,    4,        5,    0.5,  6,    {{"key", "\xff"}}};
   EXPECT_EQ(OverTheWire(spec).value(), spec);
   EXPECT_EQ(OverTheWire(JobSpec()).value(), JobSpec());
 }

@@ -151,7 +151,9 @@ TEST_F(CoordinatorTest, AJobSaysWhatItWaitsForAndGetsAnEndedJobsWorkers) {
   EXPECT_EQ(Register("worker-9").value().assignment().rank().rank(), 0);
   EXPECT_EQ(workers_[0]->Next().value().assignment().rank().rank(), 1);
   EXPECT_EQ(client_->Submit(Request(3, "next")).value().status().state(), v1::JOB_STATE_QUEUED);
-  ASSERT_TRUE(Call(&Stub::FailRank, SampleRank(0)).ok());
+  v1::FailRankRequest for_good;
+  for_good.set_code(static_cast<int>(StatusCode::kInvalidArgument));
+  ASSERT_TRUE(Call(&Stub::FailRank, SampleRank(0), for_good).ok());
   EXPECT_EQ(workers_[0]->Next().value().assignment().rank().job_id(), "2");
 }
 
@@ -200,8 +202,8 @@ TEST_F(CoordinatorTest, AKilledServerComesBackWithAllItsState) {
   Step(3, /*overflow=*/true);
   EXPECT_EQ(Status().step_state().loss_scale().scale(), 64);
   // Another process of the same name does not have the shard.
-  EXPECT_FALSE(Register("a", /*incarnation=*/2).value().has_assignment());
-  EXPECT_EQ(Status().reason(), "a was restarted");
+  EXPECT_EQ(Register("a", /*incarnation=*/2).value().assignment().rank().generation(), 2);
+  EXPECT_EQ(Status().fault().cause(), "a was restarted");
 }
 
 TEST_F(CoordinatorTest, AWorkerThatLeavesEndsEveryWaitingCall) {
@@ -209,8 +211,8 @@ TEST_F(CoordinatorTest, AWorkerThatLeavesEndsEveryWaitingCall) {
   auto report = std::async([&] { return Report(SampleRank(0), SampleReport(0, 1)).status(); });
   auto get = std::async([&] { return Call(&Stub::StoreGet, SampleRank(0)).status(); });
   workers_.pop_back();
-  EXPECT_TRUE(FailsWith(report.get(), "b is gone", StatusCode::kAborted));
-  EXPECT_TRUE(FailsWith(get.get(), "b is gone", StatusCode::kAborted));
+  EXPECT_TRUE(FailsWith(report.get(), "stale", StatusCode::kAborted));
+  EXPECT_TRUE(FailsWith(get.get(), "stale", StatusCode::kAborted));
 }
 
 TEST_F(CoordinatorTest, AWatchResumesAndGivesEachStepOnce) {
@@ -228,10 +230,47 @@ TEST_F(CoordinatorTest, AWatchResumesAndGivesEachStepOnce) {
     EXPECT_EQ(news.has_status(), seen == kSteps);
     return news.has_status() ? absl::OkStatus() : absl::UnknownError("a break");
   };
-  EXPECT_EQ(client_->Watch("1", seen, watcher).status(), absl::UnknownError("a break"));
-  EXPECT_EQ(client_->Watch("1", seen, watcher).value().state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_EQ(client_->Watch({"1", seen}, watcher).status(), absl::UnknownError("a break"));
+  EXPECT_EQ(client_->Watch({"1", seen}, watcher).value().state(), v1::JOB_STATE_SUCCEEDED);
   EXPECT_EQ(seen, kSteps);
-  EXPECT_TRUE(absl::IsOutOfRange(client_->Watch("1", kSteps + 1, watcher).status()));
+  EXPECT_TRUE(absl::IsOutOfRange(client_->Watch({"1", kSteps + 1}, watcher).status()));
+}
+
+TEST_F(CoordinatorTest, AWatcherThatWasAwayLearnsThatTheJobWentBack) {
+  StartJob(5);
+  Step(1);
+  ASSERT_TRUE(client_->Save("1").ok());
+  Step(2, /*overflow=*/true);
+  Step(3, /*overflow=*/true);
+  v1::CommitCheckpointRequest commit;
+  commit.set_path("/out/checkpoints/two");
+  commit.set_step(3);
+  EXPECT_TRUE(
+      absl::IsFailedPrecondition(Call(&Stub::CommitCheckpoint, SampleRank(0), commit).status()));
+  commit.set_step(2);
+  ASSERT_TRUE(Call(&Stub::CommitCheckpoint, SampleRank(0), commit).ok());
+  const Client::Place place{.job_id = "1", .after_step = 3, .after_event = Status().events()};
+  ASSERT_TRUE(Call(&Stub::FailRank, SampleRank(0)).ok());
+  Restart();
+
+  const v1::JoinGenerationResponse joined = Call(&Stub::JoinGeneration, SampleRank(0, 2)).value();
+  EXPECT_EQ(joined.resume_from(), commit.path());
+  EXPECT_EQ(joined.step_state().loss_scale().scale(), 128);
+  auto first = std::async([&] { return Report(SampleRank(0, 2), SampleReport(0, 3, 7)); });
+  ASSERT_TRUE(Report(SampleRank(1, 2), SampleReport(1, 3, 7)).ok() && first.get().ok());
+  v1::WatchJobResponse news;
+  client_
+      ->Watch(place,
+              [&](const v1::WatchJobResponse& response) {
+                news = response;
+                return absl::CancelledError("");
+              })
+      .IgnoreError();
+  ASSERT_EQ(news.events_size(), 2);
+  EXPECT_EQ(news.events(0).kind(), v1::JOB_EVENT_KIND_WENT_BACK);
+  EXPECT_EQ(news.events(0).step(), 2);
+  ASSERT_EQ(news.steps_size(), 1);
+  EXPECT_EQ(news.steps(0).decision().loss(), 14);
 }
 
 TEST_F(CoordinatorTest, ADecisionThatCannotBeStoredIsNeverAnnounced) {
@@ -259,7 +298,10 @@ TEST_F(CoordinatorTest, EveryCallNeedsTheToken) {
     const v1::RankId id = SampleRank(0);
     for (const absl::Status& status :
          {client_->Submit(Request(5)).status(), client_->Get("1").status(),
-          client_->Watch("1", 0, nullptr).status(), Register("c").status(),
+          client_->Watch({"1"}, nullptr).status(), client_->Save("1").status(),
+          client_->Resize("1", 1).status(), client_->Pause("1").status(),
+          Call(&Stub::CommitCheckpoint, id).status(), Call(&Stub::ReportSaveFailure, id).status(),
+          Call(&Stub::LeaveGeneration, id).status(), Register("c").status(),
           Call(&Stub::Heartbeat, id).status(), Call(&Stub::ReportRankExit, id).status(),
           Call(&Stub::JoinGeneration, id).status(), Call(&Stub::StoreSet, id).status(),
           Call(&Stub::StoreGet, id).status(), Call(&Stub::ReportStep, id).status(),

@@ -18,10 +18,10 @@ class JobMachineTest : public testing::Test {
  protected:
   JobMachineTest() { StartGeneration(); }
 
-  static JobMachine NewJob() {
+  static JobMachine NewJob(int64_t steps = 1) {
     v1::Job job;
     job.set_id("1");
-    *job.mutable_spec() = SampleSpec(/*steps=*/1);
+    *job.mutable_spec() = SampleSpec(steps);
     return JobMachine::Create(job, Lease(), Instant()).value();
   }
 
@@ -30,6 +30,30 @@ class JobMachineTest : public testing::Test {
     workers[0].set_name("a");
     workers[1].set_name("b");
     machine_.Commit(machine_.Start(workers), Instant());
+  }
+
+  // Returns the cause.
+  std::string Recover(const Outcome& outcome) {
+    machine_.Commit(outcome.value(), Instant());
+    EXPECT_TRUE(machine_.recovering()) << machine_.status().reason();
+    StartGeneration();
+    return machine_.status().fault().cause();
+  }
+
+  v1::RankId Current(int rank) const { return SampleRank(rank, machine_.status().generation()); }
+
+  v1::StepOrders Step(Instant now = Instant()) {
+    const int64_t step = machine_.step() + 1;
+    EXPECT_FALSE(machine_.Report(Current(0), SampleReport(0, step), now).value());
+    const JobChange change =
+        machine_.Report(Current(1), SampleReport(1, step), now).value().value();
+    machine_.Commit(change, now);
+    return change.step->orders();
+  }
+
+  void Lengthen() {
+    machine_ = NewJob(/*steps=*/100);
+    StartGeneration();
   }
 
   void JoinAll() {
@@ -74,10 +98,10 @@ TEST_F(JobMachineTest, ReportsThatMakeNoStepFailTheJob) {
 
 TEST_F(JobMachineTest, AStaleGenerationChangesNothing) {
   EXPECT_FALSE(Report(0));
-  StartGeneration();
+  Recover(machine_.WorkerLost(0, "is gone"));
   const v1::RankId stale = SampleRank(1);
   for (const absl::Status& status :
-       {machine_.Join(stale, Instant()), machine_.Heartbeat(stale), Finish(1).status(),
+       {machine_.Join(stale, Instant()).status(), machine_.Heartbeat(stale), Finish(1).status(),
         machine_.Report(stale, SampleReport(1, 1), Instant()).status(),
         machine_.Fail(stale, absl::InternalError("")).status(),
         machine_.RankExited(stale, "").status()}) {
@@ -105,13 +129,13 @@ TEST_F(JobMachineTest, ALeaseRunsOutOnlyForTheSilent) {
   JoinAll();
   EXPECT_FALSE(machine_.Tick(Seconds(15)));
   ASSERT_TRUE(machine_.Heartbeat(SampleRank(0)).ok());
-  EXPECT_EQ(machine_.Tick(Seconds(1)).value().status.reason(),
+  EXPECT_EQ(Recover(machine_.Tick(Seconds(1))),
             "rank 1 on b is frozen: it sent no heartbeat for 15s (log: /out/logs/rank-1.log)");
 }
 
 TEST_F(JobMachineTest, ARankHasLongerToStart) {
   EXPECT_FALSE(machine_.Tick(Seconds(120)));
-  EXPECT_TRUE(absl::StrContains(machine_.Tick(Seconds(1)).value().status.reason(), "within 2m"));
+  EXPECT_TRUE(absl::StrContains(Recover(machine_.Tick(Seconds(1))), "within 2m"));
 }
 
 TEST_F(JobMachineTest, TimeInWhichTheCoordinatorSleptIsNotSilence) {
@@ -124,15 +148,74 @@ TEST_F(JobMachineTest, AnEchoWaitsForItsCause) {
   EXPECT_FALSE(machine_.Fail(SampleRank(0), absl::UnavailableError("echo")).value());
   EXPECT_FALSE(machine_.RankExited(SampleRank(0), "exited").value());
   EXPECT_FALSE(machine_.Tick(Seconds(5)));
-  machine_.Commit(machine_.WorkerLost(1, "is gone").value(), Instant());
-  EXPECT_EQ(machine_.status().reason(), "b is gone");
-  EXPECT_FALSE(machine_.Fail(SampleRank(1), absl::InternalError("later")).value());
+  EXPECT_EQ(Recover(machine_.WorkerLost(1, "is gone")), "b is gone");
 }
 
-TEST_F(JobMachineTest, WhenAllEchoTheFirstIsTheCause) {
+TEST_F(JobMachineTest, AFaultThatRepeatsFailsTheJobWithTheFirstCauseThatIsNoEcho) {
   EXPECT_FALSE(machine_.Fail(SampleRank(1), absl::UnavailableError("first")).value());
-  const Outcome outcome = machine_.Fail(SampleRank(0), absl::UnavailableError("second")).value();
-  EXPECT_TRUE(outcome.value().status.reason().starts_with("rank 1 on b lost a peer: first"));
+  EXPECT_TRUE(Recover(machine_.Fail(SampleRank(0), absl::UnavailableError("second")).value())
+                  .starts_with("rank 1 on b lost a peer: first"));
+  Recover(machine_.Fail(Current(0), absl::ResourceExhaustedError("out of memory")).value());
+  const v1::JobStatus status = machine_.WorkerLost(1, "is gone").value().status;
+  EXPECT_EQ(status.state(), v1::JOB_STATE_FAILED);
+  EXPECT_TRUE(status.reason().starts_with("rank 0 on a failed: out of memory")) << status.reason();
+}
+
+TEST_F(JobMachineTest, FaultsAtChangingStepsDoNotGoOnForEver) {
+  Lengthen();
+  for (int fault = 1; fault < JobMachine::kTriesForACheckpoint; ++fault) {
+    if (fault % 2 == 0) Step();
+    Recover(machine_.WorkerLost(0, "is gone"));
+  }
+  Step();
+  EXPECT_TRUE(absl::StrContains(machine_.WorkerLost(0, "is gone").value().status.reason(),
+                                "10 faults with no checkpoint"));
+}
+
+TEST_F(JobMachineTest, AJobWithNoSettingSavesEveryTenMinutes) {
+  Lengthen();
+  EXPECT_FALSE(Step(Seconds(599)).save());
+  EXPECT_TRUE(Step(Seconds(601)).save());
+  EXPECT_FALSE(Step(Seconds(1200)).save());
+  EXPECT_TRUE(Step(Seconds(1201)).save());
+}
+
+TEST_F(JobMachineTest, AWantedSaveThatAFaultCutShortIsOrderedAgain) {
+  Lengthen();
+  machine_.Commit(machine_.Save().value().value(), Instant());
+  EXPECT_TRUE(Step().save());
+  EXPECT_FALSE(Step().save());
+  Recover(machine_.WorkerLost(0, "is gone"));
+  EXPECT_TRUE(Step().save());
+}
+
+TEST_F(JobMachineTest, ALostWorkersReplacementIsWaitedForButNotForLong) {
+  machine_.Commit(machine_.WorkerLost(0, "is gone").value(), Instant());
+  machine_.SetPool({.free = 2});
+  EXPECT_EQ(machine_.WorkersToStart(), 2);
+  machine_.SetPool({.free = 1});
+  machine_.Tick(Seconds(5));
+  EXPECT_EQ(machine_.WorkersToStart(), 0);
+  machine_.Tick(Seconds(1));
+  EXPECT_EQ(machine_.WorkersToStart(), 1);
+}
+
+TEST_F(JobMachineTest, WorkersThatArriveOneByOneMakeOneResize) {
+  Lengthen();
+  machine_.Commit(machine_.Resize(4).value().value(), Instant());
+  machine_.SetPool({.free = 1});
+  EXPECT_FALSE(Step().stop());
+  machine_.SetPool({.free = 2});
+  EXPECT_TRUE(Step().stop());
+}
+
+TEST_F(JobMachineTest, APauseWaitsOnlyIfThereIsAStepToSave) {
+  Lengthen();
+  EXPECT_EQ(machine_.Pause().value().value().status.state(), v1::JOB_STATE_PAUSED);
+  Step();
+  machine_.Commit(machine_.Pause().value().value(), Instant());
+  EXPECT_TRUE(Step().stop());
+  EXPECT_TRUE(absl::IsFailedPrecondition(machine_.Leave(Current(0), 2).status()));
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ void AddJob(JobStore& store, int sequence, int steps) {
     record.mutable_decision()->mutable_next()->set_step(step);
     record.mutable_decision()->set_loss(100 * sequence + step);
     job.mutable_status()->mutable_step_state()->set_step(step);
-    ASSERT_TRUE(store.Update(job.id(), job.status(), &record).ok());
+    ASSERT_TRUE(store.Update(job.id(), {.status = job.status(), .step = record}).ok());
   }
 }
 
@@ -66,6 +66,21 @@ TEST(JobStore, JobsAndStepsComeBackInOrderAndApart) {
   EXPECT_EQ(Snapshot(dir / "db"), before);
 }
 
+TEST(JobStore, EndingAGenerationDropsItsLaterStepsAndItsRendezvousOnly) {
+  const TempDir dir;
+  const std::unique_ptr<JobStore> store = JobStore::Open(dir / "db", Mode::kReadWrite).value();
+  AddJob(*store, 1, 11);
+  AddJob(*store, 10, 3);
+  for (const char* id : {"1", "10"}) ASSERT_TRUE(store->SetRendezvous(id, "\xff", id).ok());
+  JobChange change{.ends_generation = true};
+  change.status.mutable_step_state()->set_step(2);
+  ASSERT_TRUE(store->Update("1", change).ok());
+  EXPECT_EQ(Losses(*store, "1", 0, 100), (std::vector<double>{101, 102}));
+  EXPECT_TRUE(store->ReadRendezvous("1").value().empty());
+  EXPECT_EQ(Losses(*store, "10", 0, 100).size(), 3);
+  EXPECT_EQ(store->ReadRendezvous("10").value().at("\xff"), "10");
+}
+
 TEST(JobStore, ReadingCreatesNoStore) {
   const TempDir dir;
   EXPECT_TRUE(absl::IsNotFound(JobStore::Open(dir / "db", Mode::kReadOnly).status()));
@@ -86,6 +101,8 @@ TEST_F(StoredFormat, Format1StillOpens) {
   EXPECT_EQ(job.spec().steps(), 3);
   EXPECT_EQ(job.spec().export_precision(), v1::PRECISION_FP32);
   EXPECT_EQ(job.status().state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_EQ(job.checkpoints().kept(0).step_state().step(), 3);
+  EXPECT_EQ(store->ReadEvents(job.id(), 1, 1).value().at(0).kind(), v1::JOB_EVENT_KIND_SAVED);
   EXPECT_EQ(job.status().members(1).name(), "worker-1");
   EXPECT_EQ(job.status().step_state().applied(), 2);
   EXPECT_EQ(job.status().step_state().loss_scale().scale(), 128);

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "proto/endpoint.h"
@@ -16,11 +17,13 @@ struct AgentOptions {
   Endpoint coordinator;
   std::string name;
   std::string rank_program;
+  std::vector<std::string> roots;  // If there are any, a job's paths must lie in them.
   std::function<void()> on_registered;
 };
 
-// Returns OK after a signal, or an error when the coordinator refuses the worker or is lost. By
-// then its rank is gone.
+// Waits for a coordinator that is down. After a signal it returns OK: once its job has saved and
+// let it go or, if the signal is urgent, at once. An error means that the coordinator refused the
+// worker. Either way its rank is gone.
 absl::Status RunAgent(const AgentOptions& options, StopSignals& signals);
 
 }  // namespace zerod

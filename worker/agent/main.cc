@@ -1,8 +1,11 @@
 // zerod-worker: one for each device.
 
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdio>
 #include <string>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
@@ -12,6 +15,12 @@
 
 namespace zerod {
 namespace {
+
+std::string DefaultName() {
+  char host[256] = "";
+  gethostname(host, sizeof host - 1);
+  return absl::StrFormat("%s-%d", host, getpid());
+}
 
 absl::Status Run(AgentOptions& options, StopSignals& signals) {
   ZEROD_ASSIGN_OR_RETURN(options.coordinator.token, TokenFromEnvironment());
@@ -26,13 +35,20 @@ absl::Status Run(AgentOptions& options, StopSignals& signals) {
 }  // namespace zerod
 
 int main(int argc, char** argv) {
-  zerod::StopSignals& signals = zerod::StopSignals::Install({SIGTERM});
-  zerod::AgentOptions options{.rank_program = zerod::SiblingProgram("zerod-rank")};
+  std::vector<int> stops = {SIGTERM, SIGQUIT};
+  // A parent that has Ctrl-C ignored here deals with it itself.
+  if (std::signal(SIGINT, SIG_IGN) != SIG_IGN) stops.push_back(SIGINT);
+  zerod::StopSignals& signals = zerod::StopSignals::Install(stops);
+  zerod::AgentOptions options{.name = zerod::DefaultName(),
+                              .rank_program = zerod::SiblingProgram("zerod-rank")};
   CLI::App app("zerod's worker. It takes the coordinator's token from ZEROD_TOKEN.");
   app.add_option("--coordinator", options.coordinator.address, "HOST:PORT, on loopback")
       ->envname(zerod::kCoordinatorVariable)
       ->required();
-  app.add_option("--name", options.name, "What messages call this worker")->required();
+  app.add_option("--name", options.name, "What messages call this worker (default: HOST-PID)");
+  app.add_option("--root", options.roots, "Where its jobs' files may lie; repeatable")
+      ->check(CLI::ExistingDirectory)
+      ->allow_extra_args(false);
   app.add_option("--rank-program", options.rank_program, "What it runs for a job")
       ->capture_default_str();
   try {

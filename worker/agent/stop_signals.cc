@@ -18,7 +18,7 @@ StopSignals::Handler::~Handler() {
   signals_.on_signal_ = nullptr;
 }
 
-StopSignals& StopSignals::Install(std::initializer_list<int> signals) {
+StopSignals& StopSignals::Install(const std::vector<int>& signals) {
   sigset_t set;
   sigemptyset(&set);
   for (const int signal : signals) sigaddset(&set, signal);
@@ -28,6 +28,7 @@ StopSignals& StopSignals::Install(std::initializer_list<int> signals) {
     int signal = 0;
     while (sigwait(&set, &signal) == 0) {
       const absl::MutexLock lock(self->mutex_);
+      if (signal == SIGQUIT || (signal == SIGINT && self->received_ != 0)) self->urgent_ = true;
       self->received_ = signal;
       if (!self->on_signal_) self->Die();
       self->on_signal_();
@@ -38,6 +39,7 @@ StopSignals& StopSignals::Install(std::initializer_list<int> signals) {
 
 void StopSignals::Die() const {
   const int signal = received_;
+  if (signal == SIGQUIT) std::_Exit(128 + signal);  // Raising it would dump core.
   sigset_t set;
   sigemptyset(&set);
   sigaddset(&set, signal);

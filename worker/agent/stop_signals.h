@@ -5,7 +5,7 @@
 
 #include <atomic>
 #include <functional>
-#include <initializer_list>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -28,10 +28,14 @@ class StopSignals {
   };
 
   // Call it once, before any thread is started. The result lasts as long as the process.
-  static StopSignals& Install(std::initializer_list<int> signals);
+  static StopSignals& Install(const std::vector<int>& signals);
 
   // The latest signal, or 0.
   int received() const { return received_; }
+
+  // Whether to give up stopping in good order: after SIGQUIT, or a Ctrl-C that was not the first
+  // signal. SIGTERM often comes twice, once to the process and once to its group.
+  bool urgent() const { return urgent_; }
 
   // Ends the process by the received signal, so that a calling shell stops too.
   [[noreturn]] void Die() const;
@@ -40,6 +44,7 @@ class StopSignals {
   StopSignals() = default;
 
   std::atomic<int> received_ = 0;
+  std::atomic<bool> urgent_ = false;
   absl::Mutex mutex_;
   std::function<void()> on_signal_ ABSL_GUARDED_BY(mutex_);
 };

@@ -42,9 +42,8 @@ void BecomeChild(const SubprocessOptions& options, pid_t parent, int output, int
   // The parent may have died before prctl took effect.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
   if (options.own_process_group && setpgid(0, 0) != 0) return;
-  std::signal(SIGINT, options.ignore_sigint ? SIG_IGN : SIG_DFL);
-  std::signal(SIGTERM, SIG_DFL);
-  std::signal(SIGPIPE, SIG_DFL);
+  for (const int signal : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE}) std::signal(signal, SIG_DFL);
+  for (const int signal : options.ignored_signals) std::signal(signal, SIG_IGN);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);

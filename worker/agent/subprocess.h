@@ -37,8 +37,8 @@ struct SubprocessOptions {
   std::map<std::string, std::string> environment;  // On top of this process's.
   std::filesystem::path log;                       // Standard error is appended to it.
   bool pipe_stdout = false;                        // For ReadLine(); otherwise to the log.
-  // Leaves Ctrl-C, which a terminal sends to a whole process group, to the parent.
-  bool ignore_sigint = false;
+  // Left to the parent: a terminal or a service manager signals a whole process group.
+  std::vector<int> ignored_signals;
   bool own_process_group = false;
   // Called on another thread. It must not destroy the Subprocess.
   std::function<void(const ExitStatus&)> on_exit;

@@ -1,0 +1,115 @@
+#include "client/job_runner.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+
+JobRunner::JobRunner(const TrainOptions& options, const OutFolder& out,
+                     v1::SubmitJobRequest request, JobReport& report, StopSignals& signals,
+                     Console& console)
+    : options_(options),
+      out_(out),
+      request_(std::move(request)),
+      report_(report),
+      signals_(signals),
+      console_(console),
+      progress_(console, request_.spec().steps()),
+      place_{.after_step = out.earlier().step()},
+      handler_(signals, [this] {
+        Interrupt(signals_.urgent() ? absl::CancelledError("") : absl::OkStatus());
+      }) {
+  status_.set_checkpoint_step(place_.after_step);
+}
+
+absl::StatusOr<v1::JobStatus> JobRunner::Run() {
+  ZEROD_ASSIGN_OR_RETURN(
+      const std::unique_ptr<LocalCluster> cluster,
+      LocalCluster::Start({.store = out_.store(),
+                           .logs = out_.logs(),
+                           .workers = request_.spec().workers(),
+                           .rank_program = options_.rank_program,
+                           .lease = options_.lease,
+                           .on_note = [this](const std::string& note) { console_.Note(note); },
+                           .on_deserted =
+                               [this] {
+                                 if (signals_.received() != 0) return;
+                                 console_.Note("the job's workers have left");
+                                 kill(getpid(), SIGTERM);
+                               },
+                           .on_failure = [this](const absl::Status& error) { Interrupt(error); }}));
+  const absl::Cleanup withdraw = [this] { out_.WithdrawAccess(); };
+  while (true) {
+    ZEROD_ASSIGN_OR_RETURN(const std::shared_ptr<Client> client,
+                           Client::Connect(cluster->endpoint()));
+    {
+      const absl::MutexLock lock(mutex_);
+      ZEROD_RETURN_IF_ERROR(error_);
+      client_ = client;
+    }
+    absl::Status status = Attend(*client, *cluster);
+    if (status.ok() || status_.state() == v1::JOB_STATE_PAUSED) return status_;
+    if (absl::IsCancelled(status)) continue;
+    // The cluster replaces a coordinator that is lost, or says that it cannot.
+    if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
+    absl::SleepFor(kRetryPause);
+  }
+}
+
+// Returns OK when the job has ended.
+absl::Status JobRunner::Attend(Client& client, LocalCluster& cluster) {
+  if (place_.job_id.empty()) {
+    ZEROD_ASSIGN_OR_RETURN(const v1::Job job, client.Submit(request_));
+    place_.job_id = job.id();
+    ZEROD_RETURN_IF_ERROR(out_.GrantAccess(cluster.endpoint(), job.id()));
+  }
+  if (signals_.received() != 0 && !pausing_) {
+    const absl::StatusOr<v1::JobStatus> paused = client.Pause(place_.job_id);
+    if (!absl::IsFailedPrecondition(paused.status())) ZEROD_RETURN_IF_ERROR(paused.status());
+    pausing_ = true;
+    if (paused.ok() && paused->state() == v1::JOB_STATE_RUNNING) {
+      console_.Line("Stopping after this step, with a checkpoint. Ctrl-C now stops at once.");
+    }
+  }
+  // `place_` moves on while the call lasts.
+  return client
+      .Watch(Client::Place(place_),
+             [&](const v1::WatchJobResponse& news) { return Take(news, cluster); })
+      .status();
+}
+
+absl::Status JobRunner::Take(const v1::WatchJobResponse& news, LocalCluster& cluster) {
+  for (const v1::JobEvent& event : news.events()) {
+    place_.after_event = event.number();
+    if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK) {
+      place_.after_step = std::min(place_.after_step, event.step());
+      ZEROD_RETURN_IF_ERROR(report_.GoBack(event.step()));
+    }
+    progress_.Add(event);
+  }
+  for (const v1::StepRecord& record : news.steps()) {
+    place_.after_step = record.decision().next().step();
+    ZEROD_RETURN_IF_ERROR(report_.Add(record));
+    progress_.Add(record);
+  }
+  if (!news.has_status()) return absl::OkStatus();
+  status_ = news.status();
+  cluster.Follow(status_);
+  return status_.state() == v1::JOB_STATE_PAUSED ? absl::CancelledError("") : absl::OkStatus();
+}
+
+void JobRunner::Interrupt(const absl::Status& error) {
+  const absl::MutexLock lock(mutex_);
+  error_.Update(error);
+  if (client_) client_->Interrupt();
+}
+
+}  // namespace zerod

@@ -1,0 +1,61 @@
+// Sees one job through on a local cluster, whatever happens to its processes.
+
+#ifndef ZEROD_CLIENT_JOB_RUNNER_H_
+#define ZEROD_CLIENT_JOB_RUNNER_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/client.h"
+#include "client/console.h"
+#include "client/job_report.h"
+#include "client/local_cluster.h"
+#include "client/out_folder.h"
+#include "client/progress.h"
+#include "client/train_options.h"
+#include "worker/agent/stop_signals.h"
+
+namespace zerod {
+
+// While it exists, a signal pauses the job, and an urgent one ends Run() at once.
+class JobRunner {
+ public:
+  JobRunner(const TrainOptions& options, const OutFolder& out, v1::SubmitJobRequest request,
+            JobReport& report, StopSignals& signals, Console& console);
+
+  // Returns the status of a job that has succeeded, failed or paused, or Cancelled after an urgent
+  // signal. Either way, no process is left.
+  absl::StatusOr<v1::JobStatus> Run();
+
+  // The latest that arrived.
+  const v1::JobStatus& status() const { return status_; }
+
+ private:
+  absl::Status Attend(Client& client, LocalCluster& cluster);
+  absl::Status Take(const v1::WatchJobResponse& news, LocalCluster& cluster);
+  // Ends the call in progress, and with an error also Run().
+  void Interrupt(const absl::Status& error);
+
+  const TrainOptions& options_;
+  const OutFolder& out_;
+  const v1::SubmitJobRequest request_;
+  JobReport& report_;
+  StopSignals& signals_;
+  Console& console_;
+  Progress progress_;
+  Client::Place place_;
+  v1::JobStatus status_;
+  bool pausing_ = false;
+  absl::Mutex mutex_;
+  std::shared_ptr<Client> client_ ABSL_GUARDED_BY(mutex_);
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
+  const StopSignals::Handler handler_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_CLIENT_JOB_RUNNER_H_
