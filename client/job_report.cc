@@ -91,8 +91,7 @@ absl::Status JobReport::GoBack(int64_t step) {
 
 absl::Status JobReport::Add(const v1::StepRecord& record) {
   const v1::StepDecision& decision = record.decision();
-  absl::FPrintF(
-      file_.get(),
+  const std::string line = absl::StrFormat(
       R"({"step": %d, "loss": %s, "lr": %s, "grad_norm": %s, "loss_scale": %s, "skipped": %v, )"
       R"("tokens": %d, "seconds": %s, "workers": %d})"
       "\n",
@@ -100,7 +99,12 @@ absl::Status JobReport::Add(const v1::StepRecord& record) {
       JsonNumber(decision.grad_norm()), JsonNumber(decision.loss_scale()),
       decision.action() != v1::STEP_ACTION_APPLY, decision.tokens(), JsonNumber(record.seconds()),
       record.workers());
-  ZEROD_RETURN_IF_ERROR(Check(std::fflush(file_.get()) == 0));
+  // Unbuffered, so that nothing of a failed write turns up later.
+  for (std::string_view rest = line; !rest.empty();) {
+    const ssize_t written = write(fileno(file_.get()), rest.data(), rest.size());
+    ZEROD_RETURN_IF_ERROR(Check(written > 0));
+    rest.remove_prefix(written);
+  }
   steps_ = decision.next().step();
   if (decision.action() != v1::STEP_ACTION_SKIP_NO_TARGETS) final_loss_ = decision.loss();
   return absl::OkStatus();

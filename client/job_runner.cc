@@ -91,19 +91,27 @@ absl::Status JobRunner::Take(const v1::WatchJobResponse& news, LocalCluster& clu
     place_.after_event = event.number();
     if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK) {
       place_.after_step = std::min(place_.after_step, event.step());
-      ZEROD_RETURN_IF_ERROR(report_.GoBack(event.step()));
+      if (!report_is_behind_) CheckReport(report_.GoBack(event.step()));
     }
     progress_.Add(event);
   }
   for (const v1::StepRecord& record : news.steps()) {
     place_.after_step = record.decision().next().step();
-    ZEROD_RETURN_IF_ERROR(report_.Add(record));
+    if (!report_is_behind_) CheckReport(report_.Add(record));
     progress_.Add(record);
   }
   if (!news.has_status()) return absl::OkStatus();
   status_ = news.status();
   cluster.Follow(status_);
   return status_.state() == v1::JOB_STATE_PAUSED ? absl::CancelledError("") : absl::OkStatus();
+}
+
+// A save that fills the disk for a moment must not end the job this way either.
+void JobRunner::CheckReport(const absl::Status& status) {
+  if (status.ok()) return;
+  report_is_behind_ = true;
+  console_.Note(
+      absl::StrCat("warning: ", status.message(), ". It is completed when the job ends."));
 }
 
 void JobRunner::Interrupt(const absl::Status& error) {

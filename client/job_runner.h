@@ -33,10 +33,13 @@ class JobRunner {
 
   // The latest that arrived.
   const v1::JobStatus& status() const { return status_; }
+  // Whether the report could not be written to, and has to catch up with the store.
+  bool report_is_behind() const { return report_is_behind_; }
 
  private:
   absl::Status Attend(Client& client, LocalCluster& cluster);
   absl::Status Take(const v1::WatchJobResponse& news, LocalCluster& cluster);
+  void CheckReport(const absl::Status& status);
   // Ends the call in progress, and with an error also Run().
   void Interrupt(const absl::Status& error);
 
@@ -50,6 +53,7 @@ class JobRunner {
   Client::Place place_;
   v1::JobStatus status_;
   bool pausing_ = false;
+  bool report_is_behind_ = false;
   absl::Mutex mutex_;
   std::shared_ptr<Client> client_ ABSL_GUARDED_BY(mutex_);
   absl::Status error_ ABSL_GUARDED_BY(mutex_);

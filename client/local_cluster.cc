@@ -7,6 +7,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "core/status_macros.h"
 
 namespace zerod {
@@ -119,12 +120,15 @@ void LocalCluster::Supervise() {
     }
     const Instant now = Now();
     const absl::Duration passed = options_.lease.Listened(now - std::exchange(before, now));
-    const auto inspect = [&](Child& child) {
+    const auto inspect = [&](Child& child, bool given_up) {
       if (status.step_state().step() > step) child.deaths = 0;
-      KillIfFrozen(child, passed);
+      KillIfFrozen(child, passed, given_up);
     };
-    inspect(server_);
-    for (auto& [name, worker] : workers_) inspect(worker);
+    inspect(server_, /*given_up=*/false);
+    for (auto& [name, worker] : workers_) {
+      inspect(worker, status.state() == v1::JOB_STATE_RECOVERING &&
+                          std::ranges::count(status.free_workers(), name) == 0);
+    }
 
     absl::Status kept = ReplaceTheDead();
     if (kept.ok()) kept = MeetSize(status);
@@ -136,18 +140,24 @@ void LocalCluster::Supervise() {
   }
 }
 
-// The coordinator has given up on a frozen worker by then. Killing it frees its rank's memory too.
-void LocalCluster::KillIfFrozen(Child& child, absl::Duration passed) const {
-  if (!child.process) return;
-  if (child.stopped <= FrozenLimit()) {
-    child.stopped = child.process->IsStopped() ? child.stopped + passed : absl::ZeroDuration();
+// A worker that the coordinator has `given_up` on goes at once, so that its replacement is in time
+// for the next generation. Killing it frees its rank's memory too.
+void LocalCluster::KillIfFrozen(Child& child, absl::Duration passed, bool given_up) const {
+  if (!child.process || !child.process->IsStopped()) {
+    child.stopped = absl::ZeroDuration();
+    return;
   }
-  if (child.stopped > FrozenLimit()) child.process->Signal(SIGKILL);
+  child.stopped += passed;
+  if (!given_up && child.stopped <= options_.lease.length + options_.lease.interval()) return;
+  child.frozen = true;
+  child.process->Signal(SIGKILL);
 }
 
 absl::Status LocalCluster::ReplaceTheDead() {
   while (const std::optional<ExitStatus> exit = server_.process->Wait(absl::ZeroDuration())) {
     ZEROD_RETURN_IF_ERROR(Mourn(server_, "the coordinator", *exit));
+    // A disk that a failing save has filled has room again a moment later.
+    absl::SleepFor(options_.lease.interval() * (server_.deaths - 1));
     absl::Status status = StartServer(endpoint_.address).status();
     // One that died as it started gets another try.
     if (!status.ok() && !(server_.process && server_.process->Wait(absl::ZeroDuration()))) {
@@ -171,9 +181,9 @@ absl::Status LocalCluster::ReplaceTheDead() {
 // Says how the process ended, which only its parent knows. An error if it is not worth replacing.
 absl::Status LocalCluster::Mourn(Child& child, const std::string& name,
                                  const ExitStatus& exit) const {
-  const std::string what = absl::StrCat(
-      name, " ", child.stopped > FrozenLimit() ? "was frozen, and so was killed" : exit.Describe(),
-      SeeLog(*child.process));
+  const std::string what =
+      absl::StrCat(name, " ", child.frozen ? "was frozen, and so was killed" : exit.Describe(),
+                   SeeLog(*child.process));
   if (++child.deaths >= kMostDeaths) {
     return absl::AbortedError(
         absl::StrCat(what, ". It has died ", child.deaths, " times with no step between"));

@@ -56,6 +56,7 @@ class LocalCluster {
     std::unique_ptr<Subprocess> process;  // Null for a worker that has left.
     absl::Duration stopped;               // For how long it has been seen suspended.
     int deaths = 0;                       // Since the job last made a step.
+    bool frozen = false;
     bool retired = false;
 
     bool live() const { return process && !retired; }
@@ -71,11 +72,10 @@ class LocalCluster {
   void Supervise();
   absl::Status ReplaceTheDead();
   absl::Status Mourn(Child& child, const std::string& name, const ExitStatus& exit) const;
-  void KillIfFrozen(Child& child, absl::Duration passed) const;
+  void KillIfFrozen(Child& child, absl::Duration passed, bool given_up) const;
   absl::Status MeetSize(const v1::JobStatus& status);
   int LiveWorkers() const;
   bool IsDeserted(const v1::JobStatus& status) const;
-  absl::Duration FrozenLimit() const { return options_.lease.length + options_.lease.interval(); }
 
   const Options options_;
   Endpoint endpoint_;

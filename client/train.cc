@@ -112,7 +112,12 @@ class TrainCommand {
   }
 
   absl::Status Conclude(const absl::StatusOr<v1::JobStatus>& status) {
+    // A watch that broke may have missed steps too.
+    const absl::Status caught_up = status.ok() && !runner_->report_is_behind()
+                                       ? absl::OkStatus()
+                                       : report_->CatchUp(out_->store());
     if (status.ok() && status->state() == v1::JOB_STATE_SUCCEEDED) {
+      ZEROD_RETURN_IF_ERROR(caught_up);
       ZEROD_RETURN_IF_ERROR(report_->WriteSummary(*status));
       const int64_t steps = status->step_state().step();
       const int64_t skipped = steps - status->step_state().applied();
@@ -125,12 +130,8 @@ class TrainCommand {
     if (status.ok() && status->state() == v1::JOB_STATE_FAILED) {
       return {absl::StatusCode{status->error_code()}, "the job failed: " + status->reason()};
     }
-    if (!status.ok()) {
-      // Steps that were decided as the watch broke. The error to show is the job's own.
-      report_->CatchUp(out_->store()).IgnoreError();
-      if (!absl::IsCancelled(status.status())) {
-        return absl::AbortedError(absl::StrCat("the job failed: ", status.status().message()));
-      }
+    if (!status.ok() && !absl::IsCancelled(status.status())) {
+      return absl::AbortedError(absl::StrCat("the job failed: ", status.status().message()));
     }
     const int64_t saved = runner_->status().checkpoint_step();
     return absl::CancelledError(absl::StrCat(

@@ -64,6 +64,7 @@ JobChange JobMachine::GoBack(const v1::Checkpoints& checkpoints, std::string_vie
   v1::JobStatus& next = change.status;
   next.set_state(next.pause_wanted() ? v1::JOB_STATE_PAUSED : v1::JOB_STATE_RECOVERING);
   next.set_generation(next.generation() + 1);
+  // Also after an ordered stop: some may still be reconnecting to a restarted coordinator.
   next.set_awaited_workers(next.members_size() - pool_.retiring_members);
   next.clear_members();
   next.clear_stop_step();

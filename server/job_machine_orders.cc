@@ -145,9 +145,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Leave(const v1::RankId& id, int6
   if (!std::ranges::all_of(ranks_, [step](const Rank& rank) { return rank.left_at == step; })) {
     return Outcome();
   }
-  JobChange change = GoBack(job_.checkpoints(), "");
-  change.status.set_awaited_workers(1);
-  return Outcome(std::move(change));
+  return Outcome(GoBack(job_.checkpoints(), ""));
 }
 
 }  // namespace zerod

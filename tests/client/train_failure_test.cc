@@ -1,5 +1,7 @@
 // Processes that die or freeze, and signals to `train`. FinishTrain() checks that none is left.
 
+#include <sys/resource.h>
+
 #include <csignal>
 
 #include "absl/time/clock.h"
@@ -113,10 +115,27 @@ TEST_F(FailureTest, ARankThatDiesWhileTheCoordinatorIsDownIsNoticed) {
 }
 
 TEST_F(FailureTest, ACoordinatorThatCannotStartAgainEndsTrain) {
-  const std::unique_ptr<Process> train = StartHeld();
+  const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   dir_.Write(out_ / "state/db/FORMAT", "torn");
   kill(Find(*train, "zerod-server"), SIGKILL);
   EXPECT_TRUE(Ended(FinishTrain(*train, out_), 1, {"has no version", "died 5 times"}));
+}
+
+TEST_F(FailureTest, MetricsThatCannotBeWrittenForAWhileEndUpWhole) {
+  Flags argv = TrainCommandLine(out_, With({"--steps", "5"}));
+  argv.insert(argv.begin(), {"/bin/sh", "-c", R"(trap '' XFSZ; exec "$0" "$@")"});
+  Process train(argv, {{"FAKE_EVENTS", "0:3:hold,0:6:hold"}, {"FAKE_RELEASE", dir_ / "release"}});
+  train.WaitForLine("step 2/5");
+  // A limit on the size of a file stands in for a full disk. It cuts the next line short.
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &before), 0);
+  const rlimit full{Read("metrics.jsonl").size() + 20, before.rlim_max};
+  ASSERT_EQ(prlimit(train.pid(), RLIMIT_FSIZE, &full, nullptr), 0);
+  Release(3);
+  train.WaitForLine("step 5/5");
+  ASSERT_EQ(prlimit(train.pid(), RLIMIT_FSIZE, &before, nullptr), 0);
+  Release();
+  EXPECT_TRUE(Completed(FinishTrain(train, out_), 5, {"warning: cannot write"}));
 }
 
 TEST_F(FailureTest, AFrozenRankIsReplaced) {
@@ -127,7 +146,7 @@ TEST_F(FailureTest, AFrozenRankIsReplaced) {
 TEST_F(FailureTest, AFrozenWorkerIsReplaced) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   kill(Find(*train, "--name worker-1"), SIGSTOP);
-  train->WaitForLine("with 2 workers");
+  train->WaitForLine("Going on after step 0");
   Release();
   EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5, {"worker-1 was frozen"}));
 }

@@ -72,7 +72,9 @@ class Agent {
       } else if (absl::IsUnavailable(end) || absl::IsCancelled(end)) {
         if (std::exchange(said_waiting, true)) continue;
         absl::FPrintF(stderr, "waiting for the coordinator at %s\n", options_.coordinator.address);
-      } else if (!absl::IsAlreadyExists(end) || (name_taken += kRetryPause) > kNameWait) {
+      } else if (absl::IsAlreadyExists(end) && name_taken < kNameWait) {
+        name_taken += kRetryPause;
+      } else {
         Follow({});
         return {end.code(), absl::StrCat("cannot join the coordinator at ",
                                          options_.coordinator.address, ": ", end.message())};
