@@ -107,7 +107,10 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
     got_to_the_end = job->status().step_state().step() == job->spec().steps() ||
                      job->status().fault().step() > job->spec().steps();
   }
-  return Exists(model()) && !got_to_the_end ? refuse("model") : absl::OkStatus();
+  if (!Exists(model()) || got_to_the_end) return absl::OkStatus();
+  if (earlier_.step() == 0) return refuse("model");
+  return absl::InvalidArgumentError(absl::StrCat(
+      "--out ", name_, " holds 'model', which its job did not write. Move that away to resume."));
 }
 
 absl::Status OutFolder::Begin(const fs::path& model_dir, Console& console) {

@@ -175,6 +175,11 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   }
   const int64_t text_row = options.seq_len.value_or(std::min(model.max_positions, kDefaultTextRow));
 
+  if (earlier) {
+    request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
+    request.device_memory_bytes = earlier->device_memory_bytes;
+  }
+
   // A trial with stand-in data finds a wrong key before the weights are fetched and the data is
   // read.
   request.dataset_rows = 1 << 20;
@@ -231,6 +236,8 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
 
   ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
   description.batch_workers = request.workers;
+  description.fast_bf16 = request.fastest_precision == Precision::kBf16;
+  description.device_memory_bytes = request.device_memory_bytes;
   Describe(spec, description);
   spec.description = description.ToMap();
   if (earlier && earlier->steps != spec.steps) {

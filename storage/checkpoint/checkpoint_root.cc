@@ -69,6 +69,10 @@ absl::StatusOr<std::vector<CheckpointRoot::Entry>> CheckpointRoot::Candidates() 
   return entries;
 }
 
+bool HasAutomaticTag(const Checkpoint& checkpoint, std::string_view prefix) {
+  return checkpoint.dir().filename() == absl::StrCat(prefix, checkpoint.header().step_state.step);
+}
+
 absl::StatusOr<std::vector<std::string>> CheckpointRoot::Retain(std::string_view prefix,
                                                                 int keep) const {
   if (keep < 1) return absl::InvalidArgumentError("at least 1 checkpoint must be kept");
@@ -76,8 +80,8 @@ absl::StatusOr<std::vector<std::string>> CheckpointRoot::Retain(std::string_view
   ZEROD_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List());
   std::vector<std::string> deleted;
   for (const auto& [tag, checkpoint] : entries) {
-    if (!tag.starts_with(prefix) || !checkpoint.ok()) continue;
-    // A link must not be kept in place of the folder that it points to.
+    if (!checkpoint.ok() || !HasAutomaticTag(*checkpoint, prefix)) continue;
+    // A link must not be kept in place of a folder: its target may go at any time.
     ZEROD_ASSIGN_OR_RETURN(const FileSystem::Info info, system_->Examine(dir_ / tag));
     if (info.is_link || keep-- > 0) continue;
     ZEROD_RETURN_IF_ERROR(DeleteFromRoot(dir_, {tag, tag}, *system_));

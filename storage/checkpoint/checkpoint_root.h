@@ -28,6 +28,9 @@ namespace zerod {
 // A tag has 1 to 100 letters, digits, '_', '-' and '.', and starts with neither '.' nor '-'.
 absl::Status CheckTag(std::string_view tag);
 
+// Whether Retain() counts the checkpoint, and may delete it.
+bool HasAutomaticTag(const Checkpoint& checkpoint, std::string_view prefix);
+
 // Names a save's staging folder. The same on all ranks.
 struct SaveId {
   std::string tag;
@@ -95,8 +98,9 @@ class CheckpointRoot {
   // NotFound if there is no such tag.
   absl::StatusOr<Checkpoint> Open(std::string_view tag) const;
 
-  // Among the checkpoints that open and whose tags start with `prefix`, deletes all but the newest
-  // `keep`, which is at least 1. Returns the deleted tags.
+  // Among the checkpoints that open and whose tags are `prefix` and their own step, deletes all but
+  // the newest `keep`, which is at least 1. Returns the deleted tags. A copy under another name is
+  // safe.
   absl::StatusOr<std::vector<std::string>> Retain(std::string_view prefix, int keep) const;
   // Renames a damaged checkpoint so that it is no longer listed, and returns its new path.
   absl::StatusOr<std::filesystem::path> SetAside(std::string_view tag) const;

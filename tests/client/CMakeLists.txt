@@ -3,5 +3,5 @@ zerod_executable(fake_rank SOURCES fake_rank.cc DEPS zerod_checkpoint zerod_coor
 zerod_test(client_test
   SOURCES train_failure_test.cc train_input_test.cc train_resume_test.cc train_steer_test.cc
           train_test.cc
-  DEPS zerod_host zerod_model_fixture zerod_test_process)
+  DEPS zerod_checkpoint zerod_host zerod_model_fixture zerod_test_process)
 add_dependencies(client_test fake_rank zerod)

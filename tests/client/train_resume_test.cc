@@ -2,6 +2,8 @@
 
 #include <csignal>
 
+#include "storage/checkpoint/checkpoint_root.h"
+#include "storage/safetensors.h"
 #include "tests/client/train_fixture.h"
 
 namespace zerod {
@@ -38,6 +40,49 @@ class ResumeTest : public TrainTest {
     }
   }
 };
+
+TEST_F(ResumeTest, AUsersCopyOfACheckpointIsNeverDeleted) {
+  FailInStepSix();
+  fs::copy(out_ / "checkpoints/step-2", out_ / "checkpoints/step-2-best",
+           fs::copy_options::recursive);
+  EXPECT_TRUE(Completed(Train({"--steps", "9", "--checkpoint-every", "2"}), 9));
+  EXPECT_EQ(Checkpoints(), (Tags{"step-2-best", "step-8", "step-9"}));
+}
+
+TEST_F(ResumeTest, AnOutInsideTheDataIsNotReadAsData) {
+  const fs::path data = dir_.Write("runs/notes.txt", std::string(1279, 'a')).parent_path();
+  FailInStepSix({"--data", data});
+  EXPECT_TRUE(Completed(Train({"--data", data, "--steps", "9"}), 9));
+}
+
+TEST_F(ResumeTest, AnExportIntoModelSaysHowToGoOn) {
+  FailInStepSix();
+  dir_.Write(out_ / "model/config.json", "{}");
+  EXPECT_TRUE(Ended(Train({"--steps", "9"}), 2, {"Move that away to resume"}));
+}
+
+TEST_F(ResumeTest, DefaultsStayThoseOfTheMachineThatBeganTheJob) {
+  FailInStepSix();
+  const CheckpointRoot root(out_ / "checkpoints");
+  CheckpointHeader header = root.Open("step-4").value().header();
+  // The same checkpoint, as a machine with the other default precision would have saved it.
+  const bool was_bf16 = header.job.at("fast_bf16") == "true";
+  const std::string other = was_bf16 ? "fp32" : "bf16";
+  fs::remove_all(out_);
+  FailInStepSix({"--precision", other});
+  const Checkpoint saved = root.Open("step-4").value();
+  header = saved.header();
+  header.job["fast_bf16"] = was_bf16 ? "false" : "true";
+  const CheckpointTensor& tensor = header.tensors.at(0);
+  std::vector<char> bytes(tensor.numel() * ElementBytes(tensor.slots.at(kValueSlot)));
+  ASSERT_TRUE(saved.Read(tensor.name, kValueSlot, 0, bytes).ok());
+  const SaveId id{"step-4", "moved"};
+  const ShardPiece piece{tensor.name, kValueSlot, tensor.slots.at(kValueSlot), 0, bytes};
+  const std::string record = root.WriteShard(id, 0, {&piece, 1}).value();
+  ASSERT_TRUE(root.Publish(id, header, {&record, 1}).ok());
+  fs::remove_all(out_ / "state/db");
+  EXPECT_TRUE(Completed(Train({"--steps", "9"}), 9, {other}));
+}
 
 TEST_F(ResumeTest, SavesComeByStepsAndAtTheEndAndOnlyTheNewestStay) {
   EXPECT_TRUE(Ended(Train({"--steps", "7", "--checkpoint-every", "2", "--keep-checkpoints", "3"}),

@@ -192,9 +192,11 @@ TEST(HostTest, TheTightestCgroupLimitCounts) {
   mount.Write("cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
   mount.Write("cpu,cpuacct/cpu.cfs_period_us", "100000\n");
   mount.Write("memory/memory.limit_in_bytes", "8192\n");
+  mount.Write("a/b/memory.stat", "anon 1000\nfile 3000\nanon_thp 7\n");
   const CgroupLimits v2 = ReadCgroupLimits(mount.path(), "0::/a/b\n");
   EXPECT_EQ(v2.cores, 3);
   EXPECT_EQ(v2.memory_bytes, 4096);
+  EXPECT_EQ(v2.spare_memory_bytes, 3096);
   const CgroupLimits v1 = ReadCgroupLimits(mount.path(), "4:cpu,cpuacct:/c\n3:memory:/c\n");
   EXPECT_EQ(v1.cores, 1);
   EXPECT_EQ(v1.memory_bytes, 8192);

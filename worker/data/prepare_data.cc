@@ -54,14 +54,14 @@ class Warnings {
   std::map<std::string, Places> places_;
 };
 
-// Follows links, and enters each folder once.
+// Follows links, and enters each folder once. The --out of a run is not data.
 void ListFiles(const fs::path& dir, std::set<fs::path>& entered, std::vector<fs::path>& files) {
   if (!entered.insert(fs::canonical(dir)).second) return;
   const std::set<fs::path> entries{fs::directory_iterator(dir), fs::directory_iterator()};
   for (const fs::path& entry : entries) {
     if (entry.filename().string().starts_with('.')) continue;
     if (IsDirectory(entry)) {
-      ListFiles(entry, entered, files);
+      if (!IsFile(entry / "state/zerod.lock")) ListFiles(entry, entered, files);
     } else {
       files.push_back(entry);
     }

@@ -88,13 +88,14 @@ TEST(CheckpointOnDiskTest, FormatOneOpensForEver) {
   EXPECT_EQ(checkpoint->ReadModelFiles().value().at("tokenizer.json"), "{}\n");
 }
 
-TEST(CheckpointOnDiskTest, RetentionDoesNotKeepALinkInPlaceOfItsFolder) {
+TEST(CheckpointOnDiskTest, RetentionDoesNotKeepALinkInPlaceOfAFolder) {
   const TempDir dir;
   const CheckpointRoot root(dir.path());
-  ASSERT_EQ(Sample(1).Save(root, "a"), absl::OkStatus());
-  fs::create_symlink("a", dir / "best");
-  EXPECT_TRUE(root.Retain("", 1).value().empty());
-  EXPECT_EQ(Tags(root), "best a");
+  ASSERT_EQ(Sample(1).Save(root, "step-1"), absl::OkStatus());
+  ASSERT_EQ(Sample(2).Save(root, "a"), absl::OkStatus());
+  fs::create_symlink("a", dir / "step-2");
+  EXPECT_TRUE(root.Retain("step-", 1).value().empty());
+  EXPECT_EQ(Tags(root), "step-2 a step-1");
 }
 
 TEST_F(CheckpointTest, EveryBitOfANumberSurvives) {
@@ -232,13 +233,13 @@ TEST_F(CheckpointTest, AManifestThatBreaksTheRulesIsRefused) {
 }
 
 TEST_F(CheckpointTest, ANewerFormatIsRefusedByNameAndNeverTouched) {
-  Save("a");
-  Save("b");
-  EditManifest("a", "\"format_version\": 1", "\"format_version\": 2");
+  Save("1", Sample(1));
+  Save("2", Sample(2));
+  EditManifest("1", "\"format_version\": 1", "\"format_version\": 2");
   const auto before = system_.Tree();
-  for (const absl::Status& status : {root_.Open("a").status(), root_.Candidates().status(),
-                                     root_.SetAside("a").status(), Sample(1).Save(root_, "a")}) {
-    EXPECT_TRUE(FailsWith(status, "/root/a is a checkpoint of format 2", kUnimplemented));
+  for (const absl::Status& status : {root_.Open("1").status(), root_.Candidates().status(),
+                                     root_.SetAside("1").status(), Sample(1).Save(root_, "1")}) {
+    EXPECT_TRUE(FailsWith(status, "/root/1 is a checkpoint of format 2", kUnimplemented));
   }
   EXPECT_TRUE(root_.Retain("", 1).value().empty());
   EXPECT_EQ(root_.Sweep(), absl::OkStatus());
@@ -309,18 +310,20 @@ TEST_F(CheckpointTest, TheLatestIsTheLastPublishedWhateverItsTagOrStep) {
 }
 
 TEST_F(CheckpointTest, RetentionCountsAndDeletesOnlyGoodCheckpointsOfItsPrefix) {
-  for (const char* tag : {"mine", "step-1", "step-2", "step-3", "step-4", "later"}) Save(tag);
+  Save("step-1-mine", Sample(1));
+  for (const int step : {1, 2, 3, 4}) Save("step-" + std::to_string(step), Sample(step));
+  Save("later");
   system_.Bytes("/root/step-4/shard-00001.safetensors").pop_back();
   EXPECT_EQ(root_.Retain("step-", 2).value(), std::vector<std::string>{"step-1"});
   EXPECT_TRUE(FailsWith(root_.Retain("step-", 0).status(), "at least 1"));
   EXPECT_EQ(root_.Retain("step-", 1).value(), std::vector<std::string>{"step-2"});
-  EXPECT_EQ(Tags(root_), "later step-4! step-3 mine");
+  EXPECT_EQ(Tags(root_), "later step-4! step-3 step-1-mine");
 
   EXPECT_EQ(root_.SetAside("step-4").value(), "/root/step-4~damaged-1");
   Save("step-4");
   EXPECT_EQ(root_.SetAside("step-4").value(), "/root/step-4~damaged-2");
   EXPECT_EQ(root_.Sweep(), absl::OkStatus());
-  EXPECT_EQ(Tags(root_), "later step-3 mine");
+  EXPECT_EQ(Tags(root_), "later step-3 step-1-mine");
   EXPECT_EQ(system_.Tree("/root/step-4~damaged-1").size(), 3);
 }
 

@@ -104,8 +104,9 @@ TEST_P(CrashTest, TheSameSaveWorksAgainAfterAPowerCutWithNoSweep) {
   StepsAfterEveryCut([](MemoryFileSystem& system) {
     const CheckpointRoot root(kRoot, system);
     EXPECT_EQ(Sample(3).Save(root, "step-2", 1), absl::OkStatus());
-    EXPECT_EQ(root.Retain("step-", 1).status(), absl::OkStatus());
     EXPECT_EQ(ResumedStep(system), 3);
+    EXPECT_EQ(Sample(2).Save(root, "step-2", 1), absl::OkStatus());
+    EXPECT_EQ(root.Retain("step-", 1).status(), absl::OkStatus());
     EXPECT_EQ(Tags(root), "step-2");
     EXPECT_EQ(system.Tree(root.dir() / "step-2").size(), 2);
   });
