@@ -108,13 +108,15 @@ class EngineBase {
   int64_t skipped_steps() const;
   double loss_scale() const;  // Of the step in progress.
   MemoryUse memory() const;
+  // What EngineOptions::optimizer made, for changing its options between steps. Otherwise null.
+  torch::optim::Optimizer* optimizer() const;
 
   int64_t micro_batch_size() const;
   int64_t micro_batches_per_step() const;  // On all ranks together.
   int64_t rounds_per_step() const;         // Calls of Backward() that a step takes on each rank.
   // The number, within the step, of the micro-batch that this rank runs next. There is none in the
   // last round if the micro-batches do not divide among the ranks: run any input then, and it
-  // counts for nothing.
+  // adds nothing to the loss or the gradients.
   std::optional<int64_t> micro_batch() const;
 
   // Collective. Whole fp32 copies, the same on every rank. The setters take rank 0's value.
@@ -197,7 +199,7 @@ class Engine : public EngineBase {
 };
 
 // Collective, and so is its end. While it lives, `parameters` are whole on every rank, in the
-// engine's precision. After kWrite, rank 0's values become everyone's.
+// engine's precision: clone what you keep. After kWrite, rank 0's values become everyone's.
 class GatherScope {
  public:
   enum class Access { kRead, kWrite };

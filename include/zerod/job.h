@@ -16,7 +16,7 @@ namespace zerod {
 class StepAuthority;
 struct JobSpec;
 
-// One rank's view of its job.
+// One rank's view of its job. Only zerod implements it.
 class Job {
  public:
   virtual ~Job() = default;
@@ -29,6 +29,8 @@ class Job {
   virtual const std::string& out_dir() const = 0;
   // For the EngineOptions of the one engine whose steps are the job's. It must have config().
   virtual std::shared_ptr<StepAuthority> coordinator() const = 0;
+  // Rank 0's goes into each checkpoint, so set it before Step(). It is back once the engine exists.
+  virtual std::string& user_state() = 0;
   // Throws if the job has gone on without this rank. Call it just before writing a result.
   virtual void RequireCurrent() const = 0;
   // What the job's summary will give as `weights_hash`.
@@ -40,7 +42,8 @@ class Job {
 
 // Joins the job, runs `train`, tells the coordinator how it ended, and returns main()'s status.
 // After a failure or a resize, `train` runs in a new process, and its engine begins at a
-// checkpoint: so choose the data by Engine::steps() and micro_batch(). Step() leaves `train` by an
+// checkpoint: so choose the data by Engine::steps() and micro_batch(), and set initial weights
+// only if steps() is 0. No other engine is saved. Step() leaves `train` by an
 // exception when the ranks are to stop, which `catch (...)` must throw again.
 int RunRank(const std::function<void(Job&)>& train);
 

@@ -12,7 +12,7 @@ enum class WeightLayout {
   kInOut,  // As GPT-2's Conv1D.
 };
 
-// The ZeRO-3 linear: torch::nn::Linear, except that
+// The ZeRO-3 linear. It computes what torch::nn::Linear does, but
 //  - it keeps no copy of the weight for backward, not even under autocast;
 //  - backward computes in the type that forward had, whatever autocast says by then;
 //  - it writes the weight's gradient straight into the engine's buffer;

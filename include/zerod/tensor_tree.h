@@ -36,7 +36,7 @@ void FindTensors(T& value, std::vector<at::Tensor*>& found) {
     for (auto&& part : value) FindTensors<kStrict>(part, found);
   } else {
     static_assert(!kStrict || std::is_trivially_copyable_v<T>,
-                  "zerod must see the tensors that a unit returns: give this class a member "
+                  "zerod must see the tensors in this result: give this class a member "
                   "`auto tensors() { return std::tie(a, b); }`");
   }
 }

@@ -2,6 +2,7 @@
 #define ZEROD_UNIT_H_
 
 #include <ATen/core/Tensor.h>
+#include <torch/nn/cloneable.h>
 #include <torch/nn/module.h>
 
 #include <functional>
@@ -58,6 +59,9 @@ template <typename Impl, typename Forward = void>
 class UnitForward : public Impl, public UnitBase {
  public:
   using Impl::Impl;
+  UnitForward() = default;
+  template <typename Plain>
+  UnitForward(std::in_place_t, Plain&& plain) : Impl(std::forward<Plain>(plain)) {}
   template <typename... Args>
   auto forward(Args&&... args) {
     return Run([&] { return Impl::forward(std::forward<Args>(args)...); });
@@ -68,6 +72,9 @@ template <typename Impl, typename Result, typename... Args>
 class UnitForward<Impl, Result(Args...)> : public Impl, public UnitBase {
  public:
   using Impl::Impl;
+  UnitForward() = default;
+  template <typename Plain>
+  UnitForward(std::in_place_t, Plain&& plain) : Impl(std::forward<Plain>(plain)) {}
   Result forward(Args... args) {
     return Run([&] { return Impl::forward(std::forward<Args>(args)...); });
   }
@@ -94,6 +101,7 @@ using UnitOf = UnitForward<Impl, typename decltype(ForwardSignature<Impl>(0))::t
 //   x = block->forward(x);
 //   y = block->Run([&] { return block->Decode(x); });   // Any other method, or default arguments.
 //
+// Call it as a Unit (in a ModuleList, `as<zerod::Unit<BlockImpl>>()`): forward() is not virtual.
 // Units nest and may share parameters. Parameters in no unit form one, which Engine::Forward runs.
 template <typename Impl>
 class Unit : public internal::UnitOf<Impl> {
@@ -101,6 +109,16 @@ class Unit : public internal::UnitOf<Impl> {
   template <typename... Args>
   explicit Unit(Args&&... args) : internal::UnitOf<Impl>(std::forward<Args>(args)...) {
     internal::OnUnitConstructed(*this);
+  }
+
+  // If `Impl` can be cloned, the clone is a unit too, and belongs to no engine.
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<at::Device>& device = std::nullopt) const override {
+    std::shared_ptr<torch::nn::Module> copy = Impl::clone(device);
+    if constexpr (std::is_base_of_v<torch::nn::Cloneable<Impl>, Impl>) {
+      return std::make_shared<Unit>(std::in_place, std::move(dynamic_cast<Impl&>(*copy)));
+    }
+    return copy;
   }
 };
 

@@ -23,8 +23,6 @@ class World {
   // launcher started is a world of one. For ranks that a coordinator starts, see zerod/job.h.
   static World FromEnvironment();
 
-  World(std::shared_ptr<Communicator> communicator, int local_rank);
-
   int rank() const;
   int size() const;
   int local_rank() const { return local_rank_; }
@@ -40,6 +38,7 @@ class World {
   std::vector<at::Tensor> AllGather(const at::Tensor& tensor) const;
 
   // Not part of the API.
+  World(std::shared_ptr<Communicator> communicator, int local_rank);
   Communicator& communicator() const { return *communicator_; }
 
  private:

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <set>
 
 #include "tests/train/tiny_job.h"
 
@@ -133,6 +134,25 @@ TEST(Disks, WorkersThatSeeAnotherFolderAreNamedBeforeTheFirstStep) {
   EXPECT_THAT(run.err, testing::ContainsRegex("workers 1(,| and) 3"));
   EXPECT_THAT(run.metrics, testing::IsEmpty());
   EXPECT_TRUE(fs::is_empty(homes / "0/disk"));
+}
+
+TEST(OwnRankProgram, ResumesWithItsStateAndMayNotOverwriteWhatItResumed) {
+  TinyJob job(ModelFixture::Gpt2());
+  const std::string flags =
+      "--steps 6 --checkpoint-every 1 --workers 2 --reproducible --rank-program " +
+      BuiltProgram("faulty_rank");
+  const TrainRun crashed = job.Run("", flags, {{"CRASH_AT", "4"}});
+  EXPECT_EQ(crashed.summary->recoveries, 1);
+  EXPECT_EQ(crashed.summary->weights_hash, job.Run("", flags).summary->weights_hash);
+  std::set<std::string> kept;
+  for (const auto& entry : std::filesystem::directory_iterator(job.out() / "checkpoints")) {
+    kept.insert(entry.path().filename());
+  }
+  EXPECT_THAT(kept, ElementsAre("step-5", "step-6"));
+
+  const TrainRun careless = job.Try("", flags, {{"CRASH_AT", "4"}, {"SET_WEIGHTS", "1"}});
+  EXPECT_EQ(careless.exit_code, 2);
+  EXPECT_THAT(careless.err, HasSubstr("only if steps() is 0"));
 }
 
 TEST(Loading, NoWorkerHoldsMoreThanItsShareAndATensorOrTwo) {

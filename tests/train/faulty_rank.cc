@@ -7,6 +7,9 @@
 // With FILE_LIMIT, rank 1 can write no file of more bytes than that. With HOMES, each rank works in
 // the folder that has its number there.
 //
+// With CRASH_AT, the job's first rank to end that step dies. With SET_WEIGHTS, it zeroes a
+// parameter each time that it starts. It always checks that its own state follows the job's step.
+//
 // With LOAD_LIMIT, it fails if building and loading the model raised the peak resident memory by
 // more than that many MiB.
 
@@ -62,6 +65,10 @@ void Train(Job& job) {
   ZEROD_REQUIRE(limit.empty() || growth <= std::stoi(limit), "loading took ", growth, " MiB");
 
   Engine<CausalLm>& engine = trainer.engine();
+  ZEROD_REQUIRE(job.user_state() == std::string(engine.steps(), '.'), "the user's state is wrong");
+  if (const at::Tensor first = engine.module().parameters()[0]; !Variable("SET_WEIGHTS").empty()) {
+    engine.SetParameter(first, at::zeros(first.sizes()));
+  }
   const std::string faults = Variable("FAULTS");
   if (!faults.empty() && job.world().rank() == 1) {
     // Its last element is in the last worker's shard.
@@ -79,7 +86,12 @@ void Train(Job& job) {
   while (!trainer.done()) {
     const at::Tensor state = faults.empty() ? at::Tensor() : StateBits(engine);
     trainer.ComputeGradients();
+    job.user_state() += '.';
     const StepResult result = engine.Step().value();
+    if (Variable("CRASH_AT") == std::to_string(result.step) &&
+        std::filesystem::create_directory(job.out_dir() + "/crashed")) {
+      std::raise(SIGKILL);
+    }
     ZEROD_REQUIRE(faults.empty() || StateBits(engine).equal(state) == result.skipped, "step ",
                   result.step, result.skipped ? " changed the state" : " changed nothing");
   }

@@ -2,6 +2,9 @@
 
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/optim/sgd.h>
+#include <torch/serialize.h>
+
+#include <sstream>
 
 #include "tests/worker/ranks.h"
 #include "tests/worker/training.h"
@@ -33,8 +36,58 @@ TEST(EngineMisuse, ATensorSmuggledOutOfAUnitFailsInBackward) {
     Engine<Model> engine(model, world, Settings{.stage = 3}.Json());
     at::Tensor smuggled;
     model->blocks[0]->Run([&] { smuggled = model->blocks[0]->up(Input().requires_grad_()); });
-    EXPECT_TRUE(Throws([&] { engine.Backward(smuggled.sum()); }, {"needed for gradient"}));
+    EXPECT_TRUE(Throws([&] { engine.Backward(smuggled.sum()); },
+                       {"weights of a ", "without being in its result"}));
     EXPECT_TRUE(Throws([&] { engine.Backward(smuggled.sum()); }, {"an earlier Backward() failed"}));
+  });
+}
+
+TEST(EngineMisuse, ShardedMemoryCannotBeReachedThroughAViewOrBySaving) {
+  RunOnRanks(2, [](const World& world) {
+    const auto model = std::make_shared<Stack>();
+    Engine engine(model, world, Settings{.stage = 3}.Json());
+    std::stringstream file;
+    EXPECT_TRUE(Throws([&] { torch::save(model, file); }, {"sharded"}));
+    at::Tensor view;
+    {
+      const GatherScope gathered(engine, model->parameters());
+      view = model->blocks[1]->up->weight.detach();
+      torch::save(model, file);
+    }
+    EXPECT_TRUE(Throws([&] { view.sum(); }, {"weights of b ", "clone what you keep"}));
+    const auto loaded = std::make_shared<Stack>();
+    torch::load(loaded, file);
+    EXPECT_TRUE(
+        Near(loaded->blocks[1]->up->weight, engine.GetParameter(model->blocks[1]->up->weight), 0));
+  });
+}
+
+// Uses the weight of a unit's ZeRO-3 linear before that unit runs.
+struct Early : Model {
+  at::Tensor forward(const at::Tensor& x, int64_t) override {
+    return last->forward(first->forward(x.matmul(last->weight)));
+  }
+  std::shared_ptr<Unit<Residual>> first = register_module("first", MakeUnit<Residual>());
+  std::shared_ptr<Unit<LinearImpl>> last =
+      register_module("last", MakeUnit<LinearImpl>(kWidth, kWidth));
+};
+
+TEST(EngineMisuse, AGradientInTwoPartsIsRightButNotCalledReproducible) {
+  RunOnRanks(2, [](const World& world) {
+    ExpectSame(Train(world, Maker<Early>(), {.stage = 2}, 2), TrainPlainly(Maker<Early>(), {}, 2),
+               1e-5);
+    EXPECT_TRUE(Throws([&] { Train(world, Maker<Early>(), {.stage = 2, .reproducible = true}, 1); },
+                       {"last.weight", "cannot be reproducible"}));
+  });
+}
+
+TEST(EngineMisuse, AUnitThatIsCalledAsItsBaseClassIsPointedOut) {
+  RunOnRanks(1, [](const World& world) {
+    const auto model = std::make_shared<Stack>();
+    Engine engine(model, world, Settings{.stage = 2}.Json());
+    testing::internal::CaptureStderr();
+    engine.Backward(engine.Run([&] { return model->blocks[0]->Residual::forward(Input()); }).sum());
+    EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("its unit never ran"));
   });
 }
 
@@ -76,6 +129,11 @@ TEST(EngineMisuse, ChangesBehindTheEnginesBackAreNoticed) {
     model->out->bias.set_requires_grad(true);
     EXPECT_TRUE(Throws([&] { RunRounds(engine); }, {"out.bias", "cannot be unfrozen"}));
     model->out->bias.set_requires_grad(false);
+
+    const at::Tensor own = model->out->weight.data();
+    model->out->weight.set_data(own.clone());
+    EXPECT_TRUE(Throws([&] { RunRounds(engine); }, {"out.weight", "other data"}));
+    model->out->weight.set_data(own);
 
     EXPECT_TRUE(Throws(
         [&] {

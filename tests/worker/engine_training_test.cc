@@ -1,8 +1,11 @@
 // The engine trains as a plain loop does.
 
+#include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/modulelist.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/rnn.h>
 #include <torch/optim.h>
 
 #include <random>
@@ -141,6 +144,8 @@ void ExpectUsersOptimizer(const World& world, const Options& options) {
                     return std::make_unique<Optimizer>(groups, options);
                   }});
     ExpectSame(Train(engine, 4), expected, 1e-5);
+    engine.optimizer()->param_groups()[0].options().set_lr(0);
+    ExpectSame({.weights = Train(engine, 1).weights}, {.weights = expected.weights}, 1e-5);
   }
 }
 
@@ -242,6 +247,38 @@ struct Oddities : Model {
 
 TEST(Engine, TakesFrozenUnusedSharedEmptyAndRepeatedParameters) {
   RunOnRanks(2, [](const World& world) { ExpectPlainTraining(world, Maker<Oddities>()); });
+}
+
+// LibTorch's own modules, with the tricks that they play on their weights.
+struct Standard : Model {
+  at::Tensor forward(const at::Tensor& x, int64_t) override {
+    const at::Tensor states = std::get<0>(lstm->forward(x.unsqueeze(1), std::nullopt));
+    const at::Tensor attended = std::get<0>(attention->Run(
+        [&] { return attention->MultiheadAttentionImpl::forward(states, states, states); }));
+    return list[0]->as<Unit<nn::LinearImpl>>()->forward(cloned->forward(attended.squeeze(1)));
+  }
+  std::shared_ptr<Unit<nn::LSTMImpl>> lstm = register_module(
+      "lstm", MakeUnit<nn::LSTMImpl>(nn::LSTMOptions(kWidth, kWidth).num_layers(2)));
+  std::shared_ptr<Unit<nn::MultiheadAttentionImpl>> attention = register_module(
+      "attention",
+      MakeUnit<nn::MultiheadAttentionImpl>(nn::MultiheadAttentionOptions(kWidth, 4).bias(false)));
+  nn::Sequential cloned = register_module(
+      "cloned", std::dynamic_pointer_cast<nn::SequentialImpl>(
+                    nn::Sequential(MakeUnit<nn::LinearImpl>(kWidth, kWidth))->clone()));
+  nn::ModuleList list =
+      register_module("list", nn::ModuleList(MakeUnit<nn::LinearImpl>(kWidth, kWidth)));
+};
+
+TEST(Engine, TakesLibTorchsRecurrentAttentionAndContainerModules) {
+  const auto sgd = [](Model& model) { return std::make_unique<optim::SGD>(model.parameters(), 5); };
+  RunOnRanks(2, [&](const World& world) {
+    for (const int stage : {2, 3}) {
+      const Settings settings{.stage = stage,
+                              .optimizer = R"({"type": "SGD", "params": {"lr": 5}})"};
+      ExpectSame(Train(world, Maker<Standard>(), settings, 3),
+                 TrainPlainly(Maker<Standard>(), {}, 3, sgd), 1e-5);
+    }
+  });
 }
 
 struct Branches : Model {

@@ -62,6 +62,9 @@ TEST(Recompute, RefusesWhatItCannotDifferentiate) {
     const at::Tensor captured = x.exp();
     EXPECT_TRUE(Throws([&] { Recompute([=](const at::Tensor& a) { return a * captured; }, x); },
                        {"ExpBackward", "not one of its arguments"}));
+    EXPECT_TRUE(
+        Throws([] { Recompute([](const at::Tensor& a) { return a.add_(1); }, at::ones(1)); },
+               {"changed an argument in place"}));
     const auto sine = [](const at::Tensor& a) { return a.sin(); };
     EXPECT_TRUE(Throws([&] { torch::autograd::grad({Recompute(sine, x).sum()}, {x}); },
                        {"plain backward"}));

@@ -26,7 +26,6 @@ inline void ThrowIfError(const absl::Status& status) {
   const std::string message(status.message());
   if (absl::IsInvalidArgument(status)) throw UsageError(message);
   if (absl::IsUnavailable(status)) throw PeerLostError(message);
-  if (absl::IsDataLoss(status)) throw DamagedCheckpointError(message);
   throw Error(message);
 }
 

@@ -60,6 +60,12 @@ void Bucket::Load(const Source& source) {
   Republish();
 }
 
+bool Bucket::IsUntouched(const Parameter& parameter) const {
+  const at::Tensor& tensor = parameter.tensor;
+  return tensor._version() == parameter.version && tensor.storage().is_alias_of(storage_) &&
+         tensor.storage_offset() == parameter.range.begin && tensor.is_contiguous();
+}
+
 void Bucket::Prefetch() {
   if (whole_.defined()) return;
   whole_ = resources_.device.Borrow(layout_.whole().size(), resources_.dtype);
@@ -105,7 +111,7 @@ void Bucket::Publish() {
   for (Parameter* parameter : parameters_) {
     // A graph that saved the old weights must refuse to run.
     parameter->tensor.unsafeGetTensorImpl()->bump_version();
-    parameter->version = ShownVersion(parameter->tensor);
+    parameter->version = parameter->tensor._version();
   }
   if (whole_.defined() && resources_.zero.stage > 0) StartGather();
 }
@@ -118,8 +124,11 @@ void Bucket::StartGather() {
 }
 
 void Bucket::SetVisible(bool visible) {
-  storage_.set_data_ptr_noswap({visible ? whole_.data_ptr() : nullptr, storage_.device()});
-  storage_.set_nbytes(visible ? whole_.nbytes() : 0);
+  if (visible) {
+    Unlock(storage_, whole_);
+  } else {
+    Lock(storage_, name_);
+  }
   for (const Parameter* parameter : parameters_) (visible ? Show : Hide)(parameter->tensor);
 }
 

@@ -84,6 +84,9 @@ class Bucket {
   // The owned range at its best precision: the master, or a frozen bucket's weights.
   const at::Tensor& values() const { return values_; }
 
+  // Whether the parameter is still a view of this bucket, and only the engine has written to it.
+  bool IsUntouched(const Parameter& parameter) const;
+
   // The weights are whole from Pin() to the matching Unpin(). Prefetch() only starts the gather.
   void Prefetch();
   void CancelPrefetch();

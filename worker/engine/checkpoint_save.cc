@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <iostream>
 #include <random>
 #include <utility>
 
@@ -40,7 +41,8 @@ int64_t CopyBytes(const at::Tensor& tensor) {
 }  // namespace
 
 CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
-    : communicator_(core.resources().communicator),
+    : world_(core.world()),
+      communicator_(world_.communicator()),
       root_(request.root),
       model_files_(std::move(request.model_files)),
       id_{request.options.tag.empty() ? c10::str("step-", core.state().step) : request.options.tag},
@@ -49,6 +51,7 @@ CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
   const PlainOps plain;
   core.RequireBetweenSteps("saved");
   ThrowIfError(CheckTag(id_.tag));
+  if (!core.config().loss_scale.dynamic) header_.job[kStaticScaleKey] = "true";
   Collect(core);
   const int64_t ranks_on_host = AgreeOnAttempt();
 
@@ -70,6 +73,12 @@ CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
     return record;
   });
   if (direct) record_.wait();
+}
+
+CheckpointSave::~CheckpointSave() {
+  if (record_.valid() && world_.is_global_zero()) {
+    std::cerr << "zerod: the save of " << id_.tag << " was started, but never finished\n";
+  }
 }
 
 void CheckpointSave::Collect(EngineCore& core) {

@@ -13,6 +13,7 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "worker/comm/communicator.h"
 #include "zerod/checkpoint.h"
+#include "zerod/world.h"
 
 namespace zerod {
 
@@ -31,6 +32,8 @@ class CheckpointSave {
  public:
   // Copies this rank's state and starts writing it, or writes it directly if it may not be copied.
   CheckpointSave(EngineCore& core, SaveRequest request);
+  // Says so if the save was never published.
+  ~CheckpointSave();
 
   int64_t step() const { return header_.step_state.step; }
   // Whether every rank has finished writing.
@@ -46,6 +49,7 @@ class CheckpointSave {
   int64_t AgreeOnAttempt();
   void TakeCopy(int64_t bytes);
 
+  World world_;  // Keeps the communicator.
   Communicator& communicator_;
   CheckpointRoot root_;
   ModelFiles model_files_;

@@ -52,7 +52,10 @@ struct Stash {
 void DeleteStash(void* stash) { delete static_cast<Stash*>(stash); }
 
 const Stash* FindStash(const at::Tensor& parameter) {
-  return parameter.storage().data_ptr().cast_context<Stash>(&DeleteStash);
+  return parameter.storage()
+      .unsafeGetStorageImpl()
+      ->_mutable_data_ptr_no_checks()
+      .cast_context<Stash>(&DeleteStash);
 }
 
 at::Tensor RankZeroValue(const at::Tensor& parameter, const std::string& name,
@@ -76,6 +79,7 @@ void ShardEarly(const at::Tensor& parameter, const std::string& name, const Worl
   PointAt(parameter, EmptyStorage(world.device(), stash.release(), &DeleteStash),
           parameter.scalar_type(), 0);
   Hide(parameter);
+  Lock(parameter.storage(), "a unit that was built in a ShardedScope");
 }
 
 }  // namespace

@@ -2,14 +2,12 @@
 
 #include "zerod/engine.h"
 
-#include <iostream>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "worker/comm/check.h"
 #include "worker/engine/checkpoint_load.h"
 #include "worker/engine/checkpoint_save.h"
-#include "worker/engine/checkpoint_types.h"
 #include "worker/engine/engine_core.h"
 
 namespace zerod {
@@ -84,13 +82,7 @@ EngineBase::EngineBase(std::shared_ptr<torch::nn::Module> module, const World& w
 
 EngineBase::EngineBase(EngineBase&&) noexcept = default;
 EngineBase& EngineBase::operator=(EngineBase&&) noexcept = default;
-
-EngineBase::~EngineBase() {
-  if (save_ && world().is_global_zero()) {
-    std::cerr << "zerod: the checkpoint of step " << save_->step()
-              << " is lost, since FinishSave() was never called\n";
-  }
-}
+EngineBase::~EngineBase() = default;
 
 void EngineBase::Backward(const at::Tensor& loss) { core_->Backward(loss, std::nullopt); }
 
@@ -111,9 +103,7 @@ std::filesystem::path EngineBase::SaveCheckpoint(const std::filesystem::path& di
 
 void EngineBase::StartSave(const std::filesystem::path& dir, const SaveOptions& options) {
   ZEROD_REQUIRE(!save_, "a save is under way: call FinishSave() first");
-  SaveRequest request{dir, options};
-  if (!core_->config().loss_scale.dynamic) request.job[kStaticScaleKey] = "true";
-  save_ = std::make_unique<CheckpointSave>(*core_, std::move(request));
+  save_ = std::make_unique<CheckpointSave>(*core_, SaveRequest{dir, options});
 }
 
 bool EngineBase::SaveIsWritten() {
@@ -130,6 +120,7 @@ LoadResult EngineBase::LoadCheckpoint(const std::filesystem::path& dir,
                                       const LoadOptions& options) {
   ZEROD_REQUIRE(options.weights_only || !core_->has_coordinator(),
                 "a coordinator keeps this engine's step, so it can load weights only");
+  core_->RequireNotJustResumed();
   return zerod::LoadCheckpoint(*core_, dir, options);
 }
 
@@ -141,6 +132,10 @@ double EngineBase::loss_scale() const { return core_->state().loss_scale.scale; 
 
 MemoryUse EngineBase::memory() const {
   return {core_->resources().device.bytes(), core_->resources().host.bytes()};
+}
+
+torch::optim::Optimizer* EngineBase::optimizer() const {
+  return core_->optimizer() == nullptr ? nullptr : core_->optimizer()->users();
 }
 
 int64_t EngineBase::micro_batch_size() const { return core_->config().batch.rows; }

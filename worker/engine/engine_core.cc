@@ -10,7 +10,6 @@
 #include "core/seed.h"
 #include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
-#include "worker/engine/hidden_parameter.h"
 #include "worker/engine/step_authority.h"
 
 namespace zerod {
@@ -80,7 +79,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   const auto other = std::ranges::find_if(configs, [&](const auto& c) { return c != configs[0]; });
   ZEROD_REQUIRE(other == configs.end(), "workers 0 and ", other - configs.begin(),
                 " have different configs");
-  const bool resumes = coordinator_ && coordinator_->Enlist(config);
+  just_resumed_ = coordinator_ && coordinator_->Enlist(config);
   if (!coordinator_ && world_.is_global_zero()) {
     for (const std::string& warning : config_.warnings) std::cerr << "zerod: " << warning << '\n';
     if (config_.recompute) {
@@ -88,7 +87,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
     }
   }
 
-  model_.Load(resumes ? Initializer([](const auto&...) {}) : options.initializer);
+  model_.Load(just_resumed_ ? Initializer([](const auto&...) {}) : options.initializer);
   internal::Scheduler::Options scheduling{config_.zero.prefetch, config_.cpu_checkpointing,
                                           world_.device()};
   if (config_.seed) scheduling.next_seed = [this] { return NextSeed(); };
@@ -96,8 +95,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   if (!trains) return;
 
   const std::vector<Bucket*>& buckets = model_.trained_buckets();
-  reducer_ = std::make_shared<GradientReducer>(resources_, buckets,
-                                               config_.zero.stage >= 2 || config_.reproducible);
+  reducer_ = std::make_shared<GradientReducer>(resources_, buckets, config_.reproducible);
   reducer_->Attach();
   optimizer_ = options.optimizer
                    ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)
@@ -124,6 +122,7 @@ void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_ta
   const std::optional<int64_t> number = micro_batch();
   const int64_t left = config_.batch.micro_batches - step_.rounds * world_.size();
   step_.targets = step_targets;
+  just_resumed_ = false;
 
   reducer_->BeginRound(static_cast<int>(std::min<int64_t>(left, world_.size())),
                        left <= world_.size());
@@ -159,8 +158,9 @@ void EngineCore::RequireBackwardAllowed(const at::Tensor& loss,
 
 void EngineCore::RequireUntouchedWeights() {
   for (const Parameter& parameter : model_.parameters()) {
-    ZEROD_REQUIRE(ShownVersion(parameter.tensor) == parameter.version, parameter.name,
-                  " was changed in place, which its shards would not see. Use SetParameter(), or a "
+    ZEROD_REQUIRE(parameter.bucket->IsUntouched(parameter), parameter.name,
+                  " was changed in place or given other data, which its shards would not see. Use "
+                  "SetParameter(), or a "
                   "GatherScope with Access::kWrite");
     ZEROD_REQUIRE(parameter.bucket->trained() || !parameter.tensor.requires_grad(), parameter.name,
                   " was frozen when the engine was created, and cannot be unfrozen. Create the "
@@ -258,6 +258,12 @@ StepDecision EngineCore::Decide(const StepReport& report) {
     reports.push_back(ValueOrThrow(ParseReport(bytes)));
   }
   return ValueOrThrow(DecideStep(config_, state_, reports));
+}
+
+void EngineCore::RequireNotJustResumed() const {
+  ZEROD_REQUIRE(!just_resumed_, "this engine has resumed its job at step ", state_.step,
+                ", and setting weights now would undo that training. Give initial values only "
+                "if steps() is 0");
 }
 
 void EngineCore::RequireBetweenSteps(std::string_view verb) {

@@ -42,11 +42,14 @@ class EngineCore {
   const StepState& state() const { return state_; }
   void set_state(const StepState& state) { state_ = state; }
   Resources& resources() { return resources_; }
+  Optimizer* optimizer() const { return optimizer_.get(); }
   ShardedModel& model() { return model_; }
   const std::shared_ptr<internal::Scheduler>& scheduler() const { return scheduler_; }
   int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
   std::optional<int64_t> micro_batch() const;
 
+  // For whatever writes weights: a program's set-up runs again after each recovery.
+  void RequireNotJustResumed() const;
   // `verb` is "saved" or "loaded".
   void RequireBetweenSteps(std::string_view verb);
   // These throw unless the parameter is trained, and the first unless the step's rounds are done.
@@ -89,6 +92,7 @@ class EngineCore {
 
   StepState state_;
   StepProgress step_;
+  bool just_resumed_ = false;  // From a coordinator's checkpoint, with no Backward() since.
 };
 
 }  // namespace zerod

@@ -5,7 +5,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
-#include <numeric>
+#include <iostream>
 #include <utility>
 
 #include "worker/comm/check.h"
@@ -75,13 +75,16 @@ std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
 }
 
 GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buckets,
-                                 bool each_round)
-    : resources_(resources), order_(std::move(buckets)), each_round_(each_round) {
+                                 bool reproducible)
+    : resources_(resources),
+      order_(std::move(buckets)),
+      reproducible_(reproducible),
+      each_round_(reproducible || resources.zero.stage >= 2) {
   for (const Bucket* bucket : order_) {
     Gradients& gradients = gradients_[bucket];
     const Range whole = bucket->layout().whole();
-    if (!each_round) gradients.local = resources.device.Allocate(whole.size(), at::kFloat);
-    gradients.sum = each_round || resources.zero.offload_optimizer
+    if (!each_round_) gradients.local = resources.device.Allocate(whole.size(), at::kFloat);
+    gradients.sum = each_round_ || resources.zero.offload_optimizer
                         ? resources.optimizer_pool().Allocate(bucket->owned().size(), at::kFloat)
                         : Slice(gradients.local, whole, bucket->owned());
   }
@@ -102,6 +105,7 @@ void GradientReducer::BeginRound(int busy_ranks, bool is_last) {
   is_last_round_ = is_last;
   busy_ranks_ = busy_ranks;
   reduced_ = 0;
+  for (auto& [bucket, gradients] : gradients_) gradients.gone.clear();
 }
 
 // The reverse of rank 0's first forward, so that each bucket can go as soon as it is complete.
@@ -116,7 +120,22 @@ void GradientReducer::AgreeOnOrder() {
   for (int64_t i = 0; i < places.numel(); ++i) order_[i] = buckets[places[i].item<int64_t>()];
 }
 
+void GradientReducer::CheckLateGradient(const Parameter& parameter) {
+  // The two parts would be added in an order that depends on the number of ranks.
+  ZEROD_REQUIRE(!reproducible_ || !gradients_.at(parameter.bucket).gone.contains(&parameter),
+                parameter.name,
+                " is used before its unit runs, which cannot be reproducible. Register it in the "
+                "module that uses it, too");
+  if (parameter.bucket->first_use == Bucket::kNeverUsed &&
+      !std::exchange(warned_of_bypass_, true)) {
+    std::cerr << "zerod: " << parameter.name
+              << " has a gradient, but its unit never ran, which costs time and memory. Call "
+                 "forward() on the zerod::Unit, and not on its base class\n";
+  }
+}
+
 GradientBuffer GradientReducer::Claim(Parameter& parameter) {
+  CheckLateGradient(parameter);
   Gradients& gradients = gradients_.at(parameter.bucket);
   const Range whole = parameter.bucket->layout().whole();
   if (!gradients.round.defined()) {
@@ -160,7 +179,7 @@ at::Tensor GradientReducer::SealRound(const Bucket& bucket) {
     done = parameter->range.end;
   }
   zero_up_to(whole.end);
-  gradients.in_round.clear();
+  gradients.gone = std::exchange(gradients.in_round, {});
   return round;
 }
 

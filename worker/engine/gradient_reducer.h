@@ -30,7 +30,7 @@ namespace zerod {
 
 class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
  public:
-  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, bool each_round);
+  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, bool reproducible);
 
   // Has autograd deliver the buckets' gradients here, and no longer to the parameters' grad().
   void Attach();
@@ -54,7 +54,8 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
     at::Tensor round;
     at::Tensor local;
     at::Tensor sum;
-    std::unordered_set<const Parameter*> in_round;
+    std::unordered_set<const Parameter*> in_round;  // Written to `round`.
+    std::unordered_set<const Parameter*> gone;      // In an earlier `round` of the same backward.
     bool has_local = false;
     bool has_sum = false;
   };
@@ -69,6 +70,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   };
 
   void AgreeOnOrder();
+  void CheckLateGradient(const Parameter& parameter);
   at::Tensor SealRound(const Bucket& bucket);
   void StartReduction(Bucket& bucket);
   void FinishReduction();
@@ -78,7 +80,9 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   Resources& resources_;
   std::vector<Bucket*> order_;
   bool order_agreed_ = false;
+  bool reproducible_;
   bool each_round_;
+  bool warned_of_bypass_ = false;
   std::unordered_map<const Bucket*, Gradients> gradients_;
   std::vector<std::shared_ptr<torch::autograd::Node>> collectors_;
 

@@ -19,10 +19,13 @@ struct KeyAccess : c10::TensorImpl {
   }
 };
 
-void MoveVersion(const at::Tensor& tensor, int by) {
-  c10::VariableVersion counter = tensor.unsafeGetTensorImpl()->version_counter();
-  counter.set_version(static_cast<int64_t>(counter.current_version()) + by);
-}
+// Nor has StorageImpl a way to undo its lock. An explicit instantiation may name a private member.
+bool c10::StorageImpl::* LockFlag();
+template <bool c10::StorageImpl::* kFlag>
+struct LockAccess {
+  friend bool c10::StorageImpl::* LockFlag() { return kFlag; }
+};
+template struct LockAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 void RefuseUse(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::string name = "a parameter";
@@ -34,8 +37,9 @@ void RefuseUse(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   throw UsageError(c10::str(
       op.schema().name(), " was given ", name,
-      " while it is sharded. Use it inside its unit's forward() or Run(), through Engine::Forward "
-      "if it is in no unit, or inside a GatherScope"));
+      " while it is sharded. Use it inside its unit's forward() or Run(), called on the "
+      "zerod::Unit and not on its base class; through Engine::Forward if it is in no unit; or "
+      "inside a GatherScope"));
 }
 
 TORCH_LIBRARY_IMPL(_, Fake, library) {
@@ -47,19 +51,25 @@ TORCH_LIBRARY_IMPL(_, Fake, library) {
 bool IsHidden(const at::Tensor& parameter) { return parameter.key_set().has(kHiddenKey); }
 
 void Hide(const at::Tensor& parameter) {
-  if (IsHidden(parameter)) return;
   KeyAccess::Keys(parameter) = parameter.key_set().add(kHiddenKey);
-  MoveVersion(parameter, 1);
 }
 
 void Show(const at::Tensor& parameter) {
-  if (!IsHidden(parameter)) return;
   KeyAccess::Keys(parameter) = parameter.key_set().remove(kHiddenKey);
-  MoveVersion(parameter, -1);
 }
 
-int64_t ShownVersion(const at::Tensor& parameter) {
-  return parameter._version() - (IsHidden(parameter) ? 1 : 0);
+void Lock(const c10::Storage& storage, const std::string& owner) {
+  storage.set_nbytes(0);
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "the weights of " + owner +
+      " are sharded. Read them inside a GatherScope, and clone what you keep. If this is backward, "
+      "a tensor left the unit without being in its result");
+}
+
+void Unlock(const c10::Storage& storage, const at::Tensor& buffer) {
+  storage.unsafeGetStorageImpl()->*LockFlag() = false;
+  storage.set_data_ptr_noswap({buffer.data_ptr(), buffer.device()});
+  storage.set_nbytes(buffer.nbytes());
 }
 
 void PointAt(const at::Tensor& parameter, const c10::Storage& storage, at::ScalarType dtype,

@@ -1,7 +1,7 @@
 // A sharded parameter keeps its shape but has no memory. Hiding it makes any use an error, where
 // there would otherwise be a crash:
 //  - an operation on it meets a dispatch key whose only kernel throws;
-//  - a view that autograd saved meets a version counter that is off by one.
+//  - a view of it, or a reader of raw memory such as torch::save, meets a locked storage.
 
 #ifndef ZEROD_WORKER_ENGINE_HIDDEN_PARAMETER_H_
 #define ZEROD_WORKER_ENGINE_HIDDEN_PARAMETER_H_
@@ -9,6 +9,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <string>
 
 namespace zerod {
 
@@ -16,8 +17,10 @@ void Hide(const at::Tensor& parameter);
 void Show(const at::Tensor& parameter);
 bool IsHidden(const at::Tensor& parameter);
 
-// The version that the parameter has when it is shown.
-int64_t ShownVersion(const at::Tensor& parameter);
+// Makes any access to the storage's memory throw an error that names `owner`.
+void Lock(const c10::Storage& storage, const std::string& owner);
+// Unlocks it, and points it at the memory of `buffer`, which it does not own.
+void Unlock(const c10::Storage& storage, const at::Tensor& buffer);
 
 // Makes `parameter` a contiguous view into `storage`, which need not have memory yet.
 void PointAt(const at::Tensor& parameter, const c10::Storage& storage, at::ScalarType dtype,

@@ -32,6 +32,9 @@ class Optimizer {
   // weights.
   virtual double Step(const StepDecision& decision, const GradientReducer& gradients) = 0;
 
+  // Null if the optimizer is a fused one.
+  virtual torch::optim::Optimizer* users() { return nullptr; }
+
   // The state for a parameter's owned elements, flat and in fp32. An unknown key is a UsageError.
   virtual at::Tensor GetState(const Parameter& parameter, std::string_view key) = 0;
   virtual void SetState(const Parameter& parameter, std::string_view key,

@@ -8,7 +8,6 @@
 #include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
 #include "worker/engine/engine_core.h"
-#include "worker/engine/hidden_parameter.h"
 #include "zerod/engine.h"
 
 namespace zerod {
@@ -73,6 +72,7 @@ void EngineBase::ReadParameter(const at::Tensor& parameter, int64_t offset, cons
 
 void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& value) {
   const PlainOps plain;
+  core_->RequireNotJustResumed();
   const Parameter& found = core_->model().Find(parameter);
   Piece(found, found.bucket->values()).copy_(Distribute(*core_, "", found, value));
   core_->scheduler()->Settle();
@@ -127,7 +127,7 @@ struct GatherScope::State {
     for (const Bucket* bucket : buckets) {
       for (const Parameter* parameter : bucket->parameters()) {
         const bool allowed = access == Access::kWrite && std::ranges::count(parameters, parameter);
-        if (!allowed && ShownVersion(parameter->tensor) != parameter->version) {
+        if (!allowed && !bucket->IsUntouched(*parameter)) {
           return parameter->name;
         }
       }
@@ -151,6 +151,7 @@ GatherScope::GatherScope(EngineBase& engine, const std::vector<at::Tensor>& para
                          Access access)
     : state_(std::make_unique<State>(*engine.core_, access)) {
   const PlainOps plain;
+  if (access == Access::kWrite) state_->core.RequireNotJustResumed();
   for (const at::Tensor& tensor : parameters) {
     state_->parameters.push_back(&state_->core.model().Find(tensor));
   }

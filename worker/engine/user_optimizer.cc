@@ -78,6 +78,8 @@ class UserOptimizer : public Optimizer {
     return LastRate();
   }
 
+  torch::optim::Optimizer* users() override { return optimizer_.get(); }
+
   at::Tensor GetState(const Parameter& parameter, std::string_view key) override {
     const Saved state = Save(parameter);
     const auto found = state.slots.find(std::string(key));

@@ -40,6 +40,12 @@ at::Tensor Leaf(const at::Tensor& tensor, bool requires_grad) {
   return tensor.detach().requires_grad_(requires_grad);
 }
 
+int64_t SumOfVersions(const std::vector<at::Tensor>& tensors) {
+  int64_t sum = 0;
+  for (const at::Tensor& tensor : tensors) sum += tensor._version();
+  return sum;
+}
+
 // The second run's backward must end at its own inputs and at parameters.
 void RequireClosedGraph(const std::vector<at::Tensor>& outputs, uint64_t first_node) {
   std::vector<autograd::Node*> todo;
@@ -162,7 +168,11 @@ std::vector<at::Tensor> RecomputeTensors(TensorFunction function,
   const absl::Cleanup restore = [was = std::exchange(call_context.will_be_recomputed, true)] {
     call_context.will_be_recomputed = was;
   };
+  const int64_t versions = SumOfVersions(inputs);
   std::vector<at::Tensor> outputs = function(leaves);
+  ZEROD_REQUIRE(
+      SumOfVersions(inputs) == versions,
+      "a function given to Recompute() changed an argument in place, so it cannot run again");
   RequireClosedGraph(outputs, first_node);
 
   const auto node =

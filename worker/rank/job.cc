@@ -42,6 +42,7 @@ class LinkedJob : public Job {
   const std::string& out_dir() const override { return spec().out_dir; }
   std::shared_ptr<StepAuthority> coordinator() const override { return authority_; }
   void set_weights_hash(std::string hash) override { weights_hash_ = std::move(hash); }
+  std::string& user_state() override { return authority_->user_state(); }
   void RequireCurrent() const override { ThrowIfError(link_.CheckCurrent()); }
   const JobSpec& spec() const override { return link_.assignment().job; }
 
@@ -50,7 +51,7 @@ class LinkedJob : public Job {
  private:
   CoordinatorLink& link_;
   World world_;
-  std::shared_ptr<StepAuthority> authority_;
+  std::shared_ptr<JobSteward> authority_;
   std::string weights_hash_;
 };
 

@@ -64,7 +64,7 @@ void JobSteward::RequireSharedFolder(Communicator& communicator) {
 void JobSteward::Resume(EngineCore& core) {
   const std::string tag = TagOf(assignment_.resume_from);
   try {
-    LoadCheckpoint(core, root_.dir(), {.tag = tag});
+    user_state_ = LoadCheckpoint(core, root_.dir(), {.tag = tag}).user_state;
     if (core.state() != assignment_.state) {
       throw DamagedCheckpointError(assignment_.resume_from +
                                    " is not the checkpoint that was recorded under that name");
@@ -92,7 +92,7 @@ void JobSteward::OnStepEnded(EngineCore& core) {
     if (leads()) ThrowIfError(link_.CheckCurrent());
     const std::string& model_dir = assignment_.job.model_dir;
     SaveRequest request{root_.dir(),
-                        {.tag = c10::str(kTagPrefix, core.state().step)},
+                        {.tag = c10::str(kTagPrefix, core.state().step), .user_state = user_state_},
                         assignment_.job.description,
                         {model_dir, ListModelFiles(model_dir)}};
     // With no training to overlap, a copy would only cost memory.
@@ -130,7 +130,7 @@ void JobSteward::RemoveOldCheckpoints() {
   int counted = 0;
   for (const auto& [tag, checkpoint] :
        root_.List().value_or(std::vector<CheckpointRoot::Entry>())) {
-    if (!checkpoint.ok() || !tag.starts_with(kTagPrefix)) continue;
+    if (!checkpoint.ok() || !HasAutomaticTag(*checkpoint, kTagPrefix)) continue;
     if (counted++ < keep && uncommitted_.contains(tag)) ++keep;
   }
   if (const absl::Status status = root_.Retain(kTagPrefix, keep).status(); !status.ok()) {

@@ -28,6 +28,8 @@ class JobSteward : public StepAuthority {
   StepDecision Decide(const StepReport& report) override;
   void OnStepEnded(EngineCore& core) override;
 
+  std::string& user_state() { return user_state_; }
+
  private:
   void RequireSharedFolder(Communicator& communicator);
   void Resume(EngineCore& core);
@@ -39,6 +41,7 @@ class JobSteward : public StepAuthority {
   CoordinatorLink& link_;
   const RankAssignment& assignment_;
   CheckpointRoot root_;
+  std::string user_state_;
   bool enlisted_ = false;
   std::optional<CheckpointSave> save_;
   absl::Duration stall_;  // What `save_` has cost the training so far.
