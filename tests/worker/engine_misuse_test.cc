@@ -37,7 +37,7 @@ TEST(EngineMisuse, ATensorSmuggledOutOfAUnitFailsInBackward) {
     at::Tensor smuggled;
     model->blocks[0]->Run([&] { smuggled = model->blocks[0]->up(Input().requires_grad_()); });
     EXPECT_TRUE(Throws([&] { engine.Backward(smuggled.sum()); },
-                       {"weights of a ", "without being in its result"}));
+                       {"sharded", "without being in its result"}));
     EXPECT_TRUE(Throws([&] { engine.Backward(smuggled.sum()); }, {"an earlier Backward() failed"}));
   });
 }
@@ -52,6 +52,7 @@ TEST(EngineMisuse, ShardedMemoryCannotBeReachedThroughAViewOrBySaving) {
     {
       const GatherScope gathered(engine, model->parameters());
       view = model->blocks[1]->up->weight.detach();
+      file = {};
       torch::save(model, file);
     }
     EXPECT_TRUE(Throws([&] { view.sum(); }, {"weights of b ", "clone what you keep"}));

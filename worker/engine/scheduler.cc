@@ -13,6 +13,8 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
 #include "worker/engine/call_context.h"
 #include "worker/engine/model_description.h"
@@ -242,7 +244,15 @@ void Scheduler::RunBackward(const std::function<void()>& backward,
   const c10::AutogradState state = c10::AutogradState::get_tls_state();
   const absl::Cleanup restore = [&] { c10::AutogradState::set_tls_state(state); };
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  backward();
+  try {
+    backward();
+  } catch (const c10::Error& error) {
+    // Making a view checks a storage's size before its lock, and LibTorch's words give no lead.
+    ZEROD_REQUIRE(!absl::StrContains(error.msg(), "out of bounds for storage of size 0"),
+                  "backward needs a weight that is sharded: a tensor left a unit without being in "
+                  "its result, or this is a second derivative outside a GatherScope");
+    throw;
+  }
   Settle();
   first_uses_are_stale_ = true;
 }
