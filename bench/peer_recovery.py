@@ -40,7 +40,8 @@ def main() -> None:
         engine.save_checkpoint(checkpoints)
         seconds.append(time.perf_counter() - start)
     if dist.get_rank() == 1:
-        report.write_text(json.dumps({"save": statistics.median(seconds), "killed": time.time()}))
+        times = {"first save": seconds[0], "save": statistics.median(seconds[1:])}
+        report.write_text(json.dumps(times | {"killed": time.time()}))
         os.kill(os.getpid(), signal.SIGKILL)
     step(micro_batch(rows, saves))
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from workload import Workload, cpu_name, read_lines, run
 
 SAVE_EVERY = 6
-SAVES = 3
-STEPS = SAVE_EVERY * (SAVES + 1)
+SAVES = 4
+STEPS = SAVE_EVERY * (SAVES + 1) - 1
 
 
 def events(out: Path, pattern: str) -> list[tuple[float, tuple[str, ...]]]:
@@ -50,16 +50,17 @@ def run_zerod(workload: Workload, stage: int) -> dict[str, float]:
     if train.returncode != 0 or json.loads((out / "summary.json").read_text())["recoveries"] != 1:
         sys.exit("zerod did not recover once")
 
-    stalls: dict[str, float] = {}
+    stalls: dict[int, float] = {}
     for when, (step, seconds) in events(out, r"saved (\d+) steps; training stalled for (\S+) s"):
         if when < killed:
-            stalls[step] = max(stalls.get(step, 0), float(seconds))
-    plain_step = statistics.median(steps[1:SAVE_EVERY])
-    cycles = steps[SAVE_EVERY : SAVE_EVERY * SAVES]
+            stalls[int(step)] = max(stalls.get(int(step), 0), float(seconds))
+    plain_step = statistics.median(steps[1:])
+    cycles = steps[2 * SAVE_EVERY : SAVE_EVERY * SAVES]
     return {
         "step": plain_step,
+        "first stall": stalls.pop(SAVE_EVERY),
         "stall": statistics.median(stalls.values()),
-        "cost": (sum(cycles) - len(cycles) * plain_step) / (SAVES - 1),
+        "cost": (sum(cycles) - len(cycles) * plain_step) / (SAVES - 2),
         "recovery": max(when for when, _ in events(out, r"training from step (\d+)")) - killed,
     }
 
@@ -82,12 +83,15 @@ def main() -> None:
     print(f"GPT-2 124M in bf16 at stage {stage}, two workers of one thread, on {cpu_name()}\n")
     print("| | zerod, s | DeepSpeed, s | zerod / DeepSpeed |\n|---|---|---|---|")
     for name, ours, theirs in [
-        ("the stall for a save", zerod["stall"], peer["save"]),
-        ("all the time that a save adds", zerod["cost"], peer["save"]),
+        ("the stall for the first save", zerod["first stall"], peer["first save"]),
+        ("the stall for a later save", zerod["stall"], peer["save"]),
+        ("all the time that a later save adds", zerod["cost"], peer["save"]),
         ("from a worker's death to the next step", zerod["recovery"], peer["recovery"]),
     ]:
         print(f"| {name} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |")
-    print(f"\nThe stall is {zerod['stall'] / zerod['step']:.2f} of a step ({zerod['step']:.2f} s).")
+    print(
+        f"\nA later stall is {zerod['stall'] / zerod['step']:.2f} of a step ({zerod['step']:.2f} s)."
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 #include "worker/engine/checkpoint_save.h"
 
 #include <ATen/ATen.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,20 +24,61 @@ std::string HostName() {
   return name;
 }
 
-// Not from malloc, so that it goes back to the kernel. Huge pages make the first touch, which is
-// most of a save's stall, several times faster. Null if there is no room.
-std::shared_ptr<char> MapMemory(size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return nullptr;
-  madvise(memory, bytes, MADV_HUGEPAGE);
-  return {static_cast<char*>(memory), [bytes](char* mapped) { munmap(mapped, bytes); }};
-}
-
 int64_t CopyBytes(const at::Tensor& tensor) {
   return DivideUp(static_cast<int64_t>(tensor.nbytes()), kCopyAlignment) * kCopyAlignment;
 }
 
+// The checkpoint's tensors, and this rank's pieces of them.
+struct Contents {
+  explicit Contents(EngineCore& core) {
+    using enum CheckpointTensor::Kind;
+    const int rank = core.world().rank();
+    for (const Parameter& parameter : core.model().parameters()) {
+      const Bucket& bucket = *parameter.bucket;
+      Optimizer::Saved state;
+      if (bucket.trained()) state = core.OptimizerOf(parameter).Save(parameter);
+      state.slots[kValueSlot] = Piece(parameter, bucket.values());
+      tensors.push_back({parameter.name, parameter.aliases, parameter.tensor.sizes().vec(),
+                         bucket.trained() ? kParameter : kFrozenParameter, state.scalars});
+      // At stage 0 every rank has it all, and they still share the writing.
+      const Range part = parameter.range.Within(bucket.layout().Shard(rank));
+      for (const auto& [slot, owned] : state.slots) {
+        AddSlot(slot, part.begin - parameter.range.begin,
+                part.empty() ? owned.narrow(0, 0, 0) : Slice(owned, OwnedPart(parameter), part));
+      }
+    }
+    for (const ModelDescription::Buffer& buffer : core.model().buffers()) {
+      tensors.push_back({buffer.name, {}, buffer.tensor.sizes().vec(), kBuffer});
+      AddSlot(kValueSlot, 0,
+              buffer.tensor.contiguous().view(-1).slice(0, 0, rank == 0 ? INT64_MAX : 0));
+    }
+  }
+
+  // To the last tensor.
+  void AddSlot(const std::string& slot, int64_t offset, const at::Tensor& part) {
+    CheckpointTensor& entry = tensors.back();
+    entry.slots[slot] = StoredType(part, entry.name);
+    if (part.numel() == 0) return;
+    pieces.push_back({entry.name, slot, entry.slots[slot], offset});
+    sources.push_back(part);
+    copy_bytes += CopyBytes(part);
+  }
+
+  std::vector<CheckpointTensor> tensors;
+  std::vector<ShardPiece> pieces;
+  std::vector<at::Tensor> sources;
+  int64_t copy_bytes = 0;
+};
+
+int64_t MostCopyBytes(int64_t ranks_on_host) { return SpareMemoryBytes() / 2 / ranks_on_host; }
+
 }  // namespace
+
+void CheckpointSave::Anticipate(EngineCore& core) {
+  const PlainOps plain;
+  const int64_t bytes = Contents(core).copy_bytes;
+  if (bytes <= MostCopyBytes(core.world().size())) core.copy_room()->Prepare(bytes);
+}
 
 CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
     : world_(core.world()),
@@ -47,72 +87,38 @@ CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
       model_files_(std::move(request.model_files)),
       id_{request.options.tag.empty() ? c10::str("step-", core.state().step) : request.options.tag},
       header_{core.state(), core.config_json(), std::move(request.job),
-              std::move(request.options.user_state)} {
+              std::move(request.options.user_state)},
+      room_(core.copy_room()) {
   const PlainOps plain;
   core.RequireBetweenSteps("saved");
   ThrowIfError(CheckTag(id_.tag));
   if (!core.config().loss_scale.dynamic) header_.job[kStaticScaleKey] = "true";
-  Collect(core);
-  const int64_t ranks_on_host = AgreeOnAttempt();
+  Contents contents(core);
+  header_.tensors = std::move(contents.tensors);
+  pieces_ = std::move(contents.pieces);
+  sources_ = std::move(contents.sources);
 
-  int64_t bytes = 0;
-  for (const at::Tensor& source : sources_) bytes += CopyBytes(source);
-  if (bytes <= request.options.max_copy_bytes.value_or(SpareMemoryBytes() / 2 / ranks_on_host)) {
-    TakeCopy(bytes);
-  }
+  const int64_t ranks_on_host = AgreeOnAttempt();
+  const int64_t most = request.options.max_copy_bytes.value_or(MostCopyBytes(ranks_on_host));
+  const bool copied = contents.copy_bytes <= most && TakeCopy(contents.copy_bytes);
   for (size_t i = 0; i < pieces_.size(); ++i) {
     sources_[i] = sources_[i].cpu();
     pieces_[i].bytes = {static_cast<const char*>(sources_[i].data_ptr()), sources_[i].nbytes()};
   }
 
-  const bool direct = copy_ == nullptr;
-  record_ = std::async(std::launch::async, [this, rank = communicator_.rank()] {
+  record_ = std::async(std::launch::async, [this, copied, rank = communicator_.rank()] {
     absl::StatusOr<std::string> record = root_.WriteShard(id_, rank, pieces_);
     sources_.clear();
-    copy_.reset();
+    if (copied) room_->Vacate();
     return record;
   });
-  if (direct) record_.wait();
+  if (!copied) record_.wait();
 }
 
 CheckpointSave::~CheckpointSave() {
   if (record_.valid() && world_.is_global_zero()) {
     std::cerr << "zerod: the save of " << id_.tag << " was started, but never finished\n";
   }
-}
-
-void CheckpointSave::Collect(EngineCore& core) {
-  using enum CheckpointTensor::Kind;
-  for (const Parameter& parameter : core.model().parameters()) {
-    const Bucket& bucket = *parameter.bucket;
-    CheckpointTensor& entry = header_.tensors.emplace_back(
-        CheckpointTensor{parameter.name, parameter.aliases, parameter.tensor.sizes().vec(),
-                         bucket.trained() ? kParameter : kFrozenParameter});
-    Optimizer::Saved state;
-    if (bucket.trained()) state = core.OptimizerOf(parameter).Save(parameter);
-    state.slots[kValueSlot] = Piece(parameter, bucket.values());
-    entry.scalars = std::move(state.scalars);
-    // At stage 0 every rank has it all, and they still share the writing.
-    const Range part = parameter.range.Within(bucket.layout().Shard(communicator_.rank()));
-    for (const auto& [slot, owned] : state.slots) {
-      Add(entry, slot, part.begin - parameter.range.begin,
-          part.empty() ? owned.narrow(0, 0, 0) : Slice(owned, OwnedPart(parameter), part));
-    }
-  }
-  for (const ModelDescription::Buffer& buffer : core.model().buffers()) {
-    CheckpointTensor& entry = header_.tensors.emplace_back(
-        CheckpointTensor{buffer.name, {}, buffer.tensor.sizes().vec(), kBuffer});
-    Add(entry, kValueSlot, 0,
-        buffer.tensor.contiguous().view(-1).slice(0, 0, communicator_.rank() == 0 ? INT64_MAX : 0));
-  }
-}
-
-void CheckpointSave::Add(CheckpointTensor& entry, const std::string& slot, int64_t offset,
-                         const at::Tensor& part) {
-  entry.slots[slot] = StoredType(part, entry.name);
-  if (part.numel() == 0) return;
-  pieces_.push_back({entry.name, slot, entry.slots[slot], offset});
-  sources_.push_back(part);
 }
 
 // Returns the number of ranks on this machine.
@@ -124,14 +130,14 @@ int64_t CheckpointSave::AgreeOnAttempt() {
   return std::ranges::count(communicator_.GatherStrings(label, HostName()), HostName());
 }
 
-void CheckpointSave::TakeCopy(int64_t bytes) {
-  copy_ = MapMemory(bytes);
-  if (!copy_) return;
-  char* next = copy_.get();
+bool CheckpointSave::TakeCopy(int64_t bytes) {
+  char* next = room_->Occupy(bytes);
+  if (next == nullptr) return false;
   for (at::Tensor& source : sources_) {
     source = at::from_blob(next, source.sizes(), source.scalar_type()).copy_(source);
     next += CopyBytes(source);
   }
+  return true;
 }
 
 bool CheckpointSave::Written() {

@@ -12,6 +12,7 @@
 
 #include "storage/checkpoint/checkpoint_root.h"
 #include "worker/comm/communicator.h"
+#include "worker/engine/copy_room.h"
 #include "zerod/checkpoint.h"
 #include "zerod/world.h"
 
@@ -35,6 +36,9 @@ class CheckpointSave {
   // Says so if the save was never published.
   ~CheckpointSave();
 
+  // Not collective. Readies the memory for a first save that is coming soon.
+  static void Anticipate(EngineCore& core);
+
   int64_t step() const { return header_.step_state.step; }
   // Whether every rank has finished writing.
   bool Written();
@@ -43,11 +47,8 @@ class CheckpointSave {
   std::filesystem::path Publish(const std::function<void()>& last_check = nullptr);
 
  private:
-  void Collect(EngineCore& core);
-  void Add(CheckpointTensor& entry, const std::string& slot, int64_t offset,
-           const at::Tensor& part);
   int64_t AgreeOnAttempt();
-  void TakeCopy(int64_t bytes);
+  bool TakeCopy(int64_t bytes);
 
   World world_;  // Keeps the communicator.
   Communicator& communicator_;
@@ -57,7 +58,7 @@ class CheckpointSave {
   CheckpointHeader header_;
   std::vector<ShardPiece> pieces_;
   std::vector<at::Tensor> sources_;  // By piece, until they are copied or written.
-  std::shared_ptr<char> copy_;
+  std::shared_ptr<CopyRoom> room_;
   std::future<absl::StatusOr<std::string>> record_;  // Last, so that it is joined first.
 };
 

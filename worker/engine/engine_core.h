@@ -14,6 +14,7 @@
 
 #include "core/config.h"
 #include "core/step_rule.h"
+#include "worker/engine/copy_room.h"
 #include "worker/engine/gradient_reducer.h"
 #include "worker/engine/model_description.h"
 #include "worker/engine/optimizer.h"
@@ -43,6 +44,7 @@ class EngineCore {
   void set_state(const StepState& state) { state_ = state; }
   Resources& resources() { return resources_; }
   Optimizer* optimizer() const { return optimizer_.get(); }
+  const std::shared_ptr<CopyRoom>& copy_room() const { return copy_room_; }
   ShardedModel& model() { return model_; }
   const std::shared_ptr<internal::Scheduler>& scheduler() const { return scheduler_; }
   int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
@@ -89,6 +91,7 @@ class EngineCore {
   std::shared_ptr<GradientReducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;  // Null in a frozen engine.
   std::shared_ptr<StepAuthority> coordinator_;
+  std::shared_ptr<CopyRoom> copy_room_ = std::make_shared<CopyRoom>();
 
   StepState state_;
   StepProgress step_;

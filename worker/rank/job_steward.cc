@@ -1,11 +1,11 @@
 #include "worker/rank/job_steward.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <iostream>
 #include <utility>
 #include <vector>
 
-#include "absl/time/clock.h"
 #include "worker/comm/check.h"
 #include "worker/engine/checkpoint_load.h"
 #include "worker/engine/engine_core.h"
@@ -100,10 +100,29 @@ void JobSteward::OnStepEnded(EngineCore& core) {
     save_.emplace(core, std::move(request));
     stall_ = absl::Now() - start;
   }
+  if (!anticipated_ && !pauses && (orders.save || FirstSaveIsNear(core.state().step))) {
+    anticipated_ = true;
+    if (!orders.save) CheckpointSave::Anticipate(core);
+  }
   if (!pauses) return;
   if (save_) SettleSave();
   AwaitRemoval();
   if (orders.stop && ValueOrThrow(link_.Leave()) == AfterStop::kExit) throw GenerationEnded();
+}
+
+// Only a guess, for speed: the coordinator orders the saves.
+bool JobSteward::FirstSaveIsNear(int64_t step) const {
+  constexpr int64_t kNear = 5;  // Steps.
+  const JobSpec& job = assignment_.job;
+  if (job.checkpoint_every > 0) {
+    const int64_t next = (step / job.checkpoint_every + 1) * job.checkpoint_every;
+    if (next <= step + kNear && next < job.steps) return true;
+  }
+  const absl::Duration elapsed = absl::Now() - start_;
+  const int64_t ahead = std::min(kNear, job.steps - 1 - step);
+  return job.checkpoint_seconds > 0 &&
+         elapsed + elapsed / (step - assignment_.state.step) * ahead >=
+             absl::Seconds(job.checkpoint_seconds);
 }
 
 void JobSteward::SettleSave() {

@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "worker/engine/checkpoint_save.h"
@@ -33,6 +34,7 @@ class JobSteward : public StepAuthority {
  private:
   void RequireSharedFolder(Communicator& communicator);
   void Resume(EngineCore& core);
+  bool FirstSaveIsNear(int64_t step) const;
   void SettleSave();
   void RemoveOldCheckpoints();
   void AwaitRemoval();
@@ -43,6 +45,8 @@ class JobSteward : public StepAuthority {
   CheckpointRoot root_;
   std::string user_state_;
   bool enlisted_ = false;
+  const absl::Time start_ = absl::Now();
+  bool anticipated_ = false;
   std::optional<CheckpointSave> save_;
   absl::Duration stall_;  // What `save_` has cost the training so far.
   // Tags that an earlier generation published, and the coordinator never heard of.
