@@ -54,7 +54,8 @@ def run_zerod(workload: Workload, stage: int) -> dict[str, float]:
     for when, (step, seconds) in events(out, r"saved (\d+) steps; training stalled for (\S+) s"):
         if when < killed:
             stalls[int(step)] = max(stalls.get(int(step), 0), float(seconds))
-    plain_step = statistics.median(steps[1:])
+    # The steps just before a save, when the last one is long written.
+    plain_step = statistics.median(s for i, s in enumerate(steps) if i % SAVE_EVERY >= 4)
     cycles = steps[2 * SAVE_EVERY : SAVE_EVERY * SAVES]
     return {
         "step": plain_step,

@@ -20,7 +20,7 @@ zerod_library(zerod_engine
     engine/hidden_parameter.cc engine/scheduler.cc engine/sharded_model.cc engine/state_access.cc
     engine/user_optimizer.cc
     nn/fp8.cc nn/linear.cc nn/recompute.cc nn/tiled_linear.cc
-  DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup)
+  DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup absl::time)
 target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)
 zerod_reuse_headers(zerod_engine zerod_torch_headers)
 add_library(zerod::zerod ALIAS zerod_engine)

@@ -155,6 +155,22 @@ TEST(OwnRankProgram, ResumesWithItsStateAndMayNotOverwriteWhatItResumed) {
   EXPECT_THAT(careless.err, HasSubstr("only if steps() is 0"));
 }
 
+TEST(Saving, ACheckpointThatIsCopiedBesideTheNextStepHoldsItsOwnStep) {
+  // Many weights and few tokens, so that the next update follows closely on the copy.
+  ModelFixture model = ModelFixture::Llama();
+  model.config["vocab_size"] = "200000";
+  TinyJob job(model, {{{1, 2}, {-100, -100}}, {{1, 2}, {1, 2}}});
+  const std::string config = R"("train_batch_size": 2,
+      "optimizer": {"type": "AdamW", "params": {"lr": 0.1, "weight_decay": 0.5}})";
+  const std::string flags = "--workers 1 --no-shuffle --checkpoint-every 1 --steps ";
+  const std::string hash = job.Run(config, flags + "1").summary->weights_hash;
+  job.Run(config, flags + "2");
+  EXPECT_THAT(RunProcess({BuiltProgram("zerod"), "export", job.out() / "checkpoints/step-1",
+                          "--out", job.out() / "exported"})
+                  .out,
+              HasSubstr(hash));
+}
+
 TEST(Loading, NoWorkerHoldsMoreThanItsShareAndATensorOrTwo) {
   // 256 MiB in five files, the largest tensors of 8 MiB.
   ModelFixture model = ModelFixture::Llama();

@@ -47,10 +47,13 @@ struct Contents {
                 part.empty() ? owned.narrow(0, 0, 0) : Slice(owned, OwnedPart(parameter), part));
       }
     }
+    // A forward may change a buffer, so these are copied now.
     for (const ModelDescription::Buffer& buffer : core.model().buffers()) {
       tensors.push_back({buffer.name, {}, buffer.tensor.sizes().vec(), kBuffer});
       AddSlot(kValueSlot, 0,
-              buffer.tensor.contiguous().view(-1).slice(0, 0, rank == 0 ? INT64_MAX : 0));
+              buffer.tensor.clone(at::MemoryFormat::Contiguous)
+                  .view(-1)
+                  .slice(0, 0, rank == 0 ? INT64_MAX : 0));
     }
   }
 
@@ -100,19 +103,37 @@ CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
 
   const int64_t ranks_on_host = AgreeOnAttempt();
   const int64_t most = request.options.max_copy_bytes.value_or(MostCopyBytes(ranks_on_host));
-  const bool copied = contents.copy_bytes <= most && TakeCopy(contents.copy_bytes);
-  for (size_t i = 0; i < pieces_.size(); ++i) {
-    sources_[i] = sources_[i].cpu();
-    pieces_[i].bytes = {static_cast<const char*>(sources_[i].data_ptr()), sources_[i].nbytes()};
-  }
+  char* const room = contents.copy_bytes <= most ? room_->Occupy(contents.copy_bytes) : nullptr;
 
-  record_ = std::async(std::launch::async, [this, copied, rank = communicator_.rank()] {
-    absl::StatusOr<std::string> record = root_.WriteShard(id_, rank, pieces_);
-    sources_.clear();
-    if (copied) room_->Vacate();
-    return record;
-  });
-  if (!copied) record_.wait();
+  std::promise<void> released;
+  core.LendState(released.get_future());
+  record_ = std::async(std::launch::async, &CheckpointSave::Write, this, room, std::move(released));
+  if (room == nullptr) record_.wait();
+  if (!request.copy_behind) core.ReclaimState();
+}
+
+absl::StatusOr<std::string> CheckpointSave::Write(char* room, std::promise<void> released) {
+  const PlainOps plain;
+  char* next = room;
+  for (size_t i = 0; i < pieces_.size(); ++i) {
+    at::Tensor& source = sources_[i];
+    if (room == nullptr) {
+      source = source.cpu();
+    } else {
+      source = at::from_blob(next, source.sizes(), source.scalar_type()).copy_(source);
+      next += CopyBytes(source);
+    }
+    pieces_[i].bytes = {static_cast<const char*>(source.data_ptr()), source.nbytes()};
+  }
+  if (room != nullptr) released.set_value();
+  absl::StatusOr<std::string> record = root_.WriteShard(id_, world_.rank(), pieces_);
+  sources_.clear();
+  if (room == nullptr) {
+    released.set_value();
+  } else {
+    room_->Vacate();
+  }
+  return record;
 }
 
 CheckpointSave::~CheckpointSave() {
@@ -128,16 +149,6 @@ int64_t CheckpointSave::AgreeOnAttempt() {
   const std::string label = "save the checkpoint " + id_.tag;
   id_.attempt = communicator_.GatherStrings(label, std::to_string(std::random_device()()))[0];
   return std::ranges::count(communicator_.GatherStrings(label, HostName()), HostName());
-}
-
-bool CheckpointSave::TakeCopy(int64_t bytes) {
-  char* next = room_->Occupy(bytes);
-  if (next == nullptr) return false;
-  for (at::Tensor& source : sources_) {
-    source = at::from_blob(next, source.sizes(), source.scalar_type()).copy_(source);
-    next += CopyBytes(source);
-  }
-  return true;
 }
 
 bool CheckpointSave::Written() {

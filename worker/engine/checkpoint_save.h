@@ -25,6 +25,8 @@ struct SaveRequest {
   SaveOptions options;
   std::map<std::string, std::string> job;
   ModelFiles model_files;
+  // Copy beside the next forward and backward, which change nothing that is saved.
+  bool copy_behind = false;
 };
 
 // One save, from its start until it is published. Every call is collective. Only the writing of
@@ -48,7 +50,8 @@ class CheckpointSave {
 
  private:
   int64_t AgreeOnAttempt();
-  bool TakeCopy(int64_t bytes);
+  // On the other thread. With no `room`, it writes from the engine's own memory.
+  absl::StatusOr<std::string> Write(char* room, std::promise<void> released);
 
   World world_;  // Keeps the communicator.
   Communicator& communicator_;

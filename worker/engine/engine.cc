@@ -120,7 +120,7 @@ LoadResult EngineBase::LoadCheckpoint(const std::filesystem::path& dir,
                                       const LoadOptions& options) {
   ZEROD_REQUIRE(options.weights_only || !core_->has_coordinator(),
                 "a coordinator keeps this engine's step, so it can load weights only");
-  core_->RequireNotJustResumed();
+  core_->BeginWrite();
   return zerod::LoadCheckpoint(*core_, dir, options);
 }
 

@@ -7,6 +7,7 @@
 #include <iostream>
 #include <limits>
 
+#include "absl/time/clock.h"
 #include "core/seed.h"
 #include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
@@ -192,6 +193,7 @@ std::optional<StepResult> EngineCore::Step() {
   ShareUseAndMaxima();
   const StepDecision decision = Decide(MakeReport());
 
+  ReclaimState();
   const bool apply = decision.action == StepDecision::Action::kApply;
   const double lr = apply ? optimizer_->Step(decision, *reducer_) : decision.lr;
   for (Bucket* bucket : model_.trained_buckets()) bucket->AwaitWeights();
@@ -260,7 +262,15 @@ StepDecision EngineCore::Decide(const StepReport& report) {
   return ValueOrThrow(DecideStep(config_, state_, reports));
 }
 
-void EngineCore::RequireNotJustResumed() const {
+void EngineCore::ReclaimState() {
+  if (!state_released_.valid()) return;
+  const absl::Time start = absl::Now();
+  std::exchange(state_released_, {}).wait();
+  reclaim_time_ += absl::Now() - start;
+}
+
+void EngineCore::BeginWrite() {
+  ReclaimState();
   ZEROD_REQUIRE(!just_resumed_, "this engine has resumed its job at step ", state_.step,
                 ", and setting weights now would undo that training. Give initial values only "
                 "if steps() is 0");

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <optional>
 #include <set>
@@ -12,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "core/config.h"
 #include "core/step_rule.h"
 #include "worker/engine/copy_room.h"
@@ -50,8 +52,14 @@ class EngineCore {
   int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
   std::optional<int64_t> micro_batch() const;
 
-  // For whatever writes weights: a program's set-up runs again after each recovery.
-  void RequireNotJustResumed() const;
+  // A save reads the weights and the optimizer's state until `released`. Whatever changes them
+  // calls ReclaimState() first, which waits.
+  void LendState(std::future<void> released) { state_released_ = std::move(released); }
+  void ReclaimState();
+  // The time that ReclaimState() has waited since the last call.
+  absl::Duration TakeReclaimTime() { return std::exchange(reclaim_time_, {}); }
+  // For a user's writes. It also refuses those of a set-up that runs again after a recovery.
+  void BeginWrite();
   // `verb` is "saved" or "loaded".
   void RequireBetweenSteps(std::string_view verb);
   // These throw unless the parameter is trained, and the first unless the step's rounds are done.
@@ -94,6 +102,8 @@ class EngineCore {
   std::shared_ptr<CopyRoom> copy_room_ = std::make_shared<CopyRoom>();
 
   StepState state_;
+  std::future<void> state_released_;
+  absl::Duration reclaim_time_;
   StepProgress step_;
   bool just_resumed_ = false;  // From a coordinator's checkpoint, with no Backward() since.
 };

@@ -72,7 +72,7 @@ void EngineBase::ReadParameter(const at::Tensor& parameter, int64_t offset, cons
 
 void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& value) {
   const PlainOps plain;
-  core_->RequireNotJustResumed();
+  core_->BeginWrite();
   const Parameter& found = core_->model().Find(parameter);
   Piece(found, found.bucket->values()).copy_(Distribute(*core_, "", found, value));
   core_->scheduler()->Settle();
@@ -106,6 +106,7 @@ void EngineBase::SetOptimizerState(const at::Tensor& parameter, std::string_view
                                    const at::Tensor& value) {
   const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
+  core_->ReclaimState();
   core_->OptimizerOf(found).SetState(found, key,
                                      Distribute(*core_, c10::str(key, " of "), found, value));
 }
@@ -151,7 +152,7 @@ GatherScope::GatherScope(EngineBase& engine, const std::vector<at::Tensor>& para
                          Access access)
     : state_(std::make_unique<State>(*engine.core_, access)) {
   const PlainOps plain;
-  if (access == Access::kWrite) state_->core.RequireNotJustResumed();
+  if (access == Access::kWrite) state_->core.BeginWrite();
   for (const at::Tensor& tensor : parameters) {
     state_->parameters.push_back(&state_->core.model().Find(tensor));
   }

@@ -85,6 +85,7 @@ StepDecision JobSteward::Decide(const StepReport& report) {
 void JobSteward::OnStepEnded(EngineCore& core) {
   const StepOrders orders = link_.orders();
   const bool pauses = orders.stop || core.state().step >= assignment_.job.steps;
+  stall_ += core.TakeReclaimTime();
   if (save_ && (orders.save || save_->Written())) SettleSave();
   if (orders.save) {
     const absl::Time start = absl::Now();
@@ -94,7 +95,8 @@ void JobSteward::OnStepEnded(EngineCore& core) {
     SaveRequest request{root_.dir(),
                         {.tag = c10::str(kTagPrefix, core.state().step), .user_state = user_state_},
                         assignment_.job.description,
-                        {model_dir, ListModelFiles(model_dir)}};
+                        {model_dir, ListModelFiles(model_dir)},
+                        /*copy_behind=*/true};
     // With no training to overlap, a copy would only cost memory.
     if (pauses) request.options.max_copy_bytes = 0;
     save_.emplace(core, std::move(request));
