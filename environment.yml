@@ -20,4 +20,5 @@ dependencies:
   - pcre2=10.47
   - libutf8proc=2.11.3
   - libcurl=8
+  - openssl=3
   - gtest=1.18.0
