@@ -90,9 +90,8 @@ def main() -> None:
         ("from a worker's death to the next step", zerod["recovery"], peer["recovery"]),
     ]:
         print(f"| {name} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} |")
-    print(
-        f"\nA later stall is {zerod['stall'] / zerod['step']:.2f} of a step ({zerod['step']:.2f} s)."
-    )
+    share = zerod["stall"] / zerod["step"]
+    print(f"\nA later stall is {share:.2f} of a step ({zerod['step']:.2f} s).")
 
 
 if __name__ == "__main__":
