@@ -178,7 +178,7 @@ class EngineBase {
 template <typename Module>
 class Engine : public EngineBase {
  public:
-  Engine(std::shared_ptr<Module> module, const World& world, std::string_view config,
+  Engine(const std::shared_ptr<Module>& module, const World& world, std::string_view config,
          const EngineOptions& options = {})
       : EngineBase(module, world, config, options), module_(module.get()) {}
   Engine(const torch::nn::ModuleHolder<Module>& module, const World& world, std::string_view config,

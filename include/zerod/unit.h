@@ -75,7 +75,7 @@ class UnitForward<Impl, Result(Args...)> : public Impl, public UnitBase {
   UnitForward() = default;
   template <typename Plain>
   UnitForward(std::in_place_t, Plain&& plain) : Impl(std::forward<Plain>(plain)) {}
-  Result forward(Args... args) {
+  Result forward(Args... args) {  // NOLINT(modernize-use-override): Impl's need not be virtual.
     return Run([&] { return Impl::forward(std::forward<Args>(args)...); });
   }
 };

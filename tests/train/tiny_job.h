@@ -23,7 +23,7 @@ struct Row {
 
 // Rows that differ in length and in their number of targets, with a pattern to learn.
 inline std::vector<Row> UnevenRows(int count) {
-  std::minstd_rand random(1);
+  std::minstd_rand random(1);  // NOLINT(bugprone-random-generator-seed): a test repeats.
   std::vector<Row> rows(count);
   for (Row& row : rows) {
     const size_t length = 3 + random() % 20;

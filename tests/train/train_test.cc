@@ -130,7 +130,8 @@ std::string ExpectSameBits(TinyJob& job, const std::string& flags,
   std::optional<TrainRun> first;
   for (const std::string& variant : variants) {
     SCOPED_TRACE(flags + variant);
-    const TrainRun run = job.Run(kConfig, "--steps 5 --reproducible " + flags + variant);
+    const TrainRun run =
+        job.Run(kConfig, absl::StrCat("--steps 5 --reproducible ", flags, variant));
     if (!first) first = run;
     EXPECT_LT(run.summary->skipped_steps, 3);
     EXPECT_EQ(run.summary->weights_hash, first->summary->weights_hash);

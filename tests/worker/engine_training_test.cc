@@ -62,7 +62,7 @@ struct Delayed : Stack {
   }
   void Pause() { std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000)); }
 
-  std::minstd_rand random{1};
+  std::minstd_rand random{1};  // NOLINT(bugprone-random-generator-seed): a test repeats.
 };
 
 TEST(Engine, StagesAgreeWhenOneOfFourRanksIsDelayedAtRandom) {
@@ -225,7 +225,7 @@ struct Oddities : Model {
   }
 
   template <typename Impl, typename... Args>
-  std::shared_ptr<Unit<Impl>> Add(const char* name, Args... args) {
+  std::shared_ptr<Unit<Impl>> Add(const char* name, const Args&... args) {
     return register_module(name, MakeUnit<Impl>(args...));
   }
 

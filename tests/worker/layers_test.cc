@@ -150,6 +150,7 @@ TEST(Linear, RunsAHookOnItsWeight) {
 
 struct BiasReturning : nn::LinearImpl {
   using LinearImpl::LinearImpl;
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): as modules do in LibTorch.
   std::tuple<at::Tensor, at::Tensor> forward(const at::Tensor& x) {
     return {at::linear(x, weight), bias};
   }
@@ -231,13 +232,14 @@ TEST(TiledLinear, RefusesImpossibleSplitsAndAnInputOfTheWrongWidth) {
 
 TEST(TiledLinear, GathersOnlyATileAndItsPrefetch) {
   RunOnRanks(2, [](const World& world) {
-    constexpr int64_t kTileBytes = int64_t{64} * 64 * 4;
+    constexpr int64_t kSide = 64;
+    constexpr int64_t kTileBytes = kSide * kSide * 4;
     const auto tiled = std::make_shared<TiledLinearImpl<>>(
-        nn::LinearOptions(3 * 64, 2 * 64).bias(false), TileSplits{3, 2});
-    EXPECT_LE(tiled->tile(0, 0).weight.abs().max().item<double>(), 1 / std::sqrt(3 * 64));
+        nn::LinearOptions(3 * kSide, 2 * kSide).bias(false), TileSplits{3, 2});
+    EXPECT_LE(tiled->tile(0, 0).weight.abs().max().item<double>(), 1 / std::sqrt(3 * kSide));
     Engine engine(tiled, world, Stage3());
     const int64_t at_rest = engine.memory().device_bytes;
-    const at::Tensor output = engine.Forward(at::ones({2, 3 * 64}).requires_grad_());
+    const at::Tensor output = engine.Forward(at::ones({2, 3 * kSide}).requires_grad_());
     EXPECT_EQ(engine.memory().device_bytes - at_rest, 2 * kTileBytes);
     // Backward adds one tile's gradient as it is made, and one's as it is sent and received.
     engine.Backward(output.sum());
