@@ -47,19 +47,18 @@ TEST(EngineMisuse, ShardedMemoryCannotBeReachedThroughAViewOrBySaving) {
     const auto model = std::make_shared<Stack>();
     Engine engine(model, world, Settings{.stage = 3}.Json());
     std::stringstream file;
-    EXPECT_TRUE(Throws([&] { torch::save(model, file); }, {"sharded"}));
+    EXPECT_TRUE(Throws([&] { torch::save(model->blocks[1], file); }, {"sharded"}));
     at::Tensor view;
     {
       const GatherScope gathered(engine, model->parameters());
       view = model->blocks[1]->up->weight.detach();
       file = {};
-      torch::save(model, file);
+      torch::save(model->blocks[1], file);
     }
     EXPECT_TRUE(Throws([&] { view.sum(); }, {"weights of b ", "clone what you keep"}));
-    const auto loaded = std::make_shared<Stack>();
+    const auto loaded = std::make_shared<Residual>();
     torch::load(loaded, file);
-    EXPECT_TRUE(
-        Near(loaded->blocks[1]->up->weight, engine.GetParameter(model->blocks[1]->up->weight), 0));
+    EXPECT_TRUE(Near(loaded->up->weight, engine.GetParameter(model->blocks[1]->up->weight), 0));
   });
 }
 
