@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <thread>
 
 #include "tests/worker/ranks.h"
 #include "worker/comm/communicator.h"
@@ -64,6 +65,22 @@ TEST(World, TensorsOfDifferentSizesAreADisagreement) {
   RunOnRanks(2, [](const World& world) {
     EXPECT_TRUE(
         Throws([&] { world.Broadcast(at::ones(3 + world.rank())); }, {"3 of float", "4 of float"}));
+  });
+}
+
+TEST(World, APeerThatLeftOverADisagreementDoesNotHideIt) {
+  RunOnRanks(2, [](const World& world) {
+    std::vector<Collective> started;
+    const auto disagree = [&] {
+      if (world.rank() == 1) world.Barrier();
+      // Never waits, so it learns of the trouble when it cannot start one more.
+      while (true) {
+        started.push_back(world.communicator().AllGather("prefetch", at::ones(2)));
+        std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      }
+    };
+    EXPECT_TRUE(
+        Throws(disagree, {"worker 0 wants to prefetch", "worker 1 wants to pass a barrier"}));
   });
 }
 
