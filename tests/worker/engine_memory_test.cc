@@ -97,6 +97,17 @@ TEST(EngineMemory, OffloadMovesTheStateOffTheDevice) {
   });
 }
 
+TEST(EngineMemory, APrefetchThatIsNotUsedGivesItsBufferBack) {
+  RunOnRanks(2, [](const World& world) {
+    const auto model = std::make_shared<Deep>(4);
+    Engine engine(model, world, Settings{.stage = 3}.Json());
+    const int64_t at_rest = engine.memory().device_bytes;
+    engine.Run([&] { return model->layers[0]->forward(at::ones(kSide)); });
+    const GatherScope gathered(engine, {model->layers[2]->weight, model->layers[3]->weight});
+    EXPECT_EQ(engine.memory().device_bytes - at_rest, 2 * kUnit * 4);
+  });
+}
+
 TEST(EngineMemory, ASteadyStepTakesNoNewBuffers) {
   RunOnRanks(2, [](const World& world) {
     for (const Settings& settings : EveryLayout()) {
