@@ -17,6 +17,8 @@ find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
+zerod_header_set(common)
+
 # What `./zerod` builds: every zerod_program().
 add_custom_target(programs)
 

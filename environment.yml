@@ -7,12 +7,19 @@ dependencies:
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14
+  - mold=2.40
   - libtorch=2.10.0=cpu_mkl*
-  - libgrpc=1.80.0
+  - libgrpc=1.78.1  # The newest that Arrow is built with, for this Protobuf.
   - libprotobuf=6.33.5
   - libabseil=20260107
   - rocksdb=11.8.1
   - zlib=1.3
+  - zstd=1.5.7
+  - libarrow=24.0.0=*cpu
+  - libparquet=24.0.0
+  - simdjson=4.6
+  - cpp-httplib=0.43
+  - prometheus-cpp=1.3.0
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
   - cli11=2.7.2

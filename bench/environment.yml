@@ -9,6 +9,9 @@ dependencies:
   - cxx-compiler=2.0.0
   - ninja=1.13
   - pytest
+  - pyarrow
+  - tensorboard
   - pip
   - pip:
       - deepspeed==0.19.6
+      - peft

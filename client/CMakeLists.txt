@@ -1,8 +1,8 @@
-zerod_library(zerod_client
+zerod_library(zerod_client HEADERS rpc
   SOURCES client.cc
   DEPS zerod_control_proto zerod_rpc absl::synchronization)
 
-zerod_program(zerod
+zerod_program(zerod HEADERS rpc
   SOURCES console.cc earlier_job.cc export.cc job_description.cc job_report.cc job_runner.cc
           local_cluster.cc main.cc out_folder.cc prepare_job.cc progress.cc steer.cc train.cc
   DEPS zerod_checkpoint zerod_cli11 zerod_client zerod_data zerod_export_checkpoint zerod_files

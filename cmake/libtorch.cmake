@@ -12,15 +12,6 @@ target_include_directories(libtorch INTERFACE
 target_link_libraries(libtorch INTERFACE ${LIBTORCH_CPU} ${LIBTORCH_C10} Threads::Threads)
 target_compile_definitions(libtorch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
 
-# LibTorch's headers take most of a file's build time, so they are compiled once for all targets.
-file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/torch_headers.cc CONTENT "")
-zerod_library(zerod_torch_headers SOURCES ${PROJECT_BINARY_DIR}/torch_headers.cc DEPS libtorch)
-target_precompile_headers(zerod_torch_headers PRIVATE
-  <ATen/ATen.h> <torch/nn/module.h> <torch/optim/optimizer.h>)
-
-function(zerod_reuse_headers target source_target)
-  target_precompile_headers(${target} REUSE_FROM ${source_target})
-  # A precompiled header serves only code of its own kind, and a program's would be -fPIE.
-  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-  target_compile_options(${target} PRIVATE -fPIC)
-endfunction()
+zerod_header_set(torch DEPS libtorch
+  INCLUDES <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <torch/nn/module.h>
+           <torch/optim/optimizer.h>)

@@ -1,7 +1,12 @@
-# The kinds of target in this tree. Each takes a name, SOURCES and DEPS.
+# The kinds of target in this tree. Each takes a name, SOURCES, DEPS and perhaps HEADERS.
+#
+# Other people's headers take most of a file's build time, so they are precompiled, in sets that
+# targets share. HEADERS names a target's set: common (the default), rpc, torch, test (a test's
+# default), rpc_test, torch_test, or none. A file still includes what it uses: clang-tidy reads it
+# without the set.
 
 function(zerod_configure target scope)
-  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  cmake_parse_arguments(ARG "" "HEADERS" "SOURCES;DEPS" ${ARGN})
   target_sources(${target} PRIVATE ${ARG_SOURCES})
   target_link_libraries(${target} ${scope} ${ARG_DEPS})
   target_include_directories(${target} ${scope} ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
@@ -9,6 +14,41 @@ function(zerod_configure target scope)
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${PROJECT_IS_TOP_LEVEL})
+  if(NOT ARG_HEADERS)
+    set(ARG_HEADERS common)
+  endif()
+  # A test spends its time in the code that it tests. Left unoptimised, it builds in half the time.
+  if(ARG_HEADERS MATCHES "test$")
+    target_compile_options(${target} PRIVATE -O0)
+  endif()
+  if(NOT ARG_HEADERS STREQUAL none)
+    zerod_reuse_headers(${target} ${ARG_HEADERS})
+  endif()
+endfunction()
+
+function(zerod_reuse_headers target set)
+  target_precompile_headers(${target} REUSE_FROM zerod_${set}_headers)
+  # A precompiled header serves only code of its own kind, and a program's would be -fPIE.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${target} PRIVATE -fPIC -pthread)
+endfunction()
+
+# zerod_header_set(NAME INCLUDES <header>... DEPS target...)
+function(zerod_header_set set)
+  cmake_parse_arguments(ARG "" "" "INCLUDES;DEPS" ${ARGN})
+  set(target zerod_${set}_headers)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
+  zerod_library(${target} SOURCES ${PROJECT_BINARY_DIR}/empty.cc HEADERS none
+    DEPS ${ARG_DEPS} absl::statusor nlohmann_json::nlohmann_json)
+  target_compile_options(${target} PRIVATE -pthread)
+  if(set MATCHES "test$")
+    target_compile_options(${target} PRIVATE -O0)
+  endif()
+  target_precompile_headers(${target} PRIVATE ${ARG_INCLUDES}
+    <algorithm> <filesystem> <fstream> <iostream> <map> <random> <set> <span> <thread>
+    <absl/container/flat_hash_map.h> <absl/status/statusor.h> <absl/strings/str_cat.h>
+    <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/strings/str_split.h>
+    <absl/synchronization/mutex.h> <absl/time/time.h> <nlohmann/json.hpp>)
 endfunction()
 
 function(zerod_library name)
@@ -27,6 +67,9 @@ function(zerod_program name)
 endfunction()
 
 function(zerod_test name)
+  if(NOT HEADERS IN_LIST ARGN)
+    list(APPEND ARGN HEADERS test)
+  endif()
   zerod_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
   target_compile_definitions(${name} PRIVATE

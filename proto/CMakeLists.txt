@@ -1,6 +1,14 @@
 find_package(Protobuf CONFIG REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
 
+set(ZEROD_RPC_INCLUDES
+  <google/protobuf/generated_message_reflection.h> <google/protobuf/generated_message_tctable_impl.h>
+  <google/protobuf/map_field.h> <google/protobuf/message.h> <google/protobuf/wire_format.h>
+  <grpcpp/grpcpp.h> <grpcpp/impl/proto_utils.h> <grpcpp/impl/server_callback_handlers.h>
+  <grpcpp/support/async_stream.h> <grpcpp/support/async_unary_call.h>
+  <grpcpp/support/method_handler.h> CACHE INTERNAL "")
+zerod_header_set(rpc INCLUDES ${ZEROD_RPC_INCLUDES} DEPS gRPC::grpc++ protobuf::libprotobuf)
+
 # zerod_proto(NAME FILE [GRPC] DEPS...) compiles zerod/v1/FILE.proto, included as "zerod/v1/FILE.pb.h".
 function(zerod_proto name file)
   cmake_parse_arguments(ARG "GRPC" "" "DEPS" ${ARGN})
@@ -20,12 +28,13 @@ function(zerod_proto name file)
   add_library(${name} STATIC ${outputs})
   target_include_directories(${name} SYSTEM PUBLIC ${out})
   target_link_libraries(${name} PUBLIC protobuf::libprotobuf ${ARG_DEPS})
+  zerod_reuse_headers(${name} rpc)
 endfunction()
 
 zerod_proto(zerod_records_proto records)
 zerod_proto(zerod_control_proto control GRPC DEPS zerod_records_proto gRPC::grpc++)
 zerod_proto(zerod_worker_proto worker GRPC DEPS zerod_records_proto gRPC::grpc++)
 
-zerod_library(zerod_proto_convert SOURCES convert.cc DEPS zerod_core zerod_worker_proto)
-zerod_library(zerod_rpc SOURCES endpoint.cc rpc.cc
+zerod_library(zerod_proto_convert HEADERS rpc SOURCES convert.cc DEPS zerod_core zerod_worker_proto)
+zerod_library(zerod_rpc HEADERS rpc SOURCES endpoint.cc rpc.cc
   DEPS gRPC::grpc++ absl::status absl::statusor absl::strings absl::time)

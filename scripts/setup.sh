@@ -54,7 +54,8 @@ ensure_env() { env_is_current "$1" "$2" || locked create_env "$1" "$2"; }
 # Runs a command with the environment's tools, and with none of the caller's compiler flags.
 with_toolchain() {
   env -u CFLAGS -u CXXFLAGS -u CPPFLAGS -u LDFLAGS -u LD_LIBRARY_PATH PATH="$ENV_DIR/bin:$PATH" \
-    CCACHE_BASEDIR="$ROOT" CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK='%compiler% --version' \
+    CCACHE_BASEDIR="$ROOT" CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1 \
+    CCACHE_COMPILERCHECK='%compiler% --version' \
     CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "$@"
 }
 
@@ -72,7 +73,8 @@ build_targets() {
     with_toolchain cmake -S "$ROOT" -B "$BUILD_DIR" -G Ninja --log-level=WARNING \
       -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" \
       -DCMAKE_PREFIX_PATH="$ENV_DIR" -DCMAKE_C_COMPILER="$ENV_DIR/bin/gcc" \
-      -DCMAKE_CXX_COMPILER="$ENV_DIR/bin/g++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache >&2 ||
+      -DCMAKE_CXX_COMPILER="$ENV_DIR/bin/g++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
+      -DCMAKE_LINKER_TYPE=MOLD >&2 ||
       die "CMake failed: see the messages above"
   fi
   say "building"

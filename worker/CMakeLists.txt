@@ -6,12 +6,12 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 zerod_library(zerod_host SOURCES host/host.cc DEPS absl::status absl::statusor absl::strings)
 
-zerod_library(zerod_vector_loops SOURCES kernels/cpu/vector_loops.cc DEPS zerod_core hwy::hwy)
-zerod_library(zerod_kernels SOURCES kernels/cpu/kernels.cc DEPS zerod_vector_loops libtorch)
+zerod_library(zerod_vector_loops HEADERS none SOURCES kernels/cpu/vector_loops.cc DEPS zerod_core hwy::hwy)
+zerod_library(zerod_kernels HEADERS none SOURCES kernels/cpu/kernels.cc DEPS zerod_vector_loops libtorch)
 target_link_libraries(zerod_kernels PRIVATE OpenMP::OpenMP_CXX)
 
 # The library of include/zerod/.
-zerod_library(zerod_engine
+zerod_library(zerod_engine HEADERS torch
   SOURCES
     comm/communicator.cc comm/environment.cc comm/gloo_transport.cc comm/world.cc
     engine/bucket.cc engine/buffer_pool.cc engine/checkpoint_load.cc engine/checkpoint_save.cc
@@ -22,11 +22,9 @@ zerod_library(zerod_engine
     nn/fp8.cc nn/linear.cc nn/recompute.cc nn/tiled_linear.cc
   DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup absl::time)
 target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)
-zerod_reuse_headers(zerod_engine zerod_torch_headers)
 add_library(zerod::zerod ALIAS zerod_engine)
 
-zerod_library(zerod_models
+zerod_library(zerod_models HEADERS torch
   SOURCES models/causal_lm.cc models/gpt2.cc models/layers.cc models/llama.cc
     models/random_weights.cc models/vocabulary.cc
   DEPS zerod_engine)
-zerod_reuse_headers(zerod_models zerod_torch_headers)

@@ -1,5 +1,4 @@
-zerod_executable(faulty_rank SOURCES faulty_rank.cc DEPS zerod_trainer)
-zerod_reuse_headers(faulty_rank zerod_torch_headers)
+zerod_executable(faulty_rank HEADERS torch SOURCES faulty_rank.cc DEPS zerod_trainer)
 
 zerod_torch_test(train_test
   SOURCES plain_model.cc train_test.cc

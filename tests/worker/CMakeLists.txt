@@ -1,15 +1,10 @@
-# Tests spend their time inside LibTorch and the engine, so their own code is not optimised: that
-# halves its build time.
-zerod_library(zerod_test_ranks
+zerod_library(zerod_test_ranks HEADERS torch_test
   SOURCES ranks.cc late_transport.cc training.cc
   DEPS zerod_engine GTest::gmock)
-target_compile_options(zerod_test_ranks PUBLIC -O0)
-target_precompile_headers(zerod_test_ranks PRIVATE <torch/torch.h> <gmock/gmock.h>)
 
 function(zerod_torch_test name)
-  zerod_test(${name} ${ARGN})
+  zerod_test(${name} HEADERS torch_test ${ARGN})
   target_link_libraries(${name} PRIVATE zerod_test_ranks)
-  zerod_reuse_headers(${name} zerod_test_ranks)
 endfunction()
 
 zerod_torch_test(worker_test
