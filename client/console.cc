@@ -61,19 +61,21 @@ void Console::ClearStatus() {
   has_status_ = false;
 }
 
-std::string ShortCount(int64_t count) {
-  if (count < 1000) return absl::StrCat(count);
-  double scaled = static_cast<double>(count) / 1000;
-  std::string_view units = "kMGT";
-  while (scaled >= 999.95 && units.size() > 1) {
-    scaled /= 1000;
-    units.remove_prefix(1);
+void Console::Doing(std::string_view what) {
+  if (what.empty()) {
+    ClearStatus();
+  } else {
+    Status(what, kAtOnce);
   }
-  return absl::StrFormat("%.1f%c", scaled, units[0]);
 }
 
-std::string Counted(int64_t count, std::string_view noun) {
-  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+void Console::Downloading(std::string_view file, int64_t bytes, int64_t total) {
+  const std::scoped_lock lock(mutex_);
+  if (is_terminal_) {
+    Status(DescribeDownload(file, bytes, total));
+  } else if (file != announced_) {
+    Line(absl::StrCat("Downloading ", announced_ = file));
+  }
 }
 
 }  // namespace zerod

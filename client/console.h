@@ -10,10 +10,12 @@
 #include <string>
 #include <string_view>
 
+#include "worker/prepare/observer.h"
+
 namespace zerod {
 
 // Thread-safe.
-class Console {
+class Console : public Observer {
  public:
   enum Urgency { kUnlessJustDrawn, kAtOnce };
 
@@ -24,7 +26,9 @@ class Console {
 
   void Line(std::string_view text);
   // Goes to standard error, after "zerod: ".
-  void Note(std::string_view text);
+  void Note(std::string_view text) override;
+  void Doing(std::string_view what) override;
+  void Downloading(std::string_view file, int64_t bytes, int64_t total) override;
 
   // Replaces the status line, until the next line or note. Does nothing unless is_terminal().
   void Status(std::string_view text, Urgency urgency = kUnlessJustDrawn);
@@ -35,12 +39,8 @@ class Console {
   std::recursive_mutex mutex_;
   bool has_status_ = false;
   std::chrono::steady_clock::time_point drawn_;
+  std::string announced_;  // The file being downloaded.
 };
-
-// "950", "12.3k", "81.9M", "6.7G".
-std::string ShortCount(int64_t count);
-// "1 step", "2 steps".
-std::string Counted(int64_t count, std::string_view noun);
 
 }  // namespace zerod
 

@@ -12,11 +12,11 @@
 #include "absl/synchronization/mutex.h"
 #include "client/client.h"
 #include "client/console.h"
-#include "client/job_report.h"
+#include "worker/prepare/job_report.h"
 #include "client/local_cluster.h"
-#include "client/out_folder.h"
+#include "worker/prepare/out_folder.h"
 #include "client/progress.h"
-#include "client/train_options.h"
+#include "worker/prepare/train_options.h"
 #include "worker/agent/stop_signals.h"
 
 namespace zerod {

@@ -1,7 +1,7 @@
 #ifndef ZEROD_CLIENT_TRAIN_H_
 #define ZEROD_CLIENT_TRAIN_H_
 
-#include "client/train_options.h"
+#include "worker/prepare/train_options.h"
 #include "worker/agent/stop_signals.h"
 
 namespace zerod {

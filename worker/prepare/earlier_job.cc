@@ -1,4 +1,4 @@
-#include "client/earlier_job.h"
+#include "worker/prepare/earlier_job.h"
 
 #include <algorithm>
 #include <memory>

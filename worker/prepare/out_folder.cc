@@ -1,4 +1,4 @@
-#include "client/out_folder.h"
+#include "worker/prepare/out_folder.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/job_report.h"
+#include "worker/prepare/job_report.h"
 #include "core/status_macros.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
@@ -113,22 +113,22 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
       "--out ", name_, " holds 'model', which its job did not write. Move that away to resume."));
 }
 
-absl::Status OutFolder::Begin(const fs::path& model_dir, Console& console) {
+absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
   if (Exists(model())) {
     std::error_code ignored;
     if (fs::equivalent(model(), model_dir, ignored)) return Refuse("its model/ is the --model");
     fs::path aside = path_ / "model.old";
     for (int i = 2; Exists(aside); ++i) aside = path_ / absl::StrCat("model.old", i);
     ZEROD_RETURN_IF_ERROR(Rename(model(), aside));
-    console.Note(absl::StrCat("moved the earlier model/ to ", aside.native()));
+    observer.Note(absl::StrCat("moved the earlier model/ to ", aside.native()));
   }
   for (const auto& [tag, why] : earlier_.damaged) {
     ZEROD_ASSIGN_OR_RETURN(const fs::path aside, CheckpointRoot(checkpoints()).SetAside(tag));
-    console.Note(absl::StrCat("the checkpoint ", tag, " is damaged, and is now ", aside.native(),
+    observer.Note(absl::StrCat("the checkpoint ", tag, " is damaged, and is now ", aside.native(),
                               ": ", why));
   }
   if (const std::optional<v1::Job>& job = earlier_.stored; job && earlier_.step() == 0) {
-    console.Note(absl::StrCat(
+    observer.Note(absl::StrCat(
         "the job in ", name_,
         earlier_.finished ? " finished, but its model/ is gone"
                           : absl::StrCat(" ended after ", job->status().step_state().step(), " of ",

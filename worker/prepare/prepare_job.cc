@@ -1,4 +1,4 @@
-#include "client/prepare_job.h"
+#include "worker/prepare/prepare_job.h"
 
 #include <unistd.h>
 
@@ -47,21 +47,13 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path) {
       absl::StrCat("--config ", path, " is over 1 MiB. Name a DeepSpeed JSON file."));
 }
 
-absl::StatusOr<fs::path> FindModel(const std::string& model, bool with_weights, Console& console) {
-  std::string announced;
+absl::StatusOr<fs::path> FindModel(const std::string& model, bool with_weights, Observer& observer) {
   absl::StatusOr<fs::path> dir =
       LocateModel(model, with_weights, [&](std::string_view file, int64_t done, int64_t total) {
-        if (done == 0) return true;  // It may turn out to be in the cache.
-        if (console.is_terminal()) {
-          console.Status(
-              absl::StrCat("Downloading ", file, ": ", ShortCount(done), "B",
-                           total > 0 ? absl::StrCat(" of ", ShortCount(total), "B") : ""));
-        } else if (file != announced) {
-          console.Line(absl::StrCat("Downloading ", announced = file));
-        }
+        if (done > 0) observer.Downloading(file, done, total);  // Else it may be in the cache.
         return true;
       });
-  console.ClearStatus();
+  observer.Doing("");
   return dir;
 }
 
@@ -164,8 +156,8 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
 
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
-                                       const fs::path& token_cache, Console& console) {
-  ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, console));
+                                       const fs::path& token_cache, Observer& observer) {
+  ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, observer));
   ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
   const ModelSpec& model = request.model;
   if (options.seq_len > model.max_positions) {
@@ -190,12 +182,12 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   PreparedJob job;
   JobDescription& description = job.comparable;
   if (!options.from_scratch) {
-    ZEROD_ASSIGN_OR_RETURN(dir, FindModel(options.model, /*with_weights=*/true, console));
+    ZEROD_ASSIGN_OR_RETURN(dir, FindModel(options.model, /*with_weights=*/true, observer));
   }
   ZEROD_ASSIGN_OR_RETURN(description.model_fingerprint,
                          FingerprintModel(dir, model, !options.from_scratch));
 
-  console.Status(absl::StrCat("Reading ", options.data), Console::kAtOnce);
+  observer.Doing(absl::StrCat("Reading ", options.data));
   ZEROD_ASSIGN_OR_RETURN(
       job.warnings, PrepareData({.data = options.data,
                                  .model_dir = dir,
@@ -204,7 +196,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                                  .text_row_tokens = text_row,
                                  .max_row_tokens = options.seq_len.value_or(model.max_positions)},
                                 token_cache));
-  console.ClearStatus();
+  observer.Doing("");
   ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(token_cache));
   description.data_fingerprint = data.fingerprint();
 

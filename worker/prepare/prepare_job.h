@@ -1,7 +1,7 @@
 // From the flags of `zerod train` to a job with every choice made. Cheap checks come first.
 
-#ifndef ZEROD_CLIENT_PREPARE_JOB_H_
-#define ZEROD_CLIENT_PREPARE_JOB_H_
+#ifndef ZEROD_WORKER_PREPARE_PREPARE_JOB_H_
+#define ZEROD_WORKER_PREPARE_PREPARE_JOB_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/console.h"
-#include "client/job_description.h"
-#include "client/train_options.h"
+#include "worker/prepare/observer.h"
+#include "worker/prepare/job_description.h"
+#include "worker/prepare/train_options.h"
 #include "core/job_spec.h"
 #include "core/resolve_config.h"
 
@@ -34,8 +34,8 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 // batch's shape if only the number of workers would change it.
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
-                                       const std::filesystem::path& token_cache, Console& console);
+                                       const std::filesystem::path& token_cache, Observer& observer);
 
 }  // namespace zerod
 
-#endif  // ZEROD_CLIENT_PREPARE_JOB_H_
+#endif  // ZEROD_WORKER_PREPARE_PREPARE_JOB_H_

@@ -1,7 +1,7 @@
 // What an `--out` holds of an earlier run, and whether a new command may continue it.
 
-#ifndef ZEROD_CLIENT_EARLIER_JOB_H_
-#define ZEROD_CLIENT_EARLIER_JOB_H_
+#ifndef ZEROD_WORKER_PREPARE_EARLIER_JOB_H_
+#define ZEROD_WORKER_PREPARE_EARLIER_JOB_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/job_description.h"
+#include "worker/prepare/job_description.h"
 #include "zerod/v1/control.pb.h"
 
 namespace zerod {
@@ -42,4 +42,4 @@ struct EarlierJob {
 
 }  // namespace zerod
 
-#endif  // ZEROD_CLIENT_EARLIER_JOB_H_
+#endif  // ZEROD_WORKER_PREPARE_EARLIER_JOB_H_

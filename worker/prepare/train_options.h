@@ -1,5 +1,5 @@
-#ifndef ZEROD_CLIENT_TRAIN_OPTIONS_H_
-#define ZEROD_CLIENT_TRAIN_OPTIONS_H_
+#ifndef ZEROD_WORKER_PREPARE_TRAIN_OPTIONS_H_
+#define ZEROD_WORKER_PREPARE_TRAIN_OPTIONS_H_
 
 #include <cstdint>
 #include <optional>
@@ -38,4 +38,4 @@ struct TrainOptions {
 
 }  // namespace zerod
 
-#endif  // ZEROD_CLIENT_TRAIN_OPTIONS_H_
+#endif  // ZEROD_WORKER_PREPARE_TRAIN_OPTIONS_H_

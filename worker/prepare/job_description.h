@@ -1,7 +1,7 @@
 // JobSpec::description: what `train` notes of a job, and compares before it resumes one.
 
-#ifndef ZEROD_CLIENT_JOB_DESCRIPTION_H_
-#define ZEROD_CLIENT_JOB_DESCRIPTION_H_
+#ifndef ZEROD_WORKER_PREPARE_JOB_DESCRIPTION_H_
+#define ZEROD_WORKER_PREPARE_JOB_DESCRIPTION_H_
 
 #include <cstdint>
 #include <map>
@@ -45,4 +45,4 @@ std::vector<std::string> ConfigDifferences(const std::string& before, const std:
 
 }  // namespace zerod
 
-#endif  // ZEROD_CLIENT_JOB_DESCRIPTION_H_
+#endif  // ZEROD_WORKER_PREPARE_JOB_DESCRIPTION_H_

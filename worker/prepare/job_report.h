@@ -1,8 +1,8 @@
 // metrics.jsonl and summary.json. Both are copies of what the job store holds, but the metrics also
 // have the steps of the earlier runs that a job continues.
 
-#ifndef ZEROD_CLIENT_JOB_REPORT_H_
-#define ZEROD_CLIENT_JOB_REPORT_H_
+#ifndef ZEROD_WORKER_PREPARE_JOB_REPORT_H_
+#define ZEROD_WORKER_PREPARE_JOB_REPORT_H_
 
 #include <cstdint>
 #include <cstdio>
@@ -53,4 +53,4 @@ class JobReport {
 
 }  // namespace zerod
 
-#endif  // ZEROD_CLIENT_JOB_REPORT_H_
+#endif  // ZEROD_WORKER_PREPARE_JOB_REPORT_H_

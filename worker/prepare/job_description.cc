@@ -1,4 +1,4 @@
-#include "client/job_description.h"
+#include "worker/prepare/job_description.h"
 
 #include <algorithm>
 #include <string_view>

@@ -1,4 +1,4 @@
-#include "client/job_report.h"
+#include "worker/prepare/job_report.h"
 
 #include <unistd.h>
 

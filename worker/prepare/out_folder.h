@@ -1,7 +1,7 @@
 // The folder of `--out`: who holds it, what ran in it before, and what may be replaced.
 
-#ifndef ZEROD_CLIENT_OUT_FOLDER_H_
-#define ZEROD_CLIENT_OUT_FOLDER_H_
+#ifndef ZEROD_WORKER_PREPARE_OUT_FOLDER_H_
+#define ZEROD_WORKER_PREPARE_OUT_FOLDER_H_
 
 #include <filesystem>
 #include <memory>
@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/console.h"
-#include "client/earlier_job.h"
+#include "worker/prepare/observer.h"
+#include "worker/prepare/earlier_job.h"
 #include "proto/endpoint.h"
 
 namespace zerod {
@@ -35,7 +35,7 @@ class OutFolder {
 
   // Makes way for a job that reads `model_dir`: moves the earlier result and damaged checkpoints
   // aside, and removes the store, whose steps must be in metrics.jsonl by now.
-  absl::Status Begin(const std::filesystem::path& model_dir, Console& console);
+  absl::Status Begin(const std::filesystem::path& model_dir, Observer& observer);
   // Unless Begin() was called, leaves things as Claim() found them. The destructor calls it.
   void Abandon() const;
 
@@ -67,4 +67,4 @@ class OutFolder {
 
 }  // namespace zerod
 
-#endif  // ZEROD_CLIENT_OUT_FOLDER_H_
+#endif  // ZEROD_WORKER_PREPARE_OUT_FOLDER_H_
