@@ -1,10 +1,13 @@
 #include "client/export.h"
 
+#include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "client/console.h"
-#include "client/train.h"
+#include "worker/models/folder/export_checkpoint.h"
+#include "worker/prepare/flag_types.h"
 
 namespace zerod {
+namespace {
 
 int Export(ExportOptions options, StopSignals& signals) {
   Console console;
@@ -27,6 +30,18 @@ int Export(ExportOptions options, StopSignals& signals) {
   const bool machines =
       absl::IsResourceExhausted(error) || absl::IsUnavailable(error) || absl::IsUnknown(error);
   return machines ? kExitFailed : kExitBadInput;
+}
+
+}  // namespace
+
+void AddExportCommand(Commands& commands) {
+  auto [app, options] =
+      commands.Add<ExportOptions>("export", "Turn a checkpoint into a Hugging Face folder", Export);
+  app.add_option("CHECKPOINT", options.source, "A checkpoint, or a run's folder for its latest")
+      ->type_name("")
+      ->required();
+  app.add_option("--out", options.out, "The folder to write")->type_name("DIR")->required();
+  AddPrecision(app, "--export-dtype", options.precision, "Of the weights (default: fp32)");
 }
 
 }  // namespace zerod

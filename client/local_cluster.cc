@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "worker/prepare/train_options.h"
 
 namespace zerod {
 namespace {
@@ -197,7 +198,7 @@ absl::Status LocalCluster::MeetSize(const v1::JobStatus& status) {
     std::set<std::string> guests(status.free_workers().begin(), status.free_workers().end());
     for (const v1::WorkerId& member : status.members()) guests.insert(member.name());
     std::erase_if(guests, [this](const std::string& name) { return workers_.contains(name); });
-    const int own = std::min<int>(status.wanted_workers() - std::ssize(guests), kMostWorkers);
+    const int own = std::min<int>(status.wanted_workers() - std::ssize(guests), kMostLocalWorkers);
     for (int i = 0; LiveWorkers() < own; ++i) {
       const std::string name = WorkerName(i);
       if (!guests.contains(name) && !workers_[name].process)

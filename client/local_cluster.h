@@ -27,8 +27,6 @@ namespace zerod {
 // starts and retires workers when the job is resized.
 class LocalCluster {
  public:
-  static constexpr int kMostWorkers = 256;
-
   struct Options {
     std::filesystem::path store;
     std::filesystem::path logs;

@@ -10,12 +10,22 @@
 #include "absl/strings/str_cat.h"
 #include "client/client.h"
 #include "client/console.h"
-#include "client/train.h"
+#include "worker/prepare/flag_types.h"
 #include "core/status_macros.h"
 #include "worker/agent/subprocess.h"
 
 namespace zerod {
 namespace {
+
+// The flags, as typed. docs/cli.md describes them.
+struct SteerOptions {
+  std::string coordinator;
+  std::string job_id;
+  std::optional<int> workers;
+  std::vector<std::string> roots;
+  std::string name;
+  std::string rank_program;
+};
 
 int WithClient(const SteerOptions& options,
                const std::function<absl::Status(Client&, Console&)>& command) {
@@ -67,15 +77,13 @@ absl::Status SaveAndWait(const std::string& job_id, Client& client, Console& con
   return absl::OkStatus();
 }
 
-}  // namespace
-
-int Save(const SteerOptions& options) {
+int Save(const SteerOptions& options, StopSignals&) {
   return WithClient(options, [&](Client& client, Console& console) {
     return SaveAndWait(options.job_id, client, console);
   });
 }
 
-int Resize(const SteerOptions& options) {
+int Resize(const SteerOptions& options, StopSignals&) {
   return WithClient(options, [&](Client& client, Console& console) -> absl::Status {
     ZEROD_RETURN_IF_ERROR(client.Resize(options.job_id, *options.workers).status());
     console.Line(absl::StrCat("Job ", options.job_id, " will go on with ",
@@ -84,7 +92,7 @@ int Resize(const SteerOptions& options) {
   });
 }
 
-int BecomeWorker(const SteerOptions& options) {
+int BecomeWorker(const SteerOptions& options, StopSignals&) {
   std::vector<std::string> words = {SiblingProgram("zerod-worker"), "--coordinator",
                                     options.coordinator};
   for (const std::string& root : options.roots) words.insert(words.end(), {"--root", root});
@@ -96,6 +104,36 @@ int BecomeWorker(const SteerOptions& options) {
   execv(argv[0], argv.data());
   Console().Note(absl::ErrnoToStatus(errno, "cannot run " + words[0]).message());
   return kExitFailed;
+}
+
+Commands::Command<SteerOptions> AddSteering(Commands& commands, const std::string& name,
+    const std::string& help, int (*run)(const SteerOptions&, StopSignals&)) {
+  const auto command = commands.Add<SteerOptions>(name, help, run);
+  AddText(command.app, "--coordinator", command.options.coordinator, "HOST:PORT", "Its token is in ZEROD_TOKEN")
+      ->envname(kCoordinatorVariable)
+      ->required();
+  command.app.footer(
+      "For a running `zerod train`, `. OUT/state/coordinator.env` sets both, and ZEROD_JOB.");
+  return command;
+}
+
+}  // namespace
+
+void AddSteeringCommands(Commands& commands) {
+  const auto save = AddSteering(commands, "save", "Save a running job's checkpoint", Save);
+  AddText(save.app, "ID", save.options.job_id, "", "The job")->required();
+
+  const auto resize = AddSteering(commands, "resize", "Change a running job's workers", Resize);
+  AddText(resize.app, "ID", resize.options.job_id, "", "The job")->required();
+  AddWhole(resize.app, "N", resize.options.workers, 1, "Workers", 256)->required();
+
+  auto [app, options] = AddSteering(commands, "worker", "Join a coordinator as a worker", BecomeWorker);
+  app.add_option("--root", options.roots, "Where its jobs may read and write; repeatable")
+      ->type_name("DIR")
+      ->required()
+      ->allow_extra_args(false);
+  AddText(app, "--name", options.name, "NAME", "What messages call it (default: HOST-PID)");
+  AddText(app, "--rank-program", options.rank_program, "PATH", "Run this in place of zerod-rank");
 }
 
 }  // namespace zerod

@@ -3,3 +3,7 @@ zerod_library(zerod_prepare HEADERS rpc
   SOURCES earlier_job.cc job_description.cc job_report.cc observer.cc out_folder.cc prepare_job.cc
   DEPS zerod_checkpoint zerod_control_proto zerod_data zerod_files zerod_host zerod_hub
        zerod_job_store zerod_model_folder zerod_proto_convert absl::crc32c)
+
+zerod_library(zerod_train_flags
+  SOURCES flag_types.cc train_flags.cc
+  DEPS zerod_cli11 zerod_core absl::statusor absl::strings absl::time)

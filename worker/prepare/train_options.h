@@ -12,6 +12,9 @@
 
 namespace zerod {
 
+// The most workers that `zerod train` starts on one machine.
+inline constexpr int kMostLocalWorkers = 256;
+
 // The flags of `zerod train`, as typed. docs/cli.md describes them.
 struct TrainOptions {
   std::string model;

@@ -1,0 +1,50 @@
+// The commands of `zerod`. Each declares its flags in its own file.
+
+#ifndef ZEROD_CLIENT_COMMANDS_H_
+#define ZEROD_CLIENT_COMMANDS_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "worker/agent/stop_signals.h"
+
+namespace CLI {
+class App;
+}  // namespace CLI
+
+namespace zerod {
+
+inline constexpr int kExitDone = 0;
+inline constexpr int kExitFailed = 1;
+inline constexpr int kExitBadInput = 2;
+
+class Commands {
+ public:
+  template <typename Options>
+  struct Command {
+    CLI::App& app;
+    Options& options;
+  };
+
+  virtual ~Commands() = default;
+
+  // The caller then ties the flags of `app` to `options`. If the command is chosen, `run` gets
+  // those and returns the exit status.
+  template <typename Options>
+  Command<Options> Add(const std::string& name, const std::string& help,
+                       std::function<int(const Options&, StopSignals&)> run) {
+    const auto options = std::make_shared<Options>();
+    return {AddCommand(name, help,
+                       [options, run](StopSignals& signals) { return run(*options, signals); }),
+            *options};
+  }
+
+ private:
+  virtual CLI::App& AddCommand(const std::string& name, const std::string& help,
+                               std::function<int(StopSignals&)> run) = 0;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_CLIENT_COMMANDS_H_

@@ -1,0 +1,89 @@
+#include "worker/prepare/train_flags.h"
+
+#include "CLI/CLI.hpp"
+#include "worker/prepare/flag_types.h"
+
+namespace zerod {
+namespace {
+
+void AddModelFlags(CLI::App& app, TrainOptions& options) {
+  AddText(app, "--model", options.model, "DIR|HUB_ID", "A Hugging Face model: GPT-2 or Llama")
+      ->required();
+  app.add_flag("--from-scratch", options.from_scratch, "Start from random weights");
+}
+
+void AddDataFlags(CLI::App& app, TrainOptions& options) {
+  AddText(app, "--data", options.data, "PATH",
+          "Text, JSON Lines with input_ids, or a folder of them")
+      ->required();
+  AddWhole(app, "--seq-len", options.seq_len, 2, "Tokens in a row (default for text: 256)");
+  app.add_flag("--no-shuffle", options.no_shuffle, "Take the rows in order");
+}
+
+void AddTrainingFlags(CLI::App& app, TrainOptions& options) {
+  ConfigFlags& flags = options.flags;
+  AddValue(app, "--config", "FILE", "A DeepSpeed JSON config",
+           [&options](const std::string& path) { options.config = path; });
+  app.add_option("--set", options.overrides, "Override a config key; repeatable")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  CLI::Option* steps = AddWhole(app, "--steps", options.steps, 1, "Steps to train for");
+  AddWhole(app, "--epochs", options.epochs, 1, "Passes over the data (default: 1)")
+      ->excludes(steps);
+  AddNumber(app, "--lr", flags.lr, "The peak learning rate");
+  AddWhole(app, "--seed", flags.seed, 0, "For shuffling, dropout and initial weights");
+  AddWhole(app, "--stage", flags.stage, 0, "The ZeRO stage", 3);
+  AddPrecision(app, "--precision", flags.precision, "Of the computation");
+  AddWhole(app, "--batch-size", flags.batch_size, 1, "Rows in a step, over all workers");
+  AddWhole(app, "--micro-batch-size", flags.micro_batch_size, 1, "Rows that a worker runs at once");
+  app.add_flag("--recompute", flags.recompute, "Recompute activations, to save memory");
+  app.add_flag("--reproducible", flags.reproducible, "The same bits at any stage, on any workers");
+}
+
+void AddOutputFlags(CLI::App& app, TrainOptions& options) {
+  AddText(app, "--out", options.out, "DIR", "Where the model, the metrics and the logs go")
+      ->required();
+  AddPrecision(app, "--export-dtype", options.export_precision, "Of the result (default: fp32)");
+  AddWhole(app, "--checkpoint-every", options.checkpoint_every, 1, "Steps between two saves");
+  AddValue(app, "--checkpoint-seconds", "SECONDS",
+           "Most time between saves; 0: no limit (default: 600)",
+           [&options](const std::string& text) {
+             options.checkpoint_seconds = ParseNumber("--checkpoint-seconds", text);
+             if (options.checkpoint_seconds >= 0) return;
+             throw CLI::ValidationError("--checkpoint-seconds", "it must be 0 or more");
+           });
+  AddWhole(app, "--keep-checkpoints", options.keep_checkpoints, 1, "How many stay (default: 2)");
+}
+
+void AddWorkerFlags(CLI::App& app, TrainOptions& options) {
+  AddWhole(app, "--workers", options.workers, 1, "Worker processes (default: 2)");
+  AddWhole(app, "--threads", options.threads, 1, "For each worker (default: cores / workers)",
+           1024);
+  AddText(app, "--device", options.device, "auto|cpu|cuda", "Where to compute (default: auto)")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description(""));
+}
+
+}  // namespace
+
+void AddJobFlags(CLI::App& app, TrainOptions& options) {
+  AddModelFlags(app, options);
+  AddDataFlags(app, options);
+  AddOutputFlags(app, options);
+  AddTrainingFlags(app, options);
+  AddWorkerFlags(app, options);
+}
+
+absl::StatusOr<TrainOptions> ParseJobFlags(const std::vector<std::string>& words) {
+  TrainOptions options;
+  CLI::App app;
+  app.set_help_flag();
+  AddJobFlags(app, options);
+  try {
+    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+  } catch (const CLI::ParseError& error) {
+    return absl::InvalidArgumentError(DescribeParseError(app, error));
+  }
+  return options;
+}
+
+}  // namespace zerod
