@@ -218,8 +218,8 @@ TEST_F(DataTest, ANewerOrTruncatedCacheIsRefused) {
     EXPECT_TRUE(FailsWith(TokenCache::Open(dir_.Write("cut", bytes.substr(0, size))).status(),
                           "not a whole token cache", absl::StatusCode::kDataLoss));
   }
-  bytes[8] = 2;
-  EXPECT_TRUE(FailsWith(TokenCache::Open(dir_.Write("newer", bytes)).status(), "version 2",
+  bytes[8] = 3;
+  EXPECT_TRUE(FailsWith(TokenCache::Open(dir_.Write("newer", bytes)).status(), "version 3",
                         absl::StatusCode::kFailedPrecondition));
 }
 

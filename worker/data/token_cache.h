@@ -3,22 +3,30 @@
 #ifndef ZEROD_WORKER_DATA_TOKEN_CACHE_H_
 #define ZEROD_WORKER_DATA_TOKEN_CACHE_H_
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 
 namespace zerod {
 
 inline constexpr int32_t kNoTarget = -100;
+inline constexpr std::array<int32_t, 1> kOneExample = {0};
 
-// Labels follow Hugging Face: as many as ids, and the model shifts them.
+// Labels follow Hugging Face: as many as ids, and the model shifts them, so the row's first label is
+// never a target.
 struct TokenRow {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
+  // Where each of the examples that are packed into the row begins, rising from 0. An example
+  // attends to itself alone, and counts its positions from 0. The label at each later start is
+  // kNoTarget, so that no example predicts the next.
+  std::span<const int32_t> starts = kOneExample;
 };
 
 class TokenCache {
@@ -35,6 +43,8 @@ class TokenCache {
   int64_t longest_row() const;
   // Equal for equal rows.
   std::string fingerprint() const;
+  // What its writer had to say of it. Valid for as long as a row.
+  std::string_view note() const;
 
  private:
   struct Mapping;

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <utility>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "storage/files.h"
@@ -14,30 +14,36 @@
 
 namespace zerod {
 
-// Writes the file that TokenCache reads. It holds 4 bytes a row in memory.
+// Writes the file that TokenCache reads, in constant memory.
 class TokenCacheWriter {
  public:
   static absl::StatusOr<TokenCacheWriter> Create(const std::filesystem::path& file);
 
   // `row` is not empty.
   absl::Status Add(TokenRow row);
-  // Only now does the file appear.
-  absl::Status Finish();
+  // Only now does the file appear. `note` is no part of the fingerprint.
+  absl::Status Finish(std::string_view note = "");
 
-  int64_t rows() const { return std::ssize(lengths_); }
+  int64_t rows() const { return rows_; }
+  int64_t tokens() const { return tokens_; }
   int64_t targets() const { return targets_; }
 
  private:
-  TokenCacheWriter(StagedPath staged, File file)
-      : staged_(std::move(staged)), file_(std::move(file)) {}
+  TokenCacheWriter(StagedPath staged, File file, File index)
+      : staged_(std::move(staged)), file_(std::move(file)), index_(std::move(index)) {}
 
   absl::Status Flush();
+  absl::Status AppendIndex();
 
   StagedPath staged_;
   File file_;
+  File index_;  // Has no name, and ends up at the end of `file_`.
   Hasher hasher_;
   std::string buffer_;
-  std::vector<int32_t> lengths_;
+  std::string index_buffer_;
+  int64_t words_ = 0;
+  int64_t rows_ = 0;
+  int64_t tokens_ = 0;
   int64_t targets_ = 0;
 };
 
