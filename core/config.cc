@@ -208,8 +208,39 @@ void ReadZero(FlatJson& values, TrainConfig& config) {
       section.Whole("stage3_param_persistence_threshold", zero.persistence_threshold);
 }
 
+// It stores no default, since where the events go is no part of a job.
+TensorBoardConfig ReadTensorBoard(FlatJson& values) {
+  const Section section(values, "tensorboard");
+  TensorBoardConfig board;
+  if (const JsonLeaf* enabled = section.Find("enabled")) board.enabled = enabled->is_true();
+  if (const JsonLeaf* path = section.Find("output_path")) board.output_path = path->string;
+  if (const JsonLeaf* name = section.Find("job_name")) board.job_name = name->string;
+  return board;
+}
+
+absl::Status ReadLora(FlatJson& values, LoraConfig& lora) {
+  Section section(values, "zerod.lora");
+  const JsonLeaf* rank = section.Find("rank");
+  if (rank == nullptr) {
+    if (!HasSection(values, "zerod.lora")) return absl::OkStatus();
+    return Invalid("LoRA's other settings need a rank: give --lora-rank, or zerod.lora.rank");
+  }
+  lora.rank = rank->whole();
+  if (lora.rank == 0) return absl::OkStatus();
+  lora.alpha = section.Number("alpha", 2 * rank->number);
+  lora.dropout = section.Number("dropout", 0);
+  const JsonLeaf& targets = section.Get("target_modules", JsonLeaf::Strings({"all-linear"}));
+  for (const JsonLeaf& name : targets.items) lora.target_modules.push_back(name.string);
+  if (std::ranges::count(lora.target_modules, "all-linear") > 0) lora.target_modules.clear();
+  return absl::OkStatus();
+}
+
 absl::Status ReadOwnSettings(FlatJson& values, TrainConfig& config) {
+  ZEROD_RETURN_IF_ERROR(ReadLora(values, config.lora));
   Section own(values, "zerod");
+  if (const JsonLeaf* memory = own.Find("worker_memory_gib")) {
+    config.worker_memory_bytes = static_cast<int64_t>(memory->number * 0x1p30);
+  }
   config.recompute = own.Flag("recompute", false);
   config.reproducible = own.Flag("reproducible", false);
   config.max_consecutive_skips = own.Whole("max_consecutive_skips", config.max_consecutive_skips);
@@ -265,6 +296,7 @@ absl::StatusOr<TrainConfig> InterpretConfig(FlatJson& values, int workers) {
   ZEROD_RETURN_IF_ERROR(ReadPrecision(values, config));
   ZEROD_RETURN_IF_ERROR(ReadOwnSettings(values, config));
   ReadZero(values, config);
+  config.tensorboard = ReadTensorBoard(values);
   return config;
 }
 

@@ -21,7 +21,7 @@ std::optional<Precision> PrecisionFromName(std::string_view name);
 
 struct OptimizerConfig {
   // kAdam adds the weight decay to the gradient; kAdamW applies it to the weight.
-  enum class Kind { kAdam, kAdamW, kSgd };
+  enum class Kind { kAdam, kAdamW, kSgd, kLion, kAdagrad };
 
   Kind kind = Kind::kAdamW;
   double lr = 1e-3;
@@ -33,10 +33,34 @@ struct OptimizerConfig {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+  // Of Adagrad.
+  double lr_decay = 0;
+  double initial_accumulator = 0;
+};
+
+// What OneCycle has beyond a rise from ScheduleConfig::min_lr to `max_lr` in `warmup_steps`, and a
+// fall that ends at `total_steps`.
+struct CycleConfig {
+  // So many stairs take the place of the rise, and of the fall. 0: a slope.
+  int64_t stairs_up = 0;
+  int64_t stairs_down = 0;
+  int64_t decay_steps = 0;  // After the cycle, each decay grows by its rate in so many. 0: none.
+  double lr_decay = 0;
+  bool cycle_momentum = false;  // Whether beta1 falls as the rate rises.
+  double min_momentum = 0.8;
+  double max_momentum = 0.9;
+  double momentum_decay = 0;
+};
+
+// LRRangeTest adds `growth` times ScheduleConfig::min_lr to the rate in each `interval` steps.
+struct RangeTestConfig {
+  int64_t interval = 2000;
+  double growth = 1;
+  bool staircase = false;
 };
 
 struct ScheduleConfig {
-  enum class Kind { kConstant, kWarmup, kWarmupDecay, kWarmupCosine };
+  enum class Kind { kConstant, kWarmup, kWarmupDecay, kWarmupCosine, kOneCycle, kRangeTest };
 
   Kind kind = Kind::kConstant;
   double max_lr = 0;  // The rate after warm-up, and the only rate of kConstant.
@@ -49,6 +73,8 @@ struct ScheduleConfig {
   // and StepDecision::lr, are then factors (`max_lr` is 1) on the rate that each group of the
   // user's own optimizer began with. Otherwise they replace that rate.
   bool relative = false;
+  CycleConfig cycle;
+  RangeTestConfig range_test;
 };
 
 // Outside fp16 the scale is a static 1.
@@ -82,6 +108,20 @@ struct Fp8Config {
   bool use_latest = false;  // Scale by the latest maximum, not by the history's largest.
 };
 
+struct LoraConfig {
+  int64_t rank = 0;  // 0: no adapters, and every weight is trained.
+  double alpha = 0;  // An adapter's output is multiplied by alpha / rank.
+  double dropout = 0;
+  // Ends of layers' names, as in PEFT: "q_proj", "attn.c_proj". Empty: each block's linear layers.
+  std::vector<std::string> target_modules;
+};
+
+struct TensorBoardConfig {
+  bool enabled = false;
+  std::string output_path;  // Empty if the config names none.
+  std::string job_name = "DeepSpeedJobName";
+};
+
 inline constexpr uint64_t kDefaultSeed = 42;
 
 struct TrainConfig {
@@ -97,6 +137,9 @@ struct TrainConfig {
   ScheduleConfig schedule;
   ZeroConfig zero;
   Fp8Config fp8;
+  LoraConfig lora;
+  TensorBoardConfig tensorboard;
+  std::optional<int64_t> worker_memory_bytes;  // To plan for, in place of what the machine has.
   bool recompute = false;
   bool cpu_checkpointing = false;
   bool reproducible = false;

@@ -28,15 +28,6 @@ std::string_view Stem(const ConfigKey& key) {
 
 std::string_view LastName(std::string_view path) { return path.substr(path.rfind('.') + 1); }
 
-const ConfigKey* FindKey(std::string_view path) {
-  const ConfigKey* wildcard = nullptr;
-  for (const ConfigKey& key : ConfigKeys()) {
-    if (key.path == path) return &key;
-    if (key.path != Stem(key) && IsUnder(path, Stem(key))) wildcard = &key;
-  }
-  return wildcard;
-}
-
 // The first key inside `section`, or null if there is no such section.
 const ConfigKey* FirstKeyUnder(std::string_view section) {
   for (const ConfigKey& key : ConfigKeys()) {
@@ -115,6 +106,21 @@ std::optional<std::string> Requirement(const ConfigKey& key, JsonLeaf& leaf) {
         return std::nullopt;
       }
       return "two numbers, each at least 0 and below 1, such as [0.9, 0.999]";
+    case Type::kText:
+      if (leaf.kind == Kind::kString) return std::nullopt;
+      return "a string";
+    case Type::kNames:
+      if (leaf.kind == Kind::kString) {
+        JsonLeaf list = JsonLeaf::Strings(
+            absl::StrSplit(leaf.string, absl::ByAnyChar(", "), absl::SkipEmpty()));
+        list.origin = leaf.origin;
+        leaf = std::move(list);
+      }
+      if (!leaf.items.empty() &&
+          std::ranges::none_of(leaf.items, &std::string::empty, &JsonLeaf::string)) {
+        return std::nullopt;
+      }
+      return R"(a list of names, such as ["q_proj", "v_proj"])";
     case Type::kChoice:
       break;
   }

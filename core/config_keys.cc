@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "core/flat_json.h"
+
 namespace zerod {
 namespace {
 
@@ -18,6 +20,7 @@ constexpr ConfigKey Number(std::string_view path, double min, double max) {
 constexpr ConfigKey Choice(std::string_view path, std::string_view choices) {
   return {.path = path, .type = Type::kChoice, .choices = choices};
 }
+constexpr ConfigKey Text(std::string_view path) { return {.path = path, .type = Type::kText}; }
 constexpr ConfigKey NoEffect(std::string_view path) {
   return {.path = path, .fate = Fate::kNoEffect};
 }
@@ -78,9 +81,17 @@ constexpr auto kKeys = std::to_array<ConfigKey>({
     Whole("zero_optimization.stage3_prefetch_bucket_size", 0, kMaxUint64),
     Whole("zero_optimization.stage3_param_persistence_threshold", 0, kMaxUint64),
     Flag("activation_checkpointing.cpu_checkpointing"),
+    Flag("tensorboard.enabled"),
+    Text("tensorboard.output_path"),
+    Text("tensorboard.job_name"),
     Whole("zerod.seed", 0, kMaxUint64),
     Flag("zerod.reproducible"),
     Flag("zerod.recompute"),
+    Number("zerod.worker_memory_gib", 1e-3, 1e6),
+    Whole("zerod.lora.rank", 0, 65536),
+    Number("zerod.lora.alpha", 1e-6, 1e9),
+    Number("zerod.lora.dropout", 0, 0.99),
+    {.path = "zerod.lora.target_modules", .type = Type::kNames},
     Whole("zerod.max_consecutive_skips", 1, kMaxSteps),
 
     NoEffect("steps_per_print"),
@@ -171,7 +182,6 @@ constexpr auto kKeys = std::to_array<ConfigKey>({
     NoEffect("flops_profiler.*"),
     NoEffect("hybrid_engine.*"),
     NoEffect("nebula.*"),
-    NoEffect("tensorboard.*"),
     NoEffect("timers.*"),
     NoEffect("wandb.*"),
     NoEffect("amp.*"),
@@ -218,5 +228,26 @@ constexpr auto kKeys = std::to_array<ConfigKey>({
 }  // namespace
 
 std::span<const ConfigKey> ConfigKeys() { return kKeys; }
+
+const ConfigKey* FindKey(std::string_view path) {
+  const ConfigKey* wildcard = nullptr;
+  for (const ConfigKey& key : kKeys) {
+    if (key.path == path) return &key;
+    if (key.path.ends_with(".*") && IsUnder(path, key.path.substr(0, key.path.size() - 2))) {
+      wildcard = &key;
+    }
+  }
+  return wildcard;
+}
+
+bool ShapesTheTraining(std::string_view path) {
+  for (const std::string_view section :
+       {"zero_optimization", "activation_checkpointing", "tensorboard"}) {
+    if (IsUnder(path, section)) return false;
+  }
+  if (path == "zerod.recompute" || path == "zerod.worker_memory_gib") return false;
+  const ConfigKey* key = FindKey(path);
+  return key != nullptr && key->fate == Fate::kHonoured;
+}
 
 }  // namespace zerod

@@ -16,7 +16,7 @@ struct ConfigKey {
     kNoEffect,  // It only tunes DeepSpeed's own machinery.
     kRefused,   // To ignore it would train something else.
   };
-  enum class Type { kBool, kWhole, kNumber, kBetas, kChoice };
+  enum class Type { kBool, kWhole, kNumber, kBetas, kChoice, kText, kNames };
 
   // "section.*" stands for each key of the section that has no entry of its own.
   std::string_view path;
@@ -34,6 +34,12 @@ struct ConfigKey {
 };
 
 std::span<const ConfigKey> ConfigKeys();
+
+// The entry that covers `path`, or null.
+const ConfigKey* FindKey(std::string_view path);
+
+// Whether the weights that a job ends with depend on the value at `path`.
+bool ShapesTheTraining(std::string_view path);
 
 }  // namespace zerod
 

@@ -83,6 +83,23 @@ std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJs
     list.push_back(
         {"--micro-batch-size", kMicroBatchKey, JsonLeaf::Whole(*flags.micro_batch_size)});
   }
+  if (flags.worker_memory_gib) {
+    list.push_back(
+        {"--worker-memory", "zerod.worker_memory_gib", JsonLeaf::Number(*flags.worker_memory_gib)});
+  }
+  if (flags.lora_rank) {
+    list.push_back({"--lora-rank", "zerod.lora.rank", JsonLeaf::Whole(*flags.lora_rank)});
+  }
+  if (flags.lora_alpha) {
+    list.push_back({"--lora-alpha", "zerod.lora.alpha", JsonLeaf::Number(*flags.lora_alpha)});
+  }
+  if (flags.lora_dropout) {
+    list.push_back({"--lora-dropout", "zerod.lora.dropout", JsonLeaf::Number(*flags.lora_dropout)});
+  }
+  if (flags.lora_targets) {
+    list.push_back(
+        {"--lora-targets", "zerod.lora.target_modules", JsonLeaf::String(*flags.lora_targets)});
+  }
   if (flags.reproducible) {
     list.push_back({"--reproducible", "zerod.reproducible", JsonLeaf::Bool(true)});
   }

@@ -102,6 +102,8 @@ JsonLeaf JsonLeaf::Pair(double first, double second) {
   return ToLeaf(Json::array({first, second}));
 }
 
+JsonLeaf JsonLeaf::Strings(const std::vector<std::string>& values) { return ToLeaf(Json(values)); }
+
 bool JsonLeaf::is_whole() const { return kind == Kind::kNumber && number == std::floor(number); }
 
 int64_t JsonLeaf::whole() const {

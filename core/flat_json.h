@@ -23,6 +23,7 @@ struct JsonLeaf {
   static JsonLeaf Number(double value);
   static JsonLeaf String(std::string_view value);
   static JsonLeaf Pair(double first, double second);
+  static JsonLeaf Strings(const std::vector<std::string>& values);
 
   bool is_true() const { return text == "true"; }
   // 5e8 and 3.0 are whole too.

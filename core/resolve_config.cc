@@ -16,6 +16,7 @@ namespace {
 constexpr int kDefaultStage = 2;
 constexpr int64_t kDefaultBatch = 8;
 constexpr double kFineTuningRate = 5e-5;
+constexpr double kLoraRate = 2e-4;
 constexpr double kFromScratchRate = 6e-4;
 constexpr int64_t kStepsPerWarmupStep = 20;
 // The state's size depends on the stage and the workers, which the default micro-batch may not. So
@@ -92,6 +93,8 @@ Precision ResolvePrecision(const ConfigRequest& request, FlatJson& values) {
 
 void ResolveOptimizer(const ConfigRequest& request, FlatJson& values) {
   double rate = request.from_scratch ? kFromScratchRate : kFineTuningRate;
+  const JsonLeaf* lora_rank = FindLeaf(values, "zerod.lora.rank");
+  if (lora_rank != nullptr && lora_rank->number > 0) rate = kLoraRate;
   for (const std::string_view path : {kPeakRateKey, kRateKey}) {
     if (const JsonLeaf* given = FindGiven(values, path)) rate = given->number;
   }

@@ -22,8 +22,16 @@ struct ConfigFlags {
   std::optional<Precision> precision;
   std::optional<int64_t> batch_size;
   std::optional<int64_t> micro_batch_size;
+  std::optional<double> weight_decay;
+  std::optional<int64_t> warmup_steps;
   bool reproducible = false;
   bool recompute = false;
+  bool offload = false;  // The optimizer's state, and at stage 3 the weights too.
+  std::optional<double> worker_memory_gib;
+  std::optional<int64_t> lora_rank;
+  std::optional<double> lora_alpha;
+  std::optional<double> lora_dropout;
+  std::optional<std::string> lora_targets;  // Separated by commas.
 };
 
 struct ConfigRequest {

@@ -75,6 +75,14 @@ struct StepDecision {
 // The rate of the update that follows `applied` earlier ones.
 double LearningRate(const ScheduleConfig& schedule, int64_t applied);
 
+struct Betas {
+  double beta1 = 0;
+  double beta2 = 0;
+};
+
+// The betas of that update, if the schedule replaces the optimizer's.
+std::optional<Betas> ScheduledBetas(const ScheduleConfig& schedule, int64_t applied);
+
 StepState InitialStepState(const TrainConfig& config);
 
 // Decides step `state.step + 1` from every rank's report, in rank order. It is an error if the

@@ -6,7 +6,6 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "core/config_keys.h"
 #include "core/flat_json.h"
 #include "storage/checkpoint/header.h"
@@ -54,18 +53,6 @@ std::string Change(std::string_view what, std::string_view before, std::string_v
 }
 
 const char* OnOff(bool on) { return on ? "on" : "off"; }
-
-bool ShapesTheTraining(std::string_view path) {
-  if (IsUnder(path, "zero_optimization") || IsUnder(path, "activation_checkpointing") ||
-      path == "zerod.recompute") {
-    return false;
-  }
-  return std::ranges::none_of(ConfigKeys(), [path](const ConfigKey& key) {
-    std::string_view section = key.path;
-    return key.fate == ConfigKey::Fate::kNoEffect &&
-           (absl::ConsumeSuffix(&section, ".*") ? IsUnder(path, section) : path == key.path);
-  });
-}
 
 }  // namespace
 
