@@ -40,6 +40,15 @@ void AddTrainingFlags(CLI::App& app, TrainOptions& options) {
   app.add_flag("--reproducible", flags.reproducible, "The same bits at any stage, on any workers");
 }
 
+void AddLoraFlags(CLI::App& app, ConfigFlags& flags) {
+  AddWhole(app, "--lora-rank", flags.lora_rank, 0, "Train only LoRA adapters, of this rank");
+  AddNumber(app, "--lora-alpha", flags.lora_alpha,
+            "Their scale is alpha / rank (default: 2 * rank)");
+  AddNumber(app, "--lora-dropout", flags.lora_dropout, "On their inputs (default: 0)");
+  AddValue(app, "--lora-targets", "NAME,NAME", "Layers to adapt (default: all-linear)",
+           [&flags](const std::string& names) { flags.lora_targets = names; });
+}
+
 void AddOutputFlags(CLI::App& app, TrainOptions& options) {
   AddText(app, "--out", options.out, "DIR", "Where the model, the metrics and the logs go")
       ->required();
@@ -70,6 +79,7 @@ void AddJobFlags(CLI::App& app, TrainOptions& options) {
   AddDataFlags(app, options);
   AddOutputFlags(app, options);
   AddTrainingFlags(app, options);
+  AddLoraFlags(app, options.flags);
   AddWorkerFlags(app, options);
 }
 
