@@ -1,6 +1,7 @@
 zerod_library(zerod_core
   SOURCES
     batch_plan.cc batch_shape.cc config.cc config_check.cc config_keys.cc config_overrides.cc
-    exact_sum.cc flat_json.cc memory_estimate.cc model_parameters.cc model_spec.cc
+    exact_sum.cc flat_json.cc memory_estimate.cc lora_layout.cc model_parameters.cc model_rope.cc
+    model_spec.cc
     resolve_config.cc step_report.cc step_rule.cc
   DEPS absl::status absl::statusor absl::strings absl::str_format nlohmann_json::nlohmann_json)

@@ -231,7 +231,6 @@ absl::Status ReadLora(FlatJson& values, LoraConfig& lora) {
   lora.dropout = section.Number("dropout", 0);
   const JsonLeaf& targets = section.Get("target_modules", JsonLeaf::Strings({"all-linear"}));
   for (const JsonLeaf& name : targets.items) lora.target_modules.push_back(name.string);
-  if (std::ranges::count(lora.target_modules, "all-linear") > 0) lora.target_modules.clear();
   return absl::OkStatus();
 }
 

@@ -112,7 +112,7 @@ struct LoraConfig {
   int64_t rank = 0;  // 0: no adapters, and every weight is trained.
   double alpha = 0;  // An adapter's output is multiplied by alpha / rank.
   double dropout = 0;
-  // Ends of layers' names, as in PEFT: "q_proj", "attn.c_proj". Empty: each block's linear layers.
+  // As in PEFT: "q_proj", "attn.c_proj", "all-linear". Empty: its default for the architecture.
   std::vector<std::string> target_modules;
 };
 

@@ -35,8 +35,8 @@ void AddGpt2(const ModelSpec& spec, Parameters& list) {
 }
 
 void AddLlama(const ModelSpec& spec, Parameters& list) {
-  const auto add_norm = [&](const std::string& name) {
-    list.push_back({.name = name + ".weight", .shape = {spec.hidden}, .init_mean = 1});
+  const auto add_norm = [&](const std::string& name, int64_t width) {
+    list.push_back({.name = name + ".weight", .shape = {width}, .init_mean = 1});
   };
   const auto add_linear = [&](const std::string& name, int64_t in, int64_t out, bool bias) {
     list.push_back({.name = name + ".weight", .shape = {out, in}, .init_std = spec.init_std});
@@ -47,17 +47,21 @@ void AddLlama(const ModelSpec& spec, Parameters& list) {
   list.push_back({"model.embed_tokens.weight", {spec.vocab, spec.hidden}, 0, spec.init_std});
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
     const std::string block = "model.layers." + std::to_string(layer);
-    add_linear(block + ".self_attn.q_proj", spec.hidden, query_width, spec.attention_bias);
-    add_linear(block + ".self_attn.k_proj", spec.hidden, key_width, spec.attention_bias);
-    add_linear(block + ".self_attn.v_proj", spec.hidden, key_width, spec.attention_bias);
-    add_linear(block + ".self_attn.o_proj", query_width, spec.hidden, spec.attention_bias);
+    add_linear(block + ".self_attn.q_proj", spec.hidden, query_width, spec.qkv_bias);
+    add_linear(block + ".self_attn.k_proj", spec.hidden, key_width, spec.qkv_bias);
+    add_linear(block + ".self_attn.v_proj", spec.hidden, key_width, spec.qkv_bias);
+    add_linear(block + ".self_attn.o_proj", query_width, spec.hidden, spec.attention_out_bias);
+    if (spec.qk_norm) {
+      add_norm(block + ".self_attn.q_norm", spec.head_dim);
+      add_norm(block + ".self_attn.k_norm", spec.head_dim);
+    }
     add_linear(block + ".mlp.gate_proj", spec.hidden, spec.intermediate, spec.mlp_bias);
     add_linear(block + ".mlp.up_proj", spec.hidden, spec.intermediate, spec.mlp_bias);
     add_linear(block + ".mlp.down_proj", spec.intermediate, spec.hidden, spec.mlp_bias);
-    add_norm(block + ".input_layernorm");
-    add_norm(block + ".post_attention_layernorm");
+    add_norm(block + ".input_layernorm", spec.hidden);
+    add_norm(block + ".post_attention_layernorm", spec.hidden);
   }
-  add_norm("model.norm");
+  add_norm("model.norm", spec.hidden);
 }
 
 }  // namespace

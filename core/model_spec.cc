@@ -1,93 +1,21 @@
 #include "core/model_spec.h"
 
 #include <algorithm>
-#include <initializer_list>
+#include <iterator>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "core/flat_json.h"
+#include "core/model_config_reader.h"
+#include "core/model_rope.h"
 #include "core/status_macros.h"
 
 namespace zerod {
 namespace {
 
 using Activation = ModelSpec::Activation;
-using Kind = JsonLeaf::Kind;
-
-// Far above any model, and low enough that no count of parameters overflows.
-constexpr int64_t kMaxWidth = int64_t{1} << 22;
-constexpr int64_t kMaxPositions = int64_t{1} << 31;
-constexpr int64_t kMaxLayers = 4096;
-constexpr double kMaxFloat = 1e38;
-
-// Reads config.json. A null counts as missing. After a fault, which status() keeps, a read gives
-// its fallback.
-class Reader {
- public:
-  explicit Reader(FlatJson values) : values_(std::move(values)) {}
-
-  const absl::Status& status() const { return status_; }
-  bool HasSection(std::string_view key) const { return zerod::HasSection(values_, key); }
-  bool HasKey(std::string_view key) const { return values_.contains(key); }
-  const JsonLeaf* Find(std::string_view key) const {
-    const JsonLeaf* leaf = FindLeaf(values_, key);
-    return leaf != nullptr && leaf->kind != Kind::kNull ? leaf : nullptr;
-  }
-
-  void Fail(std::string_view key, std::string_view problem) {
-    const JsonLeaf* leaf = Find(key);
-    status_.Update(absl::InvalidArgumentError(
-        absl::StrCat("config.json: ", key, leaf != nullptr ? absl::StrCat(" = ", leaf->text) : "",
-                     " ", problem)));
-  }
-
-  int64_t Size(std::string_view key, int64_t fallback, int64_t max = kMaxWidth) {
-    const JsonLeaf* leaf = Find(key);
-    if (leaf == nullptr) return fallback;
-    if (leaf->is_whole() && leaf->whole() >= 1 && leaf->whole() <= max) return leaf->whole();
-    Fail(key, absl::StrCat("must be a whole number from 1 to ", max));
-    return fallback;
-  }
-
-  double Number(std::string_view key, double fallback, double max = kMaxFloat) {
-    const JsonLeaf* leaf = Find(key);
-    if (leaf == nullptr) return fallback;
-    if (leaf->kind == Kind::kNumber && leaf->number >= 0 && leaf->number <= max) {
-      return leaf->number;
-    }
-    Fail(key, absl::StrCat("must be a number from 0 to ", max));
-    return fallback;
-  }
-
-  double Dropout(std::string_view key, double fallback) {
-    const double probability = Number(key, fallback, 1);
-    if (probability == 1) Fail(key, "must be below 1");
-    return probability;
-  }
-
-  bool Flag(std::string_view key, bool fallback) {
-    const JsonLeaf* leaf = Find(key);
-    if (leaf == nullptr) return fallback;
-    if (leaf->kind != Kind::kBool) Fail(key, "must be true or false");
-    return leaf->is_true();
-  }
-
-  // Of a list, the first. Here a null means that there is no such token.
-  std::optional<int64_t> Token(std::string_view key, std::optional<int64_t> fallback) {
-    const JsonLeaf* leaf = Find(key);
-    if (leaf == nullptr) return HasKey(key) ? std::nullopt : fallback;
-    if (leaf->kind == Kind::kList) {
-      if (leaf->items.empty()) return std::nullopt;
-      leaf = &leaf->items.front();
-    }
-    if (!leaf->is_whole()) Fail(key, "must be a token's number");
-    return leaf->whole();
-  }
-
- private:
-  FlatJson values_;
-  absl::Status status_;
-};
+using Reader = ModelConfigReader;
 
 Activation ReadActivation(Reader& in, std::string_view key, Activation fallback) {
   const JsonLeaf* leaf = in.Find(key);
@@ -103,17 +31,21 @@ Activation ReadActivation(Reader& in, std::string_view key, Activation fallback)
   return fallback;
 }
 
-void RequireArchitecture(Reader& in, std::initializer_list<std::string_view> names) {
+// A base model, which has no output layer of its own, is welcome too.
+void RequireArchitecture(Reader& in, std::string_view architecture, std::string_view stem,
+                         ModelSpec& spec) {
+  spec.architecture = architecture;
   const JsonLeaf* list = in.Find("architectures");
   if (list == nullptr) return;
   for (const JsonLeaf& item : list->items) {
-    if (std::ranges::find(names, item.string) != names.end()) continue;
-    in.Fail("architectures", absl::StrCat("is not supported: zerod trains ", *names.begin()));
+    if (absl::EqualsIgnoreCase(item.string, architecture)) continue;
+    if (item.string == absl::StrCat(stem, "Model")) continue;
+    in.Fail("architectures", absl::StrCat("is not supported: zerod trains ", architecture));
   }
 }
 
 void ReadGpt2(Reader& in, ModelSpec& spec) {
-  RequireArchitecture(in, {"GPT2LMHeadModel", "GPT2Model"});
+  RequireArchitecture(in, "GPT2LMHeadModel", "GPT2", spec);
   spec.family = ModelSpec::Family::kGpt2;
   spec.vocab = in.Size("vocab_size", 50257);
   // transformers lets the names that all models share override GPT-2's own.
@@ -139,37 +71,116 @@ void ReadGpt2(Reader& in, ModelSpec& spec) {
   spec.pad_token = in.Token("pad_token_id", std::nullopt);
 }
 
-// transformers 4 writes rope_theta and rope_scaling, and 5 writes both into rope_parameters.
-double ReadRopeTheta(Reader& in) {
-  const std::string section = in.HasSection("rope_scaling") ? "rope_scaling." : "rope_parameters.";
-  for (const std::string& key : {section + "rope_type", section + "type"}) {
-    if (const JsonLeaf* type = in.Find(key); type != nullptr && type->string != "default") {
-      in.Fail(key, "is not supported: zerod's rotary embedding has no scaling");
-    }
+// A member of the Llama family, with the defaults of its config class in transformers.
+struct Variant {
+  enum class Biases { kNone, kQkv, kAttentionByKey, kAllByKey };
+  enum class Windows { kNone, kAllLayers, kUpperLayers };
+
+  std::string_view type;
+  std::string_view stem;  // Of its classes' names.
+  int64_t vocab = 0;
+  int64_t intermediate = 0;
+  int64_t max_positions = 0;
+  std::optional<int64_t> kv_heads;
+  std::optional<int64_t> head_dim;
+  std::optional<int64_t> eos_token;
+  Biases biases = Biases::kNone;
+  Windows windows = Windows::kNone;
+  bool qk_norm = false;
+};
+
+constexpr Variant kVariants[] = {{.type = "llama",
+                                  .stem = "Llama",
+                                  .vocab = 32000,
+                                  .intermediate = 11008,
+                                  .max_positions = 2048,
+                                  .eos_token = 2,
+                                  .biases = Variant::Biases::kAllByKey},
+                                 {.type = "mistral",
+                                  .stem = "Mistral",
+                                  .vocab = 32000,
+                                  .intermediate = 14336,
+                                  .max_positions = 131072,
+                                  .kv_heads = 8,
+                                  .eos_token = 2,
+                                  .windows = Variant::Windows::kAllLayers},
+                                 {.type = "qwen2",
+                                  .stem = "Qwen2",
+                                  .vocab = 151936,
+                                  .intermediate = 22016,
+                                  .max_positions = 32768,
+                                  .kv_heads = 32,
+                                  .biases = Variant::Biases::kQkv,
+                                  .windows = Variant::Windows::kUpperLayers},
+                                 {.type = "qwen3",
+                                  .stem = "Qwen3",
+                                  .vocab = 151936,
+                                  .intermediate = 22016,
+                                  .max_positions = 32768,
+                                  .kv_heads = 32,
+                                  .head_dim = 128,
+                                  .biases = Variant::Biases::kAttentionByKey,
+                                  .windows = Variant::Windows::kUpperLayers,
+                                  .qk_norm = true}};
+
+// layer_types, where there is one, says which layers have the window.
+void ApplyLayerTypes(Reader& in, int64_t window, ModelSpec& spec) {
+  const JsonLeaf* types = in.Find("layer_types");
+  if (types == nullptr) return;
+  if (std::ssize(types->items) != spec.layers) {
+    in.Fail("layer_types", absl::StrCat("must list the ", spec.layers, " layers"));
+    return;
   }
-  for (const std::string& prefix : {section, std::string()}) {
-    if (const std::string key = prefix + "partial_rotary_factor"; in.Number(key, 1) != 1) {
-      in.Fail(key, "is not supported: zerod rotates the whole of a head");
+  for (size_t layer = 0; layer < types->items.size(); ++layer) {
+    const std::string& type = types->items[layer].string;
+    const bool slides = type == "sliding_attention";
+    if (!slides && type != "full_attention") {
+      in.Fail("layer_types", "is not supported: zerod has full_attention and sliding_attention");
+    } else if (slides && window == 0) {
+      in.Fail("layer_types", "has sliding_attention, but the config turns on no sliding_window");
     }
+    spec.windows[layer] = slides ? window : 0;
   }
-  const std::string key = in.Find(section + "rope_theta") ? section + "rope_theta" : "rope_theta";
-  const double theta = in.Number(key, 10000);
-  if (theta == 0) in.Fail(key, "must be above 0");
-  return theta;
 }
 
-void ReadLlama(Reader& in, ModelSpec& spec) {
-  RequireArchitecture(in, {"LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"});
+void ReadWindows(Reader& in, Variant::Windows kind, ModelSpec& spec) {
+  spec.windows.assign(spec.layers, 0);
+  if (kind == Variant::Windows::kNone) return;
+  const bool upper = kind == Variant::Windows::kUpperLayers;
+  const bool is_null = in.HasKey("sliding_window") && in.Find("sliding_window") == nullptr;
+  const bool is_on = !is_null && (!upper || in.Flag("use_sliding_window", false));
+  const int64_t window = is_on ? in.Size("sliding_window", 4096, kMaxPositions) : 0;
+  const double first = upper ? in.Number("max_window_layers", 28) : 0;
+  for (int64_t layer = 0; layer < spec.layers; ++layer) {
+    if (static_cast<double>(layer) >= first) spec.windows[layer] = window;
+  }
+  ApplyLayerTypes(in, window, spec);
+}
+
+void ReadBiases(Reader& in, Variant::Biases kind, ModelSpec& spec) {
+  using enum Variant::Biases;
+  spec.attention_out_bias =
+      (kind == kAttentionByKey || kind == kAllByKey) && in.Flag("attention_bias", false);
+  spec.qkv_bias = kind == kQkv || spec.attention_out_bias;
+  spec.mlp_bias = kind == kAllByKey && in.Flag("mlp_bias", false);
+}
+
+void ReadLlama(Reader& in, const Variant& variant, ModelSpec& spec) {
+  RequireArchitecture(in, absl::StrCat(variant.stem, "ForCausalLM"), variant.stem, spec);
   spec.family = ModelSpec::Family::kLlama;
-  spec.vocab = in.Size("vocab_size", 32000);
-  spec.max_positions = in.Size("max_position_embeddings", 2048, kMaxPositions);
+  spec.vocab = in.Size("vocab_size", variant.vocab);
+  spec.max_positions = in.Size("max_position_embeddings", variant.max_positions, kMaxPositions);
   spec.hidden = in.Size("hidden_size", 4096);
-  spec.intermediate = in.Size("intermediate_size", 11008);
+  spec.intermediate = in.Size("intermediate_size", variant.intermediate);
   spec.layers = in.Size("num_hidden_layers", 32, kMaxLayers);
   spec.heads = in.Size("num_attention_heads", 32);
-  spec.kv_heads = in.Size("num_key_value_heads", spec.heads);
-  spec.head_dim = in.Size("head_dim", spec.hidden / spec.heads, kMaxWidth / spec.heads);
-  if (!in.Find("head_dim") && spec.hidden % spec.heads != 0) {
+  // A null means one for each query head, whatever the default.
+  spec.kv_heads = in.Size("num_key_value_heads", in.HasKey("num_key_value_heads")
+                                                     ? spec.heads
+                                                     : variant.kv_heads.value_or(spec.heads));
+  spec.head_dim = in.Size("head_dim", variant.head_dim.value_or(spec.hidden / spec.heads),
+                          kMaxWidth / spec.heads);
+  if (!in.Find("head_dim") && !variant.head_dim && spec.hidden % spec.heads != 0) {
     in.Fail("num_attention_heads", absl::StrCat("must divide the hidden size, ", spec.hidden));
   }
   if (spec.heads % spec.kv_heads != 0) {
@@ -182,10 +193,11 @@ void ReadLlama(Reader& in, ModelSpec& spec) {
   spec.norm_eps = in.Number("rms_norm_eps", 1e-6);
   spec.tied_head = in.Flag("tie_word_embeddings", false);
   spec.attention_dropout = in.Dropout("attention_dropout", 0);
-  spec.rope_theta = ReadRopeTheta(in);
-  spec.attention_bias = in.Flag("attention_bias", false);
-  spec.mlp_bias = in.Flag("mlp_bias", false);
-  spec.eos_token = in.Token("eos_token_id", 2);
+  ReadRope(in, spec);
+  ReadWindows(in, variant.windows, spec);
+  ReadBiases(in, variant.biases, spec);
+  spec.qk_norm = variant.qk_norm;
+  spec.eos_token = in.Token("eos_token_id", variant.eos_token);
   spec.pad_token = in.Token("pad_token_id", std::nullopt);
   if (!spec.pad_token) return;
   // It is an index of torch.nn.Embedding's, where -1 is the last row.
@@ -202,8 +214,11 @@ void RefuseSharedOptions(Reader& in) {
   if (!in.Flag("is_causal", true)) in.Fail("is_causal", "is not supported: attention is causal");
   for (const auto& [section, problem] :
        {std::pair{"quantization_config", "is not supported: use the model before quantizing"},
+        std::pair{"quantization", "is not supported: use the model before quantizing"},
         std::pair{"pruned_heads", "is not supported: use the model before pruning"},
-        std::pair{"auto_map", "is not supported: zerod cannot run a model's own Python code"}}) {
+        std::pair{"auto_map",
+                  "is not supported: zerod cannot run a model's own Python code. If transformers "
+                  "loads the model without trust_remote_code, remove the key"}}) {
     if (in.HasSection(section)) in.Fail(section, problem);
   }
 }
@@ -218,13 +233,15 @@ absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json) {
   Reader in(*std::move(values));
   ModelSpec spec;
   const JsonLeaf* type = in.Find("model_type");
-  if (type != nullptr && type->string == "gpt2") {
+  const std::string_view name = type != nullptr ? type->string : std::string_view();
+  const Variant* variant = std::ranges::find(kVariants, name, &Variant::type);
+  if (name == "gpt2") {
     ReadGpt2(in, spec);
-  } else if (type != nullptr && type->string == "llama") {
-    ReadLlama(in, spec);
+  } else if (variant != std::end(kVariants)) {
+    ReadLlama(in, *variant, spec);
   } else {
     in.Fail("model_type", absl::StrCat(type != nullptr ? "is not supported" : "is missing",
-                                       R"(: zerod trains "gpt2" and "llama")"));
+                                       ": zerod trains gpt2, llama, mistral, qwen2 and qwen3"));
   }
   RefuseSharedOptions(in);
   spec.init_std = in.Number("initializer_range", spec.init_std);

@@ -14,12 +14,13 @@
 namespace zerod {
 
 struct ModelSpec {
-  enum class Family { kGpt2, kLlama };
+  enum class Family { kGpt2, kLlama };  // Mistral, Qwen2 and Qwen3 are Llama with options.
   enum class Activation { kGeluTanh, kGelu, kRelu, kSilu };
 
   Family family = Family::kGpt2;
+  std::string architecture;  // transformers' class, such as Qwen2ForCausalLM.
   int64_t vocab = 0;
-  int64_t max_positions = 0;
+  int64_t max_positions = 0;  // With those that scaling the rotary embedding adds.
   int64_t hidden = 0;
   int64_t intermediate = 0;
   int64_t layers = 0;
@@ -42,8 +43,15 @@ struct ModelSpec {
 
   // Llama only. The embedding's row for `pad_token` gets no gradient from the lookup.
   double rope_theta = 10000;
-  bool attention_bias = false;
+  // What scaling multiplies each of a head's head_dim / 2 frequencies by, and the rotated vectors.
+  std::vector<double> rope_scales;
+  double rope_gain = 1;
+  // For each layer, how many tokens a query sees, its own among them. 0: all.
+  std::vector<int64_t> windows;
+  bool qkv_bias = false;
+  bool attention_out_bias = false;
   bool mlp_bias = false;
+  bool qk_norm = false;  // An RMSNorm on each head of the queries and keys.
 };
 
 // An InvalidArgument error names the key that is wrong, or the option that is not supported.

@@ -65,6 +65,56 @@ TEST(ModelSpec, ReadsRopeAsTransformers4And5WriteIt) {
   }
 }
 
+TEST(ModelSpec, EachVariantHasItsOwnDefaults) {
+  const ModelSpec mistral = Must(Parse("mistral", R"("attention_bias": true)"));
+  EXPECT_EQ(CountParameters(mistral), 7'241'732'096);
+  EXPECT_EQ(mistral.architecture, "MistralForCausalLM");
+  EXPECT_EQ(Must(Parse("mistral", R"("num_key_value_heads": null)")).kv_heads, 32);
+  const ModelSpec qwen2 = Must(Parse("qwen2"));
+  EXPECT_TRUE(qwen2.qkv_bias && !qwen2.attention_out_bias && !qwen2.qk_norm && !qwen2.eos_token);
+  const ModelSpec qwen3 = Must(Parse("qwen3", R"("hidden_size": 1000)"));
+  EXPECT_TRUE(!qwen3.qkv_bias && qwen3.qk_norm);
+  EXPECT_EQ(qwen3.head_dim, 128);
+}
+
+TEST(ModelSpec, KnowsWhichLayersHaveAWindow) {
+  using Windows = std::vector<int64_t>;
+  const auto windows = [](const std::string& type, const std::string& members) {
+    return Must(Parse(type, R"("num_hidden_layers": 2, "max_window_layers": 1, )" + members))
+        .windows;
+  };
+  EXPECT_EQ(windows("llama", R"("sliding_window": 5)"), (Windows{0, 0}));
+  EXPECT_EQ(windows("mistral", R"("use_cache": true)"), (Windows{4096, 4096}));
+  EXPECT_EQ(windows("mistral", R"("sliding_window": null)"), (Windows{0, 0}));
+  EXPECT_EQ(windows("qwen2", R"("sliding_window": 5)"), (Windows{0, 0}));
+  EXPECT_EQ(windows("qwen2", R"("sliding_window": 5, "use_sliding_window": true)"),
+            (Windows{0, 5}));
+  EXPECT_EQ(windows("qwen3", R"("sliding_window": 5, "use_sliding_window": true,
+                                "layer_types": ["sliding_attention", "full_attention"])"),
+            (Windows{5, 0}));
+}
+
+TEST(ModelSpec, RopeScalingSlowsTheLowFrequencies) {
+  const auto scaled = [](const std::string& scaling) {
+    return Must(Parse("llama", R"("head_dim": 8, "rope_scaling": {"factor": 4, )" + scaling + "}"));
+  };
+  using Scales = std::vector<double>;
+  EXPECT_EQ(scaled(R"("type": "dynamic")").rope_scales, Scales(4, 1));
+  EXPECT_EQ(scaled(R"("type": "dynamic")").max_positions, 2048);
+  EXPECT_EQ(scaled(R"("type": "linear")").rope_scales, Scales(4, 0.25));
+  EXPECT_EQ(scaled(R"("type": "linear")").max_positions, 8192);
+  // Over 2048 positions, the four pairs turn 326, 32.6, 3.26 and 0.33 times.
+  const Scales llama3 =
+      scaled(R"("rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4)").rope_scales;
+  EXPECT_EQ(llama3, (Scales{1, 1, llama3[2], 0.25}));
+  EXPECT_NEAR(llama3[2], 0.8149, 1e-4);
+  const ModelSpec yarn = scaled(R"("rope_type": "yarn")");
+  EXPECT_EQ(yarn.rope_scales, (Scales{1, 1, 0.625, 0.25}));
+  EXPECT_NEAR(yarn.rope_gain, 1.1386, 1e-4);
+  EXPECT_TRUE(IsRefused(Parse("llama", R"("rope_scaling": {"rope_type": "llama3"})"),
+                        {"rope_scaling.factor is missing"}));
+}
+
 TEST(ModelSpec, SpecialTokensAreInsideTheVocabulary) {
   EXPECT_FALSE(Must(Parse("gpt2", R"("vocab_size": 100)")).eos_token);
   EXPECT_FALSE(Must(Parse("llama", R"("eos_token_id": null)")).eos_token);
@@ -77,14 +127,15 @@ TEST(ModelSpec, RefusesByNameWhatItCannotExpress) {
     std::string type, members, named;
   };
   for (const auto& [type, members, named] : std::vector<Case>{
-           {"mistral", "", "mistral"},
+           {"mixtral", "", "mixtral"},
+           {"qwen2", R"("architectures": ["LlamaForCausalLM"])", "Qwen2ForCausalLM"},
+           {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "linear_"},
            {"gpt2", R"("architectures": ["GPT2ForTokenClassification"])", "TokenClassification"},
            {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
            {"gpt2", R"("activation_function": "mish")", "mish"},
            {"gpt2", R"("pruned_heads": {"0": [1]})", "pruned_heads"},
-           {"llama", R"("rope_scaling": {"type": "linear", "factor": 2})", "rope_scaling"},
-           {"llama", R"("rope_scaling": {"rope_type": "llama3"})", "llama3"},
-           {"llama", R"("rope_parameters": {"rope_type": "yarn"})", "yarn"},
+           {"llama", R"("rope_scaling": {"type": "longrope"})", "rope_scaling.type"},
+           {"llama", R"("rope_parameters": {"full_attention": {"factor": 2}})", "full_attention"},
            {"llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
            {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
            {"llama", R"("auto_map": {"AutoModel": "own.Model"})", "auto_map"},

@@ -45,10 +45,10 @@ class Block : public torch::nn::Module {
     Module& attention = AddScope(*this, "self_attn");
     const int64_t width = spec.heads * spec.head_dim;
     const int64_t kv_width = spec.kv_heads * spec.head_dim;
-    query_ = add(attention, "q_proj", spec.hidden, width, spec.attention_bias);
-    key_ = add(attention, "k_proj", spec.hidden, kv_width, spec.attention_bias);
-    value_ = add(attention, "v_proj", spec.hidden, kv_width, spec.attention_bias);
-    attention_out_ = add(attention, "o_proj", width, spec.hidden, spec.attention_bias);
+    query_ = add(attention, "q_proj", spec.hidden, width, spec.qkv_bias);
+    key_ = add(attention, "k_proj", spec.hidden, kv_width, spec.qkv_bias);
+    value_ = add(attention, "v_proj", spec.hidden, kv_width, spec.qkv_bias);
+    attention_out_ = add(attention, "o_proj", width, spec.hidden, spec.attention_out_bias);
     Module& mlp = AddScope(*this, "mlp");
     gate_ = add(mlp, "gate_proj", spec.hidden, spec.intermediate, spec.mlp_bias);
     up_ = add(mlp, "up_proj", spec.hidden, spec.intermediate, spec.mlp_bias);

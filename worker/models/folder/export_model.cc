@@ -112,8 +112,7 @@ absl::Status WriteConfig(const ModelSpec& spec, const SourceFiles& files, Precis
   config["dtype"] = NamesOf(precision).torch;
   config["torch_dtype"] = NamesOf(precision).torch;  // The key's name before transformers 4.56.
   // Inference servers choose their code by this key, and the source may have been a base model.
-  config["architectures"] = nlohmann::json::array(
-      {spec.family == ModelSpec::Family::kGpt2 ? "GPT2LMHeadModel" : "LlamaForCausalLM"});
+  config["architectures"] = nlohmann::json::array({spec.architecture});
   return WriteNewFile(dir / kConfigFile, config.dump(2) + "\n");
 }
 
