@@ -46,6 +46,10 @@ struct ConfigRequest {
   std::optional<int64_t> epochs;
   bool from_scratch = false;
   int workers = 1;
+  // Of a job that goes on. It keeps its batch wherever the choice is zerod's, and its batch keys
+  // may be read for the number of workers that it began with.
+  std::optional<BatchShape> earlier_batch;
+  std::optional<int> batch_workers;
 
   ModelSpec model;
   int64_t dataset_rows = 0;
@@ -55,7 +59,7 @@ struct ConfigRequest {
   // The memory of one device: on a CPU, all of the machine's. It sizes the default micro-batch, so
   // pass a total, which is the same for every run, and not what is free. 0: unknown.
   int64_t device_memory_bytes = 0;
-  int workers_per_device = 1;  // Only for the warning that the job may not fit.
+  int workers_per_device = 1;  // How many share that memory.
 };
 
 struct ResolvedConfig {
@@ -68,9 +72,9 @@ struct ResolvedConfig {
 };
 
 // With a config, a missing key has DeepSpeed's default, but a missing optimizer is AdamW, and
-// "auto" is resolved as Hugging Face's Trainer does. With none, zerod's own defaults apply; they
-// depend on neither the stage nor the number of workers. Every error is InvalidArgument, and names
-// the key or the flag.
+// "auto" is resolved as Hugging Face's Trainer does. With none, zerod's own defaults apply. A stage
+// or a micro-batch that is not given is chosen to fit in memory, if any does. Every error is
+// InvalidArgument, and names the key or the flag.
 absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request);
 
 }  // namespace zerod
