@@ -58,6 +58,13 @@ v1::JobSpec ToProto(const JobSpec& spec) {
   proto.set_checkpoint_seconds(spec.checkpoint_seconds);
   proto.set_keep_checkpoints(spec.keep_checkpoints);
   proto.mutable_description()->insert(spec.description.begin(), spec.description.end());
+  proto.set_eval_cache(spec.eval_cache);
+  proto.set_eval_every(spec.eval_every);
+  proto.set_min_workers(spec.min_workers);
+  proto.set_trace_file(spec.trace_file);
+  proto.set_device(spec.device);
+  proto.set_registered_model(spec.registered_model);
+  proto.set_registered_data(spec.registered_data);
   return proto;
 }
 
@@ -79,6 +86,13 @@ absl::StatusOr<JobSpec> FromProto(const v1::JobSpec& proto) {
   spec.checkpoint_seconds = proto.checkpoint_seconds();
   spec.keep_checkpoints = proto.keep_checkpoints();
   spec.description.insert(proto.description().begin(), proto.description().end());
+  spec.eval_cache = proto.eval_cache();
+  spec.eval_every = proto.eval_every();
+  spec.min_workers = proto.min_workers();
+  spec.trace_file = proto.trace_file();
+  spec.device = proto.device();
+  spec.registered_model = proto.registered_model();
+  spec.registered_data = proto.registered_data();
   return spec;
 }
 

@@ -1,5 +1,6 @@
 #include "proto/rpc.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "grpcpp/create_channel.h"
@@ -20,6 +21,26 @@ bool SecretsEqual(std::string_view a, std::string_view b) {
   return difference == 0;
 }
 
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const Endpoint& endpoint,
+                                                                      const Address& address) {
+  if (endpoint.insecure || (endpoint.credentials.empty() && address.loopback)) {
+    return grpc::InsecureChannelCredentials();
+  }
+  if (endpoint.credentials.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("'", endpoint.address, "' is not on loopback: set ", kCredentialsVariable,
+                     " to your folder of the cluster's credentials, or ", kInsecureVariable,
+                     "=1 if it has no TLS"));
+  }
+  grpc::SslCredentialsOptions tls;
+  ZEROD_ASSIGN_OR_RETURN(tls.pem_root_certs, ReadCredential(endpoint.credentials, kCaFile));
+  if (!absl::StrContains(tls.pem_root_certs, "-----BEGIN CERTIFICATE-----")) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(endpoint.credentials, "/", kCaFile, " holds no certificate in PEM form"));
+  }
+  return grpc::SslCredentials(tls);
+}
+
 }  // namespace
 
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -34,7 +55,9 @@ absl::Status FromGrpc(const grpc::Status& status) {
 }
 
 absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
-  ZEROD_ASSIGN_OR_RETURN(const LoopbackAddress address, ParseLoopbackAddress(endpoint.address));
+  ZEROD_ASSIGN_OR_RETURN(const Address address, ParseAddress(endpoint.address));
+  ZEROD_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::ChannelCredentials> credentials,
+                         Credentials(endpoint, address));
   grpc::ChannelArguments arguments;
   // Otherwise http_proxy and its like would send the calls, and the token, to the proxy.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -43,12 +66,26 @@ absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
   // A coordinator that was restarted is to be found again at once, not after gRPC's seconds.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 200);
-  // With these schemes gRPC asks no DNS server.
-  const std::string target = absl::StrCat(
-      address.host.starts_with('[') ? "ipv6:" : "ipv4:", address.host, ":", address.port);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  arguments.SetMaxReceiveMessageSize(kMaxResponseBytes);
+  if (!address.loopback) {
+    // A host that has vanished closes no connection.
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kKeepaliveMilliseconds);
+    arguments.SetInt("grpc.http2.ping_timeout_ms", 2 * kKeepaliveMilliseconds);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  }
+  if (!endpoint.server_name.empty()) {
+    arguments.SetSslTargetNameOverride(endpoint.server_name);
+  } else if (endpoint.address.starts_with("localhost:")) {
+    arguments.SetSslTargetNameOverride("localhost");
+  }
+  // With the other two schemes gRPC asks no DNS server.
+  const char* scheme = "dns:///";
+  if (address.numeric) scheme = address.host.starts_with('[') ? "ipv6:" : "ipv4:";
   Connection connection;
-  connection.channel_ =
-      grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  connection.channel_ = grpc::CreateCustomChannel(
+      absl::StrCat(scheme, address.host, ":", address.port), credentials, arguments);
   connection.token_ = endpoint.token;
   return connection;
 }

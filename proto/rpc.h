@@ -17,12 +17,22 @@
 
 namespace zerod {
 
+inline constexpr int kMaxRequestBytes = 4 << 20;
+inline constexpr int kMaxResponseBytes = 64 << 20;
+// Of the data in one RelayChunk.
+inline constexpr int kMaxChunkBytes = 1 << 20;
+// Between two pings on a quiet connection to another host.
+inline constexpr int kKeepaliveMilliseconds = 10000;
+
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
 
-// A client's way to one coordinator. It connects on the first call.
+// A client's way to one coordinator. It connects on the first call. A failed TLS handshake is an
+// Unavailable error, like a coordinator that is down: only the message tells them apart.
 class Connection {
  public:
+  // InvalidArgument if the token would leave this machine unencrypted, and nobody has asked for
+  // that.
   static absl::StatusOr<Connection> Open(const Endpoint& endpoint);
 
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }

@@ -18,7 +18,8 @@ namespace {
 
 // Returns only if it cannot start.
 absl::Status Serve(const std::string& state, const std::string& listen, Lease lease) {
-  ZEROD_ASSIGN_OR_RETURN(const LoopbackAddress wanted, ParseLoopbackAddress(listen));
+  ZEROD_ASSIGN_OR_RETURN(const Address wanted, ParseAddress(listen));
+  if (!wanted.loopback) return absl::InvalidArgumentError("'" + listen + "' is not on loopback");
   ZEROD_ASSIGN_OR_RETURN(const std::string token, TokenFromEnvironment());
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<JobStore> store,
                          JobStore::Open(state, JobStore::Mode::kReadWrite));

@@ -178,7 +178,7 @@ struct Services {
 
 }  // namespace
 
-absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const LoopbackAddress& listen,
+absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const Address& listen,
                                          const std::string& token) {
   static absl::NoDestructor<Services> services(coordinator, token);
   const std::string address = absl::StrCat(listen.host, ":", listen.port);

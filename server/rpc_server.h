@@ -13,7 +13,7 @@ namespace zerod {
 // 0 in `listen` picks a free one. Call it once.
 //
 // There is no shutdown: all that was promised is on disk, so the process may end at any moment.
-absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const LoopbackAddress& listen,
+absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const Address& listen,
                                          const std::string& token);
 
 }  // namespace zerod

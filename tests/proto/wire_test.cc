@@ -78,14 +78,18 @@ TEST(Wire, AnActionOfALaterReleaseIsNotTakenForAnother) {
   EXPECT_TRUE(FailsWith(FromProto(decision).status(), "action"));
 }
 
-TEST(Endpoint, OnlyLoopbackAddressesParse) {
-  EXPECT_EQ(ParseLoopbackAddress("localhost:80").value().host, "127.0.0.1");
-  EXPECT_EQ(ParseLoopbackAddress("[::1]:65535").value().port, 65535);
-  for (const char* address : {"0.0.0.0:1", "[::]:1", "192.0.2.1:1", "127.0.0.1.invalid:1", ":1"}) {
-    EXPECT_TRUE(FailsWith(ParseLoopbackAddress(address).status(), "not on loopback")) << address;
+TEST(Endpoint, KnowsWhichAddressesAreOnLoopback) {
+  EXPECT_EQ(ParseAddress("localhost:80").value().host, "127.0.0.1");
+  EXPECT_EQ(ParseAddress("[::1]:65535").value().port, 65535);
+  for (const char* address : {"localhost:1", "127.9.9.9:1", "[::1]:1"}) {
+    EXPECT_TRUE(ParseAddress(address).value().loopback) << address;
   }
-  for (const char* address : {"", "127.0.0.1", "127.0.0.1:", "127.0.0.1:65536"}) {
-    EXPECT_TRUE(FailsWith(ParseLoopbackAddress(address).status(), "HOST:PORT")) << address;
+  for (const char* address : {"0.0.0.0:1", "[::]:1", "192.0.2.1:1", "127.0.0.1.invalid:1"}) {
+    EXPECT_FALSE(ParseAddress(address).value().loopback) << address;
+  }
+  for (const char* address :
+       {"", ":1", "unix:/a:1", "127.0.0.1", "127.0.0.1:", "127.0.0.1:65536"}) {
+    EXPECT_TRUE(FailsWith(ParseAddress(address).status(), "HOST:PORT")) << address;
   }
 }
 
