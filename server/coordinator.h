@@ -89,6 +89,9 @@ class Coordinator {
   void Close(Session& session);
   static absl::Status EndOfStream() { return absl::OutOfRangeError("the stream has ended"); }
 
+  // For steps and events, from any thread.
+  const JobStore& store() const ABSL_NO_THREAD_SAFETY_ANALYSIS { return *store_; }
+
   // Checks the leases. Call it every Lease::interval().
   void Tick();
 
