@@ -13,14 +13,16 @@ target_link_libraries(zerod_kernels PRIVATE OpenMP::OpenMP_CXX)
 # The library of include/zerod/.
 zerod_library(zerod_engine HEADERS torch
   SOURCES
-    comm/communicator.cc comm/environment.cc comm/gloo_transport.cc comm/world.cc
+    comm/communicator.cc comm/environment.cc comm/gloo_transport.cc comm/host_transport.cc
+    comm/neighbours.cc comm/shared_memory.cc comm/world.cc
     engine/bucket.cc engine/buffer_pool.cc engine/checkpoint_load.cc engine/checkpoint_save.cc
     engine/construction.cc engine/engine.cc
     engine/engine_core.cc engine/fused_optimizer.cc engine/gradient_reducer.cc
     engine/hidden_parameter.cc engine/scheduler.cc engine/sharded_model.cc engine/state_access.cc
-    engine/user_optimizer.cc
+    engine/tensor_heap.cc engine/user_optimizer.cc
     nn/fp8.cc nn/linear.cc nn/recompute.cc nn/tiled_linear.cc
-  DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup absl::time)
+  DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup absl::time
+       Threads::Threads)
 target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)
 add_library(zerod::zerod ALIAS zerod_engine)
 

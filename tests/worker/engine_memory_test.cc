@@ -57,7 +57,7 @@ TEST(EngineMemory, BytesForEachParameterFollowTheStagesFormula) {
     RunOnGloo(size, [](const World& world) {
       const double w = world.size();
       const std::map<std::string, std::array<double, 4>> formulas = {
-          {kBf16, {2 + 4 + 12, 2 + 4 + 12 / w, 2 + (4 + 12) / w, (2 + 4 + 12) / w}},
+          {kBf16, {2 + 4 + 12, 2 + 4 + 12 / w, 2 + (4 + 12) / w, (4 + 12) / w}},
           {Settings().precision, {4 + 4 + 8, 4 + 4 + 8 / w, 4 + (4 + 8) / w, (4 + 4 + 8) / w}}};
       for (const auto& [precision, by_stage] : formulas) {
         for (const int stage : {0, 1, 2, 3}) {
@@ -88,7 +88,8 @@ TEST(EngineMemory, OffloadMovesTheStateOffTheDevice) {
     for (const Settings& settings : EveryLayout({.precision = kBf16})) {
       if (settings.stage < 2) continue;
       const MemoryUse use = Engine(Maker<Deep>(2)(), world, settings.Json()).memory();
-      const double weights = settings.stage == 3 ? 1 : 2;
+      const bool offloads = settings.offload_optimizer || settings.offload_param;
+      const double weights = settings.stage == 2 ? 2 : offloads ? 1 : 0;
       const double offloaded =
           (settings.offload_optimizer ? 8 : 0) + (settings.offload_param ? 1 : 0);
       EXPECT_EQ(use.offloaded_bytes / (2 * kUnit), offloaded) << settings;

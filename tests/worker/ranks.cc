@@ -19,14 +19,20 @@
 namespace zerod {
 namespace {
 
-void Run(int size, bool late, const std::function<void(const World&)>& body) {
-  SCOPED_TRACE(late ? "on the late transport" : "on Gloo");
+enum class Way { kSharedMemory, kGloo, kLate };
+
+void Run(int size, Way way, const std::function<void(const World&)>& body) {
+  constexpr const char* kNames[] = {"in shared memory", "on Gloo", "on the late transport"};
+  SCOPED_TRACE(kNames[static_cast<int>(way)]);
   const TempDir dir;
   RunProcesses(size, [&](int rank) {
     std::unique_ptr<Transport> transport =
         ConnectGloo(c10::make_intrusive<c10d::FileStore>(dir / "store", size),
-                    {.rank = rank, .size = size, .timeout = std::chrono::minutes(2)});
-    if (late) transport = MakeLate(std::move(transport));
+                    {.rank = rank,
+                     .size = size,
+                     .timeout = std::chrono::minutes(2),
+                     .shared_memory = way == Way::kSharedMemory});
+    if (way == Way::kLate) transport = MakeLate(std::move(transport));
     body(World(std::make_shared<Communicator>(std::move(transport)), rank));
   });
 }
@@ -61,16 +67,20 @@ void RunProcesses(int size, const std::function<void(int)>& body) {
 }
 
 void RunOnRanks(int size, const std::function<void(const World&)>& body) {
-  Run(size, /*late=*/false, body);
-  if (size > 1 && !testing::Test::HasFailure()) Run(size, /*late=*/true, body);
+  Run(size, Way::kSharedMemory, body);
+  if (size > 1 && !testing::Test::HasFailure()) Run(size, Way::kLate, body);
+}
+
+void RunInSharedMemory(int size, const std::function<void(const World&)>& body) {
+  Run(size, Way::kSharedMemory, body);
 }
 
 void RunOnGloo(int size, const std::function<void(const World&)>& body) {
-  Run(size, /*late=*/false, body);
+  Run(size, Way::kGloo, body);
 }
 
 void RunOnLateTransport(int size, const std::function<void(const World&)>& body) {
-  Run(size, /*late=*/true, body);
+  Run(size, Way::kLate, body);
 }
 
 testing::AssertionResult Near(const at::Tensor& actual, const at::Tensor& expected,

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "core/seed.h"
 #include "worker/comm/plain_ops.h"
 #include "zerod/error.h"
@@ -27,7 +28,7 @@ char* Chars(const at::Tensor& bytes) { return static_cast<char*>(bytes.data_ptr(
 
 void Collective::Wait() {
   if (const std::unique_ptr<Transfer> transfer = std::move(transfer_)) {
-    communicator_->Finish(number_, *transfer);
+    communicator_->Finish(*this, *transfer);
   }
 }
 
@@ -138,6 +139,8 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
 
   collective.communicator_ = this;
   collective.number_ = number;
+  collective.label_ = label;
+  collective.start_ = absl::Now();
   try {
     unchecked_.push_back(
         {number, texts,
@@ -156,9 +159,11 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
   return collective;
 }
 
-void Communicator::Finish(int64_t number, Transfer& transfer) {
+void Communicator::Finish(const Collective& collective, Transfer& transfer) {
   if (failure_) std::rethrow_exception(failure_);
   const PlainOps plain;
+  const int64_t number = collective.number_;
+  const absl::Time start = absl::Now();
   try {
     for (; !unchecked_.empty() && unchecked_.front().number <= number; unchecked_.pop_front()) {
       unchecked_.front().transfer->Wait();
@@ -169,6 +174,9 @@ void Communicator::Finish(int64_t number, Transfer& transfer) {
     failure_ = std::current_exception();
     throw;
   }
+  waited_nanoseconds_ += absl::ToInt64Nanoseconds(absl::Now() - start);
+  timeline_.Record(Timeline::Kind::kWait, "wait to " + collective.label_, start);
+  timeline_.Record(Timeline::Kind::kCollective, collective.label_, collective.start_);
 }
 
 void Communicator::RequireAgreement(const Announcement& announcement) const {

@@ -9,6 +9,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <exception>
@@ -18,6 +19,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "worker/comm/timeline.h"
 #include "worker/comm/transport.h"
 
 namespace zerod {
@@ -37,6 +40,8 @@ class [[nodiscard]] Collective {
 
   Communicator* communicator_ = nullptr;
   int64_t number_ = 0;
+  std::string label_;
+  absl::Time start_;
   std::unique_ptr<Transfer> transfer_;
 };
 
@@ -48,6 +53,17 @@ class Communicator {
   int rank() const { return transport_->rank(); }
   int size() const { return transport_->size(); }
   at::Device device() const { return transport_->device(); }
+
+  // See Transport::Allocate().
+  at::Tensor AllocateForSending(int64_t bytes) { return transport_->Allocate(bytes); }
+  Timeline& timeline() { return timeline_; }
+
+  struct Progress {
+    int64_t collectives;    // Begun so far.
+    absl::Duration waited;  // For those that have ended.
+  };
+  // Any thread may ask.
+  Progress progress() const { return {started_, absl::Nanoseconds(waited_nanoseconds_.load())}; }
 
   // A new number, from 1, with which one user of this communicator tells its labels from another's.
   int NewUser() { return ++users_; }
@@ -76,12 +92,14 @@ class Communicator {
 
   Collective Start(std::string_view label, const at::Tensor& tensor, std::vector<Message> sends,
                    std::vector<Message> receives);
-  void Finish(int64_t number, Transfer& transfer);
+  void Finish(const Collective& collective, Transfer& transfer);
   void RequireAgreement(const Announcement& announcement) const;
 
   std::unique_ptr<Transport> transport_;
   int users_ = 0;
-  int64_t started_ = 0;
+  std::atomic<int64_t> started_ = 0;
+  std::atomic<int64_t> waited_nanoseconds_ = 0;
+  Timeline timeline_;
   std::deque<Announcement> unchecked_;
   std::exception_ptr failure_;  // After one, the ranks are out of step for good.
 };

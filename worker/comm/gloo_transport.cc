@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "worker/comm/host_transport.h"
 #include "zerod/error.h"
 
 namespace zerod {
@@ -110,7 +111,9 @@ class GlooTransport : public Transport {
 
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
                                        const GlooOptions& options) {
-  return std::make_unique<GlooTransport>(store, options);
+  std::unique_ptr<Transport> gloo = std::make_unique<GlooTransport>(store, options);
+  if (!options.shared_memory) return gloo;
+  return AddSharedMemory(std::move(gloo), options.timeout);
 }
 
 }  // namespace zerod

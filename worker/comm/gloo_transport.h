@@ -14,6 +14,7 @@ struct GlooOptions {
   int size = 1;
   bool loopback = true;  // Every rank is on this host, so no other interface is listened on.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);  // Of one wait.
+  bool shared_memory = true;  // Between ranks on one host, in place of Gloo.
 };
 
 // Connects to the other ranks, which meet through `store`.

@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -31,6 +32,9 @@ class Transport {
   virtual int rank() const = 0;
   virtual int size() const = 0;
   virtual at::Device device() const = 0;
+
+  // Bytes on a 256-byte boundary from which messages leave faster, if there is such memory.
+  virtual at::Tensor Allocate(int64_t /*bytes*/) { return {}; }
 
   // Messages of one tag between two ranks meet in the order in which they were started.
   virtual std::unique_ptr<Transfer> Start(std::vector<Message> sends, std::vector<Message> receives,

@@ -34,16 +34,18 @@ void Bucket::Load(const Source& source) {
   const at::ScalarType dtype = resources_.dtype;
   BufferPool& pool =
       sharded_ && resources_.zero.offload_param ? resources_.host : resources_.device;
+  values_are_apart_ = trained_ && &resources_.optimizer_pool() != &pool;
   if (sharded_) {
     storage_ = EmptyStorage(resources_.communicator.device());
-    owned_weights_ = pool.Allocate(owned().size(), dtype);
+    const bool is_master = trained_ && !values_are_apart_ && &pool == &resources_.device;
+    owned_weights_ = pool.Allocate(owned().size(), is_master ? at::kFloat : dtype);
   } else {
-    whole_ = pool.Allocate(layout_.whole().size(), dtype);
+    const bool is_sent = trained_ && resources_.zero.stage > 0;
+    whole_ = (is_sent ? resources_.outgoing : pool).Allocate(layout_.whole().size(), dtype);
     storage_ = whole_.storage();
     owned_weights_ = Slice(whole_, layout_.whole(), owned());
   }
-  values_are_apart_ = trained_ && &resources_.optimizer_pool() != &pool;
-  values_ = values_are_apart_ || (trained_ && dtype != at::kFloat)
+  values_ = values_are_apart_ || (trained_ && owned_weights_.scalar_type() != at::kFloat)
                 ? resources_.optimizer_pool().Allocate(owned().size(), at::kFloat)
                 : owned_weights_;
 
@@ -68,7 +70,7 @@ bool Bucket::IsUntouched(const Parameter& parameter) const {
 
 void Bucket::Prefetch() {
   if (whole_.defined()) return;
-  whole_ = resources_.device.Borrow(layout_.whole().size(), resources_.dtype);
+  whole_ = resources_.outgoing.Borrow(layout_.whole().size(), resources_.dtype);
   StartGather();
 }
 

@@ -3,7 +3,8 @@
 //
 // Its tensors, each flat and in the bucket's coordinates:
 //   whole   all the weights, in the engine's precision. The parameters are views into it.
-//   shard   this rank's part of them. It exists only if the weights are sharded (stage 3).
+//   shard   this rank's part of them, if the weights are sharded (stage 3). With no offload, the
+//           master serves as the shard, and each gather rounds it.
 //   master  the owned range in fp32: the shard from stage 1 on, and everything at stage 0. In fp32
 //           and without offload it is the weights' own memory. A frozen bucket has none.
 //
@@ -49,9 +50,15 @@ struct Resources {
   ZeroConfig zero;
   at::ScalarType dtype;
   BufferPool device{communicator.device()};
+  // Also on the device, for what is sent to other ranks.
+  BufferPool outgoing{communicator.device(),
+                      [this](int64_t bytes) { return communicator.AllocateForSending(bytes); }};
   BufferPool host{at::kCPU};  // For what is offloaded, even if the device is a CPU.
 
   BufferPool& optimizer_pool() { return zero.offload_optimizer ? host : device; }
+  void Trim() {
+    for (BufferPool* pool : {&device, &outgoing, &host}) pool->Trim();
+  }
 };
 
 // `part` of a flat tensor that holds `held`.

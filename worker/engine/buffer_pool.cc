@@ -15,7 +15,8 @@ struct BufferPool::Blocks {
   int64_t bytes = 0;
 };
 
-BufferPool::BufferPool(at::Device device) : device_(device), blocks_(std::make_shared<Blocks>()) {}
+BufferPool::BufferPool(at::Device device, Source source)
+    : device_(device), source_(std::move(source)), blocks_(std::make_shared<Blocks>()) {}
 
 at::Tensor BufferPool::Borrow(int64_t numel, at::ScalarType dtype) {
   const int64_t bytes = numel * static_cast<int64_t>(at::elementSize(dtype));
@@ -49,7 +50,8 @@ int64_t BufferPool::bytes() const {
 
 at::Tensor BufferPool::NewBlock(int64_t bytes) {
   constexpr int64_t kAlignment = 256;
-  const at::Tensor raw = at::empty(bytes + kAlignment, at::device(device_).dtype(at::kByte));
+  at::Tensor raw = source_ ? source_(bytes) : at::Tensor();
+  if (!raw.defined()) raw = at::empty(bytes + kAlignment, at::device(device_).dtype(at::kByte));
   const std::scoped_lock lock(blocks_->mutex);
   blocks_->bytes += bytes;
   return raw.narrow(0, -reinterpret_cast<intptr_t>(raw.data_ptr()) & (kAlignment - 1), bytes);

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 namespace zerod {
@@ -12,7 +13,10 @@ namespace zerod {
 // the pool with its last reference, so a steady step maps nothing new.
 class BufferPool {
  public:
-  explicit BufferPool(at::Device device);
+  // Gives a block of so many bytes, or leaves that to the device's allocator by giving nothing.
+  using Source = std::function<at::Tensor(int64_t bytes)>;
+
+  explicit BufferPool(at::Device device, Source source = nullptr);
 
   // Not initialised, and perhaps in a larger block.
   at::Tensor Borrow(int64_t numel, at::ScalarType dtype);
@@ -30,6 +34,7 @@ class BufferPool {
   at::Tensor Lend(at::Tensor block, int64_t numel, at::ScalarType dtype);
 
   at::Device device_;
+  Source source_;
   std::shared_ptr<Blocks> blocks_;
 };
 

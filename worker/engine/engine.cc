@@ -131,7 +131,8 @@ int64_t EngineBase::skipped_steps() const { return core_->state().skipped(); }
 double EngineBase::loss_scale() const { return core_->state().loss_scale.scale; }
 
 MemoryUse EngineBase::memory() const {
-  return {core_->resources().device.bytes(), core_->resources().host.bytes()};
+  const Resources& resources = core_->resources();
+  return {resources.device.bytes() + resources.outgoing.bytes(), resources.host.bytes()};
 }
 
 torch::optim::Optimizer* EngineBase::optimizer() const {

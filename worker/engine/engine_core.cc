@@ -90,7 +90,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
 
   model_.Load(just_resumed_ ? Initializer([](const auto&...) {}) : options.initializer);
   internal::Scheduler::Options scheduling{config_.zero.prefetch, config_.cpu_checkpointing,
-                                          world_.device()};
+                                          world_.device(), &timeline(), description.units};
   if (config_.seed) scheduling.next_seed = [this] { return NextSeed(); };
   scheduler_ = std::make_shared<internal::Scheduler>(model_.unit_buckets(), std::move(scheduling));
   if (!trains) return;
@@ -119,6 +119,7 @@ uint64_t EngineCore::NextSeed() {
 
 void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_targets) {
   RequireBackwardAllowed(loss, step_targets);
+  const Timeline::Span span(timeline(), Timeline::Kind::kCompute, "backward");
   std::optional<PlainOps> plain(std::in_place);
   const std::optional<int64_t> number = micro_batch();
   const int64_t left = config_.batch.micro_batches - step_.rounds * world_.size();
@@ -191,12 +192,17 @@ std::optional<StepResult> EngineCore::Step() {
   const PlainOps plain;
   scheduler_->Settle();
   ShareUseAndMaxima();
-  const StepDecision decision = Decide(MakeReport());
+  const absl::Time norm_start = absl::Now();
+  const StepReport report = MakeReport();
+  timeline().Record(Timeline::Kind::kCompute, "gradient norm", norm_start);
+  const StepDecision decision = Decide(report);
 
   ReclaimState();
+  const absl::Time update_start = absl::Now();
   const bool apply = decision.action == StepDecision::Action::kApply;
   const double lr = apply ? optimizer_->Step(decision, *reducer_) : decision.lr;
   for (Bucket* bucket : model_.trained_buckets()) bucket->AwaitWeights();
+  timeline().Record(Timeline::Kind::kCompute, "update", update_start);
   for (size_t i = 0; i < trackers_.size(); ++i) {
     trackers_[i]->EndStep(apply ? step_.maxima[i] : at::Tensor(),
                           decision.next.loss_scale.scale / decision.loss_scale);
@@ -253,7 +259,10 @@ StepReport EngineCore::MakeReport() const {
 }
 
 StepDecision EngineCore::Decide(const StepReport& report) {
-  if (coordinator_) return coordinator_->Decide(report);
+  if (coordinator_) {
+    const Timeline::Span span(timeline(), Timeline::Kind::kCoordinator, "report the step");
+    return coordinator_->Decide(report);
+  }
   std::vector<StepReport> reports;
   for (const std::string& bytes :
        resources_.communicator.GatherStrings("share the step's report", SerializeReport(report))) {

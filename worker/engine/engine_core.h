@@ -80,6 +80,7 @@ class EngineCore {
     std::set<std::string> poisoned;
   };
 
+  Timeline& timeline() { return resources_.communicator.timeline(); }
   void RequireBackwardAllowed(const at::Tensor& loss, std::optional<int64_t> step_targets);
   void RequireUntouchedWeights();
   double LossDivisor() const;

@@ -10,6 +10,7 @@
 
 #include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
+#include "worker/engine/tensor_heap.h"
 #include "worker/kernels/kernels.h"
 
 namespace zerod {
@@ -79,15 +80,25 @@ GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buck
     : resources_(resources),
       order_(std::move(buckets)),
       reproducible_(reproducible),
-      each_round_(reproducible || resources.zero.stage >= 2) {
+      each_round_(reproducible || resources.zero.stage >= 2),
+      sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
+                          AllocatorKeepsMemory(resources.communicator.device())) {
   for (const Bucket* bucket : order_) {
     Gradients& gradients = gradients_[bucket];
     const Range whole = bucket->layout().whole();
-    if (!each_round_) gradients.local = resources.device.Allocate(whole.size(), at::kFloat);
+    if (sums_are_transient_) continue;
+    if (!each_round_) gradients.local = resources.outgoing.Allocate(whole.size(), at::kFloat);
+    const bool is_sent = resources.zero.stage == 0 && !resources.zero.offload_optimizer;
+    BufferPool& pool = is_sent ? resources.outgoing : resources.optimizer_pool();
     gradients.sum = each_round_ || resources.zero.offload_optimizer
-                        ? resources.optimizer_pool().Allocate(bucket->owned().size(), at::kFloat)
+                        ? pool.Allocate(bucket->owned().size(), at::kFloat)
                         : Slice(gradients.local, whole, bucket->owned());
   }
+}
+
+at::Tensor GradientReducer::NewRound(const Bucket& bucket) {
+  BufferPool& pool = each_round_ ? resources_.outgoing : resources_.device;
+  return pool.Borrow(bucket.layout().whole().size(), resources_.dtype);
 }
 
 void GradientReducer::Attach() {
@@ -138,9 +149,7 @@ GradientBuffer GradientReducer::Claim(Parameter& parameter) {
   CheckLateGradient(parameter);
   Gradients& gradients = gradients_.at(parameter.bucket);
   const Range whole = parameter.bucket->layout().whole();
-  if (!gradients.round.defined()) {
-    gradients.round = resources_.device.Borrow(whole.size(), resources_.dtype);
-  }
+  if (!gradients.round.defined()) gradients.round = NewRound(*parameter.bucket);
   if (rank() < busy_ranks_) parameter.used = true;
   return {Slice(gradients.round, whole, parameter.range).view(parameter.tensor.sizes()),
           gradients.in_round.insert(&parameter).second};
@@ -168,7 +177,7 @@ at::Tensor GradientReducer::SealRound(const Bucket& bucket) {
   Gradients& gradients = gradients_.at(&bucket);
   const Range whole = bucket.layout().whole();
   at::Tensor round = std::exchange(gradients.round, {});
-  if (!round.defined()) round = resources_.device.Borrow(whole.size(), resources_.dtype);
+  if (!round.defined()) round = NewRound(bucket);
   int64_t done = 0;
   const auto zero_up_to = [&](int64_t end) {
     if (end > done) Slice(round, whole, {done, end}).zero_();
@@ -229,8 +238,10 @@ void GradientReducer::FinishReduction() {
     }
     sources.push_back(std::move(source));
   }
+  at::Tensor& sum = gradients_.at(&bucket).sum;
+  if (!sum.defined()) sum = at::empty(shard.size(), reduction.sent.options().dtype(at::kFloat));
   const std::optional<kernels::NonFinite> bad =
-      kernels::AddInOrder(Slice(sum(bucket), bucket.owned(), shard), sources, reduction.overwrite);
+      kernels::AddInOrder(Slice(sum, bucket.owned(), shard), sources, reduction.overwrite);
   if (bad && !fault_) fault_ = {bad->source, NameAt(bucket, shard.begin + bad->index)};
 }
 
@@ -263,6 +274,7 @@ void GradientReducer::Report(StepReport& report) const {
 void GradientReducer::EndStep() {
   for (auto& [bucket, gradients] : gradients_) {
     gradients.has_local = gradients.has_sum = false;
+    if (sums_are_transient_) gradients.sum.reset();
     for (Parameter* parameter : bucket->parameters()) parameter->used = false;
   }
   fault_.reset();

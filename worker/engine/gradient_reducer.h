@@ -5,6 +5,8 @@
 //   local  the fp32 sum of this rank's rounds, whole. Only where gradients are not sharded: there
 //          it is reduced once a step, and otherwise each round is.
 //   sum    the step's fp32 gradient on the owned range, still multiplied by the loss scale.
+//          Where the allocator keeps freed memory, a sharded one lasts only from its first
+//          reduction to the step's end: its memory serves the first micro-batch's activations too.
 //
 // A reduction is an all-to-all and then a sum in rank order, which is micro-batch order. Buckets go
 // in one order on every rank, so ranks that run different branches still agree.
@@ -69,6 +71,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
     Collective collective;
   };
 
+  at::Tensor NewRound(const Bucket& bucket);
   void AgreeOnOrder();
   void CheckLateGradient(const Parameter& parameter);
   at::Tensor SealRound(const Bucket& bucket);
@@ -82,6 +85,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   bool order_agreed_ = false;
   bool reproducible_;
   bool each_round_;
+  bool sums_are_transient_;
   bool warned_of_bypass_ = false;
   std::unordered_map<const Bucket*, Gradients> gradients_;
   std::vector<std::shared_ptr<torch::autograd::Node>> collectors_;

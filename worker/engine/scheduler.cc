@@ -92,6 +92,9 @@ void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&
   const bool outermost = depth_ == 0;
   if (outermost && !replay) BeginOutermost(unit);
 
+  const Timeline::Span span(
+      *options_.timeline, Timeline::Kind::kCompute,
+      unit == kRootUnit ? std::string_view("forward") : options_.unit_names[unit]);
   const int64_t begin = ++call_context.clock;
   const uint64_t first_node = at::sequence_number::peek();
   if (at::GradMode::is_enabled() && !replay) {

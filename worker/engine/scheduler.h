@@ -15,6 +15,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "worker/engine/bucket.h"
@@ -27,6 +28,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     bool prefetch = true;
     bool save_on_host = false;
     at::Device device = at::kCPU;
+    Timeline* timeline = nullptr;
+    std::vector<std::string> unit_names;
     // The seed for the next outermost call. Without it, random numbers are left alone.
     std::function<uint64_t()> next_seed;
   };

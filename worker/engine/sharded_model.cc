@@ -93,8 +93,7 @@ void ShardedModel::Load(const Initializer& initializer) {
     communicator.Broadcast("take the initial " + name, value, 0).Wait();
     if (!value.is_same(tensor)) tensor.set_data(value);
   }
-  resources_.device.Trim();
-  resources_.host.Trim();
+  resources_.Trim();
 }
 
 Parameter& ShardedModel::Find(const at::Tensor& tensor) const {

@@ -120,7 +120,7 @@ struct GatherScope::State {
 
   ~State() {
     for (Bucket* bucket : buckets) bucket->Unpin();
-    core.resources().device.Trim();
+    core.resources().outgoing.Trim();
   }
 
   // The name of a gathered parameter that was changed without leave, or nothing.
