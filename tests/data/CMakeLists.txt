@@ -1,3 +1,3 @@
 zerod_test(data_test
-  SOURCES prepare_data_test.cc tokenizer_test.cc
+  SOURCES prepare_data_test.cc
   DEPS zerod_data zerod_model_fixture)

@@ -23,9 +23,10 @@ std::optional<AddedTokens::Match> AddedTokens::Find(std::string_view text, size_
         begin = end - 1;  // As in Hugging Face, no other token may start inside this one.
         break;
       }
+      const Span content{begin, end};
       if (token.lstrip) begin -= TrailingSpace(text.substr(from, begin - from));
       if (token.rstrip) end += LeadingSpace(text.substr(end));
-      return Match{begin, end, token.id};
+      return Match{content, {begin, end}, token.id};
     }
   }
   return std::nullopt;

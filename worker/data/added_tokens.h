@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "absl/container/flat_hash_map.h"
+#include "worker/data/encoding.h"
 
 namespace zerod {
 
@@ -23,8 +24,8 @@ class AddedTokens {
     bool single_word = false;  // Does not count inside a word.
   };
   struct Match {
-    size_t begin = 0;
-    size_t end = 0;
+    Span content;
+    Span with_space;  // That it swallows.
     int32_t id = 0;
   };
 

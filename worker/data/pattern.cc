@@ -79,18 +79,21 @@ absl::StatusOr<Pattern> Pattern::FromPcre2(std::string_view expression, unsigned
         absl::StrCat("the pattern ", expression, " is not valid: ", ErrorText(error)));
   }
   // Where executable memory is forbidden this fails, and the interpreter gives the same matches.
-  pcre2_jit_compile(pattern.code_.get(), PCRE2_JIT_COMPLETE);
-  pattern.match_.reset(pcre2_match_data_create_from_pattern(pattern.code_.get(), nullptr));
+  pattern.is_native_ = pcre2_jit_compile(pattern.code_.get(), PCRE2_JIT_COMPLETE) == 0;
   return pattern;
 }
 
 absl::Status Pattern::Split(std::string_view text,
-                            absl::FunctionRef<absl::Status(std::string_view, bool)> visit) {
-  const PCRE2_SIZE* range = pcre2_get_ovector_pointer(match_.get());
+                            absl::FunctionRef<absl::Status(std::string_view, bool)> visit) const {
+  // Holds a match only until it is visited, so that `visit` may split too.
+  thread_local const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
+      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  const PCRE2_SIZE* range = pcre2_get_ovector_pointer(match.get());
+  const auto search = is_native_ ? pcre2_jit_match : pcre2_match;
   size_t visited = 0;
   for (size_t from = 0; from < text.size();) {
-    const int result = pcre2_match(code_.get(), Data(text), text.size(), from, PCRE2_NO_UTF_CHECK,
-                                   match_.get(), nullptr);
+    const int result = search(code_.get(), Data(text), text.size(), from, PCRE2_NO_UTF_CHECK,
+                              match.get(), nullptr);
     if (result == PCRE2_ERROR_NOMATCH) break;
     if (result < 0) {
       return absl::InvalidArgumentError(
@@ -108,7 +111,5 @@ absl::Status Pattern::Split(std::string_view text,
 }
 
 void Pattern::Free::operator()(pcre2_code* code) const { pcre2_code_free(code); }
-
-void Pattern::Free::operator()(pcre2_match_data* match) const { pcre2_match_data_free(match); }
 
 }  // namespace zerod

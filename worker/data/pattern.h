@@ -9,11 +9,10 @@
 #include "absl/status/statusor.h"
 
 struct pcre2_real_code_8;
-struct pcre2_real_match_data_8;
 
 namespace zerod {
 
-// A tokenizer's regular expression: written for Oniguruma, and run by PCRE2. One Split() at a time.
+// A tokenizer's regular expression: written for Oniguruma, and run by PCRE2. Thread-safe.
 class Pattern {
  public:
   // Syntax that the two libraries read differently is translated or refused.
@@ -22,18 +21,17 @@ class Pattern {
 
   // Visits, in order, the matches in valid UTF-8 and the stretches between them. None is empty.
   absl::Status Split(std::string_view text,
-                     absl::FunctionRef<absl::Status(std::string_view, bool is_match)> visit);
+                     absl::FunctionRef<absl::Status(std::string_view, bool is_match)> visit) const;
 
  private:
   struct Free {
     void operator()(pcre2_real_code_8* code) const;
-    void operator()(pcre2_real_match_data_8* match) const;
   };
 
   static absl::StatusOr<Pattern> FromPcre2(std::string_view expression, unsigned options);
 
   std::unique_ptr<pcre2_real_code_8, Free> code_;
-  std::unique_ptr<pcre2_real_match_data_8, Free> match_;
+  bool is_native_ = false;  // Compiled to machine code.
 };
 
 }  // namespace zerod

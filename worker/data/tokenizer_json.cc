@@ -1,30 +1,32 @@
-// Builds a Tokenizer from a tokenizer.json.
+#include "worker/data/tokenizer_json.h"
 
 #include <limits>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
-#include "storage/files.h"
-#include "worker/data/tokenizer.h"
 
 namespace zerod {
 namespace {
 
 using Json = nlohmann::json;
+using Prefix = Pipeline::PreTokenizer::Prefix;
 
 // ByteLevel's own way to split, which the file does not spell out.
 constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr int kMaxNesting = 8;
+constexpr size_t kMaxPreTokenizers = 64;
 
 absl::Status Unsupported(std::string_view part) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(part,
-                   " is not supported: zerod reads byte-level BPE tokenizers. Tokenize the "
-                   "text yourself, and give --data JSON Lines with input_ids"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      part,
+      " is not supported: zerod reads byte-level and SentencePiece-style BPE. Tokenize "
+      "the text yourself, and give --data JSON Lines with input_ids"));
 }
 
 bool Has(const Json& object, const char* key) {
@@ -60,27 +62,54 @@ std::vector<const Json*> Stage(const Json& root, const char* key, const char* li
   return parts;
 }
 
-}  // namespace
+absl::StatusOr<Pattern> ToPattern(const Json& pattern) {
+  return Has(pattern, "String") ? Pattern::Literal(pattern.at("String").get<std::string>())
+                                : Pattern::Compile(pattern.at("Regex").get<std::string>());
+}
+
+absl::Status ParseMetaspace(const Json& part, Pipeline::PreTokenizer& step) {
+  step.space = part.at("replacement").get<std::string>();
+  if (step.space.empty() || PreviousCharacter(step.space, step.space.size()) != 0) {
+    return absl::InvalidArgumentError("Metaspace's replacement is not one character");
+  }
+  const auto scheme = Get<std::string>(part, "prepend_scheme", "always");
+  if (scheme != "always" && scheme != "first" && scheme != "never") {
+    return Unsupported(absl::StrCat("the prepend_scheme ", scheme));
+  }
+  if (scheme != "never" && Get(part, "add_prefix_space", true)) {
+    step.prefix = scheme == "first" ? Prefix::kAtStart : Prefix::kAlways;
+  }
+  if (Get(part, "split", true)) {
+    const std::string space =
+        absl::StrCat(absl::ascii_ispunct(step.space[0]) ? "\\" : "", step.space);
+    ZEROD_ASSIGN_OR_RETURN(step.pattern, Pattern::Compile(absl::StrCat(space, "[^", space, "]*")));
+  }
+  return absl::OkStatus();
+}
 
 // A value of the wrong type, or a missing one, throws Json::exception.
-class TokenizerJson {
+class Parser {
  public:
-  absl::StatusOr<Tokenizer> Parse(const Json& root) && {
+  Parser(const TokenizerConfig& config, Pipeline& pipeline)
+      : config_(config), pipeline_(pipeline) {}
+
+  absl::Status Parse(const Json& root) {
     ZEROD_RETURN_IF_ERROR(ParseModel(root.at("model")));
     for (const Json* part : Stage(root, "normalizer", "normalizers")) {
-      ZEROD_RETURN_IF_ERROR(ParseNormalizer(TypeOf(*part)));
+      ZEROD_RETURN_IF_ERROR(ParseNormalizer(*part));
     }
     for (const Json* part : Stage(root, "pre_tokenizer", "pretokenizers")) {
       ZEROD_RETURN_IF_ERROR(ParsePreTokenizer(*part));
     }
-    if (!byte_level_) return Unsupported("BPE without the ByteLevel pre-tokenizer");
     for (const Json* part : Stage(root, "post_processor", "processors")) {
       ZEROD_RETURN_IF_ERROR(ParsePostProcessor(*part));
     }
-    if (Has(root, "added_tokens")) {
-      for (const Json& token : root.at("added_tokens")) ZEROD_RETURN_IF_ERROR(AddToken(token));
+    ApplyClass();
+    ZEROD_ASSIGN_OR_RETURN(pipeline_.bpe, Bpe::Create(bpe_));
+    for (const auto& [token, id] : bpe_.vocab) {
+      pipeline_.token_bytes[id] = pipeline_.bpe.BytesOf(token);
     }
-    return std::move(tokenizer_);
+    return ParseAddedTokens(root);
   }
 
  private:
@@ -88,17 +117,17 @@ class TokenizerJson {
     // The oldest files do not name their type.
     const auto type = Get<std::string>(model, "type", Has(model, "merges") ? "BPE" : "unnamed");
     if (type != "BPE") return Unsupported(absl::StrCat("the ", type, " model"));
-    if (Get(model, "byte_fallback", false)) return Unsupported("SentencePiece-style byte_fallback");
     if (Get(model, "dropout", 0.0) != 0) return Unsupported("BPE dropout");
     for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
       if (!Get<std::string>(model, key, "").empty()) return Unsupported(key);
     }
 
-    Bpe::Definition bpe{.ignore_merges = Get(model, "ignore_merges", false),
-                        .fuse_unknown = Get(model, "fuse_unk", false)};
-    if (Has(model, "unk_token")) bpe.unknown_token = model.at("unk_token").get<std::string>();
+    bpe_.byte_fallback = Get(model, "byte_fallback", false);
+    bpe_.ignore_merges = Get(model, "ignore_merges", false);
+    bpe_.fuse_unknown = Get(model, "fuse_unk", false);
+    if (Has(model, "unk_token")) bpe_.unknown_token = model.at("unk_token").get<std::string>();
     for (const auto& [token, id] : model.at("vocab").get_ref<const Json::object_t&>()) {
-      ZEROD_ASSIGN_OR_RETURN(bpe.vocab[token], ToId(id));
+      ZEROD_ASSIGN_OR_RETURN(bpe_.vocab[token], ToId(id));
     }
     for (const Json& merge : model.at("merges")) {
       std::vector<std::string> pair;
@@ -109,37 +138,53 @@ class TokenizerJson {
       }
       if (pair.size() != 2) {
         return absl::InvalidArgumentError(
-            absl::StrCat("merge ", bpe.merges.size() + 1, " is not a pair of tokens"));
+            absl::StrCat("merge ", bpe_.merges.size() + 1, " is not a pair of tokens"));
       }
-      bpe.merges.emplace_back(std::move(pair[0]), std::move(pair[1]));
+      bpe_.merges.emplace_back(std::move(pair[0]), std::move(pair[1]));
     }
-    ZEROD_ASSIGN_OR_RETURN(tokenizer_.bpe_, Bpe::Create(std::move(bpe)));
     return absl::OkStatus();
   }
 
-  absl::Status ParseNormalizer(std::string_view type) {
+  absl::Status ParseNormalizer(const Json& part) {
     static constexpr std::pair<std::string_view, NormalForm> kForms[] = {
         {"NFC", NormalForm::kNfc},
         {"NFD", NormalForm::kNfd},
         {"NFKC", NormalForm::kNfkc},
         {"NFKD", NormalForm::kNfkd}};
+    const std::string type = TypeOf(part);
+    Pipeline::Normalizer& normalizer = pipeline_.normalizers.emplace_back();
     for (const auto& [name, form] : kForms) {
-      if (name != type) continue;
-      tokenizer_.normal_forms_.push_back(form);
-      return absl::OkStatus();
+      if (name == type) normalizer.form = form;
     }
-    return Unsupported(absl::StrCat("the ", type, " normalizer"));
+    if (type == "Prepend") {
+      normalizer.prefix = part.at("prepend").get<std::string>();
+    } else if (type == "Replace") {
+      ZEROD_ASSIGN_OR_RETURN(normalizer.pattern, ToPattern(part.at("pattern")));
+      normalizer.replacement = part.at("content").get<std::string>();
+    } else if (!normalizer.form.has_value()) {
+      return Unsupported(absl::StrCat("the ", type, " normalizer"));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status ParsePreTokenizer(const Json& part) {
     const std::string type = TypeOf(part);
-    if (byte_level_) return Unsupported(absl::StrCat("a ", type, " pre-tokenizer after ByteLevel"));
-    Tokenizer::Step step;
+    if (bpe_.byte_level) {
+      return Unsupported(absl::StrCat("a ", type, " pre-tokenizer after ByteLevel"));
+    }
+    if (pipeline_.pre_tokenizers.size() == kMaxPreTokenizers) {
+      return Unsupported(
+          absl::StrCat("a list of more than ", kMaxPreTokenizers, " pre-tokenizers"));
+    }
+    Pipeline::PreTokenizer& step = pipeline_.pre_tokenizers.emplace_back();
     if (type == "ByteLevel") {
-      byte_level_ = true;
-      step.add_prefix_space = part.at("add_prefix_space").get<bool>();
-      ZEROD_ASSIGN_OR_RETURN(
-          step.pattern, Pattern::Compile(Get(part, "use_regex", true) ? kGpt2Pattern : "(?s).+"));
+      bpe_.byte_level = true;
+      if (part.at("add_prefix_space").get<bool>()) step.prefix = Prefix::kAlways;
+      if (Get(part, "use_regex", true)) {
+        ZEROD_ASSIGN_OR_RETURN(step.pattern, Pattern::Compile(kGpt2Pattern));
+      }
+    } else if (type == "Metaspace") {
+      return ParseMetaspace(part, step);
     } else if (type == "Digits") {
       const bool singly = part.at("individual_digits").get<bool>();
       ZEROD_ASSIGN_OR_RETURN(step.pattern, Pattern::Compile(singly ? R"(\p{N})" : R"(\p{N}+)"));
@@ -149,15 +194,10 @@ class TokenizerJson {
       if (behavior != "Isolated" && !step.matches_only) {
         return Unsupported(absl::StrCat("a Split with the behavior ", behavior));
       }
-      const Json& pattern = part.at("pattern");
-      ZEROD_ASSIGN_OR_RETURN(step.pattern,
-                             Has(pattern, "String")
-                                 ? Pattern::Literal(pattern.at("String").get<std::string>())
-                                 : Pattern::Compile(pattern.at("Regex").get<std::string>()));
+      ZEROD_ASSIGN_OR_RETURN(step.pattern, ToPattern(part.at("pattern")));
     } else {
       return Unsupported(absl::StrCat("the ", type, " pre-tokenizer"));
     }
-    tokenizer_.steps_.push_back(std::move(step));
     return absl::OkStatus();
   }
 
@@ -167,10 +207,10 @@ class TokenizerJson {
     if (type != "TemplateProcessing") {
       return Unsupported(absl::StrCat("the ", type, " post-processor"));
     }
-    std::vector<int32_t>* side = &tokenizer_.leading_ids_;
+    std::vector<int32_t>* side = &pipeline_.leading_ids;
     for (const Json& item : part.at("single")) {
       if (Has(item, "Sequence")) {
-        side = &tokenizer_.trailing_ids_;
+        side = &pipeline_.trailing_ids;
         continue;
       }
       const auto name = item.at("SpecialToken").at("id").get<std::string>();
@@ -181,38 +221,84 @@ class TokenizerJson {
     return absl::OkStatus();
   }
 
-  absl::Status AddToken(const Json& entry) {
-    AddedTokens::Token token{.lstrip = Get(entry, "lstrip", false),
-                             .rstrip = Get(entry, "rstrip", false),
-                             .single_word = Get(entry, "single_word", false)};
-    ZEROD_ASSIGN_OR_RETURN(token.id, ToId(entry.at("id")));
-    const auto content = entry.at("content").get<std::string>();
-    if (Get(entry, "normalized", !Get(entry, "special", false))) {
-      tokenizer_.normalized_tokens_.Add(tokenizer_.Normalized(content), token);
-    } else {
-      tokenizer_.raw_tokens_.Add(content, token);
+  // These classes of `transformers` let tokenizer_config.json say where a space is put in front.
+  void ApplyClass() {
+    const std::string& name = config_.tokenizer_class;
+    if (name == "LlamaTokenizer" && !bpe_.byte_level) {
+      const Prefix prefix = config_.legacy ? Prefix::kAlways : Prefix::kAtStart;
+      pipeline_.normalizers.clear();
+      pipeline_.pre_tokenizers.clear();
+      pipeline_.pre_tokenizers.push_back(
+          {.space = "▁", .prefix = config_.add_prefix_space == false ? Prefix::kNever : prefix});
+    } else if ((name == "GPT2Tokenizer" || name == "Qwen2Tokenizer") && bpe_.byte_level &&
+               config_.add_prefix_space.has_value()) {
+      pipeline_.pre_tokenizers.back().prefix =
+          *config_.add_prefix_space ? Prefix::kAlways : Prefix::kNever;
+    }
+  }
+
+  absl::Status ParseAddedTokens(const Json& root) {
+    if (Has(root, "added_tokens")) {
+      for (const Json& value : root.at("added_tokens")) {
+        AddedTokenEntry entry = ToAddedToken(value);
+        ZEROD_ASSIGN_OR_RETURN(entry.token.id, ToId(value.at("id")));
+        Add(entry);
+      }
+    }
+    for (const AddedTokenEntry& entry : config_.added_tokens) Add(entry);
+    for (const auto& [name, entry] : config_.named_tokens) {
+      AddSpecial(entry);
+      if (const auto found = added_.find(entry.content);
+          name == "eos_token" && found != added_.end()) {
+        pipeline_.eos_id = found->second.token.id;
+      }
+    }
+    for (const AddedTokenEntry& entry : config_.extra_tokens) AddSpecial(entry);
+
+    for (const auto& [content, entry] : added_) {
+      if (entry.normalized) {
+        ZEROD_ASSIGN_OR_RETURN(const auto normalized, pipeline_.Normalized(content, Place::kStart));
+        pipeline_.normalized_tokens.Add(normalized, entry.token);
+      } else {
+        pipeline_.raw_tokens.Add(content, entry.token);
+      }
     }
     return absl::OkStatus();
   }
 
-  Tokenizer tokenizer_;
-  bool byte_level_ = false;
+  void Add(const AddedTokenEntry& entry) {
+    added_[entry.content] = entry;
+    pipeline_.token_bytes[entry.token.id] = entry.content;
+  }
+
+  // A special token that is no added token yet has its id in the vocabulary, or the next free one.
+  void AddSpecial(AddedTokenEntry entry) {
+    if (entry.content.empty() || added_.contains(entry.content)) return;
+    if (const auto found = bpe_.vocab.find(entry.content); found != bpe_.vocab.end()) {
+      entry.token.id = found->second;
+    } else if (entry.is_default) {
+      return;
+    } else {
+      entry.token.id = static_cast<int32_t>(pipeline_.token_bytes.size());
+      while (pipeline_.token_bytes.contains(entry.token.id)) ++entry.token.id;
+    }
+    Add(entry);
+  }
+
+  const TokenizerConfig& config_;
+  Pipeline& pipeline_;
+  Bpe::Definition bpe_;
+  std::map<std::string, AddedTokenEntry> added_;  // By content.
 };
 
-absl::StatusOr<Tokenizer> Tokenizer::Load(const std::filesystem::path& file) {
-  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
-  ZEROD_RETURN_IF_ERROR(RefuseGitLfsPointer(file, text));
-  try {
-    absl::StatusOr<Tokenizer> tokenizer = TokenizerJson().Parse(Json::parse(text));
-    if (tokenizer.ok()) return tokenizer;
-    return absl::InvalidArgumentError(
-        absl::StrCat(file.string(), ": ", tokenizer.status().message()));
-  } catch (const Json::exception& error) {
-    const std::pair<std::string_view, std::string_view> tag_and_cause =
-        absl::StrSplit(error.what(), absl::MaxSplits("] ", 1));
-    return absl::InvalidArgumentError(
-        absl::StrCat(file.string(), " is not a valid tokenizer file: ", tag_and_cause.second));
-  }
+}  // namespace
+
+absl::StatusOr<Pipeline> ReadTokenizerJson(const std::filesystem::path& file,
+                                           const TokenizerConfig& config) {
+  Pipeline pipeline;
+  ZEROD_RETURN_IF_ERROR(ReadTokenizerFile(
+      file, [&](const Json& root) { return Parser(config, pipeline).Parse(root); }));
+  return pipeline;
 }
 
 }  // namespace zerod

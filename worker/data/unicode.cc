@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 
@@ -28,9 +29,7 @@ Character First(std::string_view text) {
 }
 
 Character Last(std::string_view text) {
-  size_t start = text.size() - 1;
-  while (start > 0 && IsContinuationByte(text[start])) --start;
-  return First(text.substr(start));
+  return First(text.substr(PreviousCharacter(text, text.size())));
 }
 
 bool IsSpace(Character character) {
@@ -46,6 +45,19 @@ bool IsWord(Character character) {
   const bool is_joiner = c == 0x200c || c == 0x200d;
   return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
          category == UTF8PROC_CATEGORY_PC || is_joiner;
+}
+
+void AppendNormalized(std::string_view text, NormalForm form, std::string& out) {
+  const bool compose = form == NormalForm::kNfc || form == NormalForm::kNfkc;
+  const bool compatible = form == NormalForm::kNfkc || form == NormalForm::kNfkd;
+  const int options = UTF8PROC_STABLE | (compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+                      (compatible ? UTF8PROC_COMPAT : 0);
+  utf8proc_uint8_t* result = nullptr;
+  const utf8proc_ssize_t size =
+      utf8proc_map(Data(text), std::ssize(text), &result, static_cast<utf8proc_option_t>(options));
+  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(result, std::free);
+  if (size < 0) throw std::bad_alloc();  // The only way to fail on valid text.
+  out.append(reinterpret_cast<const char*>(result), size);
 }
 
 }  // namespace
@@ -66,18 +78,20 @@ void AppendUtf8(char32_t code_point, std::string& out) {
   out.append(reinterpret_cast<const char*>(bytes), count);
 }
 
+// An ASCII character combines with nothing before it, so only each run of other characters, and
+// the one in front of it, can change.
 std::string Normalize(std::string_view text, NormalForm form) {
-  if (std::ranges::all_of(text, absl::ascii_isascii)) return std::string(text);
-  const bool compose = form == NormalForm::kNfc || form == NormalForm::kNfkc;
-  const bool compatible = form == NormalForm::kNfkc || form == NormalForm::kNfkd;
-  const int options = UTF8PROC_STABLE | (compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                      (compatible ? UTF8PROC_COMPAT : 0);
-  utf8proc_uint8_t* result = nullptr;
-  const utf8proc_ssize_t size =
-      utf8proc_map(Data(text), std::ssize(text), &result, static_cast<utf8proc_option_t>(options));
-  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(result, std::free);
-  if (size < 0) throw std::bad_alloc();  // The only way to fail on valid text.
-  return std::string(reinterpret_cast<const char*>(result), size);
+  std::string out;
+  out.reserve(text.size());
+  while (true) {
+    const auto* run = std::ranges::find_if_not(text, absl::ascii_isascii);
+    if (run == text.end()) return std::move(out.append(text));
+    const auto* end = std::find_if(run, text.end(), absl::ascii_isascii);
+    if (run != text.begin()) --run;
+    out.append(text.begin(), run);
+    AppendNormalized({run, end}, form, out);
+    text = {end, text.end()};
+  }
 }
 
 size_t LeadingSpace(std::string_view text) {

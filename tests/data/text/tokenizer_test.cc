@@ -1,13 +1,13 @@
 #include "worker/data/tokenizer.h"
 
-#include <random>
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "tests/data/text/cuts.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/temp_dir.h"
+#include "worker/data/pattern.h"
 
 namespace zerod {
 namespace {
@@ -113,35 +113,30 @@ TEST_F(TokenizerTest, ATextInPiecesGivesTheSameTokensInBoundedMemory) {
   for (const std::string& splitter :
        std::vector{pre_tokenizer_, with_prefix, std::string(kLlama3Split)}) {
     pre_tokenizer_ = splitter;
-    Tokenizer tokenizer = Load().value();
-    std::seed_seq seed{1};
-    std::mt19937 random(seed);
-    std::string text;
-    std::string pending;
-    Encoding in_pieces;
-    for (int i = 1; i <= 50'000; ++i) {
-      const std::string_view part = parts[random() % std::size(parts)];
-      text += part;
-      pending += part;
-      if (i % 100 != 0) continue;
-      ASSERT_EQ(tokenizer.EncodeSettled(pending, in_pieces), absl::OkStatus());
-      ASSERT_LT(pending.size(), 2000);
-    }
-    Encoding whole;
-    ASSERT_EQ(tokenizer.Encode(pending, in_pieces), absl::OkStatus());
-    ASSERT_EQ(tokenizer.Encode(text, whole), absl::OkStatus());
-    EXPECT_TRUE(in_pieces.ids == whole.ids) << splitter;
+    EXPECT_TRUE(CutsChangeNothing(Load().value(), parts)) << splitter;
   }
 }
 
-TEST_F(TokenizerTest, ATextWithoutSpacesIsAlsoEncodedInPieces) {
+TEST_F(TokenizerTest, ATextWithoutSpacesCanBeCutToo) {
   pre_tokenizer_ = kLlama3Split;
-  std::string pending;
-  for (int i = 0; i < 1000; ++i) pending += "éé.\n";
+  std::string text;
+  for (int i = 0; i < 1000; ++i) text += "éé.\n";
+  const std::string rest = text.substr(Load().value().FindCut(text).value());
+  EXPECT_LT(rest.size(), 1000);
+  EXPECT_TRUE(rest.starts_with(".\n"));
+}
+
+TEST_F(TokenizerTest, MarksTheTokensThatTouchASpanThoughTheNormalizerMovesThem) {
+  top_ = R"("normalizer": {"type": "NFC"},
+            "added_tokens": [{"id": 90, "content": "<r>", "rstrip": true, "special": true}],)";
+  const std::string text = "e\u0301e\u0301. a.<r> b<r>";
+  const Span spans[] = {{text.find('a'), text.find('a') + 1}, {text.rfind(' '), text.size()}};
   Encoding encoding;
-  ASSERT_EQ(Load().value().EncodeSettled(pending, encoding), absl::OkStatus());
-  EXPECT_LT(pending.size(), 1000);
-  EXPECT_TRUE(pending.starts_with(".\n"));
+  std::vector<bool> marks;
+  ASSERT_EQ(Load().value().EncodeAndMark(text, spans, encoding, marks), absl::OkStatus());
+  EXPECT_EQ(Tokens(text), "Ã© Ã© . Ġa . 90 b 90");
+  EXPECT_EQ(marks, (std::vector<bool>{false, false, false, true, false, false, true, true}));
+  EXPECT_EQ(Load().value().Decode(encoding.ids), "éé. a.<r>b<r>");
 }
 
 TEST_F(TokenizerTest, RefusesByNameWhatItCannotReproduce) {
@@ -150,14 +145,12 @@ TEST_F(TokenizerTest, RefusesByNameWhatItCannotReproduce) {
     EXPECT_TRUE(FailsWith(Load().status(), message));
     std::swap(part, value);
   };
-  refuses(model_, R"("byte_fallback": true,)", "byte_fallback is not supported");
   refuses(model_, R"("type": "Unigram",)", "Unigram");
   refuses(model_, R"("dropout": 0.1,)", "dropout");
   refuses(model_, R"("end_of_word_suffix": "</w>",)", "end_of_word_suffix");
   refuses(top_, R"("normalizer": {"type": "Lowercase"},)", "Lowercase");
   refuses(top_, R"("post_processor": {"type": "BertProcessing"},)", "BertProcessing");
-  refuses(pre_tokenizer_, R"({"type": "Metaspace"})", "Metaspace");
-  refuses(pre_tokenizer_, "null", "without the ByteLevel");
+  refuses(pre_tokenizer_, R"({"type": "Whitespace"})", "Whitespace");
   refuses(pre_tokenizer_, absl::StrReplaceAll(kLlama3Split, {{"{1,3}", "{1,3}+"}}), "'}+'");
   refuses(pre_tokenizer_, absl::StrReplaceAll(kLlama3Split, {{"\\\\r", "\\\\h"}}), "'\\h'");
   refuses(merges_, R"(["a x"])", "'a x'");
