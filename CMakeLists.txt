@@ -27,6 +27,7 @@ include(storage/files.cmake)
 add_subdirectory(storage/checkpoint)
 add_subdirectory(worker/data)
 add_subdirectory(worker/models/folder)
+add_subdirectory(worker/tensorboard)
 
 include(cmake/cli11.cmake)
 add_subdirectory(proto)

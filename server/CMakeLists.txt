@@ -1,3 +1,5 @@
+add_subdirectory(monitor)
+
 find_package(OpenSSL REQUIRED)
 
 zerod_library(zerod_access SOURCES access.cc DEPS zerod_rpc OpenSSL::Crypto)

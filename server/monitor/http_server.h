@@ -1,0 +1,60 @@
+// A small read-only HTTP server. It logs nothing, so no token can reach a log through it.
+
+#ifndef ZEROD_SERVER_MONITOR_HTTP_SERVER_H_
+#define ZEROD_SERVER_MONITOR_HTTP_SERVER_H_
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+
+namespace httplib {
+class Server;
+}  // namespace httplib
+
+namespace zerod {
+
+struct HttpRequest {
+  std::string path;
+  std::map<std::string, std::string> query;
+  std::string authorization;  // The header's value.
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string content_type;
+  std::string body;
+};
+
+class HttpServer {
+ public:
+  // Gets each GET and HEAD, on several threads at once.
+  using Handler = std::function<HttpResponse(const HttpRequest&)>;
+
+  struct Options {
+    std::string host;  // An IPv6 address is in brackets.
+    int port = 0;      // 0 picks a free one.
+    // In PEM. Both empty: no TLS.
+    std::string certificate;
+    std::string key;
+  };
+
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options, Handler handler);
+  ~HttpServer();
+
+  int port() const { return port_; }
+
+ private:
+  HttpServer(std::unique_ptr<httplib::Server> server, int port);
+
+  std::unique_ptr<httplib::Server> server_;
+  int port_;
+  std::thread acceptor_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_SERVER_MONITOR_HTTP_SERVER_H_
