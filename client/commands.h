@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "worker/agent/stop_signals.h"
 
@@ -27,6 +28,8 @@ class Commands {
     Options& options;
   };
 
+  using UnparsedRun = std::function<int(const std::vector<std::string>&, StopSignals&)>;
+
   virtual ~Commands() = default;
 
   // The caller then ties the flags of `app` to `options`. If the command is chosen, `run` gets
@@ -39,6 +42,9 @@ class Commands {
                        [options, run](StopSignals& signals) { return run(*options, signals); }),
             *options};
   }
+
+  // For a command that takes the words after its name as they are.
+  virtual void AddUnparsed(const std::string& name, const std::string& help, UnparsedRun run) = 0;
 
  private:
   virtual CLI::App& AddCommand(const std::string& name, const std::string& help,

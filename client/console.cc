@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 
@@ -12,7 +13,18 @@
 namespace zerod {
 namespace {
 
-constexpr std::string_view kEraseLine = "\r\033[K";
+// From the end of the last of them.
+std::string Erase(size_t lines) {
+  return lines > 1 ? absl::StrCat("\r\033[", lines - 1, "A\033[J") : "\r\033[K";
+}
+
+winsize WindowSize() {
+  winsize size{};
+  const bool known = ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0;
+  if (!known || size.ws_col == 0) size.ws_col = 80;
+  if (!known || size.ws_row == 0) size.ws_row = 24;
+  return size;
+}
 
 void Print(std::string_view text) {
   std::fwrite(text.data(), 1, text.size(), stdout);
@@ -25,40 +37,56 @@ Console::Console() {
   const char* term = std::getenv("TERM");
   is_terminal_ =
       isatty(STDOUT_FILENO) != 0 && (term == nullptr || std::string_view(term) != "dumb");
+  const char* no_colour = std::getenv("NO_COLOR");
+  colour_ = is_terminal_ && (no_colour == nullptr || *no_colour == '\0');
 }
 
-int Console::width() const {
-  winsize size{};
-  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
+int Console::width() const { return WindowSize().ws_col; }
+
+bool Console::reader_left() const { return std::ferror(stdout) != 0; }
 
 void Console::Line(std::string_view text) {
   const std::scoped_lock lock(mutex_);
   ClearStatus();
-  Print(absl::StrCat(text, "\n"));
+  Print(Printable(text) + "\n");
+}
+
+void Console::Lines(const Page& page) {
+  const std::scoped_lock lock(mutex_);
+  ClearStatus();
+  for (const Row& row : page) Print(Render(row, colour_) + "\n");
 }
 
 void Console::Note(std::string_view text) {
   const std::scoped_lock lock(mutex_);
   ClearStatus();
-  absl::FPrintF(stderr, "zerod: %s\n", text);
+  absl::FPrintF(stderr, "zerod: %s\n", Printable(text));
 }
 
 void Console::Status(std::string_view text, Urgency urgency) {
+  Status(Page{Row{Span{std::string(text)}}}, urgency);
+}
+
+void Console::Status(const Page& page, Urgency urgency) {
   const std::scoped_lock lock(mutex_);
   const auto now = std::chrono::steady_clock::now();
-  const bool just_drawn = has_status_ && now - drawn_ < std::chrono::milliseconds(50);
+  const bool just_drawn = status_lines_ > 0 && now - drawn_ < std::chrono::milliseconds(50);
   if (!is_terminal_ || (just_drawn && urgency != kAtOnce)) return;
-  // A line that wrapped could not be erased.
-  Print(absl::StrCat(kEraseLine, text.substr(0, width() - 1)));
-  has_status_ = true;
+  // What wrapped, or scrolled out of the window, could not be erased.
+  const winsize window = WindowSize();
+  std::string text = Erase(status_lines_);
+  status_lines_ = std::min<size_t>(page.size(), window.ws_row);
+  for (size_t i = 0; i < status_lines_; ++i) {
+    absl::StrAppend(&text, i > 0 ? "\n" : "", Render(page[i], colour_, window.ws_col - 1));
+  }
+  Print(text);
   drawn_ = now;
 }
 
 void Console::ClearStatus() {
   const std::scoped_lock lock(mutex_);
-  if (has_status_) Print(kEraseLine);
-  has_status_ = false;
+  if (status_lines_ > 0) Print(Erase(status_lines_));
+  status_lines_ = 0;
 }
 
 void Console::Doing(std::string_view what) {

@@ -1,5 +1,5 @@
-// What a person sees: lines and one changing status line on standard output, and notes on standard
-// error.
+// What a person sees: lines and a changing status on standard output, and notes on standard error.
+// All of it is made Printable() here, since much of it was written on other machines.
 
 #ifndef ZEROD_CLIENT_CONSOLE_H_
 #define ZEROD_CLIENT_CONSOLE_H_
@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "client/page.h"
 #include "worker/prepare/observer.h"
 
 namespace zerod {
@@ -23,21 +24,26 @@ class Console : public Observer {
 
   bool is_terminal() const { return is_terminal_; }
   int width() const;
+  // Whether standard output has failed, as a pipe does whose reader has ended.
+  bool reader_left() const;
 
   void Line(std::string_view text);
+  void Lines(const Page& page);
   // Goes to standard error, after "zerod: ".
   void Note(std::string_view text) override;
   void Doing(std::string_view what) override;
   void Downloading(std::string_view file, int64_t bytes, int64_t total) override;
 
-  // Replaces the status line, until the next line or note. Does nothing unless is_terminal().
+  // Replaces the status, until the next line or note. Does nothing unless is_terminal().
   void Status(std::string_view text, Urgency urgency = kUnlessJustDrawn);
+  void Status(const Page& page, Urgency urgency = kUnlessJustDrawn);
   void ClearStatus();
 
  private:
   bool is_terminal_ = false;
+  bool colour_ = false;
   std::recursive_mutex mutex_;
-  bool has_status_ = false;
+  size_t status_lines_ = 0;
   std::chrono::steady_clock::time_point drawn_;
   std::string announced_;  // The file being downloaded.
 };

@@ -2,13 +2,11 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "core/status_macros.h"
 
 namespace zerod {
@@ -48,19 +46,18 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
                            .on_failure = [this](const absl::Status& error) { Interrupt(error); }}));
   const absl::Cleanup withdraw = [this] { out_.WithdrawAccess(); };
   while (true) {
-    ZEROD_ASSIGN_OR_RETURN(const std::shared_ptr<Client> client,
-                           Client::Connect(cluster->endpoint()));
+    // The cluster replaces a coordinator that is lost, or says that it cannot.
+    ZEROD_ASSIGN_OR_RETURN(
+        const std::shared_ptr<Client> client,
+        Client::Connect(cluster->endpoint(), {.patience = absl::InfiniteDuration()}));
     {
       const absl::MutexLock lock(mutex_);
       ZEROD_RETURN_IF_ERROR(error_);
       client_ = client;
     }
     absl::Status status = Attend(*client, *cluster);
-    if (status.ok() || status_.state() == v1::JOB_STATE_PAUSED) return status_;
-    if (absl::IsCancelled(status)) continue;
-    // The cluster replaces a coordinator that is lost, or says that it cannot.
-    if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
-    absl::SleepFor(kRetryPause);
+    if (status.ok() || Stopped()) return status_;
+    if (!absl::IsCancelled(status)) return status;
   }
 }
 
@@ -79,32 +76,34 @@ absl::Status JobRunner::Attend(Client& client, LocalCluster& cluster) {
       console_.Line("Stopping after this step, with a checkpoint. Ctrl-C now stops at once.");
     }
   }
-  // `place_` moves on while the call lasts.
-  return client
-      .Watch(Client::Place(place_),
-             [&](const v1::WatchJobResponse& news) { return Take(news, cluster); })
+  return client.Watch(place_, [&](const v1::WatchJobResponse& news) { return Take(news, cluster); })
       .status();
 }
 
 absl::Status JobRunner::Take(const v1::WatchJobResponse& news, LocalCluster& cluster) {
+  place_.Advance(news);
   for (const v1::JobEvent& event : news.events()) {
-    place_.after_event = event.number();
-    if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK) {
-      place_.after_step = std::min(place_.after_step, event.step());
-      if (!report_is_behind_) CheckReport(report_.GoBack(event.step()));
+    if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK && !report_is_behind_) {
+      CheckReport(report_.GoBack(event.step()));
+    }
+    if (event.kind() == v1::JOB_EVENT_KIND_PAUSED && !pausing_) {
+      console_.Line(absl::StrCat("Paused after step ", event.step(), ". `zerod resume ",
+                                 place_.job_id, "` goes on, and Ctrl-C ends this command."));
     }
     progress_.Add(event);
   }
   for (const v1::StepRecord& record : news.steps()) {
-    place_.after_step = record.decision().next().step();
     if (!report_is_behind_) CheckReport(report_.Add(record));
     progress_.Add(record);
   }
   if (!news.has_status()) return absl::OkStatus();
   status_ = news.status();
   cluster.Follow(status_);
-  return status_.state() == v1::JOB_STATE_PAUSED ? absl::CancelledError("") : absl::OkStatus();
+  return Stopped() ? absl::CancelledError("") : absl::OkStatus();
 }
+
+// A job that somebody else has paused may be resumed, so its processes stay.
+bool JobRunner::Stopped() const { return pausing_ && status_.state() == v1::JOB_STATE_PAUSED; }
 
 // A save that fills the disk for a moment must not end the job this way either.
 void JobRunner::CheckReport(const absl::Status& status) {

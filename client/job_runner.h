@@ -12,12 +12,12 @@
 #include "absl/synchronization/mutex.h"
 #include "client/client.h"
 #include "client/console.h"
-#include "worker/prepare/job_report.h"
 #include "client/local_cluster.h"
-#include "worker/prepare/out_folder.h"
 #include "client/progress.h"
-#include "worker/prepare/train_options.h"
 #include "worker/agent/stop_signals.h"
+#include "worker/prepare/job_report.h"
+#include "worker/prepare/out_folder.h"
+#include "worker/prepare/train_options.h"
 
 namespace zerod {
 
@@ -27,8 +27,8 @@ class JobRunner {
   JobRunner(const TrainOptions& options, const OutFolder& out, v1::SubmitJobRequest request,
             JobReport& report, StopSignals& signals, Console& console);
 
-  // Returns the status of a job that has succeeded, failed or paused, or Cancelled after an urgent
-  // signal. Either way, no process is left.
+  // Returns the status of a job that has ended or was paused by a signal, or Cancelled after an
+  // urgent signal. Either way, no process is left.
   absl::StatusOr<v1::JobStatus> Run();
 
   // The latest that arrived.
@@ -39,6 +39,7 @@ class JobRunner {
  private:
   absl::Status Attend(Client& client, LocalCluster& cluster);
   absl::Status Take(const v1::WatchJobResponse& news, LocalCluster& cluster);
+  bool Stopped() const;
   void CheckReport(const absl::Status& status);
   // Ends the call in progress, and with an error also Run().
   void Interrupt(const absl::Status& error);

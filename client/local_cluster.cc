@@ -72,7 +72,7 @@ void LocalCluster::Follow(const v1::JobStatus& status) {
 absl::Status LocalCluster::Launch(Child& child, const std::string& name,
                                   std::vector<std::string> argv, std::vector<int> ignored_signals) {
   SubprocessOptions options{.argv = std::move(argv),
-                            .environment = {{kTokenVariable, endpoint_.token}},
+                            .environment = EndpointVariables(endpoint_),
                             .log = options_.logs / (name + ".log"),
                             .pipe_stdout = &child == &server_,
                             .ignored_signals = std::move(ignored_signals),
@@ -218,12 +218,13 @@ absl::Status LocalCluster::MeetSize(const v1::JobStatus& status) {
 }
 
 bool LocalCluster::IsDeserted(const v1::JobStatus& status) const {
-  if (status.state() == v1::JOB_STATE_QUEUED) {  // It never starts short-handed.
+  const bool queued = status.state() == v1::JOB_STATE_QUEUED;
+  if (queued && status.start_time() == 0) {  // It never starts short-handed.
     const auto is_guest = [this](const std::string& name) { return !workers_.contains(name); };
     return LiveWorkers() + std::ranges::count_if(status.free_workers(), is_guest) <
            status.wanted_workers();
   }
-  return status.state() == v1::JOB_STATE_RECOVERING && LiveWorkers() == 0 &&
+  return (queued || status.state() == v1::JOB_STATE_RECOVERING) && LiveWorkers() == 0 &&
          status.free_workers().empty();
 }
 

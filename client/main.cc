@@ -6,12 +6,14 @@
 #include <map>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
+#include "client/cluster_commands.h"
 #include "client/commands.h"
 #include "client/export.h"
-#include "client/steer.h"
+#include "client/page.h"
 #include "client/train_command.h"
 #include "worker/prepare/flag_types.h"
 
@@ -29,18 +31,31 @@ class CommandLine final : public Commands {
     AddTrainCommand(*this);
     AddExportCommand(*this);
 
-    group_ = "On a cluster";
+    group_ = "Running a cluster";
+    AddCredentialsCommand(*this);
+    AddDaemonCommands(*this);
+
+    group_ = "Using a cluster, or a running train";
+    AddSubmitCommand(*this);
+    AddReportCommands(*this);
+    AddWatchCommands(*this);
     AddSteeringCommands(*this);
+    AddResultCommands(*this);
+    AddParamCommand(*this);
   }
 
   int Run(int argc, char** argv, StopSignals& signals) {
+    if (argc > 1 && unparsed_.contains(argv[1])) {
+      return unparsed_[argv[1]](std::vector<std::string>(argv + 2, argv + argc), signals);
+    }
     try {
       app_.parse(argc, argv);
       if (app_.get_subcommands().empty()) throw CLI::RequiredError("A command, such as train,");
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
       const auto chosen = app_.get_subcommands();
-      absl::FPrintF(stderr, "zerod: %s. See `zerod %s--help`.\n", DescribeParseError(app_, error),
+      absl::FPrintF(stderr, "zerod: %s. See `zerod %s--help`.\n",
+                    Printable(DescribeParseError(app_, error)),
                     chosen.empty() ? "" : chosen[0]->get_name() + " ");
       return kExitBadInput;
     }
@@ -48,6 +63,12 @@ class CommandLine final : public Commands {
   }
 
  private:
+  void AddUnparsed(const std::string& name, const std::string& help, UnparsedRun run) override {
+    unparsed_[name] = std::move(run);
+    AddCommand(name, help,
+               [this, name](StopSignals& signals) { return unparsed_[name]({}, signals); });
+  }
+
   CLI::App& AddCommand(const std::string& name, const std::string& help,
                        std::function<int(StopSignals&)> run) override {
     runs_[name] = std::move(run);
@@ -55,6 +76,7 @@ class CommandLine final : public Commands {
   }
 
   std::map<std::string, std::function<int(StopSignals&)>> runs_;
+  std::map<std::string, UnparsedRun> unparsed_;
   CLI::App app_{"Trains a model on several workers, with ZeRO.", "zerod"};
   std::string group_;
 };

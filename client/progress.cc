@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/job_view.h"
 
 namespace zerod {
 namespace {
@@ -13,12 +14,6 @@ namespace {
 constexpr size_t kStepsInTheRate = 20;
 constexpr int64_t kPlainLines = 20;
 constexpr double kMostSecondsBetweenLines = 30;
-
-std::string Clock(double seconds) {
-  const int64_t whole = std::llround(std::min(seconds, 1e9));
-  return whole < 3600 ? absl::StrFormat("%d:%02d", whole / 60, whole % 60)
-                      : absl::StrFormat("%d:%02d:%02d", whole / 3600, whole / 60 % 60, whole % 60);
-}
 
 }  // namespace
 
@@ -56,17 +51,29 @@ void Progress::Add(const v1::StepRecord& record) {
 }
 
 void Progress::Add(const v1::JobEvent& event) {
-  const int64_t step = event.step();
-  if (event.kind() == v1::JOB_EVENT_KIND_STARTED && event.number() > 1) {
-    console_.Line(absl::StrCat("Going on after step ", step, " with ", event.message()));
-  } else if (event.kind() == v1::JOB_EVENT_KIND_SAVED && step < steps_) {
-    console_.Line(absl::StrCat("Saved step ", step, " in ", event.message()));
-  } else if (event.kind() == v1::JOB_EVENT_KIND_SAVE_FAILED) {
-    console_.Note(absl::StrCat("warning: step ", step, " was not saved: ", event.message()));
-  } else if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK && !event.message().empty()) {
-    console_.Note(
-        absl::StrCat(event.message(), ". Going back to ",
-                     step > 0 ? absl::StrCat("the checkpoint of step ", step) : "the start", "."));
+  switch (event.kind()) {
+    case v1::JOB_EVENT_KIND_STARTED:
+      if (std::exchange(started_, true)) {
+        console_.Line(
+            absl::StrCat("Going on after step ", event.step(), " with ", event.message()));
+      }
+      return;
+    case v1::JOB_EVENT_KIND_SAVED:
+      if (event.step() == steps_) return;
+      break;
+    case v1::JOB_EVENT_KIND_PAUSED:  // The runner and `train` say these in their own words.
+    case v1::JOB_EVENT_KIND_CANCELLED:
+    case v1::JOB_EVENT_KIND_FAILED:
+    case v1::JOB_EVENT_KIND_SUCCEEDED:
+      return;
+    default:
+      break;
+  }
+  const Span line = DescribeEvent(event);
+  if (line.style == Style::kWarning) {
+    console_.Note(line.text);
+  } else if (!line.text.empty()) {
+    console_.Line(line.text);
   }
 }
 
@@ -93,9 +100,7 @@ std::string Progress::WithBar(int64_t step, const std::string& figures) const {
   const int room = console_.width() - std::max(static_cast<int>(figures.size()), 64) - 4;
   const int length = std::min(room, 30);
   if (length < 5) return figures;
-  const int64_t filled = step * length / steps_;
-  return absl::StrCat("[", std::string(filled, '#'), std::string(length - filled, '.'), "] ",
-                      figures);
+  return absl::StrCat(Bar(step, steps_, length), " ", figures);
 }
 
 }  // namespace zerod

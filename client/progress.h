@@ -30,6 +30,7 @@ class Progress {
   Console& console_;
   const int64_t steps_;
   std::deque<Sample> recent_;
+  bool started_ = false;
   int64_t generation_ = 0;
   int64_t first_step_ = 0;  // Of that generation.
   double seconds_since_line_ = 0;

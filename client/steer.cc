@@ -1,139 +1,168 @@
-#include "client/steer.h"
-
-#include <unistd.h>
+// zerod pause, resume, cancel, save, resize, set and drain.
 
 #include <algorithm>
-#include <cerrno>
-#include <functional>
-#include <memory>
+#include <cmath>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
 
+#include "CLI/CLI.hpp"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "client/client.h"
-#include "client/console.h"
-#include "worker/prepare/flag_types.h"
+#include "absl/strings/strip.h"
+#include "client/cluster_commands.h"
+#include "client/job_view.h"
+#include "client/remote.h"
 #include "core/status_macros.h"
-#include "worker/agent/subprocess.h"
+#include "worker/prepare/flag_types.h"
 
 namespace zerod {
 namespace {
 
-// The flags, as typed. docs/cli.md describes them.
-struct SteerOptions {
-  std::string coordinator;
-  std::string job_id;
+struct SteerOptions : RemoteOptions {
+  bool no_wait = false;
   std::optional<int> workers;
-  std::vector<std::string> roots;
-  std::string name;
-  std::string rank_program;
+  std::optional<int> min_workers;
+  std::string setting;
+  std::string worker;
 };
 
-int WithClient(const SteerOptions& options,
-               const std::function<absl::Status(Client&, Console&)>& command) {
-  Console console;
-  const absl::Status status = [&]() -> absl::Status {
-    ZEROD_ASSIGN_OR_RETURN(const std::string token, TokenFromEnvironment());
-    ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Client> client,
-                           Client::Connect({.address = options.coordinator, .token = token}));
-    return command(*client, console);
-  }();
-  if (status.ok()) return kExitDone;
-  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
-    console.Note(absl::StrCat("cannot reach the coordinator at ", options.coordinator, ": ",
-                              status.message()));
-    return kExitFailed;
-  }
-  console.Note(status.message());
-  return absl::IsAborted(status) ? kExitFailed : kExitBadInput;
+template <typename... Parts>
+absl::Status Say(const SteerOptions& options, const Session& session, const Parts&... parts) {
+  session.console.Line(absl::StrCat("Job ", options.job_id, " ", parts..., "."));
+  return absl::OkStatus();
 }
 
-absl::Status SaveAndWait(const std::string& job_id, Client& client, Console& console) {
-  ZEROD_ASSIGN_OR_RETURN(const v1::JobStatus before, client.Save(job_id));
-  console.Line(absl::StrCat("Job ", job_id, " will save after its next step."));
+absl::Status Pause(const SteerOptions& options, const Session& session) {
+  ZEROD_ASSIGN_OR_RETURN(v1::JobStatus status, session.client.Pause(options.job_id));
+  if (status.state() != v1::JOB_STATE_PAUSED) {
+    ZEROD_RETURN_IF_ERROR(Say(options, session, "will pause after its next step"));
+    if (options.no_wait) return absl::OkStatus();
+    const auto settled = [](const v1::WatchJobResponse& news) {
+      return news.has_status() &&
+             (news.status().state() == v1::JOB_STATE_PAUSED || !news.status().pause_wanted());
+    };
+    ZEROD_ASSIGN_OR_RETURN(
+        status, WatchUntil(session.client, Client::Place::Now(options.job_id, status), settled));
+  }
+  if (status.state() == v1::JOB_STATE_PAUSED) {
+    return Say(options, session, "is paused after step ", status.step_state().step());
+  }
+  if (status.state() == v1::JOB_STATE_SUCCEEDED) return Say(options, session, "finished first");
+  return absl::AbortedError(absl::StrCat("job ", options.job_id, " did not pause: its state is ",
+                                         StateName(status.state()).text));
+}
+
+absl::Status Resume(const SteerOptions& options, const Session& session) {
+  ZEROD_ASSIGN_OR_RETURN(const v1::JobStatus status, session.client.Resume(options.job_id));
+  return Say(options, session, "will go on after step ", status.step_state().step());
+}
+
+absl::Status Cancel(const SteerOptions& options, const Session& session) {
+  ZEROD_ASSIGN_OR_RETURN(const v1::JobStatus status, session.client.Cancel(options.job_id));
+  const int64_t saved = status.checkpoint_step();
+  return Say(options, session, "is cancelled",
+             saved > 0 ? absl::StrCat(". Its checkpoint of step ", saved, " stays") : "");
+}
+
+absl::Status Save(const SteerOptions& options, const Session& session) {
+  ZEROD_ASSIGN_OR_RETURN(const v1::JobStatus before, session.client.Save(options.job_id));
+  ZEROD_RETURN_IF_ERROR(Say(options, session, "will save after its next step"));
+  if (options.no_wait) return absl::OkStatus();
   std::optional<v1::JobEvent> latest;
-  bool over = false;
-  const absl::StatusOr<v1::JobStatus> watched = client.Watch(
-      {.job_id = job_id, .after_step = before.step_state().step(), .after_event = before.events()},
-      [&](const v1::WatchJobResponse& news) {
-        for (const v1::JobEvent& event : news.events()) {
-          if (event.kind() == v1::JOB_EVENT_KIND_SAVED ||
-              event.kind() == v1::JOB_EVENT_KIND_SAVE_FAILED) {
-            latest = event;
-          }
-        }
-        if (!news.has_status()) return absl::OkStatus();
-        const v1::JobStatus& status = news.status();
-        const bool pending = status.save_wanted() || status.wanted_save_step() > 0;
-        over = !pending || status.state() == v1::JOB_STATE_PAUSED;
-        if (pending) latest.reset();
-        return over ? absl::CancelledError("") : absl::OkStatus();
-      });
-  if (!over) ZEROD_RETURN_IF_ERROR(watched.status());
-  if (!latest) return absl::AbortedError(absl::StrCat("job ", job_id, " stopped before it saved"));
+  const auto settled = [&latest](const v1::WatchJobResponse& news) {
+    for (const v1::JobEvent& event : news.events()) {
+      if (event.kind() == v1::JOB_EVENT_KIND_SAVED ||
+          event.kind() == v1::JOB_EVENT_KIND_SAVE_FAILED) {
+        latest = event;
+      }
+    }
+    if (!news.has_status()) return false;
+    const v1::JobStatus& status = news.status();
+    const bool pending = status.save_wanted() || status.wanted_save_step() > 0;
+    if (pending) latest.reset();
+    return !pending || status.state() == v1::JOB_STATE_PAUSED;
+  };
+  ZEROD_RETURN_IF_ERROR(
+      WatchUntil(session.client, Client::Place::Now(options.job_id, before), settled).status());
+  if (!latest) {
+    return absl::AbortedError(absl::StrCat("job ", options.job_id, " stopped before it saved"));
+  }
   if (latest->kind() == v1::JOB_EVENT_KIND_SAVE_FAILED) {
     return absl::AbortedError(
         absl::StrCat("step ", latest->step(), " was not saved: ", latest->message()));
   }
-  console.Line(absl::StrCat("Saved step ", latest->step(), " in ", latest->message()));
+  session.console.Line(DescribeEvent(*latest).text);
   return absl::OkStatus();
 }
 
-int Save(const SteerOptions& options, StopSignals&) {
-  return WithClient(options, [&](Client& client, Console& console) {
-    return SaveAndWait(options.job_id, client, console);
-  });
+absl::Status Resize(const SteerOptions& options, const Session& session) {
+  ZEROD_ASSIGN_OR_RETURN(
+      const v1::JobStatus status,
+      session.client.Resize(options.job_id, *options.workers, options.min_workers.value_or(0)));
+  return Say(options, session, "will go on with ", WorkerRange(status));
 }
 
-int Resize(const SteerOptions& options, StopSignals&) {
-  return WithClient(options, [&](Client& client, Console& console) -> absl::Status {
-    ZEROD_RETURN_IF_ERROR(client.Resize(options.job_id, *options.workers).status());
-    console.Line(absl::StrCat("Job ", options.job_id, " will go on with ",
-                              Counted(*options.workers, "worker"), "."));
-    return absl::OkStatus();
-  });
+absl::Status Set(const SteerOptions& options, const Session& session) {
+  std::string_view value = options.setting;
+  std::optional<double> lr;
+  if (!absl::ConsumePrefix(&value, "lr=")) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "'", options.setting, "' cannot be set. Only the learning rate can: lr=X or lr=schedule"));
+  }
+  if (value != "schedule" &&
+      !(absl::SimpleAtod(value, &lr.emplace()) && std::isfinite(*lr) && *lr >= 0)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("lr: '", value, "' is neither a number of at least 0 nor 'schedule'"));
+  }
+  ZEROD_ASSIGN_OR_RETURN(const int64_t step, session.client.SetLearningRate(options.job_id, lr));
+  return Say(options, session,
+             lr ? absl::StrCat("has the learning rate ", *lr) : "follows its schedule",
+             " from step ", step);
 }
 
-int BecomeWorker(const SteerOptions& options, StopSignals&) {
-  std::vector<std::string> words = {SiblingProgram("zerod-worker"), "--coordinator",
-                                    options.coordinator};
-  for (const std::string& root : options.roots) words.insert(words.end(), {"--root", root});
-  if (!options.name.empty()) words.insert(words.end(), {"--name", options.name});
-  if (!options.rank_program.empty())
-    words.insert(words.end(), {"--rank-program", options.rank_program});
-  std::vector<char*> argv(words.size() + 1, nullptr);
-  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
-  execv(argv[0], argv.data());
-  Console().Note(absl::ErrnoToStatus(errno, "cannot run " + words[0]).message());
-  return kExitFailed;
+absl::Status Drain(const SteerOptions& options, const Session& session) {
+  ZEROD_RETURN_IF_ERROR(session.client.Drain(options.worker));
+  session.console.Line(absl::StrCat(options.worker, " will leave at a step's boundary."));
+  if (options.no_wait) return absl::OkStatus();
+  const auto is_it = [&](const v1::Worker& worker) {
+    return worker.id().name() == options.worker && worker.draining();
+  };
+  while (true) {
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Worker> workers, session.client.ListWorkers());
+    if (std::ranges::none_of(workers, is_it)) break;
+    ZEROD_RETURN_IF_ERROR(session.client.Sleep(absl::Milliseconds(250)));
+  }
+  session.console.Line(absl::StrCat(options.worker, " has left."));
+  return absl::OkStatus();
 }
 
-Commands::Command<SteerOptions> AddSteering(Commands& commands, const std::string& name,
-    const std::string& help, int (*run)(const SteerOptions&, StopSignals&)) {
-  const auto command = commands.Add<SteerOptions>(name, help, run);
-  AddText(command.app, "--coordinator", command.options.coordinator, "HOST:PORT", "Its token is in ZEROD_TOKEN")
-      ->envname(kCoordinatorVariable)
-      ->required();
-  command.app.footer(
-      "For a running `zerod train`, `. OUT/state/coordinator.env` sets both, and ZEROD_JOB.");
-  return command;
+void AddNoWait(const Commands::Command<SteerOptions>& command) {
+  command.app.add_flag("--no-wait", command.options.no_wait, "Return before it has happened");
 }
 
 }  // namespace
 
 void AddSteeringCommands(Commands& commands) {
-  const auto save = AddSteering(commands, "save", "Save a running job's checkpoint", Save);
-  AddText(save.app, "ID", save.options.job_id, "", "The job")->required();
+  const RemoteFlags job{.job_id = true};
+  AddNoWait(AddRemote(commands, "pause", "Save a job and free its workers", job, Pause));
+  AddRemote(commands, "resume", "Put a paused job back in the queue", job, Resume);
+  AddRemote(commands, "cancel", "End a job now; its checkpoints stay", job, Cancel);
+  AddNoWait(AddRemote(commands, "save", "Save a running job's checkpoint", job, Save));
 
-  const auto resize = AddSteering(commands, "resize", "Change a running job's workers", Resize);
-  AddText(resize.app, "ID", resize.options.job_id, "", "The job")->required();
-  AddWhole(resize.app, "N", resize.options.workers, 1, "Workers", 256)->required();
+  const auto resize = AddRemote(commands, "resize", "Change a job's workers", job, Resize);
+  AddWhole(resize.app, "N", resize.options.workers, 1, "The greatest number")->required();
+  AddWhole(resize.app, "--min-workers", resize.options.min_workers, 1,
+           "The least (default: as before, but at most N)");
 
-  auto [app, options] = AddSteering(commands, "worker", "Join a coordinator as a worker", BecomeWorker);
-  app.add_option("--root", options.roots, "Where its jobs may read and write; repeatable")
-      ->type_name("DIR")
-      ->required()
-      ->allow_extra_args(false);
-  AddText(app, "--name", options.name, "NAME", "What messages call it (default: HOST-PID)");
-  AddText(app, "--rank-program", options.rank_program, "PATH", "Run this in place of zerod-rank");
+  const auto set = AddRemote(commands, "set", "Change a job's learning rate", job, Set);
+  AddText(set.app, "SETTING", set.options.setting, "", "lr=X, or lr=schedule to undo that")
+      ->required();
+
+  const auto drain = AddRemote(commands, "drain", "Have a worker leave, losing no step", {}, Drain);
+  AddText(drain.app, "WORKER", drain.options.worker, "", "Its name")->required();
+  AddNoWait(drain);
 }
 
 }  // namespace zerod

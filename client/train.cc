@@ -10,14 +10,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "worker/prepare/job_description.h"
-#include "worker/prepare/job_report.h"
 #include "client/job_runner.h"
-#include "worker/prepare/out_folder.h"
-#include "worker/prepare/prepare_job.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
 #include "storage/files.h"
+#include "worker/prepare/job_description.h"
+#include "worker/prepare/job_report.h"
+#include "worker/prepare/out_folder.h"
+#include "worker/prepare/prepare_job.h"
 
 namespace zerod {
 namespace {
@@ -134,8 +134,10 @@ class TrainCommand {
       return absl::AbortedError(absl::StrCat("the job failed: ", status.status().message()));
     }
     const int64_t saved = runner_->status().checkpoint_step();
+    const bool cancelled = status.ok() && status->state() == v1::JOB_STATE_CANCELLED;
     return absl::CancelledError(absl::StrCat(
-        "stopped after ", Counted(report_->steps(), "step"), ". The same command ",
+        cancelled ? "cancelled" : "stopped", " after ", Counted(report_->steps(), "step"),
+        ". The same command ",
         saved > 0 ? absl::StrCat("resumes after step ", saved) : "starts again from step 1", "."));
   }
 

@@ -32,6 +32,14 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, std::optional<dou
                   [&target, name](const std::string& text) { target = ParseNumber(name, text); });
 }
 
+CLI::Option* AddSeconds(CLI::App& app, const std::string& name, std::optional<double>& target,
+                        const std::string& help) {
+  return AddValue(app, name, "SECONDS", help, [&target, name](const std::string& text) {
+    target = ParseNumber(name, text);
+    if (*target < 0) throw CLI::ValidationError(name, "it must be 0 or more");
+  });
+}
+
 std::string DescribeParseError(const CLI::App& app, const CLI::ParseError& error) {
   // A misspelt flag also leaves a required one missing, and is the more useful of the two to name.
   const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);

@@ -46,6 +46,10 @@ double ParseNumber(const std::string& flag, const std::string& text);
 CLI::Option* AddNumber(CLI::App& app, const std::string& name, std::optional<double>& target,
                        const std::string& help);
 
+// 0 or more.
+CLI::Option* AddSeconds(CLI::App& app, const std::string& name, std::optional<double>& target,
+                        const std::string& help);
+
 template <typename Target>
 CLI::Option* AddPrecision(CLI::App& app, const std::string& name, Target& target,
                           const std::string& help) {

@@ -11,11 +11,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "worker/prepare/job_report.h"
 #include "core/status_macros.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "worker/agent/rank_environment.h"
+#include "worker/prepare/job_report.h"
 
 namespace zerod {
 namespace {
@@ -125,7 +125,7 @@ absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
   for (const auto& [tag, why] : earlier_.damaged) {
     ZEROD_ASSIGN_OR_RETURN(const fs::path aside, CheckpointRoot(checkpoints()).SetAside(tag));
     observer.Note(absl::StrCat("the checkpoint ", tag, " is damaged, and is now ", aside.native(),
-                              ": ", why));
+                               ": ", why));
   }
   if (const std::optional<v1::Job>& job = earlier_.stored; job && earlier_.step() == 0) {
     observer.Note(absl::StrCat(
@@ -146,9 +146,10 @@ absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
 }
 
 absl::Status OutFolder::GrantAccess(const Endpoint& endpoint, std::string_view job_id) const {
-  const std::string text = absl::StrCat("export ", kCoordinatorVariable, "=", endpoint.address,
-                                        "\nexport ", kTokenVariable, "=", endpoint.token,
-                                        "\nexport ", kJobVariable, "=", job_id, "\n");
+  std::string text = absl::StrCat("export ", kJobVariable, "=", job_id, "\n");
+  for (const auto& [name, value] : EndpointVariables(endpoint)) {
+    absl::StrAppend(&text, "export ", name, "=", value, "\n");
+  }
   const fs::path staged = access_file().concat(".new");
   ZEROD_RETURN_IF_ERROR(Remove(staged));
   const int file = open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);

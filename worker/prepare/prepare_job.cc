@@ -32,22 +32,8 @@ absl::Status BadPath(std::string_view flag, std::string_view path, int error,
       absl::StrCat(flag, " ", path, ": ", std::strerror(error), ". ", fix));
 }
 
-// With a stream, so that the config may come from a pipe.
-absl::StatusOr<std::string> ReadConfig(const std::string& path) {
-  constexpr size_t kLargest = 1 << 20;
-  std::string text(kLargest + 1, '\0');
-  std::ifstream stream(path, std::ios::binary);
-  if (stream.is_open()) stream.read(text.data(), std::ssize(text));
-  if (!stream.is_open() || stream.bad()) {
-    return BadPath("--config", path, errno, "Name a DeepSpeed JSON file.");
-  }
-  text.resize(stream.gcount());
-  if (text.size() <= kLargest) return text;
-  return absl::InvalidArgumentError(
-      absl::StrCat("--config ", path, " is over 1 MiB. Name a DeepSpeed JSON file."));
-}
-
-absl::StatusOr<fs::path> FindModel(const std::string& model, bool with_weights, Observer& observer) {
+absl::StatusOr<fs::path> FindModel(const std::string& model, bool with_weights,
+                                   Observer& observer) {
   absl::StatusOr<fs::path> dir =
       LocateModel(model, with_weights, [&](std::string_view file, int64_t done, int64_t total) {
         if (done > 0) observer.Downloading(file, done, total);  // Else it may be in the cache.
@@ -123,6 +109,21 @@ std::string DescribePlan(const std::string& name, const JobSpec& job, const Trai
 }
 
 }  // namespace
+
+// With a stream, so that the config may come from a pipe.
+absl::StatusOr<std::string> ReadConfig(const std::string& path) {
+  constexpr size_t kLargest = 1 << 20;
+  std::string text(kLargest + 1, '\0');
+  std::ifstream stream(path, std::ios::binary);
+  if (stream.is_open()) stream.read(text.data(), std::ssize(text));
+  if (!stream.is_open() || stream.bad()) {
+    return BadPath("--config", path, errno, "Name a DeepSpeed JSON file.");
+  }
+  text.resize(stream.gcount());
+  if (text.size() <= kLargest) return text;
+  return absl::InvalidArgumentError(
+      absl::StrCat("--config ", path, " is over 1 MiB. Name a DeepSpeed JSON file."));
+}
 
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
   if (options.device == "cuda") {

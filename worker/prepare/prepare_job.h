@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/prepare/observer.h"
-#include "worker/prepare/job_description.h"
-#include "worker/prepare/train_options.h"
 #include "core/job_spec.h"
 #include "core/resolve_config.h"
+#include "worker/prepare/job_description.h"
+#include "worker/prepare/observer.h"
+#include "worker/prepare/train_options.h"
 
 namespace zerod {
 
@@ -26,6 +26,9 @@ struct PreparedJob {
   std::vector<std::string> warnings;
 };
 
+// The text of the file that --config names.
+absl::StatusOr<std::string> ReadConfig(const std::string& path);
+
 // Checks all that needs no model, and writes nothing.
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 
@@ -34,7 +37,8 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 // batch's shape if only the number of workers would change it.
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
-                                       const std::filesystem::path& token_cache, Observer& observer);
+                                       const std::filesystem::path& token_cache,
+                                       Observer& observer);
 
 }  // namespace zerod
 

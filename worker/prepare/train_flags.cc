@@ -54,13 +54,8 @@ void AddOutputFlags(CLI::App& app, TrainOptions& options) {
       ->required();
   AddPrecision(app, "--export-dtype", options.export_precision, "Of the result (default: fp32)");
   AddWhole(app, "--checkpoint-every", options.checkpoint_every, 1, "Steps between two saves");
-  AddValue(app, "--checkpoint-seconds", "SECONDS",
-           "Most time between saves; 0: no limit (default: 600)",
-           [&options](const std::string& text) {
-             options.checkpoint_seconds = ParseNumber("--checkpoint-seconds", text);
-             if (options.checkpoint_seconds >= 0) return;
-             throw CLI::ValidationError("--checkpoint-seconds", "it must be 0 or more");
-           });
+  AddSeconds(app, "--checkpoint-seconds", options.checkpoint_seconds,
+             "Most time between saves; 0: no limit (default: 600)");
   AddWhole(app, "--keep-checkpoints", options.keep_checkpoints, 1, "How many stay (default: 2)");
 }
 

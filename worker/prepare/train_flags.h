@@ -1,5 +1,5 @@
-// The flags that describe a job. `train`, `submit` and `plan` declare them here, and the worker that
-// prepares a submitted job parses them again, so a new flag needs no change to the protocol.
+// The flags that describe a job. `train`, `submit` and `plan` declare them here, and the worker
+// that prepares a submitted job parses them again, so a new flag needs no change to the protocol.
 
 #ifndef ZEROD_WORKER_PREPARE_TRAIN_FLAGS_H_
 #define ZEROD_WORKER_PREPARE_TRAIN_FLAGS_H_
@@ -16,7 +16,8 @@ class App;
 
 namespace zerod {
 
-// Every member of `options` but those of the local processes: `lease` and `rank_program`.
+// Every member of `options` but those of the local processes: `lease` and `rank_program`. A flag
+// whose value is a path has the type PATH, FILE or DIR, so that `submit` makes it absolute.
 void AddJobFlags(CLI::App& app, TrainOptions& options);
 
 // `words` are those flags, --model, --data and --out among them. Errors are InvalidArgument.

@@ -1,0 +1,136 @@
+// zerod submit.
+
+#include <algorithm>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "client/cluster_commands.h"
+#include "client/remote.h"
+#include "core/job_spec.h"
+#include "core/status_macros.h"
+#include "nlohmann/json.hpp"
+#include "storage/files.h"
+#include "worker/prepare/flag_types.h"
+#include "worker/prepare/prepare_job.h"
+#include "worker/prepare/train_flags.h"
+
+namespace zerod {
+namespace {
+
+struct SubmitOptions : RemoteOptions {
+  TrainOptions train;
+  std::vector<const CLI::Option*> forwarded;  // The flags that JobRequest has no field for.
+  std::string name;
+  std::string request_id;
+  std::string from_checkpoint;
+  std::optional<int> min_workers;
+};
+
+std::string PathUnlessRegistered(const std::string& text) {
+  return text.starts_with(kRegisteredPrefix) ? text : ClusterPath(text);
+}
+
+// Each as one word. A flag whose value is a path says so by the name of its type.
+std::vector<std::string> GivenFlags(const std::vector<const CLI::Option*>& flags) {
+  std::vector<std::string> words;
+  for (const CLI::Option* flag : flags) {
+    const std::string type = flag->get_type_name();
+    const bool is_path = type == "PATH" || type == "FILE" || type == "DIR";
+    for (const std::string& value : flag->results()) {
+      words.push_back(
+          absl::StrCat(flag->get_name(), "=", is_path ? PathUnlessRegistered(value) : value));
+    }
+  }
+  return words;
+}
+
+// `text` is a folder, or ID or ID:TAG of a job of this coordinator.
+absl::StatusOr<std::string> FindCheckpoint(const std::string& text, Client& client) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits(':', 1));
+  const auto& [id, tag] = parts;
+  if (id.empty() || !std::ranges::all_of(id, absl::ascii_isdigit)) return ClusterPath(text);
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> kept, client.ListCheckpoints(id));
+  std::string newest;
+  for (const v1::Checkpoint& checkpoint : kept) {
+    if (tag.empty() || std::filesystem::path(checkpoint.path()).filename() == tag) {
+      newest = checkpoint.path();
+    }
+  }
+  if (!newest.empty()) return newest;
+  return absl::NotFoundError(absl::StrCat("--from-checkpoint: job ", id, " has no checkpoint",
+                                          tag.empty() ? "" : " '" + tag + "'"));
+}
+
+absl::Status Submit(const SubmitOptions& options, const Session& session) {
+  const TrainOptions& train = options.train;
+  if (train.data.empty() && !train.model.starts_with(kRegisteredPrefix)) {
+    return absl::InvalidArgumentError("--data is required. See `zerod submit --help`.");
+  }
+  if (options.min_workers && train.workers && *options.min_workers > *train.workers) {
+    return absl::InvalidArgumentError(absl::StrCat("--min-workers ", *options.min_workers,
+                                                   " is more than --workers ", *train.workers));
+  }
+  v1::SubmitJobRequest submission;
+  submission.set_request_id(options.request_id);
+  submission.set_name(options.name);
+  v1::JobRequest& request = *submission.mutable_request();
+  const bool is_folder = train.model.starts_with('.') || IsDirectory(train.model);
+  request.set_model(is_folder ? ClusterPath(train.model) : train.model);
+  request.set_data(PathUnlessRegistered(train.data));
+  request.set_out_dir(ClusterPath(train.out));
+  if (train.config) {
+    ZEROD_ASSIGN_OR_RETURN(*request.mutable_config_json(), ReadConfig(*train.config));
+    if (request.config_json().empty()) {
+      return absl::InvalidArgumentError(absl::StrCat("--config ", *train.config, " is empty"));
+    }
+  }
+  for (const std::string& word : GivenFlags(options.forwarded)) request.add_flags(word);
+  request.set_min_workers(options.min_workers.value_or(0));
+  request.set_max_workers(train.workers.value_or(0));
+  if (train.device != "auto") request.set_device(train.device);
+  ZEROD_ASSIGN_OR_RETURN(*request.mutable_from_checkpoint(),
+                         FindCheckpoint(options.from_checkpoint, session.client));
+
+  ZEROD_ASSIGN_OR_RETURN(const v1::Job job, session.client.Submit(std::move(submission)));
+  if (options.json) {
+    session.Print({{"id", job.id()}});
+  } else {
+    session.console.Line(job.id());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void AddSubmitCommand(Commands& commands) {
+  auto [app, options] =
+      AddRemote(commands, "submit", "Queue a job, and print its id", {.json = true}, Submit);
+  const size_t others = app.get_options().size();
+  AddJobFlags(app, options.train);
+  const std::set<std::string> fields = {"--model",  "--data",    "--out",
+                                        "--config", "--workers", "--device"};
+  const std::vector<CLI::Option*> flags = app.get_options();
+  for (size_t i = others; i < flags.size(); ++i) {
+    if (!fields.contains(flags[i]->get_name())) options.forwarded.push_back(flags[i]);
+  }
+  app.get_option("--data")->required(false);
+  app.get_option("--workers")->description("The greatest number (default: the least, or 1)");
+  AddWhole(app, "--max-workers", options.train.workers, 1, "The same")->excludes("--workers");
+  AddWhole(app, "--min-workers", options.min_workers, 1, "The least (default: the greatest)");
+  AddText(app, "--name", options.name, "TEXT", "What lists call the job");
+  AddText(app, "--from-checkpoint", options.from_checkpoint, "DIR|ID[:TAG]",
+          "Go on from that folder, or from a job's checkpoint");
+  AddText(app, "--request-id", options.request_id, "TEXT",
+          "A repeat with the same one starts no second job");
+  app.footer("Paths are as the workers see them, but for --config, which is read here.");
+}
+
+}  // namespace zerod
