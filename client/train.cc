@@ -71,9 +71,8 @@ class TrainCommand {
     });
     ZEROD_ASSIGN_OR_RETURN(prepared_,
                            PrepareJob(options_, std::move(config), out_->earlier().description,
-                                      out_->new_tokens(), console_));
+                                      out_->new_tokens(), out_->tokens(), console_));
     prepared_.spec.out_dir = out_->path();
-    prepared_.spec.token_cache = out_->tokens();
     return absl::OkStatus();
   }
 

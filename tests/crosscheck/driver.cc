@@ -11,6 +11,7 @@
 #include "worker/data/prepare_data.h"
 #include "worker/data/token_cache.h"
 #include "worker/data/tokenizer.h"
+#include "worker/host/host.h"
 #include "worker/models/folder/export_model.h"
 #include "worker/models/folder/hub.h"
 #include "worker/models/folder/model_folder.h"
@@ -20,7 +21,8 @@ namespace {
 
 constexpr std::string_view kUsage = R"(usage:
   encode TOKENIZER_JSON       a line of ids for each text on standard input, which ends in byte 255
-  rows MODEL DATA CACHE_FILE  a line of ids, "|" and labels for each row
+  rows MODEL DATA CACHE_FILE  a line of ids, "|" and labels for each example
+  count MODEL DATA CACHE_FILE the rows, the tokens, the threads, and the peak of memory in bytes
   export MODEL DTYPE OUT [MAX_FILE_BYTES]  the hash of the weights)";
 
 absl::Status Encode(const std::string& file) {
@@ -33,18 +35,42 @@ absl::Status Encode(const std::string& file) {
   return absl::OkStatus();
 }
 
-absl::Status Rows(const std::string& model, const std::string& data, const std::string& file) {
+absl::StatusOr<TokenCache> Prepare(const std::string& model, const std::string& data,
+                                   const std::string& file) {
   ZEROD_ASSIGN_OR_RETURN(const std::filesystem::path dir, LocateModel(model, false, nullptr));
   ZEROD_ASSIGN_OR_RETURN(const ModelSpec spec, ReadModelSpec(dir));
-  const DataRequest request{
-      data, dir, spec.vocab, spec.eos_token, spec.max_positions, spec.max_positions};
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, PrepareData(request, file));
-  for (const std::string& warning : warnings) std::cerr << warning << '\n';
-  ZEROD_ASSIGN_OR_RETURN(const TokenCache cache, TokenCache::Open(file));
+  const DataRequest request{.data = data,
+                            .model_dir = dir,
+                            .vocab = spec.vocab,
+                            .eos_token = spec.eos_token,
+                            .text_row_tokens = spec.max_positions,
+                            .max_row_tokens = spec.max_positions,
+                            .example_row_tokens = spec.max_positions,
+                            .threads = InspectHost().cores};
+  ZEROD_ASSIGN_OR_RETURN(const PreparedData prepared, PrepareData(request, file));
+  for (const std::string& warning : prepared.warnings) std::cerr << warning << '\n';
+  return TokenCache::Open(file);
+}
+
+absl::Status Rows(const std::string& model, const std::string& data, const std::string& file) {
+  ZEROD_ASSIGN_OR_RETURN(const TokenCache cache, Prepare(model, data, file));
   for (int64_t i = 0; i < cache.rows(); ++i) {
     const TokenRow row = cache.Row(i);
-    std::cout << absl::StrJoin(row.ids, " ") << " | " << absl::StrJoin(row.labels, " ") << '\n';
+    for (size_t k = 0; k < row.starts.size(); ++k) {
+      const size_t start = row.starts[k];
+      const size_t length =
+          (k + 1 < row.starts.size() ? row.starts[k + 1] : row.ids.size()) - start;
+      std::cout << absl::StrJoin(row.ids.subspan(start, length), " ") << " | "
+                << absl::StrJoin(row.labels.subspan(start, length), " ") << '\n';
+    }
   }
+  return absl::OkStatus();
+}
+
+absl::Status Count(const std::string& model, const std::string& data, const std::string& file) {
+  ZEROD_ASSIGN_OR_RETURN(const TokenCache cache, Prepare(model, data, file));
+  std::cout << cache.rows() << ' ' << cache.tokens() << ' ' << InspectHost().cores << ' '
+            << PeakResidentBytes() << '\n';
   return absl::OkStatus();
 }
 
@@ -63,6 +89,7 @@ absl::Status Export(const std::string& model, Precision precision, const std::st
 absl::Status Run(const std::vector<std::string>& args) {
   if (args.size() == 2 && args[0] == "encode") return Encode(args[1]);
   if (args.size() == 4 && args[0] == "rows") return Rows(args[1], args[2], args[3]);
+  if (args.size() == 4 && args[0] == "count") return Count(args[1], args[2], args[3]);
   if (args.size() >= 4 && args[0] == "export" && PrecisionFromName(args[2]).has_value()) {
     return Export(args[1], *PrecisionFromName(args[2]), args[3],
                   args.size() > 4 ? std::stoll(args[4]) : kDefaultMaxFileBytes);

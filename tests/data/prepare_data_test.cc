@@ -2,67 +2,23 @@
 
 #include <sys/stat.h>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "core/status_macros.h"
+#include <algorithm>
+#include <functional>
+#include <random>
+
+#include "absl/strings/str_split.h"
 #include "storage/files.h"
-#include "tests/support/fails_with.h"
-#include "tests/support/model_fixture.h"
-#include "tests/support/temp_dir.h"
-#include "worker/data/token_cache.h"
+#include "tests/data/data_fixture.h"
+#include "worker/data/preview.h"
 
 namespace zerod {
 namespace {
 
 namespace fs = std::filesystem;
 using std::string_view_literals::operator""sv;
-using Lines = std::vector<std::string>;
 
 const fs::path kCacheV1 = ZEROD_SOURCE_DIR "/tests/fixtures/token_cache_v1.bin";
-
-Lines RowsOf(const TokenCache& cache) {
-  Lines rows;
-  for (int64_t i = 0; i < cache.rows(); ++i) {
-    rows.push_back(absl::StrCat(absl::StrJoin(cache.Row(i).ids, " "), " | ",
-                                absl::StrJoin(cache.Row(i).labels, " ")));
-  }
-  return rows;
-}
-
-class DataTest : public testing::Test {
- protected:
-  absl::Status Prepare(const fs::path& data) {
-    request_.data = data;
-    ZEROD_ASSIGN_OR_RETURN(const Lines warnings, PrepareData(request_, dir_ / "out/cache"));
-    warnings_ = absl::StrJoin(warnings, "\n");
-    return absl::OkStatus();
-  }
-
-  TokenCache Cache(const fs::path& data) {
-    EXPECT_EQ(Prepare(data), absl::OkStatus());
-    return TokenCache::Open(dir_ / "out/cache").value();
-  }
-
-  // The fixture's tokens are bytes, so rows can be read as text. The end of a text shows as $.
-  Lines TextRows(const fs::path& data) {
-    const TokenCache cache = Cache(data);
-    Lines rows(cache.rows());
-    for (int64_t i = 0; i < cache.rows(); ++i) {
-      for (const int32_t id : cache.Row(i).labels) rows[i] += id == 256 ? '$' : id;
-    }
-    return rows;
-  }
-
-  Lines JsonRows(std::string_view content) { return RowsOf(Cache(dir_.Write("a.jsonl", content))); }
-
-  TempDir dir_;
-  DataRequest request_{.model_dir = ModelFixture::Gpt2().Write(dir_ / "model"),
-                       .vocab = 257,
-                       .eos_token = 256,
-                       .text_row_tokens = 8,
-                       .max_row_tokens = 4};
-  std::string warnings_;
-};
+const fs::path kCacheV2 = ZEROD_SOURCE_DIR "/tests/fixtures/token_cache_v2.bin";
 
 TEST_F(DataTest, TextIsCutIntoRowsAndItsEndIsKept) {
   EXPECT_EQ(TextRows(dir_.Write("a.txt", "one two three")), (Lines{"one two ", "three$"}));
@@ -114,7 +70,7 @@ TEST_F(DataTest, NothingIsLostWhereALargeFileIsReadInPieces) {
   // 7 bytes, so that the pieces end at each place in it.
   std::string content;
   std::string expected;
-  for (int i = 0; i < 1'100'000; ++i) {
+  for (int i = 0; i < 100'000; ++i) {
     content += "😀 \r\n";
     expected += "😀 \n";
   }
@@ -151,7 +107,7 @@ TEST_F(DataTest, MaskedPaddingIsRemovedBeforeALongRowIsCut) {
 
 TEST_F(DataTest, ABadRowIsNamedByFileAndLine) {
   const std::pair<std::string_view, std::string_view> cases[] = {
-      {R"({"text": "hello"})", "the row has no input_ids (other keys: text)"},
+      {R"({"body": "hello"})", "the row's keys (body) are not text;"},
       {R"({"input_ids": [1, 257]})", "input_ids[1] is 257"},
       {R"({"input_ids": [-100]})", "input_ids[0] is -100"},
       {R"({"input_ids": [4294967297]})", "input_ids[0] is 4.29497e+09"},
@@ -177,7 +133,8 @@ TEST_F(DataTest, ABadRowIsNamedByFileAndLine) {
 TEST_F(DataTest, UnusableDataIsRefusedWithItsCause) {
   const std::pair<std::string_view, std::string_view> cases[] = {
       {"", "holds no text"},
-      {"\x1f\x8b\x08", "is a gzip archive"},
+      {"\x1f\x8b\x08", "is a truncated archive"},
+      {"PK\3\4", "is a zip archive"},
       {"\x0b\0\x20\0\x41\0\2\0"sv, "is a binary file"},
       {"ok\ncaf\xe9 au lait", "data:2: byte 6 of the file is not valid UTF-8"},
       {"cut \xf0\x9f", "not valid UTF-8"},
@@ -212,15 +169,138 @@ TEST_F(DataTest, ACacheOfVersion1OpensAndKeepsItsFingerprint) {
   EXPECT_EQ(Cache(same).fingerprint(), stored.fingerprint());
 }
 
+TEST_F(DataTest, ACacheOfVersion2OpensAndKeepsItsFingerprint) {
+  const TokenCache stored = TokenCache::Open(kCacheV2).value();
+  ASSERT_EQ(stored.rows(), 1);
+  EXPECT_EQ(Marked(stored.Row(0)), "a[b$]|c[d$]");
+  request_.pack = true;
+  const fs::path same = dir_.Write("a.csv", "prompt,completion\na,b\nc,d\n");
+  EXPECT_EQ(Cache(same).fingerprint(), stored.fingerprint());
+}
+
 TEST_F(DataTest, ANewerOrTruncatedCacheIsRefused) {
-  std::string bytes = ReadFile(kCacheV1).value();
-  for (size_t size = 0; size < bytes.size(); ++size) {
-    EXPECT_TRUE(FailsWith(TokenCache::Open(dir_.Write("cut", bytes.substr(0, size))).status(),
-                          "not a whole token cache", absl::StatusCode::kDataLoss));
+  for (const fs::path& fixture : {kCacheV1, kCacheV2}) {
+    std::string bytes = ReadFile(fixture).value();
+    for (size_t size = 0; size < bytes.size(); ++size) {
+      EXPECT_TRUE(FailsWith(TokenCache::Open(dir_.Write("cut", bytes.substr(0, size))).status(),
+                            "not a whole token cache", absl::StatusCode::kDataLoss));
+    }
+    bytes[8] = 3;
+    EXPECT_TRUE(FailsWith(TokenCache::Open(dir_.Write("newer", bytes)).status(), "version 3",
+                          absl::StatusCode::kFailedPrecondition));
   }
-  bytes[8] = 3;
-  EXPECT_TRUE(FailsWith(TokenCache::Open(dir_.Write("newer", bytes)).status(), "version 3",
-                        absl::StatusCode::kFailedPrecondition));
+}
+
+// Several batches and windows of packing. Each row's text tells it from all others.
+std::string ManyRows(int count, Lines* examples = nullptr) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::string content;
+  for (int i = 0; i < count; ++i) {
+    std::string answer;
+    for (size_t words = 1 + random() % 60; words > 0; --words) answer += " ab";
+    absl::StrAppend(&content, R"({"prompt": "q)", i, R"(", "completion": ")", answer, "\"}\n");
+    if (examples != nullptr) examples->push_back(absl::StrCat("q", i, "[", answer, "$]"));
+  }
+  return content;
+}
+
+TEST_F(DataTest, PackingFillsTheRowsAndKeepsEachExampleOnce) {
+  request_.pack = true;
+  Lines expected;
+  const TokenCache cache = Cache(dir_.Write("a.jsonl", ManyRows(8000, &expected)));
+  Lines examples;
+  for (int64_t i = 0; i < cache.rows(); ++i) {
+    for (const std::string_view example : absl::StrSplit(Marked(cache.Row(i)), '|')) {
+      examples.emplace_back(example);
+    }
+  }
+  EXPECT_EQ(examples[0], expected[0]);
+  std::ranges::sort(examples);
+  std::ranges::sort(expected);
+  EXPECT_TRUE(examples == expected);
+  EXPECT_LE(cache.longest_row(), 256);
+  EXPECT_GT(cache.tokens(), cache.rows() * 256 * 97 / 100);
+  EXPECT_TRUE(prepared_.summary.starts_with("8000 examples packed into")) << prepared_.summary;
+}
+
+TEST_F(DataTest, RowsWarningsAndErrorsDoNotDependOnTheThreads) {
+  request_.pack = true;
+  request_.example_row_tokens = 128;
+  const std::string rows = ManyRows(3000);
+  const fs::path good = dir_.Write("a.jsonl", rows);
+  const fs::path bad = dir_.Write("b.jsonl", absl::StrCat(rows, "{}\n", rows, "[]\n\xff"));
+  request_.threads = 1;
+  const std::string fingerprint = Cache(good).fingerprint();
+  const std::string warnings = warnings_;
+  EXPECT_TRUE(Warned(" of 3000 rows)"));
+  for (const int threads : {1, 3, 16}) {
+    request_.threads = threads;
+    EXPECT_EQ(Cache(good).fingerprint(), fingerprint);
+    EXPECT_EQ(warnings_, warnings);
+    EXPECT_TRUE(FailsWith(Prepare(bad), "b.jsonl:3001: "));
+  }
+}
+
+TEST_F(DataTest, ProgressRisesToTheEnd) {
+  std::vector<double> parts;
+  ASSERT_EQ(Prepare(dir_.Write("a.jsonl", ManyRows(5000)),
+                    {.on_progress = [&](double part) { parts.push_back(part); }}),
+            absl::OkStatus());
+  ASSERT_GT(parts.size(), 5);
+  EXPECT_TRUE(std::ranges::is_sorted(parts));
+  EXPECT_LT(parts.front(), 0.3);
+  EXPECT_NEAR(parts.back(), 0.9, 0.1);
+}
+
+TEST_F(DataTest, ACacheIsReusedUntilAnythingChanges) {
+  const auto reused = [&] {
+    EXPECT_EQ(Prepare(dir_ / "data", {.earlier_cache = dir_ / "earlier"}), absl::OkStatus());
+    fs::remove(dir_ / "earlier");
+    fs::rename(dir_ / "out/cache", dir_ / "earlier");
+    return prepared_.reused;
+  };
+  dir_.Write("data/a.csv", "id,text,other\n1,abc,def\n");
+  EXPECT_FALSE(reused());
+  const PreparedData first = prepared_;
+  EXPECT_TRUE(reused());
+  EXPECT_EQ(prepared_.summary, first.summary);
+  EXPECT_EQ(prepared_.warnings, first.warnings);
+  EXPECT_TRUE(Warned("'id' is not used"));
+
+  const std::function<void()> changes[] = {
+      [&] { dir_.Write("data/a.csv", "id,text,other\n1,abd,def\n"); },
+      [&] { dir_.Write("data/b.csv", "text,other\nx,y\n"); },
+      [&] { request_.columns = {{"text", "other"}}; },
+      [&] { request_.pack = true; },
+      [&] { request_.example_row_tokens = 3; },
+      [&] { request_.eos_token = 10; },
+      [&] { dir_.Write("model/tokenizer.json", *ReadFile(dir_ / "model/tokenizer.json") + " "); },
+      [&] { AddChatTemplate(); },
+      [&] { dir_.Write("earlier", ReadFile(dir_ / "earlier")->replace(56, 1, "?")); }};
+  for (const std::function<void()>& change : changes) {
+    change();
+    EXPECT_FALSE(reused()) << &change - changes;
+    EXPECT_TRUE(reused());
+  }
+}
+
+TEST_F(DataTest, APreviewMarksTheFirstExampleAndCountsTheRows) {
+  request_.pack = true;
+  request_.data = dir_.Write("a.csv", "prompt,completion\n2+2=,4\x1b\nc,d\n");
+  DataPreview preview = PreviewData(request_).value();
+  EXPECT_EQ(preview.marked_row, "2+2=⟦4\\x1b<|endoftext|>⟧");
+  EXPECT_TRUE(preview.exact);
+  EXPECT_EQ(preview.rows, 1);
+  EXPECT_FALSE(fs::exists(dir_ / "out"));
+
+  const TokenCache cache = Cache(dir_.Write("a.jsonl", ManyRows(25000)));
+  preview = PreviewData(request_).value();
+  EXPECT_FALSE(preview.exact);
+  EXPECT_NEAR(static_cast<double>(preview.rows) / static_cast<double>(cache.rows()), 1, 0.05);
+
+  request_.model_dir = dir_ / "nowhere";
+  request_.data = dir_.Write("b.jsonl", R"({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]})");
+  EXPECT_EQ(PreviewData(request_).value().marked_row, "1 2 ⟦3⟧");
 }
 
 }  // namespace

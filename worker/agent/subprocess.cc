@@ -179,14 +179,15 @@ bool Subprocess::IsStopped() {
 absl::StatusOr<std::string> Subprocess::ReadLine(absl::Duration timeout) {
   // Waiting in short turns keeps a suspension of this process from using up the time.
   constexpr absl::Duration kTurn = absl::Milliseconds(250);
-  while (unread_.find('\n') == std::string::npos) {
+  for (size_t searched = 0; unread_.find('\n', searched) == std::string::npos;) {
+    searched = unread_.size();
     if (timeout <= absl::ZeroDuration()) return absl::DeadlineExceededError("no output in time");
     pollfd input{.fd = stdout_fd_, .events = POLLIN};
     if (poll(&input, 1, static_cast<int>(absl::ToInt64Milliseconds(kTurn))) <= 0) {
       timeout -= kTurn;
       continue;
     }
-    char buffer[4096];
+    char buffer[16384];
     const ssize_t size = TEMP_FAILURE_RETRY(read(stdout_fd_, buffer, sizeof buffer));
     if (size > 0) {
       unread_.append(buffer, size);

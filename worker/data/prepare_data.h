@@ -3,29 +3,35 @@
 #ifndef ZEROD_WORKER_DATA_PREPARE_DATA_H_
 #define ZEROD_WORKER_DATA_PREPARE_DATA_H_
 
-#include <cstdint>
 #include <filesystem>
-#include <optional>
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "worker/data/data_request.h"
 
 namespace zerod {
 
-struct DataRequest {
-  std::filesystem::path data;       // A text file, JSON Lines with input_ids, or a folder of them.
-  std::filesystem::path model_dir;  // Its tokenizer.json is read only if there is text.
-  int64_t vocab = 0;
-  std::optional<int64_t> eos_token;  // Ends each text file.
-  int64_t text_row_tokens = 0;       // Text is cut into rows of this length.
-  int64_t max_row_tokens = 0;        // A longer row of input_ids is cut short, with a warning.
+struct PreparedData {
+  std::string summary;  // One line on the rows.
+  std::vector<std::string> warnings;
+  std::vector<std::filesystem::path> files;  // Those that the rows come from.
+  bool reused = false;
 };
 
-// Writes `cache_file`, whole or not at all, and returns warnings for the user. Bad data is an
-// InvalidArgument error that names the file and the line.
-absl::StatusOr<std::vector<std::string>> PrepareData(const DataRequest& request,
-                                                     const std::filesystem::path& cache_file);
+struct PrepareOptions {
+  // A cache that may exist. It is taken over if it was made from the same bytes in the same way.
+  std::filesystem::path earlier_cache;
+  // Called often, on the caller's thread, with the part of the tokenizing that is done.
+  std::function<void(double)> on_progress;
+};
+
+// Writes `cache_file`, whole or not at all. Bad data is an InvalidArgument error that names the
+// file and the line.
+absl::StatusOr<PreparedData> PrepareData(const DataRequest& request,
+                                         const std::filesystem::path& cache_file,
+                                         const PrepareOptions& options = {});
 
 }  // namespace zerod
 

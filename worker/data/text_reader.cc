@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "worker/data/bad_data.h"
 #include "worker/data/unicode.h"
 
 namespace zerod {
@@ -12,16 +12,17 @@ namespace {
 
 using std::string_view_literals::operator""sv;
 
-constexpr int64_t kSniffBytes = 8192;
-constexpr int64_t kPieceBytes = int64_t{1} << 20;
+constexpr size_t kSniffBytes = 8192;
+constexpr size_t kPieceBytes = size_t{32} << 10;
 
 std::string_view KindBySignature(std::string_view start) {
   static constexpr std::pair<std::string_view, std::string_view> kSignatures[] = {
       {"\x1f\x8b", "a gzip archive"},   {"\x28\xb5\x2f\xfd", "a zstd archive"},
       {"\xfd\x37zXZ", "an xz archive"}, {"BZh91AY&SY", "a bzip2 archive"},
-      {"PK\3\4", "a zip archive"},      {"PAR1\x15", "a Parquet file"},
-      {"ARROW1\0"sv, "an Arrow file"},  {"%PDF-", "a PDF document"},
-      {"\x89PNG", "a picture"},         {"\xff\xd8\xff", "a picture"}};
+      {"PK\3\4", "a zip archive"},      {"PAR1\x15", kParquetKind},
+      {"ARROW1\0"sv, "an Arrow file"},  {"\xff\xff\xff\xff", "an Arrow file"},
+      {"%PDF-", "a PDF document"},      {"\x89PNG", "a picture"},
+      {"\xff\xd8\xff", "a picture"}};
   for (const auto& [signature, kind] : kSignatures) {
     if (start.starts_with(signature)) return kind;
   }
@@ -44,12 +45,25 @@ bool LooksLikeUtf16(std::string_view start, bool big_endian) {
 }  // namespace
 
 absl::StatusOr<TextReader> TextReader::Open(const std::filesystem::path& path) {
-  ZEROD_ASSIGN_OR_RETURN(File file, File::Open(path));
-  ZEROD_ASSIGN_OR_RETURN(const std::string start, file.ReadStart(kSniffBytes));
+  ZEROD_ASSIGN_OR_RETURN(ByteStream stream, ByteStream::Open(path));
+  TextReader reader(std::move(stream));
+  ZEROD_RETURN_IF_ERROR(reader.FillBytes());
+  const std::string_view start = std::string_view(reader.bytes_).substr(0, kSniffBytes);
   ZEROD_RETURN_IF_ERROR(RefuseGitLfsPointer(path, start));
-  TextReader reader(std::move(file));
   reader.DetectEncoding(start);
+  if (reader.binary_kind_ == kParquetKind && reader.stream_.compressed()) {
+    reader.binary_kind_ = "a Parquet file inside an archive";
+  }
+  reader.bytes_.erase(0, reader.offset_);
+  if (reader.binary_kind_.empty()) ZEROD_RETURN_IF_ERROR(reader.ReadMore());
   return reader;
+}
+
+absl::Status TextReader::FillBytes() {
+  if (ended_) return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(stream_.Read(kPieceBytes - bytes_.size(), bytes_));
+  ended_ = bytes_.size() < kPieceBytes;
+  return absl::OkStatus();
 }
 
 void TextReader::DetectEncoding(std::string_view start) {
@@ -57,7 +71,7 @@ void TextReader::DetectEncoding(std::string_view start) {
   for (const std::string_view mark :
        {"\xef\xbb\xbf"sv, "\xff\xfe\0\0"sv, "\0\0\xfe\xff"sv, "\xff\xfe"sv, "\xfe\xff"sv}) {
     if (!start.starts_with(mark)) continue;
-    offset_ = std::ssize(mark);
+    offset_ = mark.size();
     unit_bytes_ = mark.size() == 3 ? 1 : mark.size();
     big_endian_ = mark.back() == '\xff';
     return;
@@ -72,22 +86,31 @@ void TextReader::DetectEncoding(std::string_view start) {
   }
 }
 
-absl::Status TextReader::ReadMore(std::string& text) {
-  std::string bytes(std::min(kPieceBytes, file_.size() - offset_), '\0');
-  ZEROD_RETURN_IF_ERROR(file_.ReadAt(offset_, bytes));
+absl::Status TextReader::ReadMore() {
+  text_.erase(0, std::exchange(skipped_, 0));
+  ZEROD_RETURN_IF_ERROR(FillBytes());
   std::string decoded;
-  const size_t used = unit_bytes_ == 1 ? ValidUtf8Length(bytes) : DecodeWide(bytes, decoded);
+  const size_t used = unit_bytes_ == 1 ? ValidUtf8Length(bytes_) : DecodeWide(bytes_, decoded);
   // A character that the piece cuts in two begins the next piece, and so does a wrong byte.
-  if (used == 0 && !bytes.empty()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        path().string(), ":", line_, ": byte ", offset_, " of the file is not valid UTF-",
-        8 * unit_bytes_, ". Save the file as UTF-8",
-        unit_bytes_ == 1 ? ", for example with `iconv -f WINDOWS-1252 -t UTF-8`" : ""));
+  if (used == 0 && !bytes_.empty()) {
+    return BadData(path().string(), ":", line_ + std::ranges::count(text_, '\n'), ": byte ",
+                   offset_, " of the file is not valid UTF-", 8 * unit_bytes_,
+                   ". Save the file as UTF-8",
+                   unit_bytes_ == 1 ? ", for example with `iconv -f WINDOWS-1252 -t UTF-8`" : "");
   }
-  AppendWithUnixLineEnds(unit_bytes_ == 1 ? std::string_view(bytes).substr(0, used) : decoded,
-                         text);
+  AppendWithUnixLineEnds(unit_bytes_ == 1 ? std::string_view(bytes_).substr(0, used)
+                                          : std::string_view(decoded));
+  bytes_.erase(0, used);
   offset_ += used;
   return absl::OkStatus();
+}
+
+void TextReader::Skip(size_t bytes) {
+  const std::string_view gone = window().substr(0, bytes);
+  for (size_t at = gone.find('\n'); at != std::string_view::npos; at = gone.find('\n', at + 1)) {
+    ++line_;
+  }
+  skipped_ += gone.size();
 }
 
 size_t TextReader::DecodeWide(std::string_view bytes, std::string& out) const {
@@ -115,12 +138,15 @@ size_t TextReader::DecodeWide(std::string_view bytes, std::string& out) const {
   return used;
 }
 
-void TextReader::AppendWithUnixLineEnds(std::string_view piece, std::string& text) {
-  for (const char c : piece) {
-    const bool ends_crlf = std::exchange(after_carriage_return_, c == '\r') && c == '\n';
-    if (ends_crlf) continue;
-    text += c == '\r' ? '\n' : c;
-    if (text.back() == '\n') ++line_;
+void TextReader::AppendWithUnixLineEnds(std::string_view piece) {
+  while (!piece.empty()) {
+    if (std::exchange(after_carriage_return_, false) && piece[0] == '\n') piece.remove_prefix(1);
+    const size_t end = piece.find('\r');
+    text_ += piece.substr(0, end);
+    if (end == std::string_view::npos) return;
+    text_ += '\n';
+    after_carriage_return_ = true;
+    piece.remove_prefix(end + 1);
   }
 }
 

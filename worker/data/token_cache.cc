@@ -18,6 +18,7 @@
 #include <bit>
 #include <cerrno>
 #include <cstdlib>
+#include <functional>
 #include <stdexcept>
 #include <vector>
 
@@ -70,8 +71,47 @@ std::string_view TakeEnd(std::string_view& text, size_t bytes) {
   return end;
 }
 
-int64_t CountRowTargets(TokenRow row) {
-  return std::ranges::count_if(row.labels.subspan(1), [](int32_t id) { return id != kNoTarget; });
+void HashEntries(std::span<const Entry> entries, Hasher& hasher) {
+  for (const Entry& entry : entries) {
+    hasher.Add(AsBytes(std::span(&entry.length, 1)));
+    if (entry.examples > 1) hasher.Add(AsBytes(std::span(&entry.examples, 1)));
+  }
+}
+
+// Gives `use` the bytes from `begin` to `end`, in pieces that split no Entry.
+absl::Status ReadPieces(const File& file, int64_t begin, int64_t end,
+                        const std::function<absl::Status(std::string_view)>& use) {
+  std::string piece;
+  for (; begin < end; begin += kBufferBytes) {
+    piece.resize(std::min(kBufferBytes, end - begin));
+    ZEROD_RETURN_IF_ERROR(file.ReadAt(begin, piece));
+    ZEROD_RETURN_IF_ERROR(use(piece));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> HasItsFingerprint(const std::filesystem::path& path) {
+  ZEROD_RETURN_IF_ERROR(TokenCache::Open(path).status());
+  ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(path));
+  Header header;
+  ZEROD_RETURN_IF_ERROR(file.ReadAt(0, AsWritableBytes(std::span(&header, 1))));
+  if (header.version != kVersion || header.rows == 0) return false;
+  const int64_t index_end = file.size() - int64_t{sizeof(Footer)};
+  Entry last;
+  ZEROD_RETURN_IF_ERROR(
+      file.ReadAt(index_end - int64_t{sizeof(Entry)}, AsWritableBytes(std::span(&last, 1))));
+  const int64_t rows_end = int64_t{sizeof(Header)} + (last.offset + last.words()) * 4;
+  Hasher hasher;
+  ZEROD_RETURN_IF_ERROR(ReadPieces(file, sizeof(Header), rows_end, [&](std::string_view piece) {
+    hasher.Add(piece);
+    return absl::OkStatus();
+  }));
+  ZEROD_RETURN_IF_ERROR(ReadPieces(file, index_end - header.rows * int64_t{sizeof(Entry)},
+                                   index_end, [&](std::string_view piece) {
+                                     HashEntries(ViewAs<Entry>(piece), hasher);
+                                     return absl::OkStatus();
+                                   }));
+  return std::ranges::equal(hasher.Hex(), header.fingerprint);
 }
 
 }  // namespace
@@ -171,7 +211,10 @@ TokenRow TokenCache::Row(int64_t index) const {
   return row;
 }
 
-int64_t TokenCache::CountTargets(int64_t index) const { return CountRowTargets(Row(index)); }
+int64_t TokenCache::CountTargets(int64_t index) const {
+  return std::ranges::count_if(Row(index).labels.subspan(1),
+                               [](int32_t id) { return id != kNoTarget; });
+}
 
 int64_t TokenCache::tokens() const { return mapping_->tokens; }
 
@@ -202,8 +245,6 @@ absl::Status TokenCacheWriter::Add(TokenRow row) {
   index_buffer_ += AsBytes(std::span(&entry, 1));
   words_ += entry.words();
   rows_ += 1;
-  tokens_ += length;
-  targets_ += CountRowTargets(row);
   return std::ssize(buffer_) >= kBufferBytes ? Flush() : absl::OkStatus();
 }
 
@@ -217,17 +258,10 @@ absl::Status TokenCacheWriter::Flush() {
 }
 
 absl::Status TokenCacheWriter::AppendIndex() {
-  std::vector<Entry> entries;
-  for (int64_t offset = 0; offset < index_.size(); offset += kBufferBytes) {
-    entries.resize(std::min(kBufferBytes, index_.size() - offset) / sizeof(Entry));
-    ZEROD_RETURN_IF_ERROR(index_.ReadAt(offset, AsWritableBytes(std::span(entries))));
-    for (const Entry& entry : entries) {
-      hasher_.Add(AsBytes(std::span(&entry.length, 1)));
-      if (entry.examples > 1) hasher_.Add(AsBytes(std::span(&entry.examples, 1)));
-    }
-    ZEROD_RETURN_IF_ERROR(file_.Append(AsBytes(std::span(entries))));
-  }
-  return absl::OkStatus();
+  return ReadPieces(index_, 0, index_.size(), [this](std::string_view piece) {
+    HashEntries(ViewAs<Entry>(piece), hasher_);
+    return file_.Append(piece);
+  });
 }
 
 absl::Status TokenCacheWriter::Finish(std::string_view note) {
@@ -245,5 +279,7 @@ absl::Status TokenCacheWriter::Finish(std::string_view note) {
   ZEROD_RETURN_IF_ERROR(file_.Sync());
   return staged_.Publish();
 }
+
+bool IsIntact(const std::filesystem::path& file) { return HasItsFingerprint(file).value_or(false); }
 
 }  // namespace zerod

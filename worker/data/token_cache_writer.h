@@ -24,10 +24,6 @@ class TokenCacheWriter {
   // Only now does the file appear. `note` is no part of the fingerprint.
   absl::Status Finish(std::string_view note = "");
 
-  int64_t rows() const { return rows_; }
-  int64_t tokens() const { return tokens_; }
-  int64_t targets() const { return targets_; }
-
  private:
   TokenCacheWriter(StagedPath staged, File file, File index)
       : staged_(std::move(staged)), file_(std::move(file)), index_(std::move(index)) {}
@@ -43,9 +39,11 @@ class TokenCacheWriter {
   std::string index_buffer_;
   int64_t words_ = 0;
   int64_t rows_ = 0;
-  int64_t tokens_ = 0;
-  int64_t targets_ = 0;
 };
+
+// Whether the rows in a file that this version wrote still have their fingerprint. It reads them
+// all, in constant memory.
+bool IsIntact(const std::filesystem::path& file);
 
 }  // namespace zerod
 

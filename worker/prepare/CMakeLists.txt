@@ -1,6 +1,7 @@
 # From the flags of `train` to a job and its --out: for `zerod train`, and for a worker's task.
 zerod_library(zerod_prepare HEADERS rpc
   SOURCES earlier_job.cc job_description.cc job_report.cc observer.cc out_folder.cc prepare_job.cc
+          job_data.cc
   DEPS zerod_checkpoint zerod_control_proto zerod_data zerod_files zerod_host zerod_hub
        zerod_job_store zerod_model_folder zerod_proto_convert absl::crc32c)
 

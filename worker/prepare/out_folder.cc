@@ -15,6 +15,7 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "worker/agent/rank_environment.h"
+#include "worker/prepare/job_data.h"
 #include "worker/prepare/job_report.h"
 
 namespace zerod {
@@ -141,6 +142,9 @@ absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
     ZEROD_RETURN_IF_ERROR(Remove(path));
   }
   ZEROD_RETURN_IF_ERROR(Rename(new_tokens(), tokens()));
+  if (const fs::path eval = EvalCacheOf(new_tokens()); Exists(eval)) {
+    ZEROD_RETURN_IF_ERROR(Rename(eval, EvalCacheOf(tokens())));
+  }
   ZEROD_RETURN_IF_ERROR(Remove(scratch()));
   return CreateDirectories(logs());
 }

@@ -13,18 +13,16 @@
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
-#include "worker/data/prepare_data.h"
 #include "worker/data/token_cache.h"
 #include "worker/host/host.h"
 #include "worker/models/folder/hub.h"
 #include "worker/models/folder/model_folder.h"
+#include "worker/prepare/job_data.h"
 
 namespace zerod {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t kDefaultTextRow = 256;
 
 absl::Status BadPath(std::string_view flag, std::string_view path, int error,
                      std::string_view fix) {
@@ -129,10 +127,7 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
   if (options.device == "cuda") {
     return absl::InvalidArgumentError("--device cuda: this build has no CUDA. Use --device cpu.");
   }
-  if (access(options.data.c_str(), R_OK) != 0) {
-    return BadPath("--data", options.data, errno,
-                   "Name a text file, a JSON Lines file or a folder of them.");
-  }
+  ZEROD_RETURN_IF_ERROR(CheckDataOptions(options));
   const Host host = InspectHost();
   ConfigRequest request;
   if (options.config) {
@@ -157,16 +152,12 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
 
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
-                                       const fs::path& token_cache, Observer& observer) {
+                                       const fs::path& new_tokens, const fs::path& tokens,
+                                       Observer& observer) {
   ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, observer));
   ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
   const ModelSpec& model = request.model;
-  if (options.seq_len > model.max_positions) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--seq-len ", *options.seq_len, " is more than the model's ",
-                     model.max_positions, " positions. Use at most that."));
-  }
-  const int64_t text_row = options.seq_len.value_or(std::min(model.max_positions, kDefaultTextRow));
+  ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, dir, model));
 
   if (earlier) {
     request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
@@ -176,7 +167,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   // A trial with stand-in data finds a wrong key before the weights are fetched and the data is
   // read.
   request.dataset_rows = 1 << 20;
-  request.longest_row = text_row;
+  request.longest_row = data_request.text_row_tokens;
   ConfigRequest trial = request;
   ZEROD_RETURN_IF_ERROR(ResolveLike(earlier, trial).status());
 
@@ -188,17 +179,11 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   ZEROD_ASSIGN_OR_RETURN(description.model_fingerprint,
                          FingerprintModel(dir, model, !options.from_scratch));
 
-  observer.Doing(absl::StrCat("Reading ", options.data));
-  ZEROD_ASSIGN_OR_RETURN(
-      job.warnings, PrepareData({.data = options.data,
-                                 .model_dir = dir,
-                                 .vocab = model.vocab,
-                                 .eos_token = model.eos_token,
-                                 .text_row_tokens = text_row,
-                                 .max_row_tokens = options.seq_len.value_or(model.max_positions)},
-                                token_cache));
-  observer.Doing("");
-  ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(token_cache));
+  data_request.model_dir = dir;
+  ZEROD_ASSIGN_OR_RETURN(const JobData read,
+                         PrepareJobData(options, data_request, new_tokens, tokens, observer));
+  job.warnings = read.warnings;
+  ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(new_tokens));
   description.data_fingerprint = data.fingerprint();
 
   request.dataset_rows = data.rows();
@@ -219,6 +204,9 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                              : options.threads.value_or(DefaultThreads(resolved.config, workers)),
               .checkpoint_every = options.checkpoint_every.value_or(0)};
   JobSpec& spec = job.spec;
+  spec.token_cache = tokens;
+  if (options.eval_data) spec.eval_cache = EvalCacheOf(tokens);
+  spec.eval_every = EvalInterval(options, spec.steps);
   if (options.checkpoint_seconds) spec.checkpoint_seconds = *options.checkpoint_seconds;
   if (options.keep_checkpoints) spec.keep_checkpoints = *options.keep_checkpoints;
   if (options.threads && *options.threads != spec.threads) {
@@ -240,6 +228,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
     description.config_json = as_before.config_json;
   }
   job.plan = DescribePlan(options.model, job.spec, resolved.config, model, data);
+  absl::StrAppend(&job.plan, "\n", read.summary);
   return job;
 }
 

@@ -19,10 +19,10 @@
 namespace zerod {
 
 struct PreparedJob {
-  JobSpec spec;  // But for its out_dir and token_cache.
+  JobSpec spec;  // But for its out_dir.
   // With the config that the flags give at the earlier job's length, so that the two compare.
   JobDescription comparable;
-  std::string plan;  // One line on what will run.
+  std::string plan;  // A line on what will run, and one or two on the data.
   std::vector<std::string> warnings;
 };
 
@@ -32,13 +32,14 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path);
 // Checks all that needs no model, and writes nothing.
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 
-// Finds or downloads the model, writes the data's rows to `token_cache`, and resolves the config.
+// Finds or downloads the model, writes the data's rows to `new_tokens`, and resolves the config.
+// The job reads them at `tokens`, where an earlier job's may lie, to be reused if nothing changed.
 // `request` is what CheckOptions() returned. The job keeps the threads of an `earlier` one, and its
 // batch's shape if only the number of workers would change it.
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
-                                       const std::filesystem::path& token_cache,
-                                       Observer& observer);
+                                       const std::filesystem::path& new_tokens,
+                                       const std::filesystem::path& tokens, Observer& observer);
 
 }  // namespace zerod
 

@@ -1,6 +1,10 @@
 #include "worker/prepare/train_flags.h"
 
+#include <string_view>
+#include <utility>
+
 #include "CLI/CLI.hpp"
+#include "absl/strings/str_cat.h"
 #include "worker/prepare/flag_types.h"
 
 namespace zerod {
@@ -12,12 +16,44 @@ void AddModelFlags(CLI::App& app, TrainOptions& options) {
   app.add_flag("--from-scratch", options.from_scratch, "Start from random weights");
 }
 
+CLI::Option* AddPath(CLI::App& app, const std::string& name, std::optional<std::string>& target,
+                     const std::string& type, const std::string& help) {
+  return AddValue(app, name, type, help, [&target](const std::string& path) { target = path; });
+}
+
+DataFormat ParseDataFormat(const std::string& text) {
+  static constexpr std::pair<std::string_view, DataFormat> kFormats[] = {
+      {"text", DataFormat::kText}, {"json", DataFormat::kJson}, {"jsonl", DataFormat::kJson},
+      {"csv", DataFormat::kCsv},   {"tsv", DataFormat::kTsv},   {"parquet", DataFormat::kParquet}};
+  for (const auto& [name, format] : kFormats) {
+    if (text == name) return format;
+  }
+  throw CLI::ValidationError("--data-format",
+                             "'" + text + "' is not text, json, csv, tsv or parquet");
+}
+
 void AddDataFlags(CLI::App& app, TrainOptions& options) {
   AddText(app, "--data", options.data, "PATH",
-          "Text, JSON Lines with input_ids, or a folder of them")
+          "Text, JSON, CSV or Parquet: a file, a folder or a quoted glob")
       ->required();
-  AddWhole(app, "--seq-len", options.seq_len, 2, "Tokens in a row (default for text: 256)");
+  AddWhole(app, "--seq-len", options.seq_len, 2,
+           "Tokens in a row (default: 1024; text files: 256)");
   app.add_flag("--no-shuffle", options.no_shuffle, "Take the rows in order");
+  app.add_flag("--no-packing", options.no_packing, "Give each example a row of its own");
+  CLI::Option* eval =
+      AddPath(app, "--eval-data", options.eval_data, "PATH", "Held-out data, like --data");
+  AddWhole(app, "--eval-every", options.eval_every, 1,
+           "Steps between evaluations (default: a tenth)")
+      ->needs(eval);
+  AddPath(app, "--chat-template", options.chat_template, "FILE", "Jinja, in place of the model's");
+  AddValue(app, "--data-format", "FORMAT", "text, json, csv, tsv or parquet (default: by name)",
+           [&options](const std::string& text) { options.data_format = ParseDataFormat(text); });
+  for (const std::string_view part : kColumnParts) {
+    AddValue(
+        app, absl::StrCat("--", part, "-column"), "NAME",
+        absl::StrCat("The column to read as '", part, "'"),
+        [&options, part](const std::string& name) { options.columns[std::string(part)] = name; });
+  }
 }
 
 void AddTrainingFlags(CLI::App& app, TrainOptions& options) {

@@ -9,6 +9,7 @@
 #include "core/config.h"
 #include "core/resolve_config.h"
 #include "server/lease.h"
+#include "worker/data/data_request.h"
 
 namespace zerod {
 
@@ -30,6 +31,12 @@ struct TrainOptions {
   std::optional<int64_t> epochs;
   std::optional<int64_t> seq_len;
   bool no_shuffle = false;
+  bool no_packing = false;
+  DataFormat data_format = DataFormat::kAuto;
+  ColumnNames columns;
+  std::optional<std::string> chat_template;
+  std::optional<std::string> eval_data;
+  std::optional<int64_t> eval_every;
   bool from_scratch = false;
   Precision export_precision = Precision::kFp32;
   std::optional<int64_t> checkpoint_every;

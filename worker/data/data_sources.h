@@ -1,0 +1,33 @@
+// Which of the listed files are data, and in what format.
+
+#ifndef ZEROD_WORKER_DATA_DATA_SOURCES_H_
+#define ZEROD_WORKER_DATA_DATA_SOURCES_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/data/data_request.h"
+#include "worker/data/records.h"
+#include "worker/data/warnings.h"
+
+namespace zerod {
+
+struct Source {
+  std::filesystem::path path;
+  DataFormat format = DataFormat::kText;  // Never kAuto.
+  int64_t bytes = 0;
+};
+
+// Looks at the start of each file. Every file that it passes over gets a warning.
+absl::StatusOr<std::vector<Source>> ChooseSources(const DataRequest& request, Warnings& warnings);
+
+// `source` is not text.
+absl::StatusOr<std::unique_ptr<RecordReader>> OpenRecords(const Source& source,
+                                                          const ColumnNames& columns);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_DATA_DATA_SOURCES_H_
