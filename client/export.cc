@@ -19,6 +19,10 @@ int Export(ExportOptions options, StopSignals& signals) {
     console.Line(absl::StrCat("Exported ", exported->checkpoint.string(), " (step ", exported->step,
                               ") to ", options.out.string(), " in ",
                               PrecisionName(options.precision), "."));
+    if (!exported->adapter.empty()) {
+      console.Line(
+          absl::StrCat("The adapter is merged in, and also in ", exported->adapter.string()));
+    }
     console.Line(absl::StrCat("weights_hash ", exported->weights_hash));
   } else {
     console.Note(exported.status().message());

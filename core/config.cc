@@ -229,8 +229,9 @@ absl::Status ReadLora(FlatJson& values, LoraConfig& lora) {
   if (lora.rank == 0) return absl::OkStatus();
   lora.alpha = section.Number("alpha", 2 * rank->number);
   lora.dropout = section.Number("dropout", 0);
-  const JsonLeaf& targets = section.Get("target_modules", JsonLeaf::Strings({"all-linear"}));
-  for (const JsonLeaf& name : targets.items) lora.target_modules.push_back(name.string);
+  if (const JsonLeaf* targets = section.Find("target_modules")) {
+    for (const JsonLeaf& name : targets->items) lora.target_modules.push_back(name.string);
+  }
   return absl::OkStatus();
 }
 

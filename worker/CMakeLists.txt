@@ -20,13 +20,13 @@ zerod_library(zerod_engine HEADERS torch
     engine/engine_core.cc engine/fused_optimizer.cc engine/gradient_reducer.cc
     engine/hidden_parameter.cc engine/scheduler.cc engine/sharded_model.cc engine/state_access.cc
     engine/tensor_heap.cc engine/user_optimizer.cc
-    nn/fp8.cc nn/linear.cc nn/recompute.cc nn/tiled_linear.cc
+    nn/fp8.cc nn/linear.cc nn/lora.cc nn/recompute.cc nn/tiled_linear.cc
   DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup absl::time
        Threads::Threads)
 target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)
 add_library(zerod::zerod ALIAS zerod_engine)
 
 zerod_library(zerod_models HEADERS torch
-  SOURCES models/causal_lm.cc models/gpt2.cc models/layers.cc models/llama.cc
+  SOURCES models/attention.cc models/causal_lm.cc models/gpt2.cc models/layers.cc models/llama.cc
     models/random_weights.cc models/vocabulary.cc
   DEPS zerod_engine)

@@ -5,6 +5,9 @@
 #include <torch/nn/module.h>
 #include <torch/nn/options/linear.h>
 
+#include <memory>
+#include <optional>
+
 namespace zerod {
 
 enum class WeightLayout {
@@ -19,6 +22,14 @@ enum class WeightLayout {
 //  - it works on a sharded weight under functorch's transforms, whose graph owns a copy.
 class LinearImpl : public torch::nn::Module {
  public:
+  // Adds scale * b(a(dropout(input))) to the output.
+  struct Adapter {
+    std::shared_ptr<LinearImpl> a;
+    std::shared_ptr<LinearImpl> b;
+    double scale = 1;
+    double dropout = 0;
+  };
+
   explicit LinearImpl(const torch::nn::LinearOptions& options,
                       WeightLayout layout = WeightLayout::kOutIn);
   LinearImpl(int64_t in_features, int64_t out_features)
@@ -29,13 +40,17 @@ class LinearImpl : public torch::nn::Module {
   const torch::nn::LinearOptions options;
   const WeightLayout layout;
   at::Tensor weight;
-  at::Tensor bias;  // Undefined if there is none.
+  at::Tensor bias;                 // Undefined if there is none.
+  std::optional<Adapter> adapter;  // See zerod/lora.h.
 
  protected:
   // The layer on a matrix of rows.
   virtual at::Tensor Multiply(const at::Tensor& rows);
   // Autocast's type if it is on, and otherwise the weight's.
   at::ScalarType ComputeType(const at::Tensor& rows) const;
+
+ private:
+  at::Tensor MultiplyAndAdapt(const at::Tensor& rows);
 };
 TORCH_MODULE(Linear);
 

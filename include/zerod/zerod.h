@@ -10,6 +10,7 @@
 #include "zerod/fp8.h"
 #include "zerod/layer_hooks.h"
 #include "zerod/linear.h"
+#include "zerod/lora.h"
 #include "zerod/recompute.h"
 #include "zerod/tiled_linear.h"
 #include "zerod/unit.h"

@@ -16,13 +16,14 @@ at::Tensor Heads(const at::Tensor& x, const ModelSpec& spec) {
   return x.reshape({x.size(0), -1, spec.head_dim}).transpose(0, 1);
 }
 
-at::Tensor Attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
+at::Tensor Attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                     int64_t window = 0) {
   const int64_t tokens = q.size(1);
   const int64_t repeats = q.size(0) / k.size(0);
   const at::Tensor scores =
       q.matmul(k.repeat_interleave(repeats, 0).transpose(1, 2)) / std::sqrt(q.size(2));
-  const at::Tensor future = at::ones({tokens, tokens}, at::kBool).triu(1);
-  return scores.masked_fill(future, -INFINITY)
+  const at::Tensor age = at::arange(tokens).unsqueeze(1) - at::arange(tokens);
+  return scores.masked_fill((age < 0) | (age >= (window > 0 ? window : tokens)), -INFINITY)
       .softmax(-1)
       .matmul(v.repeat_interleave(repeats, 0))
       .transpose(0, 1)
@@ -67,22 +68,24 @@ at::Tensor Llama(const ModelSpec& spec, const NamedWeights& w, const at::Tensor&
   const at::Tensor angles =
       at::arange(ids.size(0), at::kFloat).unsqueeze(1) *
       (at::arange(spec.head_dim / 2, at::kFloat) * (-2 * std::log(spec.rope_theta) / spec.head_dim))
-          .exp();
-  const auto rotate = [&](const at::Tensor& x) {
-    const auto halves = Heads(x, spec).chunk(2, -1);
-    return at::cat({halves[0] * angles.cos() - halves[1] * angles.sin(),
-                    halves[1] * angles.cos() + halves[0] * angles.sin()},
-                   -1);
+          .exp() *
+      at::tensor(spec.rope_scales).to(at::kFloat);
+  const auto rotated = [&](const at::Tensor& x, const std::string& role) {
+    const at::Tensor heads = Heads(project(x, role + "_proj"), spec);
+    const auto halves = (spec.qk_norm ? norm(heads, role + "_norm") : heads).chunk(2, -1);
+    return spec.rope_gain * at::cat({halves[0] * angles.cos() - halves[1] * angles.sin(),
+                                     halves[1] * angles.cos() + halves[0] * angles.sin()},
+                                    -1);
   };
   const at::Tensor& embedding = w.at("model.embed_tokens.weight");
   at::Tensor x = embedding.index_select(0, ids);
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
     const std::string h = "model.layers." + std::to_string(layer);
     at::Tensor n = norm(x, h + ".input_layernorm");
-    x = x + project(Attention(rotate(project(n, h + ".self_attn.q_proj")),
-                              rotate(project(n, h + ".self_attn.k_proj")),
-                              Heads(project(n, h + ".self_attn.v_proj"), spec)),
-                    h + ".self_attn.o_proj");
+    x = x +
+        project(Attention(rotated(n, h + ".self_attn.q"), rotated(n, h + ".self_attn.k"),
+                          Heads(project(n, h + ".self_attn.v_proj"), spec), spec.windows[layer]),
+                h + ".self_attn.o_proj");
     n = norm(x, h + ".post_attention_layernorm");
     const at::Tensor gate = project(n, h + ".mlp.gate_proj");
     x = x + project(gate * gate.sigmoid() * project(n, h + ".mlp.up_proj"), h + ".mlp.down_proj");

@@ -53,14 +53,16 @@ class TinyJob {
   // Of the last run, and of the next.
   std::filesystem::path out() const { return dir_ / absl::StrCat("run", runs_); }
   std::filesystem::path next_out() const { return dir_ / absl::StrCat("run", runs_ + 1); }
+  // Gives the next run the folder of the last.
+  void ReuseOut() { --runs_; }
 
   // `config` is the keys of a JSON object, and `flags` are split at spaces.
   TrainRun Try(const std::string& config, const std::string& flags,
                const Environment& environment = {}) {
     std::vector<std::string> all = absl::StrSplit(flags, ' ', absl::SkipEmpty());
-    all.insert(all.end(), {"--model", model_dir(), "--data", dir_ / "data.jsonl", "--threads", "1",
-                           "--config", dir_.Write("config.json", "{" + config + "}"), "--set",
-                           "zero_optimization.stage3_param_persistence_threshold=100"});
+    all.insert(all.begin(), {"--model", model_dir(), "--data", dir_ / "data.jsonl", "--threads",
+                             "1", "--config", dir_.Write("config.json", "{" + config + "}"),
+                             "--set", "zero_optimization.stage3_param_persistence_threshold=100"});
     ++runs_;
     return RunTrain(out(), all, environment);
   }

@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "core/model_spec.h"
+#include "worker/models/examples.h"
+#include "worker/models/vocabulary.h"
 #include "zerod/engine.h"
 #include "zerod/fp8.h"
 
@@ -24,9 +26,21 @@ struct ModelOptions {
 // Its parameters are those of ListParameters().
 class CausalLm : public torch::nn::Module {
  public:
-  // `ids` and `targets` are [rows, tokens]. A target is the token that should follow, or negative.
+  // `ids` and `targets` are vectors. A target is the token that should follow, or negative.
   // Returns the sum of the targets' cross-entropies; see NextTokenLoss() for when it is there.
-  virtual at::Tensor forward(const at::Tensor& ids, const at::Tensor& targets) = 0;
+  at::Tensor forward(const at::Tensor& ids, const at::Tensor& targets, const Examples& examples) {
+    return ends_.Loss(Hidden(ids, examples), targets);
+  }
+  // [tokens, vocabulary]. Training never holds them whole.
+  at::Tensor Logits(const at::Tensor& ids, const Examples& examples) {
+    return ends_.Logits(Hidden(ids, examples));
+  }
+
+ protected:
+  // The output layer's input, [tokens, hidden].
+  virtual at::Tensor Hidden(const at::Tensor& ids, const Examples& examples) = 0;
+
+  TokenEnds ends_;
 };
 
 // Build it in an EmptyScope: its initial values are not the model's.

@@ -33,23 +33,24 @@ class Block : public torch::nn::Module {
     if (spec.scale_attention_by_layer) attention_scale_ /= static_cast<double>(layer + 1);
   }
 
-  at::Tensor forward(const at::Tensor& x) {
-    return recompute_ ? Recompute([this](const at::Tensor& input) { return Compute(input); }, x)
-                      : Compute(x);
+  at::Tensor forward(const at::Tensor& x, const Examples& examples) {
+    if (!recompute_) return Compute(x, examples);
+    return Recompute([this, examples](const at::Tensor& input) { return Compute(input, examples); },
+                     x);
   }
 
  private:
-  at::Tensor Compute(at::Tensor x) {
-    x = x + Dropout(attention_out_->forward(Attend(attention_norm_->forward(x))));
+  at::Tensor Compute(at::Tensor x, const Examples& examples) {
+    x = x + Dropout(attention_out_->forward(Attend(attention_norm_->forward(x), examples)));
     return x +
            Dropout(down_->forward(Activate(spec_.activation, up_->forward(mlp_norm_->forward(x)))));
   }
 
-  at::Tensor Attend(const at::Tensor& x) {
+  at::Tensor Attend(const at::Tensor& x, const Examples& examples) {
     const std::vector<at::Tensor> qkv = qkv_->forward(x).split(spec_.hidden, -1);
     return CausalAttention(SplitHeads(qkv[0], spec_.heads), SplitHeads(qkv[1], spec_.heads),
-                           SplitHeads(qkv[2], spec_.heads), attention_scale_,
-                           is_training() ? spec_.attention_dropout : 0);
+                           SplitHeads(qkv[2], spec_.heads), examples,
+                           {attention_scale_, is_training() ? spec_.attention_dropout : 0});
   }
 
   at::Tensor Dropout(const at::Tensor& x) {
@@ -78,16 +79,15 @@ class Gpt2 : public CausalLm {
     norm_ = body.register_module("ln_f", std::make_shared<Norm>(spec));
   }
 
-  at::Tensor forward(const at::Tensor& ids, const at::Tensor& targets) override {
-    at::Tensor x = ends_.Embed(ids) + positions_->forward(at::arange(ids.size(1), ids.options()));
+ private:
+  at::Tensor Hidden(const at::Tensor& ids, const Examples& examples) override {
+    at::Tensor x = ends_.Embed(ids) + positions_->forward(examples.Positions(ids.device()));
     x = at::dropout(x, dropout_, is_training());
-    for (const auto& block : blocks_) x = block->forward(x);
-    return ends_.Loss(norm_->forward(x), targets);
+    for (const auto& block : blocks_) x = block->forward(x, examples);
+    return norm_->forward(x);
   }
 
- private:
   double dropout_;
-  TokenEnds ends_;
   std::shared_ptr<Vocabulary> positions_;
   std::vector<std::shared_ptr<Unit<Block>>> blocks_;
   std::shared_ptr<Norm> norm_;

@@ -26,21 +26,13 @@ at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x) {
 }
 
 at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) {
-  return x.unflatten(-1, {heads, x.size(-1) / heads}).transpose(1, 2);
+  return x.unflatten(-1, {heads, x.size(-1) / heads});
 }
 
-at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
-                           const at::Tensor& values, double scale, double dropout) {
-  return at::scaled_dot_product_attention(queries, keys, values, {}, dropout, /*is_causal=*/true,
-                                          scale, /*enable_gqa=*/keys.size(1) != queries.size(1))
-      .transpose(1, 2)
-      .flatten(2);
-}
-
-Norm::Norm(const ModelSpec& spec)
-    : eps_(spec.norm_eps), weight_(register_parameter("weight", at::empty(spec.hidden))) {
+Norm::Norm(const ModelSpec& spec, int64_t width)
+    : eps_(spec.norm_eps), weight_(register_parameter("weight", at::empty(width))) {
   if (spec.family == ModelSpec::Family::kGpt2) {
-    bias_ = register_parameter("bias", at::empty(spec.hidden));
+    bias_ = register_parameter("bias", at::empty(width));
   }
 }
 

@@ -11,6 +11,7 @@
 
 #include "core/model_spec.h"
 #include "worker/models/causal_lm.h"
+#include "worker/models/examples.h"
 #include "zerod/linear.h"
 
 namespace zerod {
@@ -25,18 +26,25 @@ std::shared_ptr<LinearImpl> AddProjection(torch::nn::Module& parent, const std::
 
 at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x);
 
-// [rows, tokens, heads * width] to [rows, heads, tokens, width].
+// [tokens, heads * width] to [tokens, heads, width].
 at::Tensor SplitHeads(const at::Tensor& x, int64_t heads);
 
+struct AttentionOptions {
+  double scale = 1;
+  double dropout = 0;
+  int64_t window = 0;  // How many tokens a query sees, its own among them. 0: all.
+};
+
 // Takes split heads, and returns them joined. Keys and values may have fewer heads than queries.
-// Padding is on the right, where no real token looks, so there is no mask.
 at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
-                           const at::Tensor& values, double scale, double dropout);
+                           const at::Tensor& values, const Examples& examples,
+                           const AttentionOptions& options);
 
 // LayerNorm for GPT-2, and RMSNorm for Llama.
 class Norm : public torch::nn::Module {
  public:
-  explicit Norm(const ModelSpec& spec);
+  explicit Norm(const ModelSpec& spec) : Norm(spec, spec.hidden) {}
+  Norm(const ModelSpec& spec, int64_t width);
   at::Tensor forward(const at::Tensor& x);
 
  private:

@@ -16,15 +16,18 @@ namespace {
 // Rotary position embedding. Element i of a head turns with element i + width / 2.
 class Rotation {
  public:
-  Rotation(const ModelSpec& spec, int64_t tokens, const at::TensorOptions& options) {
+  Rotation(const ModelSpec& spec, const at::Tensor& positions, const at::TensorOptions& options) {
     const at::TensorOptions fp32 = options.dtype(at::kFloat);
     const at::Tensor frequencies =
-        1 / at::pow(spec.rope_theta, at::arange(0, spec.head_dim, 2, fp32) / spec.head_dim);
-    const at::Tensor angles = at::outer(at::arange(tokens, fp32), frequencies);
-    cos_ = angles.cos().repeat({1, 2}).to(options);
-    signed_sin_ = at::cat({-angles.sin(), angles.sin()}, 1).to(options);
+        1 / at::pow(spec.rope_theta, at::arange(0, spec.head_dim, 2, fp32) / spec.head_dim) *
+        at::tensor(spec.rope_scales).to(fp32);
+    const at::Tensor angles = at::outer(positions.to(fp32), frequencies).unsqueeze(1);
+    const at::Tensor sin = angles.sin() * spec.rope_gain;
+    cos_ = (angles.cos() * spec.rope_gain).repeat({1, 1, 2}).to(options);
+    signed_sin_ = at::cat({-sin, sin}, -1).to(options);
   }
 
+  // Takes [tokens, heads, width].
   at::Tensor Apply(const at::Tensor& heads) const {
     return at::addcmul(heads * cos_, heads.roll(heads.size(-1) / 2, -1), signed_sin_);
   }
@@ -36,8 +39,8 @@ class Rotation {
 
 class Block : public torch::nn::Module {
  public:
-  Block(const ModelSpec& spec, const ModelOptions& options)
-      : spec_(spec), recompute_(options.recompute) {
+  Block(const ModelSpec& spec, const ModelOptions& options, int64_t layer)
+      : spec_(spec), window_(spec.windows[layer]), recompute_(options.recompute) {
     const auto add = [&](Module& scope, const char* name, int64_t in, int64_t out, bool bias) {
       return AddProjection(scope, name, torch::nn::LinearOptions(in, out).bias(bias),
                            WeightLayout::kOutIn, options);
@@ -49,6 +52,11 @@ class Block : public torch::nn::Module {
     key_ = add(attention, "k_proj", spec.hidden, kv_width, spec.qkv_bias);
     value_ = add(attention, "v_proj", spec.hidden, kv_width, spec.qkv_bias);
     attention_out_ = add(attention, "o_proj", width, spec.hidden, spec.attention_out_bias);
+    if (spec.qk_norm) {
+      query_norm_ =
+          attention.register_module("q_norm", std::make_shared<Norm>(spec, spec.head_dim));
+      key_norm_ = attention.register_module("k_norm", std::make_shared<Norm>(spec, spec.head_dim));
+    }
     Module& mlp = AddScope(*this, "mlp");
     gate_ = add(mlp, "gate_proj", spec.hidden, spec.intermediate, spec.mlp_bias);
     up_ = add(mlp, "up_proj", spec.hidden, spec.intermediate, spec.mlp_bias);
@@ -57,31 +65,38 @@ class Block : public torch::nn::Module {
     mlp_norm_ = register_module("post_attention_layernorm", std::make_shared<Norm>(spec));
   }
 
-  at::Tensor forward(const at::Tensor& x, const Rotation& rotation) {
-    if (!recompute_) return Compute(x, rotation);
-    return Recompute([this, rotation](const at::Tensor& input) { return Compute(input, rotation); },
+  at::Tensor forward(const at::Tensor& x, const Examples& examples, const Rotation& rotation) {
+    if (!recompute_) return Compute(x, examples, rotation);
+    return Recompute([this, examples, rotation](
+                         const at::Tensor& input) { return Compute(input, examples, rotation); },
                      x);
   }
 
  private:
-  at::Tensor Compute(at::Tensor x, const Rotation& rotation) {
-    x = x + attention_out_->forward(Attend(attention_norm_->forward(x), rotation));
+  at::Tensor Compute(at::Tensor x, const Examples& examples, const Rotation& rotation) {
+    x = x + attention_out_->forward(Attend(attention_norm_->forward(x), examples, rotation));
     const at::Tensor normed = mlp_norm_->forward(x);
     const at::Tensor gate = Activate(spec_.activation, gate_->forward(normed));
     return x + down_->forward(gate * up_->forward(normed));
   }
 
-  at::Tensor Attend(const at::Tensor& x, const Rotation& rotation) {
-    const at::Tensor queries = rotation.Apply(SplitHeads(query_->forward(x), spec_.heads));
-    const at::Tensor keys = rotation.Apply(SplitHeads(key_->forward(x), spec_.kv_heads));
-    return CausalAttention(queries, keys, SplitHeads(value_->forward(x), spec_.kv_heads),
-                           1 / std::sqrt(spec_.head_dim),
-                           is_training() ? spec_.attention_dropout : 0);
+  at::Tensor Attend(const at::Tensor& x, const Examples& examples, const Rotation& rotation) {
+    at::Tensor queries = SplitHeads(query_->forward(x), spec_.heads);
+    at::Tensor keys = SplitHeads(key_->forward(x), spec_.kv_heads);
+    const at::Tensor values = SplitHeads(value_->forward(x), spec_.kv_heads);
+    if (spec_.qk_norm) {
+      queries = query_norm_->forward(queries);
+      keys = key_norm_->forward(keys);
+    }
+    return CausalAttention(
+        rotation.Apply(queries), rotation.Apply(keys), values, examples,
+        {1 / std::sqrt(spec_.head_dim), is_training() ? spec_.attention_dropout : 0, window_});
   }
 
   ModelSpec spec_;
+  int64_t window_;
   bool recompute_;
-  std::shared_ptr<Norm> attention_norm_, mlp_norm_;
+  std::shared_ptr<Norm> attention_norm_, mlp_norm_, query_norm_, key_norm_;
   std::shared_ptr<LinearImpl> query_, key_, value_, attention_out_, gate_, up_, down_;
 };
 
@@ -93,21 +108,20 @@ class Llama : public CausalLm {
     Module& list = AddScope(body, "layers");
     for (int64_t layer = 0; layer < spec.layers; ++layer) {
       blocks_.push_back(
-          list.register_module(std::to_string(layer), MakeUnit<Block>(spec, options)));
+          list.register_module(std::to_string(layer), MakeUnit<Block>(spec, options, layer)));
     }
     norm_ = body.register_module("norm", std::make_shared<Norm>(spec));
   }
 
-  at::Tensor forward(const at::Tensor& ids, const at::Tensor& targets) override {
+ private:
+  at::Tensor Hidden(const at::Tensor& ids, const Examples& examples) override {
     at::Tensor x = ends_.Embed(ids);
-    const Rotation rotation(spec_, ids.size(1), x.options());
-    for (const auto& block : blocks_) x = block->forward(x, rotation);
-    return ends_.Loss(norm_->forward(x), targets);
+    const Rotation rotation(spec_, examples.Positions(ids.device()), x.options());
+    for (const auto& block : blocks_) x = block->forward(x, examples, rotation);
+    return norm_->forward(x);
   }
 
- private:
   ModelSpec spec_;
-  TokenEnds ends_;
   std::vector<std::shared_ptr<Unit<Block>>> blocks_;
   std::shared_ptr<Norm> norm_;
 };

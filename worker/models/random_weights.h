@@ -2,7 +2,9 @@
 #define ZEROD_WORKER_MODELS_RANDOM_WEIGHTS_H_
 
 #include <cstdint>
+#include <vector>
 
+#include "core/lora_layout.h"
 #include "core/model_spec.h"
 #include "zerod/engine.h"
 
@@ -11,6 +13,9 @@ namespace zerod {
 // Initial weights from scratch, distributed as in transformers. An element is a function of the
 // seed, its parameter's name and its index, and a rank draws little more than it owns.
 Initializer RandomWeights(const ModelSpec& spec, uint64_t seed);
+
+// Those of `base`, and for the adapters what PEFT draws: A uniform, and B zero.
+Initializer WithNewAdapters(Initializer base, const std::vector<LoraLayer>& layers, uint64_t seed);
 
 }  // namespace zerod
 

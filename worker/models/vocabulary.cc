@@ -146,6 +146,10 @@ at::Tensor TokenEnds::Embed(const at::Tensor& ids) const {
   return tied_ ? tied_->forward(ids) : embedding_->forward(ids);
 }
 
+at::Tensor TokenEnds::Logits(const at::Tensor& hidden) const {
+  return tied_ ? tied_->Logits(hidden) : head_->Run([&] { return head_->Logits(hidden); });
+}
+
 at::Tensor TokenEnds::Loss(const at::Tensor& hidden, const at::Tensor& targets) const {
   if (tied_) return tied_->NextTokenLoss(hidden, targets);
   return head_->Run([&] { return head_->NextTokenLoss(hidden, targets); });

@@ -24,6 +24,9 @@ class Vocabulary : public torch::nn::Module {
   // The lookup.
   at::Tensor forward(const at::Tensor& ids);
 
+  // The output layer.
+  at::Tensor Logits(const at::Tensor& hidden) const { return hidden.matmul(weight_.t()); }
+
   // The output layer and the summed cross-entropy, over the positions whose target is not negative.
   // It takes a chunk of positions at a time, so the full logits never exist.
   //
@@ -49,6 +52,7 @@ class TokenEnds {
             const ModelSpec& spec, std::optional<int64_t> padding);
 
   at::Tensor Embed(const at::Tensor& ids) const;
+  at::Tensor Logits(const at::Tensor& hidden) const;
   at::Tensor Loss(const at::Tensor& hidden, const at::Tensor& targets) const;
 
  private:

@@ -101,13 +101,20 @@ LinearImpl::LinearImpl(const torch::nn::LinearOptions& options, WeightLayout lay
 at::Tensor LinearImpl::forward(const at::Tensor& input) {
   ZEROD_REQUIRE(input.dim() > 0 && input.size(-1) == options.in_features(), "a linear layer of ",
                 options.in_features(), " inputs was given a tensor of shape ", input.sizes());
-  if (input.dim() == 2) return Multiply(input);
+  if (input.dim() == 2) return MultiplyAndAdapt(input);
   std::vector<int64_t> shape = input.sizes().vec();
   shape.pop_back();
   const at::Tensor output =
-      Multiply(input.reshape({c10::multiply_integers(shape), options.in_features()}));
+      MultiplyAndAdapt(input.reshape({c10::multiply_integers(shape), options.in_features()}));
   shape.push_back(options.out_features());
   return output.view(shape);
+}
+
+at::Tensor LinearImpl::MultiplyAndAdapt(const at::Tensor& rows) {
+  at::Tensor output = Multiply(rows);
+  if (!adapter) return output;
+  const at::Tensor narrow = adapter->a->forward(at::dropout(rows, adapter->dropout, is_training()));
+  return at::add(output, adapter->b->forward(narrow), adapter->scale);
 }
 
 at::Tensor LinearImpl::Multiply(const at::Tensor& rows) {

@@ -15,6 +15,7 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "worker/agent/rank_environment.h"
+#include "worker/models/folder/folder_layout.h"
 #include "worker/prepare/job_data.h"
 #include "worker/prepare/job_report.h"
 
@@ -39,6 +40,15 @@ absl::Status Rename(const fs::path& from, const fs::path& to) {
   std::error_code error;
   fs::rename(from, to, error);
   return absl::ErrnoToStatus(error.value(), "cannot rename " + from.native());
+}
+
+absl::Status MoveAside(const fs::path& dir, Observer& observer) {
+  fs::path aside = dir.native() + ".old";
+  for (int i = 2; Exists(aside); ++i) aside = absl::StrCat(dir.native(), ".old", i);
+  ZEROD_RETURN_IF_ERROR(Rename(dir, aside));
+  observer.Note(
+      absl::StrCat("moved the earlier ", dir.filename().native(), "/ to ", aside.native()));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -118,10 +128,10 @@ absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
   if (Exists(model())) {
     std::error_code ignored;
     if (fs::equivalent(model(), model_dir, ignored)) return Refuse("its model/ is the --model");
-    fs::path aside = path_ / "model.old";
-    for (int i = 2; Exists(aside); ++i) aside = path_ / absl::StrCat("model.old", i);
-    ZEROD_RETURN_IF_ERROR(Rename(model(), aside));
-    observer.Note(absl::StrCat("moved the earlier model/ to ", aside.native()));
+    ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
+  }
+  if (Exists(path_ / kAdapterDir / kAdapterWeightsFile)) {
+    ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kAdapterDir, observer));
   }
   for (const auto& [tag, why] : earlier_.damaged) {
     ZEROD_ASSIGN_OR_RETURN(const fs::path aside, CheckpointRoot(checkpoints()).SetAside(tag));

@@ -2,24 +2,28 @@
 
 #include <ATen/ATen.h>
 
-#include <algorithm>
+#include <utility>
+#include <vector>
 
 namespace zerod {
 
 MicroBatch MakeMicroBatch(const TokenCache& data, std::span<const int64_t> rows) {
-  int64_t length = 1;
-  for (const int64_t row : rows) length = std::max<int64_t>(length, std::ssize(data.Row(row).ids));
-  const int64_t height = std::max<int64_t>(1, std::ssize(rows));
-  MicroBatch batch{at::zeros({height, length}, at::kLong),
-                   at::full({height, length}, kNoTarget, at::kLong)};
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    const TokenRow row = data.Row(rows[i]);
+  std::vector<int64_t> ids;
+  std::vector<int64_t> targets;
+  Examples examples;
+  for (const int64_t index : rows) {
+    const TokenRow row = data.Row(index);
     if (row.ids.empty()) continue;
-    std::ranges::copy(row.ids, batch.ids.data_ptr<int64_t>() + i * length);
-    std::ranges::copy(row.labels.subspan(1), batch.targets.data_ptr<int64_t>() + i * length);
-    batch.tokens += std::ssize(row.ids);
+    ids.insert(ids.end(), row.ids.begin(), row.ids.end());
+    targets.insert(targets.end(), row.labels.begin() + 1, row.labels.end());
+    targets.push_back(kNoTarget);
+    for (size_t i = 0; i < row.starts.size(); ++i) {
+      const int64_t end = i + 1 < row.starts.size() ? row.starts[i + 1] : std::ssize(row.ids);
+      if (end > row.starts[i]) examples.lengths.push_back(end - row.starts[i]);
+    }
   }
-  return batch;
+  if (ids.empty()) return {at::zeros(1, at::kLong), at::full(1, kNoTarget, at::kLong), {{1}}};
+  return {at::tensor(ids), at::tensor(targets), std::move(examples), std::ssize(ids)};
 }
 
 int64_t CountStepTargets(const TokenCache& data, const BatchPlan& plan, int64_t step) {

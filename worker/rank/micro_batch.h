@@ -8,17 +8,19 @@
 
 #include "core/batch_plan.h"
 #include "worker/data/token_cache.h"
+#include "worker/models/examples.h"
 
 namespace zerod {
 
-// What CausalLm::forward() takes, padded on the right to the longest row.
+// What CausalLm::forward() takes.
 struct MicroBatch {
   at::Tensor ids;
   at::Tensor targets;
-  int64_t tokens = 0;  // Without the padding.
+  Examples examples;
+  int64_t tokens = 0;  // Of the data.
 };
 
-// With no rows, it is one token of padding.
+// With no rows, it is one token that has no target.
 MicroBatch MakeMicroBatch(const TokenCache& data, std::span<const int64_t> rows);
 
 // In all of the step's micro-batches.

@@ -3,24 +3,31 @@
 #include <ATen/ATen.h>
 
 #include <filesystem>
+#include <functional>
 #include <iostream>
 
 #include "core/job_spec.h"
 #include "worker/comm/check.h"
-#include "worker/models/folder/export_model.h"
+#include "worker/models/folder/export_adapter.h"
+#include "worker/models/folder/folder_layout.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/models/random_weights.h"
 #include "worker/rank/micro_batch.h"
 #include "zerod/construction.h"
+#include "zerod/lora.h"
 
 namespace zerod {
 namespace {
 
-Initializer StoredWeights(const std::string& dir, const ModelSpec& spec) {
-  return [weights = ValueOrThrow(ModelWeights::Open(dir, spec))](
-             const std::string& name, int64_t offset, const at::Tensor& out) {
-    ThrowIfError(
-        weights.Read(name, offset, {out.data_ptr<float>(), static_cast<size_t>(out.numel())}));
+WeightReader StoredWeights(const JobSpec& job, const ModelSpec& spec) {
+  if (job.from_scratch) return nullptr;
+  return std::bind_front(&ModelWeights::Read,
+                         ValueOrThrow(ModelWeights::Open(job.model_dir, spec)));
+}
+
+Initializer InitializerFrom(const WeightReader& read) {
+  return [read](const std::string& name, int64_t offset, const at::Tensor& out) {
+    ThrowIfError(read(name, offset, {out.data_ptr<float>(), static_cast<size_t>(out.numel())}));
   };
 }
 
@@ -30,6 +37,8 @@ Trainer::Trainer(Job& job)
     : job_(job),
       config_(ValueOrThrow(ParseConfig(job.config(), job.world().size()))),
       spec_(ValueOrThrow(ReadModelSpec(job.spec().model_dir))),
+      adapters_(ValueOrThrow(ListLoraLayers(spec_, config_.lora))),
+      stored_(StoredWeights(job.spec(), spec_)),
       data_(ValueOrThrow(TokenCache::Open(job.spec().token_cache))),
       plan_{config_.batch, data_.rows(), job.spec().shuffle, config_.seed.value_or(kDefaultSeed),
             job.spec().row_limit},
@@ -48,12 +57,18 @@ Engine<CausalLm> Trainer::MakeEngine() const {
     const EmptyScope empty;
     return MakeCausalLm(spec_, options);
   }();
+  if (!adapters_.empty()) {
+    LoraOptions lora{config_.lora.rank, config_.lora.alpha, config_.lora.dropout, {}};
+    for (const LoraLayer& layer : adapters_) lora.target_modules.push_back(layer.name);
+    const EmptyScope empty;
+    AddLora(*model, lora);
+  }
+  const Initializer base = stored_ ? InitializerFrom(stored_) : RandomWeights(spec_, plan_.seed);
   return {model,
           job_.world(),
           job_.config(),
           {.groups = {ParametersWithoutDecay(*model)},
-           .initializer = job_.spec().from_scratch ? RandomWeights(spec_, plan_.seed)
-                                                   : StoredWeights(job_.spec().model_dir, spec_),
+           .initializer = WithNewAdapters(base, adapters_, plan_.seed),
            .coordinator = job_.coordinator()}};
 }
 
@@ -66,23 +81,32 @@ void Trainer::ComputeGradients() {
     const MicroBatch batch =
         MakeMicroBatch(data_, number ? plan_.Rows(step, *number) : std::vector<int64_t>());
     engine_.CountTokens(batch.tokens);
-    engine_.Backward(engine_.Forward(batch.ids.to(device), batch.targets.to(device)), targets);
+    engine_.Backward(
+        engine_.Forward(batch.ids.to(device), batch.targets.to(device), batch.examples), targets);
   }
 }
 
 void Trainer::WriteResult() {
   const auto parameters = engine_.module().named_parameters();
-  const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
+  WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
     engine_.ReadParameter(parameters[name], offset,
                           at::from_blob(out.data(), {std::ssize(out)}, at::kFloat));
     return absl::OkStatus();
   };
   const JobSpec& job = job_.spec();
   job_.RequireCurrent();
+  const std::filesystem::path out = job.out_dir;
+  const bool writes = job_.world().is_global_zero();
+  if (!adapters_.empty()) {
+    const Adapter adapter{config_.lora, adapters_, read};
+    ThrowIfError(writes ? ExportAdapter(spec_, adapter, job.model_dir, out / kAdapterDir)
+                        : ReadThroughAdapter(adapter));
+    // The engine's copy of the base may be rounded.
+    read = MergeAdapter(spec_, adapter, stored_ ? stored_ : read);
+  }
   job_.set_weights_hash(ValueOrThrow(
-      job_.world().is_global_zero() ? ExportModel(spec_, read, job.model_dir, job.export_precision,
-                                                  std::filesystem::path(job.out_dir) / "model")
-                                    : HashWeights(spec_, read)));
+      writes ? ExportModel(spec_, read, job.model_dir, job.export_precision, out / "model")
+             : HashWeights(spec_, read)));
 }
 
 }  // namespace zerod

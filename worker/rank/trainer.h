@@ -2,12 +2,15 @@
 #define ZEROD_WORKER_RANK_TRAINER_H_
 
 #include <optional>
+#include <vector>
 
 #include "core/batch_plan.h"
 #include "core/config.h"
+#include "core/lora_layout.h"
 #include "core/model_spec.h"
 #include "worker/data/token_cache.h"
 #include "worker/models/causal_lm.h"
+#include "worker/models/folder/export_model.h"
 #include "zerod/engine.h"
 #include "zerod/job.h"
 
@@ -33,6 +36,8 @@ class Trainer {
   Job& job_;
   TrainConfig config_;
   ModelSpec spec_;
+  std::vector<LoraLayer> adapters_;
+  WeightReader stored_;  // The model's files. Null from scratch.
   TokenCache data_;
   BatchPlan plan_;
   Engine<CausalLm> engine_;

@@ -1,6 +1,10 @@
 #include "worker/models/folder/export_checkpoint.h"
 
+#include <algorithm>
+#include <cmath>
+#include <map>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -9,7 +13,9 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/files.h"
+#include "worker/models/folder/export_adapter.h"
 #include "worker/models/folder/folder_layout.h"
+#include "worker/models/folder/model_folder.h"
 
 namespace zerod {
 namespace {
@@ -21,9 +27,77 @@ absl::Status CannotExport(const Checkpoint& checkpoint, std::string_view why) {
       absl::StrCat("cannot export ", checkpoint.dir().string(), ": ", why));
 }
 
-absl::Status CheckParameters(const Checkpoint& checkpoint, const ModelSpec& spec) {
+// Empty if the job has no such entry.
+std::string JobEntry(const Checkpoint& checkpoint, const std::string& key) {
+  const auto found = checkpoint.header().job.find(key);
+  return found == checkpoint.header().job.end() ? "" : found->second;
+}
+
+// With no layers if the job had no LoRA.
+absl::StatusOr<Adapter> FindAdapter(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                    const WeightReader& read) {
+  const auto is_factor = [](const auto& tensor) { return tensor.name.ends_with(".lora_A.weight"); };
+  if (std::ranges::none_of(checkpoint.header().tensors, is_factor)) return Adapter();
+  const absl::StatusOr<TrainConfig> config = ParseConfig(checkpoint.header().config_json, 1);
+  if (!config.ok()) return CannotExport(checkpoint, config.status().message());
+  ZEROD_ASSIGN_OR_RETURN(std::vector<LoraLayer> layers, ListLoraLayers(spec, config->lora));
+  return Adapter{config->lora, std::move(layers), read};
+}
+
+// A job in 16 bits saves its frozen base as it held it. This reads the values that those were
+// rounded from, and is FailedPrecondition if they are not to be had.
+absl::StatusOr<WeightReader> UnroundedBase(const fs::path& dir, const ModelSpec& spec,
+                                           const WeightReader& rounded,
+                                           const ExportOptions& options) {
+  const absl::Status gone =
+      absl::FailedPreconditionError(absl::StrCat("the base model is no longer in ", dir.string()));
+  if (!options.may_read(dir)) {
+    return absl::FailedPreconditionError(absl::StrCat(dir.string(), " may not be read"));
+  }
+  const absl::StatusOr<ModelWeights> weights = ModelWeights::Open(dir, spec);
+  if (!weights.ok()) return gone;
+  return WeightReader([weights = *weights, rounded, gone](const std::string& name, int64_t offset,
+                                                          std::span<float> out) -> absl::Status {
+    std::vector<float> saved(out.size());
+    ZEROD_RETURN_IF_ERROR(rounded(name, offset, saved));
+    ZEROD_RETURN_IF_ERROR(weights.Read(name, offset, out));
+    const auto rounds_to = [](float exact, float half) {
+      return std::abs(exact - half) <= std::abs(exact) * 0x1p-8F + 0x1p-25F;
+    };
+    return std::ranges::equal(out, saved, rounds_to) ? absl::OkStatus() : gone;
+  });
+}
+
+absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                         const Adapter& adapter,
+                                         const std::map<std::string, std::string>& files,
+                                         const ExportOptions& options) {
+  const auto write = [&](const WeightReader& base) {
+    return ExportModel(spec, MergeAdapter(spec, adapter, base), files, options.precision,
+                       options.out, options.max_file_bytes);
+  };
+  const auto& slots = checkpoint.Find(adapter.layers.front().name + ".weight")->slots;
+  const bool is_fp32 = slots.contains(kValueSlot) && slots.at(kValueSlot) == "F32";
+  if (!is_fp32 && JobEntry(checkpoint, "from_scratch") != "true") {
+    const absl::StatusOr<WeightReader> base =
+        UnroundedBase(JobEntry(checkpoint, "model_dir"), spec, adapter.read, options);
+    absl::StatusOr<std::string> hash = base.ok() ? write(*base) : base.status();
+    if (!absl::IsFailedPrecondition(hash.status())) return hash;
+    options.warn(
+        absl::StrCat(hash.status().message(),
+                     ", so the adapter is merged into the checkpoint's 16-bit copy of it"));
+  }
+  return write(adapter.read);
+}
+
+absl::Status CheckParameters(const Checkpoint& checkpoint, const ModelSpec& spec,
+                             const Adapter& adapter) {
+  std::vector<ParameterSpec> parameters = ListParameters(spec);
+  for (const LoraLayer& layer : adapter.layers) {
+    parameters.insert(parameters.end(), {layer.a, layer.b});
+  }
   std::set<const CheckpointTensor*> exported;
-  for (const ParameterSpec& parameter : ListParameters(spec)) {
+  for (const ParameterSpec& parameter : parameters) {
     const CheckpointTensor* tensor = checkpoint.Find(parameter.name);
     if (tensor == nullptr || tensor->shape != parameter.shape) {
       return CannotExport(
@@ -50,7 +124,6 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
   }
   const absl::StatusOr<ModelSpec> spec = ParseModelSpec(config->second);
   if (!spec.ok()) return CannotExport(checkpoint, spec.status().message());
-  ZEROD_RETURN_IF_ERROR(CheckParameters(checkpoint, *spec));
   ZEROD_ASSIGN_OR_RETURN(auto files, checkpoint.ReadModelFiles());
   files[std::string(kConfigFile)] = config->second;
 
@@ -58,14 +131,26 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
     if (options.cancelled()) return absl::CancelledError("the export was stopped");
     return checkpoint.ReadFloats(name, kValueSlot, offset, out);
   };
-  ZEROD_ASSIGN_OR_RETURN(std::string hash, ExportModel(*spec, read, files, options.precision,
-                                                       options.out, options.max_file_bytes));
+  ZEROD_ASSIGN_OR_RETURN(const Adapter adapter, FindAdapter(checkpoint, *spec, read));
+  ZEROD_RETURN_IF_ERROR(CheckParameters(checkpoint, *spec, adapter));
+
+  ExportedCheckpoint result{checkpoint.dir(), checkpoint.header().step_state.step};
+  if (adapter.layers.empty()) {
+    ZEROD_ASSIGN_OR_RETURN(result.weights_hash, ExportModel(*spec, read, files, options.precision,
+                                                            options.out, options.max_file_bytes));
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(result.weights_hash,
+                           ExportMerged(checkpoint, *spec, adapter, files, options));
+    result.adapter = options.out / kAdapterDir;
+    ZEROD_RETURN_IF_ERROR(
+        ExportAdapter(*spec, adapter, JobEntry(checkpoint, "model_dir"), result.adapter));
+  }
   if (!files.contains("tokenizer.json") && !files.contains("tokenizer.model") &&
       !files.contains("vocab.json")) {
     options.warn(
         absl::StrCat(checkpoint.dir().string(), " has no tokenizer, so the export has none"));
   }
-  return ExportedCheckpoint{checkpoint.dir(), checkpoint.header().step_state.step, std::move(hash)};
+  return result;
 }
 
 }  // namespace

@@ -16,11 +16,22 @@ inline constexpr std::string_view kConfigFile = "config.json";
 inline constexpr std::string_view kWeightsFile = "model.safetensors";
 inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
 
+// PEFT's files, and the folder that zerod puts them in.
+inline constexpr std::string_view kAdapterConfigFile = "adapter_config.json";
+inline constexpr std::string_view kAdapterWeightsFile = "adapter_model.safetensors";
+inline constexpr std::string_view kAdapterDir = "adapter";
+
 // Optional files that travel with a model unchanged.
-inline constexpr std::string_view kCompanionFiles[] = {
-    "added_tokens.json", "chat_template.jinja",     "generation_config.json",
-    "merges.txt",        "special_tokens_map.json", "tokenizer.json",
-    "tokenizer.model",   "tokenizer_config.json",   "vocab.json"};
+inline constexpr std::string_view kCompanionFiles[] = {"added_tokens.json",
+                                                       "chat_template.jinja",
+                                                       "chat_template.json",
+                                                       "generation_config.json",
+                                                       "merges.txt",
+                                                       "special_tokens_map.json",
+                                                       "tokenizer.json",
+                                                       "tokenizer.model",
+                                                       "tokenizer_config.json",
+                                                       "vocab.json"};
 inline constexpr std::string_view kChatTemplatesDir = "additional_chat_templates";
 
 // Those of the config and the files above that `dir` has, relative to it.

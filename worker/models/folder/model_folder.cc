@@ -110,6 +110,10 @@ absl::Status CheckTensor(const Location& location, const ParameterSpec& paramete
 
 absl::StatusOr<ModelSpec> ReadModelSpec(const fs::path& dir) {
   const fs::path file = dir / kConfigFile;
+  if (!IsFile(file) && IsFile(dir / kAdapterConfigFile)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        dir.string(), " is a PEFT adapter, not a model. Use the model that it is merged into"));
+  }
   if (!IsFile(file)) {
     return absl::InvalidArgumentError(
         absl::StrCat(dir.string(), " is not a Hugging Face model folder: it has no ", kConfigFile));
