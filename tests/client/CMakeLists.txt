@@ -1,4 +1,4 @@
-zerod_executable(fake_rank HEADERS test SOURCES fake_rank.cc DEPS zerod_checkpoint zerod_coordinator_link)
+zerod_executable(fake_rank SOURCES fake_rank.cc DEPS zerod_checkpoint zerod_coordinator_link)
 
 zerod_test(client_test
   SOURCES train_failure_test.cc train_input_test.cc train_resume_test.cc train_steer_test.cc
