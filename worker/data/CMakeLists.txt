@@ -15,8 +15,7 @@ zerod_library(zerod_data
   SOURCES byte_stream.cc chat_rows.cc csv_records.cc data_files.cc data_sources.cc examples.cc
     id_rows.cc json_records.cc parquet_records.cc prepare_data.cc preview.cc read_rows.cc
     row_json.cc row_packer.cc row_shapes.cc text_reader.cc warnings.cc
-    chat/chat_template.cc
-  DEPS zerod_process zerod_token_cache zerod_tokenizer ZLIB::ZLIB zstd::libzstd_shared)
+  DEPS zerod_chat zerod_process zerod_token_cache zerod_tokenizer ZLIB::ZLIB zstd::libzstd_shared)
 
 zerod_program(zerod-parquet
   SOURCES parquet_main.cc

@@ -6,3 +6,6 @@ zerod_library(zerod_tokenizer
     tokenizer_json.cc unicode.cc
   DEPS zerod_files absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::str_format
     absl::synchronization nlohmann_json::nlohmann_json utf8proc::utf8proc ${PCRE2_LIBRARY})
+
+add_subdirectory(jinja)
+add_subdirectory(chat)

@@ -1,3 +1,3 @@
 zerod_test(text_test
-  SOURCES sentencepiece_test.cc tokenizer_test.cc
-  DEPS zerod_tokenizer)
+  SOURCES chat_test.cc jinja_test.cc sentencepiece_test.cc tokenizer_test.cc
+  DEPS zerod_chat)

@@ -8,6 +8,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,6 +21,7 @@ struct ChatEncoding {
   std::vector<int32_t> ids;     // Complete: nothing is to be put before or after them.
   std::vector<bool> is_target;  // For each id: it is part of an answer, or ends one.
   int64_t lost_bytes = 0;
+  bool system_left_out = false;  // The template does not show the system message of this chat.
 };
 
 // Thread-safe, and cheap to copy. Every error is InvalidArgument unless it says otherwise.

@@ -1,0 +1,114 @@
+#include "worker/data/chat/messages.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "worker/data/jinja/template.h"
+
+namespace zerod {
+namespace {
+
+using jinja::Value;
+using Kind = Value::Kind;
+
+const std::string* StringAt(const Value& dict, std::string_view key) {
+  const Value* found = dict.Find(key);
+  return found != nullptr && found->is_string() ? &found->string() : nullptr;
+}
+
+absl::StatusOr<Value> JoinParts(const Value& parts) {
+  std::string text;
+  for (const Value& part : parts.items()) {
+    const std::string* piece = part.is_string() ? &part.string() : StringAt(part, "text");
+    if (piece == nullptr) return absl::InvalidArgumentError("has a part that is not text");
+    text += *piece;
+  }
+  return Value::String(std::move(text));
+}
+
+absl::StatusOr<std::vector<std::string>> NamesOf(const Value& calls) {
+  if (!calls.is_list()) return absl::InvalidArgumentError("has tool_calls that are not a list");
+  std::vector<std::string> names;
+  for (const Value& call : calls.items()) {
+    const Value* function = call.Find("function");
+    const std::string* name = StringAt(function != nullptr ? *function : call, "name");
+    if (name == nullptr) return absl::InvalidArgumentError("has a tool call without a name");
+    names.push_back(*name);
+  }
+  return names;
+}
+
+absl::StatusOr<Message> ReadMessage(const Value& given) {
+  const std::string* role = StringAt(given, "role");
+  if (role == nullptr) return absl::InvalidArgumentError("is not an object with a role");
+  const bool is_result = *role == "tool" || *role == "ipython";  // That may be any JSON.
+  Message message{.role = *role};
+  jinja::DictBuilder fields;
+  for (size_t i = 0; i < given.keys().size(); ++i) {
+    const std::string& key = given.keys()[i].string();
+    Value value = given.items()[i];
+    if (key == "content") {
+      if (value.is_list() && !is_result) {
+        ZEROD_ASSIGN_OR_RETURN(value, JoinParts(value));
+      }
+    } else if (value.is(Kind::kNone) || (key == "tool_calls" && !value.IsTrue())) {
+      continue;
+    } else if (key == "tool_calls") {
+      ZEROD_ASSIGN_OR_RETURN(message.called_tools, NamesOf(value));
+    } else if (key == "weight") {
+      if (value != Value::Int(0) && value != Value::Int(1)) {
+        return absl::InvalidArgumentError("has a weight that is neither 0 nor 1");
+      }
+      message.is_trained = value.IsTrue();
+    }
+    fields.keys.push_back(given.keys()[i]);
+    fields.items.push_back(std::move(value));
+  }
+  message.fields = fields.Finish();
+  const Value* content = message.fields.Find("content");
+  if (content == nullptr || content->is(Kind::kNone)) {
+    if (message.called_tools.empty()) return absl::InvalidArgumentError("has no content");
+  } else if (!content->is_string() && !is_result) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("has ", content->Describe(), " as its content, not text"));
+  }
+  return message;
+}
+
+}  // namespace
+
+Message Message::Plain(std::string_view role, std::string_view content) {
+  return {.role = std::string(role),
+          .fields = Value::Dict({Value::Text("role"), Value::Text("content")},
+                                {Value::Text(role), Value::Text(content)})};
+}
+
+std::string_view Message::content() const {
+  const std::string* text = StringAt(fields, "content");
+  return text != nullptr ? std::string_view(*text) : "";
+}
+
+Message Message::WithContent(std::string text) const {
+  jinja::DictBuilder changed{fields.keys(), fields.items()};
+  changed.Set(Value::Text("content"), Value::String(std::move(text)));
+  return {role, changed.Finish(), called_tools, is_trained};
+}
+
+absl::StatusOr<std::vector<Message>> ReadMessages(const nlohmann::ordered_json& messages) {
+  ZEROD_ASSIGN_OR_RETURN(const Value all, jinja::FromJson(messages));
+  if (!all.is_list()) return absl::InvalidArgumentError("the messages are not a list");
+  if (all.items().empty()) return absl::InvalidArgumentError("the chat has no messages");
+  std::vector<Message> result;
+  for (const Value& given : all.items()) {
+    absl::StatusOr<Message> message = ReadMessage(given);
+    if (!message.ok()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("message ", result.size() + 1, " ", message.status().message()));
+    }
+    result.push_back(*std::move(message));
+  }
+  return result;
+}
+
+}  // namespace zerod

@@ -1,0 +1,34 @@
+#ifndef ZEROD_WORKER_DATA_CHAT_MESSAGES_H_
+#define ZEROD_WORKER_DATA_CHAT_MESSAGES_H_
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/data/jinja/value.h"
+
+namespace zerod {
+
+struct Message {
+  static Message Plain(std::string_view role, std::string_view content);
+
+  bool is_answer() const { return role == "assistant"; }
+  // Empty unless the content is a string.
+  std::string_view content() const;
+  Message WithContent(std::string text) const;
+
+  std::string role;
+  jinja::Value fields;  // What the template sees.
+  std::vector<std::string> called_tools;
+  bool is_trained = true;  // Its `weight` is not 0.
+};
+
+// Checks a list of messages. Tables give every message all the fields, so one that is null, but for
+// the content, is dropped, as is an empty `tool_calls`. A content in parts of text is joined.
+absl::StatusOr<std::vector<Message>> ReadMessages(const nlohmann::ordered_json& messages);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_DATA_CHAT_MESSAGES_H_

@@ -1,0 +1,15 @@
+#ifndef ZEROD_WORKER_DATA_JINJA_PARSER_H_
+#define ZEROD_WORKER_DATA_JINJA_PARSER_H_
+
+#include <string_view>
+
+#include "worker/data/jinja/syntax.h"
+
+namespace zerod::jinja {
+
+// Takes valid UTF-8.
+Block Parse(std::string_view source);
+
+}  // namespace zerod::jinja
+
+#endif  // ZEROD_WORKER_DATA_JINJA_PARSER_H_
