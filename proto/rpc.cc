@@ -9,18 +9,6 @@
 namespace zerod {
 namespace {
 
-constexpr char kHeader[] = "authorization";
-
-std::string Bearer(std::string_view token) { return absl::StrCat("Bearer ", token); }
-
-// Takes the same time wherever the first difference is.
-bool SecretsEqual(std::string_view a, std::string_view b) {
-  if (a.size() != b.size()) return false;
-  int difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
-  return difference == 0;
-}
-
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const Endpoint& endpoint,
                                                                       const Address& address) {
   if (endpoint.insecure || (endpoint.credentials.empty() && address.loopback)) {
@@ -92,22 +80,11 @@ absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
 
 std::unique_ptr<grpc::ClientContext> Connection::NewContext(absl::Duration timeout) const {
   auto context = std::make_unique<grpc::ClientContext>();
-  context->AddMetadata(kHeader, Bearer(token_));
+  context->AddMetadata(kAuthorizationHeader, "Bearer " + token_);
   if (timeout != absl::InfiniteDuration()) {
     context->set_deadline(std::chrono::system_clock::now() + absl::ToChronoMicroseconds(timeout));
   }
   return context;
-}
-
-absl::Status CheckToken(const grpc::CallbackServerContext& context, std::string_view token) {
-  const auto& metadata = context.client_metadata();
-  const auto header = metadata.find(kHeader);
-  if (header != metadata.end() &&
-      SecretsEqual({header->second.data(), header->second.size()}, Bearer(token))) {
-    return absl::OkStatus();
-  }
-  return absl::UnauthenticatedError(
-      absl::StrCat("the token is wrong or missing: set ", kTokenVariable, " to the coordinator's"));
 }
 
 }  // namespace zerod

@@ -5,18 +5,17 @@
 
 #include <memory>
 #include <string>
-#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
-#include "grpcpp/server_context.h"
 #include "grpcpp/support/status.h"
 #include "proto/endpoint.h"
 
 namespace zerod {
 
+inline constexpr char kAuthorizationHeader[] = "authorization";
 inline constexpr int kMaxRequestBytes = 4 << 20;
 inline constexpr int kMaxResponseBytes = 64 << 20;
 // Of the data in one RelayChunk.
@@ -45,9 +44,6 @@ class Connection {
   std::shared_ptr<grpc::Channel> channel_;
   std::string token_;
 };
-
-// The server's side of Connection: Unauthenticated unless the call carries `token`.
-absl::Status CheckToken(const grpc::CallbackServerContext& context, std::string_view token);
 
 }  // namespace zerod
 

@@ -1,17 +1,21 @@
 add_subdirectory(monitor)
 
+find_package(gRPC CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 
 zerod_library(zerod_access SOURCES access.cc DEPS zerod_rpc OpenSSL::Crypto)
 
 zerod_library(zerod_job_machine HEADERS rpc
-  SOURCES job_machine.cc job_machine_faults.cc job_machine_orders.cc
-  DEPS zerod_proto_convert absl::time)
+  SOURCES input_check.cc job_machine.cc job_machine_faults.cc job_machine_orders.cc
+          job_machine_prepare.cc job_machine_wishes.cc lr_journal.cc needs.cc pace.cc scheduler.cc
+  DEPS zerod_proto_convert absl::str_format absl::time utf8_range::utf8_validity)
 
 zerod_library(zerod_coordinator HEADERS rpc
-  SOURCES coordinator.cc coordinator_pool.cc coordinator_ranks.cc
-  DEPS zerod_job_machine zerod_job_store zerod_control_proto absl::str_format absl::synchronization)
+  SOURCES coordinator.cc coordinator_files.cc coordinator_pool.cc coordinator_queue.cc
+          coordinator_ranks.cc coordinator_status.cc coordinator_tasks.cc relay.cc
+  DEPS zerod_job_machine zerod_job_store zerod_control_proto zerod_rpc absl::flat_hash_map
+       absl::synchronization)
 
 zerod_program(zerod-server HEADERS rpc
   SOURCES main.cc rpc_server.cc
-  DEPS zerod_access zerod_coordinator zerod_rpc zerod_cli11)
+  DEPS zerod_access zerod_coordinator zerod_cli11 gRPC::grpc++_reflection)

@@ -8,103 +8,98 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <random>
+#include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/job_machine.h"
+#include "server/coordinator_state.h"
 #include "server/lease.h"
+#include "server/limits.h"
+#include "server/reply.h"
 #include "storage/job_store.h"
 #include "zerod/v1/control.pb.h"
 #include "zerod/v1/worker.pb.h"
 
-namespace zerod {
+// A call that is answered at once.
+#define ZEROD_CALL(Name) absl::StatusOr<v1::Name##Response> Name(const v1::Name##Request& request)
+// A call that may wait. After an error, `reply` is not called.
+#define ZEROD_WAITING_CALL(Name) \
+  absl::Status Name(const v1::Name##Request& request, Reply<v1::Name##Response> reply)
+#define ZEROD_LOCKED ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_)
 
-// Called exactly once, at once or later, with the coordinator's lock held: it must not block or
-// call back in. So a call that waits takes no thread.
-template <typename Response>
-using Reply = std::function<void(absl::StatusOr<Response>)>;
+namespace zerod {
 
 // The protos describe each call. Thread-safe.
 class Coordinator {
  public:
-  // A stream's place. Only the coordinator touches the fields.
-  struct Watch {
-    std::string job_id;
-    int64_t after_step = 0;
-    int64_t after_event = 0;
-    std::optional<std::string> sent_status;
-    bool closed = false;
-  };
-  struct Session {
-    v1::WorkerId worker;
-    absl::Duration silence;
-    bool retiring = false;
-    std::optional<std::string> sent_assignment;
-    Reply<v1::RegisterWorkerResponse> waiting;
-    absl::Status end;  // OK while the worker is in the pool.
-  };
-
+  // `max_queue` limits the jobs that have not ended.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Create(std::unique_ptr<JobStore> store,
-                                                             Lease lease);
+                                                             Lease lease,
+                                                             int max_queue = kDefaultMaxQueue);
 
-  absl::StatusOr<v1::SubmitJobResponse> SubmitJob(const v1::SubmitJobRequest& request);
-  absl::StatusOr<v1::GetJobResponse> GetJob(const v1::GetJobRequest& request);
-  absl::StatusOr<v1::SaveJobResponse> SaveJob(const v1::SaveJobRequest& request);
-  absl::StatusOr<v1::ResizeJobResponse> ResizeJob(const v1::ResizeJobRequest& request);
-  absl::StatusOr<v1::PauseJobResponse> PauseJob(const v1::PauseJobRequest& request);
-  absl::StatusOr<v1::RetireWorkerResponse> RetireWorker(const v1::RetireWorkerRequest& request);
-  absl::StatusOr<v1::HeartbeatResponse> Heartbeat(const v1::HeartbeatRequest& request);
-  absl::StatusOr<v1::ReportRankExitResponse> ReportRankExit(
-      const v1::ReportRankExitRequest& request);
-  absl::StatusOr<v1::JoinGenerationResponse> JoinGeneration(
-      const v1::JoinGenerationRequest& request);
-  absl::StatusOr<v1::StoreSetResponse> StoreSet(const v1::StoreSetRequest& request);
-  absl::StatusOr<v1::CommitCheckpointResponse> CommitCheckpoint(
-      const v1::CommitCheckpointRequest& request);
-  absl::StatusOr<v1::ReportSaveFailureResponse> ReportSaveFailure(
-      const v1::ReportSaveFailureRequest& request);
-  absl::StatusOr<v1::FailRankResponse> FailRank(const v1::FailRankRequest& request);
+  ZEROD_CALL(SubmitJob);
+  ZEROD_CALL(GetJob);
+  ZEROD_CALL(ListJobs);
+  ZEROD_CALL(SaveJob);
+  ZEROD_CALL(ResizeJob);
+  ZEROD_CALL(PauseJob);
+  ZEROD_CALL(ResumeJob);
+  ZEROD_CALL(CancelJob);
+  ZEROD_CALL(SetLearningRate);
+  ZEROD_CALL(ListCheckpoints);
+  ZEROD_CALL(ListWorkers);
+  ZEROD_CALL(DrainWorker);
+  ZEROD_WAITING_CALL(DeleteCheckpoint);
+  ZEROD_WAITING_CALL(ExportCheckpoint);
+  ZEROD_WAITING_CALL(ListFiles);
 
-  // These wait. After an error, `reply` is not called.
-  absl::Status StoreGet(const v1::StoreGetRequest& request, Reply<v1::StoreGetResponse> reply);
-  absl::Status ReportStep(const v1::ReportStepRequest& request,
-                          Reply<v1::ReportStepResponse> reply);
-  absl::Status LeaveGeneration(const v1::LeaveGenerationRequest& request,
-                               Reply<v1::LeaveGenerationResponse> reply);
-  absl::Status FinishRank(const v1::FinishRankRequest& request,
-                          Reply<v1::FinishRankResponse> reply);
+  ZEROD_CALL(RetireWorker);
+  ZEROD_CALL(Heartbeat);
+  ZEROD_CALL(ReportRankExit);
+  ZEROD_CALL(JoinGeneration);
+  ZEROD_CALL(StoreSet);
+  ZEROD_CALL(ReportEvaluation);
+  ZEROD_CALL(CommitCheckpoint);
+  ZEROD_CALL(ReportSaveFailure);
+  ZEROD_CALL(FailRank);
+  ZEROD_CALL(FinishTask);
+  ZEROD_WAITING_CALL(StoreGet);
+  ZEROD_WAITING_CALL(ReportStep);
+  ZEROD_WAITING_CALL(LeaveGeneration);
+  ZEROD_WAITING_CALL(FinishRank);
+  ZEROD_WAITING_CALL(RelayChunk);
 
   // Streams: Open() once, Next() for each message, one at a time, and Close() any number of times.
   // An OK end shows as the error EndOfStream().
   absl::StatusOr<std::shared_ptr<Watch>> Open(const v1::WatchJobRequest& request);
   void Next(const std::shared_ptr<Watch>& watch, Reply<v1::WatchJobResponse> reply);
   void Close(Watch& watch);
-  absl::StatusOr<std::shared_ptr<Session>> Open(const v1::RegisterWorkerRequest& request);
-  void Next(const std::shared_ptr<Session>& session, Reply<v1::RegisterWorkerResponse> reply);
-  void Close(Session& session);
-  static absl::Status EndOfStream() { return absl::OutOfRangeError("the stream has ended"); }
+  absl::StatusOr<std::shared_ptr<WorkerSession>> Open(const v1::RegisterWorkerRequest& request);
+  void Next(const std::shared_ptr<WorkerSession>& session, Reply<v1::RegisterWorkerResponse> reply);
+  void Close(WorkerSession& session);
+  absl::StatusOr<std::shared_ptr<Relay>> Open(const v1::ReadLogRequest& request);
+  absl::StatusOr<std::shared_ptr<Relay>> Open(const v1::ReadFileRequest& request);
+  absl::StatusOr<std::shared_ptr<Relay>> Open(const v1::GetParameterRequest& request);
+  void Next(const std::shared_ptr<Relay>& relay, Reply<v1::ReadLogResponse> reply);
+  void Next(const std::shared_ptr<Relay>& relay, Reply<v1::ReadFileResponse> reply);
+  void Next(const std::shared_ptr<Relay>& relay, Reply<v1::GetParameterResponse> reply);
+  void Close(Relay& relay);
 
   // For steps and events, from any thread.
-  const JobStore& store() const ABSL_NO_THREAD_SAFETY_ANALYSIS { return *store_; }
+  const JobStore& store() const { return *store_; }
 
   // Checks the leases. Call it every Lease::interval().
   void Tick();
 
  private:
-  struct Entry {
-    JobMachine machine;
-    std::map<std::string, std::string> rendezvous;
-    v1::StepRecord last_step;  // Spares the ranks that wait for it a read each.
-    // Each tries to answer a waiting call, and returns whether it did.
-    std::vector<std::function<bool()>> waiters;
-  };
+  using Outcome = JobMachine::Outcome;
   struct Seat {
-    Entry* entry = nullptr;
+    JobEntry* entry = nullptr;
     int rank = 0;
   };
   // Puts worker-2 before worker-10, so that a worker's number is its rank.
@@ -114,56 +109,104 @@ class Coordinator {
     }
   };
 
-  Coordinator(std::unique_ptr<JobStore> store, Lease lease);
+  Coordinator(std::unique_ptr<JobStore> store, Lease lease, int max_queue);
   static Instant Now();
+  static double WallTime();
   static void DieUnlessStored(const absl::Status& status);
+  // A worker's or a rank's error, within bounds.
+  static absl::Status ReportedError(int code, std::string_view message);
 
   // Jobs, in coordinator.cc.
-  Entry& Add(JobMachine machine) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Entry*> Find(const std::string& job_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  v1::Job Describe(const Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Restore(v1::Job job) ZEROD_LOCKED;
+  JobEntry& Add(JobMachine machine) ZEROD_LOCKED;
+  absl::StatusOr<JobEntry*> Find(const std::string& job_id) ZEROD_LOCKED;
+  // Unless a job that has not ended, other than `own`, writes there.
+  absl::Status CheckOutDirIsFree(const std::string& out_dir,
+                                 const JobEntry* own) const ZEROD_LOCKED;
   template <typename Response>
   absl::StatusOr<Response> Wish(
       const std::string& job_id,
-      const std::function<absl::StatusOr<JobMachine::Outcome>(const JobMachine&)>& wish);
-  void Apply(Entry& entry, const JobMachine::Outcome& outcome, Instant now = Now())
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Commit(Entry& entry, const JobChange& change, Instant now)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::optional<absl::StatusOr<v1::WatchJobResponse>> News(const Entry& entry, Watch& watch) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  static void Wait(Entry& entry, std::function<bool()> waiter);
-  static void Wake(Entry& entry);
+      const std::function<absl::StatusOr<Outcome>(const JobMachine&)>& wish);
+  // Commit(), and then Schedule() if workers may have come free.
+  void Apply(JobEntry& entry, Outcome outcome, Instant now = Now()) ZEROD_LOCKED;
+  void Commit(JobEntry& entry, JobChange change, Instant now = Now()) ZEROD_LOCKED;
+  void ReadLastStep(JobEntry& entry) const;
+
+  // What people see, in coordinator_status.cc.
+  v1::Job Describe(const JobEntry& entry) const ZEROD_LOCKED;
+  v1::JobStatus StatusOf(const JobEntry& entry) const ZEROD_LOCKED;
+  std::optional<absl::StatusOr<v1::WatchJobResponse>> News(const JobEntry& entry,
+                                                           Watch& watch) const ZEROD_LOCKED;
 
   // Ranks, in coordinator_ranks.cc.
-  absl::StatusOr<v1::StepRecord> StoredStep(const Entry& entry, const v1::RankId& id,
-                                            int64_t step) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<v1::StepRecord> StoredStep(const JobEntry& entry, const v1::RankId& id,
+                                            int64_t step) const ZEROD_LOCKED;
 
   // Workers, in coordinator_pool.cc.
-  v1::JobStatus StatusOf(const Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Schedule() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void ShowPool(Entry& entry, int free) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Session*> FindSession(const v1::WorkerId& worker)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void SeatMembers(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::vector<v1::WorkerId> FreeWorkers() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void SendAssignment(Session& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void EndSession(Session& session, absl::Status end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Remove(Session& session, absl::StatusCode code, std::string_view how)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  WorkerSession* FindSession(const v1::WorkerId& worker) const ZEROD_LOCKED;
+  absl::StatusOr<WorkerSession*> FindSession(const std::string& name) const ZEROD_LOCKED;
+  const Seat* SeatOf(const WorkerSession& session) const ZEROD_LOCKED;
+  void SeatMembers(JobEntry& entry) ZEROD_LOCKED;
+  void Retire(WorkerSession& session) ZEROD_LOCKED;
+  void TellWorkers() ZEROD_LOCKED;
+  void Tell(WorkerSession& session) ZEROD_LOCKED;
+  void EndSession(WorkerSession& session, absl::Status end) ZEROD_LOCKED;
+  void Remove(WorkerSession& session, absl::StatusCode code, std::string_view how) ZEROD_LOCKED;
+
+  // The queue, in coordinator_queue.cc.
+  // Starts what can start, and tells everybody what has changed for them.
+  void Schedule() ZEROD_LOCKED;
+  // Returns whether a job started, which changes the others' shares.
+  bool ShareOutWorkers() ZEROD_LOCKED;
+  void Prepare(JobEntry& entry) ZEROD_LOCKED;
+  void AddPrepareTask(JobEntry& entry) ZEROD_LOCKED;
+  void EndPreparing(const TaskEntry& task, const absl::Status& status,
+                    const v1::FinishTaskRequest* result) ZEROD_LOCKED;
+
+  // Tasks, in coordinator_tasks.cc.
+  uint64_t NewTaskId() ZEROD_LOCKED;
+  absl::Status CheckRoomForTask() const ZEROD_LOCKED;
+  // The least busy one that can do it. Null if there is none.
+  WorkerSession* ChooseWorker(const Needs& needs, const Refusals& refusals,
+                              bool to_prepare) const ZEROD_LOCKED;
+  // Gives it to its `worker` or, if it has none, to one that meets its needs.
+  absl::Status StartTask(TaskEntry task) ZEROD_LOCKED;
+  void ListTask(TaskEntry task) ZEROD_LOCKED;
+  TaskEntry UnlistTask(uint64_t id) ZEROD_LOCKED;
+  // `result` is the worker's word, if there is one. The caller then calls Schedule().
+  void EndTask(uint64_t id, const absl::Status& status,
+               const v1::FinishTaskRequest* result = nullptr) ZEROD_LOCKED;
+  std::vector<uint64_t> TasksWhere(const std::function<bool(TaskEntry&)>& test) ZEROD_LOCKED;
+  void DropTasksOfPastGeneration(JobEntry& entry) ZEROD_LOCKED;
+  void TickTasks(absl::Duration listened) ZEROD_LOCKED;
+
+  // Files and tensors, in coordinator_files.cc.
+  absl::StatusOr<std::shared_ptr<Relay>> StartRelay(TaskEntry task) ZEROD_LOCKED;
 
   const Lease lease_;
+  const int max_queue_;
+  const std::unique_ptr<JobStore> store_;  // Written only under the lock.
   absl::Mutex mutex_;
-  const std::unique_ptr<JobStore> store_ ABSL_PT_GUARDED_BY(mutex_);
-  std::vector<std::unique_ptr<Entry>> jobs_ ABSL_GUARDED_BY(mutex_);  // In order of submission.
-  std::map<std::string, Entry*> jobs_by_id_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, std::shared_ptr<Session>, NameOrder> sessions_ ABSL_GUARDED_BY(mutex_);
+  // In order of submission: all jobs, and those that have not ended.
+  std::vector<std::unique_ptr<JobEntry>> jobs_ ABSL_GUARDED_BY(mutex_);
+  std::vector<JobEntry*> active_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, JobEntry*> jobs_by_id_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, JobEntry*> jobs_by_request_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::shared_ptr<WorkerSession>, NameOrder> sessions_
+      ABSL_GUARDED_BY(mutex_);
   // The members of the running jobs, by name.
   std::map<std::string, Seat> seats_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> free_workers_ ABSL_GUARDED_BY(mutex_);  // As of the last Schedule().
+  std::map<uint64_t, TaskEntry> tasks_ ABSL_GUARDED_BY(mutex_);
+  // A task's id is random, so that a worker cannot take one from before a restart for a new one.
+  std::random_device entropy_ ABSL_GUARDED_BY(mutex_);
   Instant last_tick_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace zerod
+
+#undef ZEROD_CALL
+#undef ZEROD_WAITING_CALL
+#undef ZEROD_LOCKED
 
 #endif  // ZEROD_SERVER_COORDINATOR_H_

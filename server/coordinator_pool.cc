@@ -1,47 +1,57 @@
-// The coordinator's workers: who is there, who runs what, and whose lease has run out.
+// The coordinator's workers: who is there, what each is told, and whose lease has run out.
 
 #include <cstdio>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
 #include "server/coordinator.h"
+#include "server/input_check.h"
 
 namespace zerod {
 
-absl::StatusOr<std::shared_ptr<Coordinator::Session>> Coordinator::Open(
+absl::StatusOr<std::shared_ptr<WorkerSession>> Coordinator::Open(
     const v1::RegisterWorkerRequest& request) {
+  ZEROD_RETURN_IF_ERROR(CheckWorker(request.worker(), request.info()));
   const std::string& name = request.worker().name();
-  if (name.empty()) return absl::InvalidArgumentError("the worker has no name");
+  auto session = std::make_shared<WorkerSession>(request.worker(), request.info(),
+                                                 OfferOf(request.info()), WallTime());
   const absl::MutexLock lock(mutex_);
-  if (const absl::StatusOr<Session*> same = FindSession(request.worker()); same.ok()) {
-    EndSession(**same, absl::CancelledError(name + " has connected again"));
+  if (WorkerSession* same = FindSession(request.worker())) {
+    session->retiring = same->retiring;
+    EndSession(*same, absl::CancelledError(name + " has connected again"));
   }
   if (sessions_.contains(name)) {
+    absl::FPrintF(stderr, "refused a second worker named %s\n", name);
     return absl::AlreadyExistsError(
         absl::StrCat("a worker named '", name, "' is connected already: choose another name"));
   }
-  if (const auto found = seats_.find(name); found != seats_.end()) {
-    const auto [entry, rank] = found->second;
-    if (entry->machine.status().members(rank).incarnation() != request.worker().incarnation()) {
-      Apply(*entry, entry->machine.WorkerLost(rank, "was restarted"));
-    }
+  if (std::ssize(sessions_) >= kMaxWorkers) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the pool has ", kMaxWorkers, " workers, which is the limit"));
   }
-  auto session = std::make_shared<Session>(request.worker());
+  if (const auto found = seats_.find(name); found != seats_.end() && SeatOf(*session) == nullptr) {
+    const auto [entry, rank] = found->second;
+    Apply(*entry, entry->machine.WorkerLost(rank, "was restarted"));
+  }
   sessions_[name] = session;
+  for (const auto& [id, task] : tasks_) {
+    if (FindSession(task.worker) == session.get()) session->tasks.insert(id);
+  }
   absl::FPrintF(stderr, "%s joined\n", name);
   Schedule();
   return session;
 }
 
-void Coordinator::Next(const std::shared_ptr<Session>& session,
+void Coordinator::Next(const std::shared_ptr<WorkerSession>& session,
                        Reply<v1::RegisterWorkerResponse> reply) {
   const absl::MutexLock lock(mutex_);
   session->waiting = std::move(reply);
-  SendAssignment(*session);
+  Tell(*session);
 }
 
-void Coordinator::Close(Session& session) {
+void Coordinator::Close(WorkerSession& session) {
   const absl::MutexLock lock(mutex_);
   Remove(session, absl::StatusCode::kCancelled, "is gone: its connection closed");
 }
@@ -49,12 +59,15 @@ void Coordinator::Close(Session& session) {
 absl::StatusOr<v1::HeartbeatResponse> Coordinator::Heartbeat(const v1::HeartbeatRequest& request) {
   const absl::MutexLock lock(mutex_);
   if (request.has_rank()) {
-    ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
-    ZEROD_RETURN_IF_ERROR(entry->machine.Heartbeat(request.rank()));
+    ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+    ZEROD_RETURN_IF_ERROR(
+        entry->machine.Heartbeat(request.rank(), request.collective(), request.collective_label()));
     return v1::HeartbeatResponse();
   }
   if (!request.has_worker()) return absl::InvalidArgumentError("the heartbeat has no sender");
-  ZEROD_ASSIGN_OR_RETURN(Session* const session, FindSession(request.worker()));
+  WorkerSession* const session = FindSession(request.worker());
+  if (session == nullptr)
+    return absl::NotFoundError(request.worker().name() + " is not registered");
   session->silence = absl::ZeroDuration();
   return v1::HeartbeatResponse();
 }
@@ -62,151 +75,149 @@ absl::StatusOr<v1::HeartbeatResponse> Coordinator::Heartbeat(const v1::Heartbeat
 absl::StatusOr<v1::RetireWorkerResponse> Coordinator::RetireWorker(
     const v1::RetireWorkerRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Session* const session, FindSession(request.worker()));
-  if (!std::exchange(session->retiring, true)) {
-    absl::FPrintF(stderr, "%s wants to retire\n", request.worker().name());
-  }
-  Schedule();
+  WorkerSession* const session = FindSession(request.worker());
+  if (session == nullptr)
+    return absl::NotFoundError(request.worker().name() + " is not registered");
+  Retire(*session);
   return v1::RetireWorkerResponse();
 }
 
-absl::StatusOr<Coordinator::Session*> Coordinator::FindSession(const v1::WorkerId& worker) {
-  const auto found = sessions_.find(worker.name());
-  if (found != sessions_.end() && found->second->worker.incarnation() == worker.incarnation()) {
-    return found->second.get();
+absl::StatusOr<v1::DrainWorkerResponse> Coordinator::DrainWorker(
+    const v1::DrainWorkerRequest& request) {
+  const absl::MutexLock lock(mutex_);
+  ZEROD_ASSIGN_OR_RETURN(WorkerSession* const session, FindSession(request.name()));
+  Retire(*session);
+  return v1::DrainWorkerResponse();
+}
+
+// `session` may be gone afterwards.
+void Coordinator::Retire(WorkerSession& session) {
+  if (std::exchange(session.retiring, true)) return;
+  session.has_news = true;
+  absl::FPrintF(stderr, "%s wants to retire\n", session.worker.name());
+  // Preparing may take hours, and another worker can begin again. The other tasks are waited for.
+  for (const uint64_t id : std::set<uint64_t>(session.tasks)) {
+    if (!tasks_.at(id).order.has_prepare()) continue;
+    JobEntry& entry = *UnlistTask(id).job;
+    Commit(entry, entry.machine.StopPreparing());
   }
-  return absl::NotFoundError(absl::StrCat(worker.name(), " is not registered"));
+  Schedule();
+}
+
+WorkerSession* Coordinator::FindSession(const v1::WorkerId& worker) const {
+  const auto found = sessions_.find(worker.name());
+  const bool same =
+      found != sessions_.end() && found->second->worker.incarnation() == worker.incarnation();
+  return same ? found->second.get() : nullptr;
+}
+
+absl::StatusOr<WorkerSession*> Coordinator::FindSession(const std::string& name) const {
+  const auto found = sessions_.find(name);
+  if (found != sessions_.end()) return found->second.get();
+  return absl::NotFoundError(absl::StrCat("no worker named '", name, "' is connected"));
+}
+
+const Coordinator::Seat* Coordinator::SeatOf(const WorkerSession& session) const {
+  const auto found = seats_.find(session.worker.name());
+  if (found == seats_.end()) return nullptr;
+  const Seat& seat = found->second;
+  const uint64_t member = seat.entry->machine.status().members(seat.rank).incarnation();
+  return member == session.worker.incarnation() ? &seat : nullptr;
 }
 
 void Coordinator::Tick() {
   const absl::MutexLock lock(mutex_);
   const Instant now = Now();
   const absl::Duration listened = lease_.Listened(now - std::exchange(last_tick_, now));
-  std::vector<std::shared_ptr<Session>> frozen;
+  std::vector<std::shared_ptr<WorkerSession>> frozen;
   for (const auto& [name, session] : sessions_) {
     session->silence += listened;
     if (session->silence > lease_.length) frozen.push_back(session);
   }
-  for (const std::shared_ptr<Session>& session : frozen) {
+  for (const std::shared_ptr<WorkerSession>& session : frozen) {
     Remove(
         *session, absl::StatusCode::kDeadlineExceeded,
         absl::StrCat("is frozen: it sent no heartbeat for ", absl::FormatDuration(lease_.length)));
   }
-  for (const std::unique_ptr<Entry>& entry : jobs_) Apply(*entry, entry->machine.Tick(listened));
+  for (JobEntry* entry : std::vector<JobEntry*>(active_)) {
+    Apply(*entry, entry->machine.Tick(listened));
+  }
+  TickTasks(listened);
   Schedule();
 }
 
-v1::JobStatus Coordinator::StatusOf(const Entry& entry) const {
-  v1::JobStatus status = entry.machine.status();
-  if (entry.machine.ended()) return status;
-  for (const v1::WorkerId& worker : FreeWorkers()) status.add_free_workers(worker.name());
-  if (entry.machine.queued() || entry.machine.recovering()) {
-    status.set_reason(absl::StrCat(
-        "waiting for workers: it ", entry.machine.queued() ? "needs " : "wants ",
-        status.wanted_workers(), ", and the pool has ", status.free_workers_size(), " free"));
-  }
-  return status;
-}
-
-// Starts each waiting job that fits, oldest first, and tells everybody what has changed for them.
-void Coordinator::Schedule() {
-  const auto start_if_it_fits = [this](Entry& entry) {
+void Coordinator::SeatMembers(JobEntry& entry) {
+  const auto note = [this](const std::string& name) {
     mutex_.AssertHeld();
-    const std::vector<v1::WorkerId> free = FreeWorkers();
-    ShowPool(entry, static_cast<int>(free.size()));
-    const int count = entry.machine.WorkersToStart();
-    if (count > 0) Commit(entry, entry.machine.Start(std::span(free).first(count)), Now());
-    return count > 0;
+    const auto found = sessions_.find(name);
+    if (found != sessions_.end()) found->second->has_news = true;
   };
-  // A job keeps its claim to its workers while it waits for the replacement of one.
-  bool claimed = false;
-  for (const std::unique_ptr<Entry>& entry : jobs_) {
-    if (entry->machine.recovering() && !start_if_it_fits(*entry)) claimed = true;
-  }
-  for (const std::unique_ptr<Entry>& entry : jobs_) {
-    if (entry->machine.queued() && !claimed) start_if_it_fits(*entry);
-  }
-
-  const int free = static_cast<int>(FreeWorkers().size());
-  for (const std::unique_ptr<Entry>& entry : jobs_) {
-    if (entry->machine.ended()) continue;
-    ShowPool(*entry, free);
-    Wake(*entry);
-  }
-  for (auto next = sessions_.begin(); next != sessions_.end();) {
-    Session& session = *(next++)->second;
-    if (session.retiring && !seats_.contains(session.worker.name())) {
-      absl::FPrintF(stderr, "%s retired\n", session.worker.name());
-      EndSession(session, EndOfStream());
-    } else {
-      SendAssignment(session);
-    }
-  }
-}
-
-void Coordinator::ShowPool(Entry& entry, int free) {
-  JobMachine::Pool pool{.free = free};
-  for (const v1::WorkerId& member : entry.machine.status().members()) {
-    const absl::StatusOr<Session*> session = FindSession(member);
-    if (session.ok() && (*session)->retiring) ++pool.retiring_members;
-  }
-  entry.machine.SetPool(pool);
-}
-
-void Coordinator::SeatMembers(Entry& entry) {
-  std::erase_if(seats_, [&](const auto& seat) { return seat.second.entry == &entry; });
+  std::erase_if(seats_, [&](const auto& seat) {
+    if (seat.second.entry == &entry) note(seat.first);
+    return seat.second.entry == &entry;
+  });
   if (!entry.machine.running()) return;
   const v1::JobStatus& status = entry.machine.status();
   for (int rank = 0; rank < status.members_size(); ++rank) {
     seats_[status.members(rank).name()] = {.entry = &entry, .rank = rank};
+    note(status.members(rank).name());
+  }
+  std::erase_if(free_workers_, [this](const std::string& name) {
+    mutex_.AssertHeld();
+    return seats_.contains(name);
+  });
+}
+
+void Coordinator::TellWorkers() {
+  for (auto next = sessions_.begin(); next != sessions_.end();) {
+    WorkerSession& session = *(next++)->second;
+    if (session.retiring && session.tasks.empty() && !seats_.contains(session.worker.name())) {
+      absl::FPrintF(stderr, "%s retired\n", session.worker.name());
+      EndSession(session, EndOfStream());
+    } else {
+      Tell(session);
+    }
   }
 }
 
-std::vector<v1::WorkerId> Coordinator::FreeWorkers() const {
-  std::vector<v1::WorkerId> free;
-  for (const auto& [name, session] : sessions_) {
-    if (!seats_.contains(name) && !session->retiring) free.push_back(session->worker);
-  }
-  return free;
-}
-
-void Coordinator::SendAssignment(Session& session) {
+void Coordinator::Tell(WorkerSession& session) {
   if (!session.waiting) return;
   if (!session.end.ok()) {
     std::exchange(session.waiting, nullptr)(session.end);
     return;
   }
+  if (!std::exchange(session.has_news, false)) return;
   v1::RegisterWorkerResponse response;
   response.set_heartbeat_seconds(absl::ToDoubleSeconds(lease_.interval()));
-  if (const auto found = seats_.find(session.worker.name()); found != seats_.end()) {
-    const auto [entry, rank] = found->second;
-    if (entry->machine.status().members(rank).incarnation() == session.worker.incarnation()) {
-      *response.mutable_assignment() = entry->machine.AssignmentFor(rank);
-    }
+  response.set_draining(session.retiring);
+  if (const Seat* seat = SeatOf(session)) {
+    *response.mutable_assignment() = seat->entry->machine.AssignmentFor(seat->rank);
   }
-  std::string assignment = response.assignment().SerializeAsString();
-  if (assignment == session.sent_assignment) return;
-  session.sent_assignment = std::move(assignment);
+  for (const uint64_t id : session.tasks) *response.add_tasks() = tasks_.at(id).order;
+  std::string bytes = response.SerializeAsString();
+  if (bytes == session.sent) return;
+  session.sent = std::move(bytes);
   std::exchange(session.waiting, nullptr)(std::move(response));
 }
 
 // `session` may be gone afterwards.
-void Coordinator::EndSession(Session& session, absl::Status end) {
+void Coordinator::EndSession(WorkerSession& session, absl::Status end) {
   const std::string name = session.worker.name();
   session.end = std::move(end);
-  SendAssignment(session);
+  Tell(session);
   sessions_.erase(name);
 }
 
-void Coordinator::Remove(Session& session, absl::StatusCode code, std::string_view how) {
+void Coordinator::Remove(WorkerSession& session, absl::StatusCode code, std::string_view how) {
   if (!session.end.ok()) return;
-  const std::string name = session.worker.name();
-  absl::FPrintF(stderr, "%s %s\n", name, how);
-  EndSession(session, absl::Status(code, absl::StrCat(name, " ", how)));
-  if (const auto found = seats_.find(name); found != seats_.end()) {
-    const auto [entry, rank] = found->second;
-    Apply(*entry, entry->machine.WorkerLost(rank, how));
-  }
+  const std::string what = absl::StrCat(session.worker.name(), " ", how);
+  absl::FPrintF(stderr, "%s\n", what);
+  const Seat* const seated = SeatOf(session);
+  const Seat seat = seated == nullptr ? Seat() : *seated;
+  const std::set<uint64_t> tasks = session.tasks;
+  EndSession(session, absl::Status(code, what));
+  for (const uint64_t id : tasks) EndTask(id, absl::AbortedError(what));
+  if (seat.entry != nullptr) Apply(*seat.entry, seat.entry->machine.WorkerLost(seat.rank, how));
   Schedule();
 }
 

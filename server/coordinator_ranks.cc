@@ -1,5 +1,7 @@
 // The coordinator's calls from and about ranks.
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
@@ -13,6 +15,7 @@ absl::StatusOr<v1::ReportStepResponse> DecisionOf(const absl::StatusOr<v1::StepR
   v1::ReportStepResponse response;
   *response.mutable_decision() = record->decision();
   *response.mutable_orders() = record->orders();
+  response.set_seconds(record->seconds());
   return response;
 }
 
@@ -21,25 +24,25 @@ absl::StatusOr<v1::ReportStepResponse> DecisionOf(const absl::StatusOr<v1::StepR
 absl::StatusOr<v1::JoinGenerationResponse> Coordinator::JoinGeneration(
     const v1::JoinGenerationRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
   return entry->machine.Join(request.rank(), Now());
 }
 
 absl::StatusOr<v1::StoreSetResponse> Coordinator::StoreSet(const v1::StoreSetRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
   ZEROD_RETURN_IF_ERROR(entry->machine.CheckRunning(request.rank()));
   DieUnlessStored(store_->SetRendezvous(request.rank().job_id(), request.key(), request.value()));
   entry->rendezvous[request.key()] = request.value();
-  Wake(*entry);
+  entry->ranks.Wake();
   return v1::StoreSetResponse();
 }
 
 absl::Status Coordinator::StoreGet(const v1::StoreGetRequest& request,
                                    Reply<v1::StoreGetResponse> reply) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
-  Wait(*entry, [entry, request, reply = std::move(reply)] {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+  entry->ranks.Add([entry, request, reply = std::move(reply)] {
     if (absl::Status status = entry->machine.CheckRunning(request.rank()); !status.ok()) {
       reply(std::move(status));
       return true;
@@ -59,12 +62,12 @@ absl::Status Coordinator::ReportStep(const v1::ReportStepRequest& request,
   ZEROD_ASSIGN_OR_RETURN(StepReport report, FromProto(request.report()));
   const int64_t step = report.step;
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
   const Instant now = Now();
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
-                         entry->machine.Report(request.rank(), std::move(report), now));
-  Apply(*entry, outcome, now);
-  Wait(*entry, [this, entry, step, id = request.rank(), reply = std::move(reply)] {
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome, entry->machine.Report(request.rank(), std::move(report),
+                                                                now, request.usage()));
+  Apply(*entry, std::move(outcome), now);
+  entry->ranks.Add([this, entry, step, id = request.rank(), reply = std::move(reply)] {
     mutex_.AssertHeld();
     const JobMachine& machine = entry->machine;
     if (machine.CheckCurrent(id).ok() && step <= machine.step()) {
@@ -79,7 +82,7 @@ absl::Status Coordinator::ReportStep(const v1::ReportStepRequest& request,
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::StepRecord> Coordinator::StoredStep(const Entry& entry, const v1::RankId& id,
+absl::StatusOr<v1::StepRecord> Coordinator::StoredStep(const JobEntry& entry, const v1::RankId& id,
                                                        int64_t step) const {
   const JobMachine& machine = entry.machine;
   ZEROD_RETURN_IF_ERROR(machine.CheckCurrent(id));
@@ -94,38 +97,48 @@ absl::StatusOr<v1::StepRecord> Coordinator::StoredStep(const Entry& entry, const
   return absl::InternalError(absl::StrCat("step ", step, " is missing from the job store"));
 }
 
+absl::StatusOr<v1::ReportEvaluationResponse> Coordinator::ReportEvaluation(
+    const v1::ReportEvaluationRequest& request) {
+  const absl::MutexLock lock(mutex_);
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome,
+                         entry->machine.Evaluated(request.rank(), request.evaluation()));
+  Apply(*entry, std::move(outcome));
+  return v1::ReportEvaluationResponse();
+}
+
 absl::StatusOr<v1::CommitCheckpointResponse> Coordinator::CommitCheckpoint(
     const v1::CommitCheckpointRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
   ZEROD_ASSIGN_OR_RETURN(const v1::StepRecord record,
                          StoredStep(*entry, request.rank(), request.step()));
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome,
                          entry->machine.Saved(request.rank(), record, request.path()));
-  Apply(*entry, outcome);
+  Apply(*entry, std::move(outcome));
   return v1::CommitCheckpointResponse();
 }
 
 absl::StatusOr<v1::ReportSaveFailureResponse> Coordinator::ReportSaveFailure(
     const v1::ReportSaveFailureRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
   ZEROD_ASSIGN_OR_RETURN(const v1::StepRecord record,
                          StoredStep(*entry, request.rank(), request.step()));
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
-                         entry->machine.SaveFailed(request.rank(), record, request.message()));
-  Apply(*entry, outcome);
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome,
+                         entry->machine.SaveFailed(request.rank(), record,
+                                                   request.message().substr(0, kMaxMessageBytes)));
+  Apply(*entry, std::move(outcome));
   return v1::ReportSaveFailureResponse();
 }
 
 absl::Status Coordinator::LeaveGeneration(const v1::LeaveGenerationRequest& request,
                                           Reply<v1::LeaveGenerationResponse> reply) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
-                         entry->machine.Leave(request.rank(), request.step()));
-  Apply(*entry, outcome);
-  Wait(*entry, [entry, request, reply = std::move(reply)] {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome, entry->machine.Leave(request.rank(), request.step()));
+  Apply(*entry, std::move(outcome));
+  entry->ranks.Add([entry, request, reply = std::move(reply)] {
     if (absl::Status status = entry->machine.CheckRunning(request.rank()); !status.ok()) {
       reply(std::move(status));
     } else if (entry->machine.status().stop_step() != request.step()) {
@@ -141,10 +154,10 @@ absl::Status Coordinator::LeaveGeneration(const v1::LeaveGenerationRequest& requ
 absl::Status Coordinator::FinishRank(const v1::FinishRankRequest& request,
                                      Reply<v1::FinishRankResponse> reply) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome, entry->machine.Finish(request));
-  Apply(*entry, outcome);
-  Wait(*entry, [entry, id = request.rank(), reply = std::move(reply)] {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome, entry->machine.Finish(request));
+  Apply(*entry, std::move(outcome));
+  entry->ranks.Add([entry, id = request.rank(), reply = std::move(reply)] {
     if (entry->machine.status().state() == v1::JOB_STATE_SUCCEEDED) {
       reply(v1::FinishRankResponse());
     } else if (absl::Status status = entry->machine.CheckRunning(id); !status.ok()) {
@@ -158,24 +171,29 @@ absl::Status Coordinator::FinishRank(const v1::FinishRankRequest& request,
 }
 
 absl::StatusOr<v1::FailRankResponse> Coordinator::FailRank(const v1::FailRankRequest& request) {
-  const absl::Status cause(
-      request.code() == 0 ? absl::StatusCode::kUnknown : absl::StatusCode{request.code()},
-      request.message());
+  const absl::Status cause = ReportedError(request.code(), request.message());
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
-                         entry->machine.Fail(request.rank(), cause));
-  Apply(*entry, outcome);
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome, entry->machine.Fail(request.rank(), cause));
+  Apply(*entry, std::move(outcome));
   return v1::FailRankResponse();
 }
 
 absl::StatusOr<v1::ReportRankExitResponse> Coordinator::ReportRankExit(
     const v1::ReportRankExitRequest& request) {
   const absl::MutexLock lock(mutex_);
-  ZEROD_ASSIGN_OR_RETURN(Entry* const entry, Find(request.rank().job_id()));
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine::Outcome outcome,
-                         entry->machine.RankExited(request.rank(), request.how()));
-  Apply(*entry, outcome);
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+  JobMachine& machine = entry->machine;
+  const std::string how = request.how().substr(0, kMaxMessageBytes);
+  ZEROD_ASSIGN_OR_RETURN(Outcome outcome, request.declined()
+                                              ? machine.Declined(request.rank(), how)
+                                              : machine.RankExited(request.rank(), how));
+  if (outcome && request.declined()) {
+    const v1::WorkerId& worker = machine.status().members(request.rank().rank());
+    entry->refusals[{worker.name(), worker.incarnation()}] =
+        absl::InvalidArgumentError("had a rank that " + how);
+  }
+  Apply(*entry, std::move(outcome));
   return v1::ReportRankExitResponse();
 }
 

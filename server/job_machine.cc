@@ -1,90 +1,19 @@
 #include "server/job_machine.h"
 
 #include <algorithm>
-#include <cmath>
+#include <map>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
 
 namespace zerod {
-namespace {
-
-absl::Status CheckSpec(const v1::JobSpec& proto) {
-  ZEROD_ASSIGN_OR_RETURN(const JobSpec spec, FromProto(proto));
-  for (const auto& [name, count] : {std::pair<std::string_view, int64_t>{"steps", spec.steps},
-                                    {"row_limit", spec.row_limit.value_or(1)},
-                                    {"workers", spec.workers},
-                                    {"threads", spec.threads},
-                                    {"keep_checkpoints", spec.keep_checkpoints}}) {
-    if (count < 1) {
-      return absl::InvalidArgumentError(absl::StrCat(name, " must be at least 1, not ", count));
-    }
-  }
-  if (spec.checkpoint_every < 0 || !std::isfinite(spec.checkpoint_seconds) ||
-      spec.checkpoint_seconds < 0) {
-    return absl::InvalidArgumentError("checkpoint_every and checkpoint_seconds must be 0 or more");
-  }
-  for (const auto& [name, path] :
-       {std::pair<std::string_view, std::string_view>{"model_dir", spec.model_dir},
-        {"token_cache", spec.token_cache},
-        {"out_dir", spec.out_dir}}) {
-    if (!path.starts_with('/')) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(name, " must be an absolute path, not '", path, "'"));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckCheckpoints(const v1::Job& job) {
-  int64_t before = 0;
-  for (const v1::Checkpoint& checkpoint : job.checkpoints().kept()) {
-    const int64_t step = checkpoint.step_state().step();
-    if (step <= before || step > job.spec().steps() || !checkpoint.path().starts_with('/')) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("checkpoints need absolute paths and rising steps within the job's: not '",
-                       checkpoint.path(), "' at step ", step));
-    }
-    before = step;
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
-
-absl::StatusOr<JobMachine> JobMachine::Create(v1::Job job, Lease lease, Instant now) {
-  JobMachine machine;
-  machine.job_ = std::move(job);
-  machine.lease_ = lease;
-  machine.step_began_ = now;
-  machine.last_save_ = now;
-  const v1::JobSpec& spec = machine.job_.spec();
-  const bool is_new = machine.status().state() == v1::JOB_STATE_UNSPECIFIED;
-  if (!machine.ended()) {
-    ZEROD_RETURN_IF_ERROR(CheckSpec(spec));
-    ZEROD_RETURN_IF_ERROR(CheckCheckpoints(machine.job_));
-    ZEROD_ASSIGN_OR_RETURN(machine.config_, ParseConfig(spec.config_json(), spec.workers()));
-  }
-  if (is_new) {
-    v1::JobStatus& status = *machine.job_.mutable_status();
-    status.set_state(v1::JOB_STATE_QUEUED);
-    status.set_wanted_workers(spec.workers());
-    machine.StandAtNewest(machine.job_.checkpoints(), status);
-  }
-  if (machine.running()) {
-    // Before the generation's first step, a rank may still be starting.
-    const Rank::Phase phase = machine.step() > machine.status().start_step()
-                                  ? Rank::Phase::kTraining
-                                  : Rank::Phase::kStarting;
-    machine.ranks_.assign(machine.status().members_size(), Rank{.phase = phase});
-  }
-  return machine;
-}
 
 bool JobMachine::ended() const {
-  return status().state() == v1::JOB_STATE_SUCCEEDED || status().state() == v1::JOB_STATE_FAILED;
+  return status().state() == v1::JOB_STATE_SUCCEEDED || status().state() == v1::JOB_STATE_FAILED ||
+         status().state() == v1::JOB_STATE_CANCELLED;
 }
 
 v1::Assignment JobMachine::AssignmentFor(int rank) const {
@@ -94,9 +23,11 @@ v1::Assignment JobMachine::AssignmentFor(int rank) const {
   assignment.mutable_rank()->set_rank(rank);
   assignment.set_threads(job_.spec().threads());
   assignment.set_log_path(LogPath(rank));
-  assignment.add_paths(job_.spec().model_dir());
-  assignment.add_paths(job_.spec().token_cache());
-  assignment.add_paths(job_.spec().out_dir());
+  const v1::JobSpec& spec = job_.spec();
+  for (const std::string* path : {&spec.model_dir(), &spec.token_cache(), &spec.out_dir(),
+                                  &spec.eval_cache(), &spec.trace_file()}) {
+    if (!path->empty()) assignment.add_paths(*path);
+  }
   return assignment;
 }
 
@@ -120,7 +51,8 @@ absl::Status JobMachine::CheckRunning(const v1::RankId& id) const {
                                 : "the job has ended");
 }
 
-JobChange JobMachine::Start(std::span<const v1::WorkerId> workers) const {
+JobChange JobMachine::Start(std::span<const v1::WorkerId> workers,
+                            std::span<const std::string> hosts) const {
   JobChange change{.status = status()};
   change.status.set_state(v1::JOB_STATE_RUNNING);
   // Otherwise going back has raised it.
@@ -129,8 +61,10 @@ JobChange JobMachine::Start(std::span<const v1::WorkerId> workers) const {
   change.status.set_settled_step(step());
   change.status.clear_awaited_workers();
   change.status.mutable_members()->Assign(workers.begin(), workers.end());
-  AddEvent(change, v1::JOB_EVENT_KIND_STARTED, step(),
-           absl::StrCat(workers.size(), workers.size() == 1 ? " worker" : " workers"));
+  std::map<std::string_view, int> on_host;
+  for (const std::string& host : hosts) change.status.add_local_ranks(on_host[host]++);
+  AddEvent(change, v1::JOB_EVENT_KIND_STARTED, step(), Workers(std::ssize(workers)))
+      .set_value(static_cast<double>(workers.size()));
   return change;
 }
 
@@ -147,21 +81,27 @@ absl::StatusOr<v1::JoinGenerationResponse> JobMachine::Join(const v1::RankId& id
   }
   response.set_checkpoint_root(CheckpointRoot());
   response.set_world_size(status().members_size());
-  response.set_local_rank(id.rank());  // On loopback, all share a host.
+  response.set_local_rank(status().local_ranks().empty() ? id.rank()
+                                                         : status().local_ranks(id.rank()));
+  response.set_writes_report(job_.has_request());
+  response.set_recoveries(status().recoveries());
+  if (status().has_evaluation()) *response.mutable_evaluation() = status().evaluation();
   response.set_heartbeat_seconds(absl::ToDoubleSeconds(lease_.interval()));
   return response;
 }
 
-absl::Status JobMachine::Heartbeat(const v1::RankId& id) {
+absl::Status JobMachine::Heartbeat(const v1::RankId& id, int64_t collective,
+                                   std::string_view label) {
   ZEROD_RETURN_IF_ERROR(CheckRunning(id));
   Rank& rank = ranks_[id.rank()];
   if (rank.phase == Rank::Phase::kStarting) rank.phase = Rank::Phase::kTraining;
   rank.silence = absl::ZeroDuration();
+  pace_.OnHeartbeat(id.rank(), collective, label);
   return absl::OkStatus();
 }
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::Report(const v1::RankId& id, StepReport report,
-                                                       Instant now) {
+                                                       Instant now, const v1::RankUsage& usage) {
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (report.step >= 1 && report.step <= step()) return Outcome();
   ZEROD_RETURN_IF_ERROR(Heartbeat(id));
@@ -175,6 +115,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Report(const v1::RankId& id, Ste
         "a report of step ", report.step, ", but the generation is to stop after step ", step()));
   }
   if (Rank& rank = ranks_[id.rank()]; !rank.report) {
+    pace_.OnReport(id.rank(), usage, report.losses.size());
     rank.report = std::move(report);
     ++reports_;
   }
@@ -185,12 +126,13 @@ JobChange JobMachine::Decide(Instant now) const {
   std::vector<StepReport> reports;
   reports.reserve(ranks_.size());
   for (const Rank& rank : ranks_) reports.push_back(*rank.report);
-  const absl::StatusOr<StepDecision> decision =
+  absl::StatusOr<StepDecision> decision =
       DecideStep(config_, FromProto(status().step_state()), reports);
   if (!decision.ok()) {
     return Failure(absl::StatusCode::kInternal, absl::StrCat("cannot decide step ", step() + 1,
                                                              ": ", decision.status().message()));
   }
+  decision->lr = lr_journal_.At(step() + 1).value_or(decision->lr);
   JobChange change = decision->action == StepDecision::Action::kFail
                          ? Failure(absl::StatusCode::kAborted, decision->reason)
                          : JobChange{.status = status()};
@@ -202,6 +144,24 @@ JobChange JobMachine::Decide(Instant now) const {
   record.set_workers(status().members_size());
   if (decision->action != StepDecision::Action::kFail) GiveOrders(change, now);
   return change;
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Evaluated(const v1::RankId& id,
+                                                          const v1::Evaluation& evaluation) const {
+  ZEROD_RETURN_IF_ERROR(CheckRunning(id));
+  if (evaluation.step() < status().start_step() || evaluation.step() > step()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("generation ", id.generation(), " has not decided step ", evaluation.step()));
+  }
+  if (status().has_evaluation() && evaluation.step() <= status().evaluation().step()) {
+    return Outcome();
+  }
+  JobChange change{.status = status()};
+  *change.status.mutable_evaluation() = evaluation;
+  AddEvent(change, v1::JOB_EVENT_KIND_EVALUATED, evaluation.step(),
+           absl::StrFormat("loss %.4f over %d targets", evaluation.loss(), evaluation.targets()))
+      .set_value(evaluation.loss());
+  return Outcome(std::move(change));
 }
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::Finish(const v1::FinishRankRequest& request) {
@@ -219,8 +179,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Finish(const v1::FinishRankReque
     if (id.rank() == 0) weights_hash_ = request.weights_hash();
   }
   if (!AllRanks(Rank::Phase::kFinished)) return Outcome();
-  JobChange change{.status = status(), .ends_generation = true};
-  change.status.set_state(v1::JOB_STATE_SUCCEEDED);
+  JobChange change = End(v1::JOB_STATE_SUCCEEDED, v1::JOB_EVENT_KIND_SUCCEEDED, "");
   v1::JobResult& result = *change.status.mutable_result();
   result.set_weights_hash(weights_hash_);
   for (const Rank& rank : ranks_) result.add_peak_rss_bytes(rank.peak_rss_bytes);
@@ -230,43 +189,75 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Finish(const v1::FinishRankReque
 void JobMachine::Commit(const JobChange& change, Instant now) {
   const bool other_ranks = change.status.state() != status().state();
   const bool stop_withdrawn = change.status.stop_step() < status().stop_step();
+  // Both were checked when the change was made.
+  if (change.status.lr_journal() != status().lr_journal()) {
+    lr_journal_ = LrJournal::Parse(change.status.lr_journal()).value();
+  }
+  if (change.spec) {
+    *job_.mutable_spec() = *change.spec;
+    config_ = ParseConfig(change.spec->config_json(), change.spec->workers()).value();
+  }
   *job_.mutable_status() = change.status;
+  if (change.step) pace_.OnStep(change.step->seconds(), change.step->decision().tokens());
+  for (const v1::JobEvent& event : change.events) {
+    if (event.kind() == v1::JOB_EVENT_KIND_STALLED) stall_told_ = true;
+  }
   if (change.checkpoints) *job_.mutable_checkpoints() = *change.checkpoints;
   if (other_ranks) {
     ranks_.assign(running() ? status().members_size() : 0, Rank());
+    pace_ = Pace(static_cast<int>(ranks_.size()));
     echo_.reset();
     last_save_ = now;
-    pool_steady_ = stop_pause_ = absl::ZeroDuration();
+    state_steady_ = pool_steady_ = stop_pause_ = absl::ZeroDuration();
   } else if (stop_withdrawn) {
     stop_pause_ = lease_.stop_retry();
   }
   if (other_ranks || change.step) {
     for (Rank& rank : ranks_) rank.report.reset();
     reports_ = 0;
+    parameters_.clear();
+    stall_told_ = false;
     step_began_ = now;
   }
   if (change.step && change.step->orders().save()) last_save_ = now;
 }
 
-void JobMachine::AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,
-                          std::string_view message) {
+std::string JobMachine::Workers(int64_t count) {
+  return absl::StrCat(count, count == 1 ? " worker" : " workers");
+}
+
+v1::JobEvent& JobMachine::AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,
+                                   std::string_view message) {
   change.status.set_events(change.status.events() + 1);
   v1::JobEvent& event = change.events.emplace_back();
   event.set_number(change.status.events());
   event.set_kind(kind);
   event.set_step(step);
   event.set_message(message);
+  return event;
 }
 
-void JobMachine::StandAtNewest(const v1::Checkpoints& checkpoints, v1::JobStatus& status) const {
+JobChange JobMachine::End(v1::JobState state, v1::JobEventKind kind,
+                          std::string_view message) const {
+  JobChange change = StopPreparing();
+  change.ends_generation = true;
+  change.status.set_state(state);
+  AddEvent(change, kind, step(), message);
+  return change;
+}
+
+void JobMachine::StandAtNewest(const TrainConfig& config, const v1::Checkpoints& checkpoints,
+                               v1::JobStatus& status) {
   *status.mutable_step_state() = checkpoints.kept().empty()
-                                     ? ToProto(InitialStepState(config_))
+                                     ? ToProto(InitialStepState(config))
                                      : checkpoints.kept().rbegin()->step_state();
   status.set_checkpoint_step(status.step_state().step());
 }
 
+std::string JobMachine::LogFile(int rank) { return absl::StrCat("logs/rank-", rank, ".log"); }
+
 std::string JobMachine::LogPath(int rank) const {
-  return absl::StrCat(job_.spec().out_dir(), "/logs/rank-", rank, ".log");
+  return absl::StrCat(job_.spec().out_dir(), "/", LogFile(rank));
 }
 
 bool JobMachine::AllRanks(Rank::Phase phase) const {

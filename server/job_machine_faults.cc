@@ -33,6 +33,17 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::RankExited(const v1::RankId& id,
   return Outcome(Fault(absl::StatusCode::kAborted, Blame(id.rank(), how)));
 }
 
+absl::StatusOr<JobMachine::Outcome> JobMachine::Declined(const v1::RankId& id,
+                                                         std::string_view how) const {
+  ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
+  if (!running()) return Outcome();
+  JobChange change = GoBack(
+      job_.checkpoints(),
+      absl::StrCat("rank ", id.rank(), " on ", status().members(id.rank()).name(), " ", how));
+  change.status.set_awaited_workers(0);
+  return Outcome(std::move(change));
+}
+
 JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how) const {
   if (!running() || ranks_[rank].phase == Rank::Phase::kFinished) return std::nullopt;
   return Fault(absl::StatusCode::kAborted, absl::StrCat(status().members(rank).name(), " ", how));
@@ -40,6 +51,8 @@ JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how) const
 
 JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
   pool_steady_ += listened;
+  state_steady_ += listened;
+  pace_.Tick(listened);
   stop_pause_ -= std::min(stop_pause_, listened);
   if (!running()) return std::nullopt;
   for (int r = 0; r < std::ssize(ranks_); ++r) {
@@ -54,24 +67,52 @@ JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
                                                 : "is frozen: it sent no heartbeat for ",
                                        absl::FormatDuration(limit))));
   }
-  if (!echo_) return std::nullopt;
-  echo_->waited += listened;
-  return echo_->waited > lease_.echo_wait() ? EchoFault() : Outcome();
+  if (echo_) {
+    echo_->waited += listened;
+    return echo_->waited > lease_.echo_wait() ? EchoFault() : Outcome();
+  }
+  if (stall_told_ || !Stalled()) return std::nullopt;
+  JobChange change{.status = status()};
+  AddEvent(change, v1::JOB_EVENT_KIND_STALLED, step(), Straggler().value().what);
+  return change;
+}
+
+// A rank that sends heartbeats is alive, and no limit fits every model. So this ends nothing.
+bool JobMachine::Stalled() const {
+  constexpr int kSteps = 5;
+  if (!running() || step() == job_.spec().steps()) return false;
+  const absl::Duration usual = absl::Seconds(pace_.seconds_per_step());
+  const absl::Duration limit =
+      usual > absl::ZeroDuration() ? std::max(lease_.length, kSteps * usual) : lease_.start_up();
+  return pace_.still() > limit && AllRanks(Rank::Phase::kTraining);
+}
+
+std::optional<Pace::Straggler> JobMachine::Straggler() const {
+  const bool stalled = Stalled();
+  std::optional<Pace::Straggler> found = stalled ? pace_.Hindmost() : pace_.Slowest();
+  if (!found) return found;
+  found->what =
+      absl::StrCat(stalled ? absl::StrCat("step ", step() + 1, " has stalled: ") : "",
+                   found->rank ? Blame(*found->rank, found->what) : "every rank " + found->what);
+  return found;
 }
 
 JobChange JobMachine::GoBack(const v1::Checkpoints& checkpoints, std::string_view cause) const {
   JobChange change{.status = status(), .ends_generation = true};
   v1::JobStatus& next = change.status;
-  next.set_state(next.pause_wanted() ? v1::JOB_STATE_PAUSED : v1::JOB_STATE_RECOVERING);
+  next.set_state(v1::JOB_STATE_RECOVERING);
   next.set_generation(next.generation() + 1);
   // Also after an ordered stop: some may still be reconnecting to a restarted coordinator.
-  next.set_awaited_workers(next.members_size() - pool_.retiring_members);
+  next.set_awaited_workers(next.members_size() - pool_.retiring_members - pool_.surplus);
   next.clear_members();
+  next.clear_local_ranks();
   next.clear_stop_step();
   if (next.wanted_save_step() > 0) next.set_save_wanted(true);
   next.clear_wanted_save_step();
-  StandAtNewest(checkpoints, next);
+  StandAtNewest(config_, checkpoints, next);
+  if (next.evaluation().step() > next.step_state().step()) next.clear_evaluation();
   AddEvent(change, v1::JOB_EVENT_KIND_WENT_BACK, next.step_state().step(), cause);
+  if (next.pause_wanted()) EnterPause(change);
   return change;
 }
 
@@ -112,8 +153,7 @@ JobChange JobMachine::DropCheckpoint(std::string_view cause) const {
 }
 
 JobChange JobMachine::Failure(absl::StatusCode code, std::string_view reason) const {
-  JobChange change{.status = status(), .ends_generation = true};
-  change.status.set_state(v1::JOB_STATE_FAILED);
+  JobChange change = End(v1::JOB_STATE_FAILED, v1::JOB_EVENT_KIND_FAILED, reason);
   change.status.set_reason(reason);
   change.status.set_error_code(static_cast<int>(code));
   return change;

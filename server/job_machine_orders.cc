@@ -1,4 +1,4 @@
-// What people and workers wish of a job, and the saves and stops that bring it about.
+// Which workers a job should be on, and the saves and stops that bring that and other wishes about.
 
 #include <algorithm>
 
@@ -13,18 +13,37 @@ void JobMachine::SetPool(const Pool& pool) {
   pool_ = pool;
 }
 
+Claim JobMachine::ClaimOnPool(int retiring_members) const {
+  Claim claim{.least = std::max(status().min_workers(), 1),
+              .greatest = status().wanted_workers(),
+              .elastic = status().min_workers() > 0};
+  if (running()) {
+    claim.state = Claim::State::kRunning;
+    claim.had = status().members_size() - retiring_members;
+  } else if (recovering()) {
+    claim.state = Claim::State::kRecovering;
+    claim.had = status().awaited_workers();
+    claim.patient = state_steady_ <= lease_.length;
+  } else if (!claim.elastic) {
+    claim.least = claim.greatest;
+  }
+  return claim;
+}
+
 int JobMachine::WorkersToStart() const {
-  const int wanted = status().wanted_workers();
-  if (queued()) return pool_.free >= wanted ? wanted : 0;
-  if (!recovering()) return 0;
-  const bool all_there = pool_.free >= std::min(wanted, status().awaited_workers());
-  return all_there || pool_steady_ > lease_.worker_wait() ? std::min(pool_.free, wanted) : 0;
+  if (!prepared() || !(queued() || recovering())) return 0;
+  const Claim claim = ClaimOnPool(0);
+  if (pool_.free < claim.least) return 0;
+  const bool all_there = pool_.free >= std::min(claim.greatest, claim.had);
+  return all_there || pool_steady_ > lease_.worker_wait() ? std::min(pool_.free, claim.greatest)
+                                                          : 0;
 }
 
 bool JobMachine::WantsOtherWorkers() const {
   if (stop_pause_ > absl::ZeroDuration()) return false;
   const int missing = status().wanted_workers() - status().members_size();
-  if (missing < 0 || pool_.retiring_members > 0) return true;
+  if (missing < 0 || pool_.retiring_members > 0 || pool_.surplus > 0) return true;
+  if (status().members_size() < status().min_workers()) return true;
   // Workers that arrive one by one are taken on together.
   return missing > 0 && pool_.free > 0 &&
          (pool_.free >= missing || pool_steady_ > lease_.worker_wait());
@@ -38,50 +57,17 @@ void JobMachine::GiveOrders(JobChange& change, Instant now) const {
   const bool by_steps = spec.checkpoint_every() > 0 && step % spec.checkpoint_every() == 0;
   const bool by_time =
       spec.checkpoint_seconds() > 0 && now - last_save_ >= absl::Seconds(spec.checkpoint_seconds());
+  if (!parameters_.empty()) {
+    change.step->mutable_orders()->mutable_parameters()->Assign(parameters_.begin(),
+                                                                parameters_.end());
+  }
   if (!(last || stop || by_steps || by_time || status().save_wanted())) return;
   change.step->mutable_orders()->set_save(true);
   change.step->mutable_orders()->set_stop(stop);
+  change.step->mutable_orders()->set_lr_journal(lr_journal_.Format(step));
   if (stop) change.status.set_stop_step(step);
   if (status().save_wanted()) change.status.set_wanted_save_step(step);
   change.status.set_save_wanted(false);
-}
-
-absl::Status JobMachine::CheckStepsAreLeft() const {
-  const auto refuse = [&](std::string_view why) {
-    return absl::FailedPreconditionError(absl::StrCat("job ", job_.id(), " ", why));
-  };
-  if (ended()) return refuse("has ended");
-  if (status().pause_wanted()) return refuse("is paused, or about to be");
-  return step() < job_.spec().steps() ? absl::OkStatus() : refuse("is past its last step");
-}
-
-absl::StatusOr<JobMachine::Outcome> JobMachine::Save() const {
-  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
-  JobChange change{.status = status()};
-  change.status.set_save_wanted(true);
-  return Outcome(std::move(change));
-}
-
-absl::StatusOr<JobMachine::Outcome> JobMachine::Resize(int workers) const {
-  if (workers < 1) {
-    return absl::InvalidArgumentError(absl::StrCat("workers must be at least 1, not ", workers));
-  }
-  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
-  JobChange change{.status = status()};
-  change.status.set_wanted_workers(workers);
-  change.status.set_resizes(status().resizes() + 1);
-  return Outcome(std::move(change));
-}
-
-absl::StatusOr<JobMachine::Outcome> JobMachine::Pause() const {
-  if (ended()) return CheckStepsAreLeft();
-  if (status().pause_wanted()) return Outcome();
-  const bool nothing_to_save = running() && step() == status().start_step();
-  JobChange change =
-      nothing_to_save ? GoBack(job_.checkpoints(), "") : JobChange{.status = status()};
-  change.status.set_pause_wanted(true);
-  if (change.status.state() != v1::JOB_STATE_RUNNING) change.status.set_state(v1::JOB_STATE_PAUSED);
-  return Outcome(std::move(change));
 }
 
 // Nothing if the save is settled already.

@@ -27,6 +27,8 @@ struct Lease {
   absl::Duration worker_wait() const { return length / 3; }
   // Before a resize whose save failed is tried again.
   absl::Duration stop_retry() const { return length * 4; }
+  // For the reader of a relayed stream to take the next chunk.
+  absl::Duration reader_wait() const { return length * 4; }
 
   // How much of the time between two checks counts as silence. A late check means that the
   // coordinator was suspended or starved and could hear nothing, as the others probably were too.

@@ -1,5 +1,7 @@
 // zerod-server: the coordinator.
 
+#include <sys/resource.h>
+
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -10,22 +12,41 @@
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "proto/endpoint.h"
+#include "server/access.h"
 #include "server/coordinator.h"
 #include "server/rpc_server.h"
 
 namespace zerod {
 namespace {
 
+struct Options {
+  std::string state;
+  std::string listen = "127.0.0.1:0";
+  std::string credentials;
+  bool insecure = false;
+  double lease_seconds = absl::ToDoubleSeconds(Lease().length);
+  int max_queue = kDefaultMaxQueue;
+};
+
+// Each worker and each rank has a connection, and the usual soft limit is 1,024.
+void AllowManyConnections() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
 // Returns only if it cannot start.
-absl::Status Serve(const std::string& state, const std::string& listen, Lease lease) {
-  ZEROD_ASSIGN_OR_RETURN(const Address wanted, ParseAddress(listen));
-  if (!wanted.loopback) return absl::InvalidArgumentError("'" + listen + "' is not on loopback");
-  ZEROD_ASSIGN_OR_RETURN(const std::string token, TokenFromEnvironment());
+absl::Status Serve(const Options& options) {
+  const Lease lease{absl::Seconds(options.lease_seconds)};
+  ZEROD_ASSIGN_OR_RETURN(const Access access, Access::Load(options.credentials, options.insecure));
+  ZEROD_ASSIGN_OR_RETURN(const Address wanted, access.ListenAddress(options.listen));
+  AllowManyConnections();
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<JobStore> store,
-                         JobStore::Open(state, JobStore::Mode::kReadWrite));
+                         JobStore::Open(options.state, JobStore::Mode::kReadWrite));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,
-                         Coordinator::Create(std::move(store), lease));
-  ZEROD_ASSIGN_OR_RETURN(const std::string address, ServeForever(*coordinator, wanted, token));
+                         Coordinator::Create(std::move(store), lease, options.max_queue));
+  ZEROD_ASSIGN_OR_RETURN(const std::string address, ServeForever(*coordinator, wanted, access));
   absl::PrintF("%s\n", address);
   std::fflush(stdout);
   while (true) {
@@ -39,22 +60,28 @@ absl::Status Serve(const std::string& state, const std::string& listen, Lease le
 
 int main(int argc, char** argv) {
   using zerod::Lease;
-  std::string state;
-  std::string listen = "127.0.0.1:0";
-  double lease_seconds = absl::ToDoubleSeconds(Lease().length);
-  CLI::App app("zerod's coordinator. It takes its token from ZEROD_TOKEN, and prints its address.");
-  app.add_option("--state", state, "The folder of its database")->required();
-  app.add_option("--listen", listen, "HOST:PORT, on loopback; port 0 picks a free one")
+  zerod::Options options;
+  CLI::App app("zerod's coordinator. It prints its address when it is ready.");
+  app.add_option("--state", options.state, "The folder of its database")->required();
+  app.add_option("--listen", options.listen, "HOST:PORT; port 0 picks a free one")
       ->capture_default_str();
-  app.add_option("--lease", lease_seconds, "Seconds of silence after which a process is frozen")
+  app.add_option("--credentials", options.credentials,
+                 "The folder of its certificate, key and tokens. Without it there is no TLS, and "
+                 "ZEROD_TOKEN has every role");
+  app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
+  app.add_option("--lease", options.lease_seconds,
+                 "Seconds of silence after which a process is frozen")
       ->check(CLI::Range(Lease::kFewestSeconds, Lease::kMostSeconds))
+      ->capture_default_str();
+  app.add_option("--max-queue", options.max_queue, "The most jobs that have not ended")
+      ->check(CLI::Range(1, 100000))
       ->capture_default_str();
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  const absl::Status status = zerod::Serve(state, listen, {absl::Seconds(lease_seconds)});
+  const absl::Status status = zerod::Serve(options);
   absl::FPrintF(stderr, "zerod-server: %s\n", status.message());
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }

@@ -1,12 +1,16 @@
-// The gRPC handlers. Each checks the token, calls the coordinator and passes its answer on.
+// The gRPC handlers. Each checks the caller's role, calls the coordinator and passes its answer on.
 
 #include "server/rpc_server.h"
 
 #include <memory>
+#include <string_view>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
@@ -53,16 +57,17 @@ class StreamReactor final : public grpc::ServerWriteReactor<Response> {
 
  private:
   void AskForNext() {
-    coordinator_.Next(place_, [this](absl::StatusOr<Response> next) {
+    Reply<Response> write = [this](absl::StatusOr<Response> next) {
       if (next.ok()) {
         message_ = *std::move(next);
         this->StartWrite(&message_);
-      } else if (next.status() == Coordinator::EndOfStream()) {
+      } else if (next.status() == EndOfStream()) {
         this->Finish(grpc::Status::OK);
       } else {
         this->Finish(ToGrpc(next.status()));
       }
-    });
+    };
+    coordinator_.Next(place_, std::move(write));
   }
 
   Coordinator& coordinator_;
@@ -73,22 +78,22 @@ class StreamReactor final : public grpc::ServerWriteReactor<Response> {
 // The three shapes of call. No handler reaches the coordinator but through one of them.
 class Gate {
  public:
-  Gate(Coordinator& coordinator, std::string token)
-      : coordinator_(coordinator), token_(std::move(token)) {}
+  Gate(Coordinator& coordinator, const Access& access)
+      : coordinator_(coordinator), access_(access) {}
 
   template <typename Request, typename Response>
-  Unary* Call(Context* context, const Request* request, Response* response,
+  Unary* Call(Context* context, Role role, const Request* request, Response* response,
               absl::StatusOr<Response> (Coordinator::*method)(const Request&)) const {
-    const absl::Status allowed = CheckToken(*context, token_);
+    const absl::Status allowed = Check(*context, role);
     Unary* reactor = context->DefaultReactor();
     ReplyTo(reactor, response)(allowed.ok() ? (coordinator_.*method)(*request) : allowed);
     return reactor;
   }
 
   template <typename Request, typename Response>
-  Unary* Call(Context* context, const Request* request, Response* response,
+  Unary* Call(Context* context, Role role, const Request* request, Response* response,
               absl::Status (Coordinator::*method)(const Request&, Reply<Response>)) const {
-    absl::Status status = CheckToken(*context, token_);
+    absl::Status status = Check(*context, role);
     Unary* reactor = context->DefaultReactor();
     if (status.ok()) status = (coordinator_.*method)(*request, ReplyTo(reactor, response));
     if (!status.ok()) reactor->Finish(ToGrpc(status));
@@ -96,13 +101,22 @@ class Gate {
   }
 
   template <typename Place, typename Response, typename Request>
-  grpc::ServerWriteReactor<Response>* Stream(Context* context, const Request* request) const {
-    const absl::Status allowed = CheckToken(*context, token_);
+  grpc::ServerWriteReactor<Response>* Stream(Context* context, Role role,
+                                             const Request* request) const {
+    const absl::Status allowed = Check(*context, role);
     return new StreamReactor<Place, Response>(coordinator_,
                                               allowed.ok() ? coordinator_.Open(*request) : allowed);
   }
 
  private:
+  absl::Status Check(const Context& context, Role role) const {
+    const auto header = context.client_metadata().find(kAuthorizationHeader);
+    return access_.CheckHeader(header == context.client_metadata().end()
+                                   ? std::string_view()
+                                   : std::string_view(header->second.data(), header->second.size()),
+                               role);
+  }
+
   template <typename Response>
   static Reply<Response> ReplyTo(Unary* reactor, Response* response) {
     return [reactor, response](absl::StatusOr<Response> answer) {
@@ -113,29 +127,45 @@ class Gate {
   }
 
   Coordinator& coordinator_;
-  const std::string token_;
+  const Access& access_;
 };
 
-#define ZEROD_UNARY_HANDLER(Name)                                                               \
+#define ZEROD_UNARY_HANDLER(Name, role)                                                         \
   Unary* Name(Context* context, const v1::Name##Request* request, v1::Name##Response* response) \
       override {                                                                                \
-    return gate_.Call(context, request, response, &Coordinator::Name);                          \
+    return gate_.Call(context, role, request, response, &Coordinator::Name);                    \
+  }
+
+#define ZEROD_STREAM_HANDLER(Name, role, Place)                                                   \
+  grpc::ServerWriteReactor<v1::Name##Response>* Name(Context* context,                            \
+                                                     const v1::Name##Request* request) override { \
+    return gate_.Stream<Place, v1::Name##Response>(context, role, request);                       \
   }
 
 class ControlHandlers final : public v1::ControlService::CallbackService {
  public:
   explicit ControlHandlers(const Gate& gate) : gate_(gate) {}
 
-  ZEROD_UNARY_HANDLER(SubmitJob)
-  ZEROD_UNARY_HANDLER(GetJob)
-  ZEROD_UNARY_HANDLER(SaveJob)
-  ZEROD_UNARY_HANDLER(ResizeJob)
-  ZEROD_UNARY_HANDLER(PauseJob)
+  ZEROD_UNARY_HANDLER(GetJob, Role::kViewer)
+  ZEROD_UNARY_HANDLER(ListJobs, Role::kViewer)
+  ZEROD_UNARY_HANDLER(ListCheckpoints, Role::kViewer)
+  ZEROD_UNARY_HANDLER(ListWorkers, Role::kViewer)
+  ZEROD_STREAM_HANDLER(WatchJob, Role::kViewer, Watch)
+  ZEROD_STREAM_HANDLER(ReadLog, Role::kViewer, Relay)
 
-  grpc::ServerWriteReactor<v1::WatchJobResponse>* WatchJob(
-      Context* context, const v1::WatchJobRequest* request) override {
-    return gate_.Stream<Coordinator::Watch, v1::WatchJobResponse>(context, request);
-  }
+  ZEROD_UNARY_HANDLER(SubmitJob, Role::kOperator)
+  ZEROD_UNARY_HANDLER(SaveJob, Role::kOperator)
+  ZEROD_UNARY_HANDLER(ResizeJob, Role::kOperator)
+  ZEROD_UNARY_HANDLER(PauseJob, Role::kOperator)
+  ZEROD_UNARY_HANDLER(ResumeJob, Role::kOperator)
+  ZEROD_UNARY_HANDLER(CancelJob, Role::kOperator)
+  ZEROD_UNARY_HANDLER(SetLearningRate, Role::kOperator)
+  ZEROD_UNARY_HANDLER(DrainWorker, Role::kOperator)
+  ZEROD_UNARY_HANDLER(DeleteCheckpoint, Role::kOperator)
+  ZEROD_UNARY_HANDLER(ExportCheckpoint, Role::kOperator)
+  ZEROD_UNARY_HANDLER(ListFiles, Role::kOperator)
+  ZEROD_STREAM_HANDLER(ReadFile, Role::kOperator, Relay)
+  ZEROD_STREAM_HANDLER(GetParameter, Role::kOperator, Relay)
 
  private:
   const Gate& gate_;
@@ -145,30 +175,29 @@ class WorkerHandlers final : public v1::WorkerService::CallbackService {
  public:
   explicit WorkerHandlers(const Gate& gate) : gate_(gate) {}
 
-  ZEROD_UNARY_HANDLER(RetireWorker)
-  ZEROD_UNARY_HANDLER(Heartbeat)
-  ZEROD_UNARY_HANDLER(ReportRankExit)
-  ZEROD_UNARY_HANDLER(JoinGeneration)
-  ZEROD_UNARY_HANDLER(StoreSet)
-  ZEROD_UNARY_HANDLER(StoreGet)
-  ZEROD_UNARY_HANDLER(ReportStep)
-  ZEROD_UNARY_HANDLER(CommitCheckpoint)
-  ZEROD_UNARY_HANDLER(ReportSaveFailure)
-  ZEROD_UNARY_HANDLER(LeaveGeneration)
-  ZEROD_UNARY_HANDLER(FinishRank)
-  ZEROD_UNARY_HANDLER(FailRank)
-
-  grpc::ServerWriteReactor<v1::RegisterWorkerResponse>* RegisterWorker(
-      Context* context, const v1::RegisterWorkerRequest* request) override {
-    return gate_.Stream<Coordinator::Session, v1::RegisterWorkerResponse>(context, request);
-  }
+  ZEROD_STREAM_HANDLER(RegisterWorker, Role::kWorker, WorkerSession)
+  ZEROD_UNARY_HANDLER(RetireWorker, Role::kWorker)
+  ZEROD_UNARY_HANDLER(Heartbeat, Role::kWorker)
+  ZEROD_UNARY_HANDLER(ReportRankExit, Role::kWorker)
+  ZEROD_UNARY_HANDLER(JoinGeneration, Role::kWorker)
+  ZEROD_UNARY_HANDLER(StoreSet, Role::kWorker)
+  ZEROD_UNARY_HANDLER(StoreGet, Role::kWorker)
+  ZEROD_UNARY_HANDLER(ReportStep, Role::kWorker)
+  ZEROD_UNARY_HANDLER(ReportEvaluation, Role::kWorker)
+  ZEROD_UNARY_HANDLER(CommitCheckpoint, Role::kWorker)
+  ZEROD_UNARY_HANDLER(ReportSaveFailure, Role::kWorker)
+  ZEROD_UNARY_HANDLER(LeaveGeneration, Role::kWorker)
+  ZEROD_UNARY_HANDLER(FinishRank, Role::kWorker)
+  ZEROD_UNARY_HANDLER(FailRank, Role::kWorker)
+  ZEROD_UNARY_HANDLER(RelayChunk, Role::kWorker)
+  ZEROD_UNARY_HANDLER(FinishTask, Role::kWorker)
 
  private:
   const Gate& gate_;
 };
 
 struct Services {
-  Services(Coordinator& coordinator, const std::string& token) : gate(coordinator, token) {}
+  Services(Coordinator& coordinator, const Access& access) : gate(coordinator, access) {}
 
   Gate gate;
   ControlHandlers control{gate};
@@ -176,22 +205,46 @@ struct Services {
   std::unique_ptr<grpc::Server> server;
 };
 
+std::shared_ptr<grpc::ServerCredentials> Credentials(const Access& access) {
+  if (!access.tls()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions tls;
+  tls.pem_key_cert_pairs.push_back({access.key(), access.certificate()});
+  return grpc::SslServerCredentials(tls);
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const Address& listen,
-                                         const std::string& token) {
-  static absl::NoDestructor<Services> services(coordinator, token);
+                                         const Access& access) {
+  // Only reflection takes a thread for a call, and it needs no token.
+  constexpr int kReflectionThreads = 4;
+  static absl::NoDestructor<Services> services(coordinator, access);
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   const std::string address = absl::StrCat(listen.host, ":", listen.port);
   int port = 0;
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address, Credentials(access), &port);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kReflectionThreads));
+  builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   // Otherwise two coordinators could share a port, and each get some of the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kKeepaliveMilliseconds / 2);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  // A laptop that is closed ends no watch.
+  if (!listen.loopback) {
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 6 * kKeepaliveMilliseconds);
+  }
   builder.RegisterService(&services->control);
   builder.RegisterService(&services->worker);
   services->server = builder.BuildAndStart();
   if (services->server == nullptr || port == 0) {
     return absl::UnavailableError(absl::StrCat("cannot listen on ", address, ": is it in use?"));
+  }
+  for (const char* name :
+       {v1::ControlService::service_full_name(), v1::WorkerService::service_full_name()}) {
+    services->server->GetHealthCheckService()->SetServingStatus(name, true);
   }
   return absl::StrCat(listen.host, ":", port);
 }

@@ -16,6 +16,7 @@ struct JobChange {
   std::vector<v1::JobEvent> events;
   // Drops the generation's rendezvous, and every step after that of `status`.
   bool ends_generation = false;
+  std::optional<v1::JobSpec> spec;  // Of a job that came as a request.
 };
 
 }  // namespace zerod

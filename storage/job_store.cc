@@ -1,6 +1,7 @@
-// Format 1 is a RocksDB folder with these keys:
+// Format 2 is a RocksDB folder with these keys:
 //
 //   job/ID           a Job without its status and checkpoints, written once
+//   spec/ID          its JobSpec, if it came as a request and has been prepared
 //   status/ID        its JobStatus
 //   checkpoints/ID   its Checkpoints
 //   step/ID/NUMBER   a StepRecord; NUMBER has 19 digits, so the keys sort by it
@@ -8,6 +9,7 @@
 //   meet/ID/KEY      a value of the current generation's rendezvous
 //
 // The format's number is in a file of its own, so it can be read before RocksDB touches anything.
+// Format 1 has no requests and no cancelled jobs, and becomes format 2 as it is.
 
 #include "storage/job_store.h"
 
@@ -29,11 +31,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 constexpr std::string_view kFormatPrefix = "zerod job store ";
 constexpr std::string_view kJobPrefix = "job/";
 
 std::string StatusKey(std::string_view id) { return absl::StrCat("status/", id); }
+std::string SpecKey(std::string_view id) { return absl::StrCat("spec/", id); }
 std::string CheckpointsKey(std::string_view id) { return absl::StrCat("checkpoints/", id); }
 std::string StepPrefix(std::string_view id) { return absl::StrCat("step/", id, "/"); }
 std::string EventPrefix(std::string_view id) { return absl::StrCat("event/", id, "/"); }
@@ -57,7 +60,7 @@ absl::Status Damaged(std::string_view dir, std::string_view what) {
   return absl::DataLossError(absl::StrCat("the job store in ", dir, " is damaged: ", what));
 }
 
-absl::Status CheckFormat(const fs::path& dir) {
+absl::StatusOr<int> ReadFormat(const fs::path& dir) {
   std::string text;
   ZEROD_RETURN_IF_ERROR(Check(
       rocksdb::ReadFileToString(rocksdb::Env::Default(), dir / "FORMAT", &text), dir.native()));
@@ -66,7 +69,7 @@ absl::Status CheckFormat(const fs::path& dir) {
   if (!absl::ConsumePrefix(&number, kFormatPrefix) || !absl::SimpleAtoi(number, &format)) {
     return Damaged(dir.native(), "its FORMAT file has no version");
   }
-  if (format <= kFormat) return absl::OkStatus();
+  if (format <= kFormat) return format;
   return absl::FailedPreconditionError(
       absl::StrCat("the job store in ", dir.native(), " has format ", format,
                    ", and this zerod reads up to ", kFormat, ": use a newer zerod"));
@@ -102,9 +105,13 @@ template <typename Message>
 absl::StatusOr<std::vector<Message>> Scan(rocksdb::DB& db, std::string_view prefix,
                                           std::string_view first, size_t limit) {
   std::vector<Message> messages;
-  const std::unique_ptr<rocksdb::Iterator> it(db.NewIterator(rocksdb::ReadOptions()));
-  for (it->Seek(first); messages.size() < limit && it->Valid() && it->key().starts_with(prefix);
-       it->Next()) {
+  // Without a bound, the step past the last key would walk over all that was deleted beyond it.
+  const std::string end = EndOf(std::string(prefix));
+  const rocksdb::Slice bound = end;
+  rocksdb::ReadOptions options;
+  options.iterate_upper_bound = &bound;
+  const std::unique_ptr<rocksdb::Iterator> it(db.NewIterator(options));
+  for (it->Seek(first); messages.size() < limit && it->Valid(); it->Next()) {
     if (!messages.emplace_back().ParseFromString(it->value().ToStringView())) {
       return Damaged(db.GetName(), "cannot read " + it->key().ToString());
     }
@@ -118,7 +125,7 @@ absl::StatusOr<std::vector<Message>> Scan(rocksdb::DB& db, std::string_view pref
 absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mode mode) {
   std::error_code error;
   const bool has_format = fs::exists(dir / "FORMAT", error);
-  if (has_format) ZEROD_RETURN_IF_ERROR(CheckFormat(dir));
+  ZEROD_ASSIGN_OR_RETURN(const int format, has_format ? ReadFormat(dir) : 0);
   const bool has_database = fs::exists(dir / "CURRENT", error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot read " + dir.native());
   if (has_database && !has_format) return Damaged(dir.native(), "it has no FORMAT file");
@@ -134,7 +141,7 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
     if (!has_database) return absl::NotFoundError("there is no job store in " + dir.native());
     ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::OpenForReadOnly(options, dir, &db), dir.native()));
   } else {
-    if (!has_format) ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
+    if (format < kFormat) ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
     ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::Open(options, dir, &db), dir.native()));
   }
   return std::unique_ptr<JobStore>(new JobStore(std::move(db)));
@@ -159,6 +166,7 @@ absl::Status JobStore::Update(std::string_view job_id, const JobChange& change) 
   rocksdb::WriteBatch batch;
   batch.Put(StatusKey(job_id), change.status.SerializeAsString());
   if (change.step) batch.Put(Numbered(StepPrefix(job_id), step), change.step->SerializeAsString());
+  if (change.spec) batch.Put(SpecKey(job_id), change.spec->SerializeAsString());
   if (change.checkpoints) {
     batch.Put(CheckpointsKey(job_id), change.checkpoints->SerializeAsString());
   }
@@ -186,6 +194,10 @@ absl::StatusOr<std::vector<v1::Job>> JobStore::ReadJobs() const {
   for (v1::Job& job : jobs) {
     ZEROD_RETURN_IF_ERROR(Get(*db_, StatusKey(job.id()), *job.mutable_status()));
     ZEROD_RETURN_IF_ERROR(Get(*db_, CheckpointsKey(job.id()), *job.mutable_checkpoints()));
+    std::string ignored;
+    if (!db_->Get(rocksdb::ReadOptions(), SpecKey(job.id()), &ignored).IsNotFound()) {
+      ZEROD_RETURN_IF_ERROR(Get(*db_, SpecKey(job.id()), *job.mutable_spec()));
+    }
   }
   std::ranges::sort(jobs, {}, &v1::Job::sequence);
   return jobs;
