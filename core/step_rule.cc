@@ -19,6 +19,26 @@ double Ratio(int64_t a, int64_t b) {
   return static_cast<double>(a) / static_cast<double>(std::max<int64_t>(b, 1));
 }
 
+// How far OneCycle has risen, from 0 to 1. It is 0 once the cycle is over.
+double CycleHeight(const ScheduleConfig& schedule, int64_t applied) {
+  if (applied >= schedule.total_steps) return 0;
+  const bool rising = applied <= schedule.warmup_steps;
+  const int64_t length =
+      rising ? schedule.warmup_steps : schedule.total_steps - schedule.warmup_steps;
+  const int64_t above_foot = rising ? applied : schedule.total_steps - applied;
+  const auto stairs =
+      static_cast<double>(rising ? schedule.cycle.stairs_up : schedule.cycle.stairs_down);
+  if (stairs == 0) return Ratio(above_foot, length);
+  return std::floor(static_cast<double>(above_foot) * stairs / static_cast<double>(length)) /
+         stairs;
+}
+
+// What OneCycle's decay at `rate` has grown to, from 1 at the cycle's end.
+double CycleDecay(const ScheduleConfig& schedule, double rate, int64_t applied) {
+  if (schedule.cycle.decay_steps == 0 || applied <= schedule.total_steps) return 1;
+  return 1 + rate * Ratio(applied - schedule.total_steps, schedule.cycle.decay_steps);
+}
+
 // The scale grows at the clean step that follows a full window of them.
 void CountCleanStep(const LossScaleConfig& config, LossScaleState& state) {
   const bool grow = state.clean_steps > 0 && state.clean_steps % config.window == 0;
@@ -125,7 +145,17 @@ void SkipOverflow(const TrainConfig& config, std::span<const StepReport> reports
 double LearningRate(const ScheduleConfig& schedule, int64_t applied) {
   using Kind = ScheduleConfig::Kind;
   if (schedule.kind == Kind::kConstant) return schedule.max_lr;
-  // DeepSpeed's schedulers count from -1 and move after an update, so the first two updates are
+  if (schedule.kind == Kind::kOneCycle) {
+    return std::lerp(schedule.min_lr, schedule.max_lr, CycleHeight(schedule, applied)) /
+           CycleDecay(schedule, schedule.cycle.lr_decay, applied);
+  }
+  if (schedule.kind == Kind::kRangeTest) {
+    const RangeTestConfig& test = schedule.range_test;
+    const double intervals = Ratio(applied, test.interval);
+    return schedule.min_lr *
+           (1 + test.growth * (test.staircase ? std::floor(intervals) : intervals));
+  }
+  // DeepSpeed's warm-ups count from -1 and move after an update, so the first two updates are
   // both at the foot of the warm-up, and the cosine's first is at 0.
   const int64_t position = applied - 1;
   if (position < 0) return schedule.kind == Kind::kWarmupCosine ? 0 : schedule.min_lr;
@@ -144,6 +174,17 @@ double LearningRate(const ScheduleConfig& schedule, int64_t applied) {
                      (1 + std::cos(std::numbers::pi * progress)) / 2);
   }
   return std::lerp(schedule.min_lr, schedule.max_lr, height);
+}
+
+std::optional<Betas> ScheduledBetas(const ScheduleConfig& schedule, int64_t applied) {
+  const CycleConfig& cycle = schedule.cycle;
+  if (!cycle.cycle_momentum) return std::nullopt;
+  // As in DeepSpeed: beta2 is fixed, and the first update has the low end of beta1.
+  constexpr double kBeta2 = 0.99;
+  if (applied == 0) return Betas{cycle.min_momentum, kBeta2};
+  return Betas{std::lerp(cycle.max_momentum, cycle.min_momentum, CycleHeight(schedule, applied)) *
+                   CycleDecay(schedule, cycle.momentum_decay, applied),
+               kBeta2};
 }
 
 StepState InitialStepState(const TrainConfig& config) {

@@ -100,7 +100,8 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   reducer_->Attach();
   optimizer_ = options.optimizer
                    ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)
-                   : MakeFusedOptimizer(resources_, buckets, std::move(groups), *config_.optimizer);
+                   : MakeFusedOptimizer(resources_, buckets, std::move(groups), *config_.optimizer,
+                                        config_.schedule);
   if (coordinator_) coordinator_->OnCreated(*this);
 }
 

@@ -1,8 +1,9 @@
-// AdamW, Adam and SGD, on the fused kernel.
+// AdamW, Adam, SGD, Lion and Adagrad, on the fused kernel.
 
 #include <ATen/ATen.h>
 
 #include <cmath>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
@@ -16,6 +17,8 @@ namespace {
 using kernels::UpdateRule;
 
 UpdateRule::Kind KindOf(const OptimizerConfig& config) {
+  if (config.kind == OptimizerConfig::Kind::kLion) return UpdateRule::Kind::kLion;
+  if (config.kind == OptimizerConfig::Kind::kAdagrad) return UpdateRule::Kind::kAdagrad;
   if (config.kind != OptimizerConfig::Kind::kSgd) return UpdateRule::Kind::kAdam;
   return config.momentum != 0 ? UpdateRule::Kind::kMomentum : UpdateRule::Kind::kPlainSgd;
 }
@@ -27,7 +30,7 @@ UpdateRule MakeRule(const OptimizerConfig& config, const ParameterGroup& group,
   const double decay = group.weight_decay.value_or(config.weight_decay);
   UpdateRule rule{.kind = KindOf(config)};
   rule.gradient_factor = static_cast<float>(decision.gradient_factor);
-  if (config.kind == OptimizerConfig::Kind::kAdamW) {
+  if (config.kind == OptimizerConfig::Kind::kAdamW || config.kind == OptimizerConfig::Kind::kLion) {
     rule.weight_keep = static_cast<float>(1 - lr * decay);
   } else {
     rule.coupled_decay = static_cast<float>(decay);
@@ -44,6 +47,17 @@ UpdateRule MakeRule(const OptimizerConfig& config, const ParameterGroup& group,
     rule.second_take = static_cast<float>(1 - config.beta2);
     rule.inverse_root_correction = static_cast<float>(1 / std::sqrt(correction(config.beta2)));
     rule.eps = static_cast<float>(config.eps);
+  } else if (rule.kind == UpdateRule::Kind::kLion) {
+    rule.step_size = static_cast<float>(lr);
+    rule.blend_keep = static_cast<float>(config.beta1);
+    rule.blend_take = static_cast<float>(1 - config.beta1);
+    rule.first_keep = static_cast<float>(config.beta2);
+    rule.first_take = static_cast<float>(1 - config.beta2);
+  } else if (rule.kind == UpdateRule::Kind::kAdagrad) {
+    rule.step_size =
+        static_cast<float>(lr / (1 + static_cast<double>(count - 1) * config.lr_decay));
+    rule.second_keep = 1;
+    rule.eps = static_cast<float>(config.eps);
   } else {
     rule.step_size = static_cast<float>(lr);
     rule.first_keep = static_cast<float>(config.momentum);
@@ -56,19 +70,28 @@ UpdateRule MakeRule(const OptimizerConfig& config, const ParameterGroup& group,
 class FusedOptimizer : public Optimizer {
  public:
   FusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
-                 std::vector<ParameterGroup> groups, const OptimizerConfig& config)
-      : buckets_(std::move(buckets)), groups_(std::move(groups)), config_(config) {
+                 std::vector<ParameterGroup> groups, const OptimizerConfig& config,
+                 const ScheduleConfig& schedule)
+      : buckets_(std::move(buckets)),
+        groups_(std::move(groups)),
+        config_(config),
+        schedule_(schedule) {
     for (const Bucket* bucket : buckets_) {
       const auto zeros = [&] {
         return resources.optimizer_pool().Allocate(bucket->owned().size(), at::kFloat);
       };
       Moments& moments = moments_[bucket];
-      if (KindOf(config) != UpdateRule::Kind::kPlainSgd) moments.first = zeros();
-      if (KindOf(config) == UpdateRule::Kind::kAdam) moments.second = zeros();
+      if (UpdateRule::HasFirst(KindOf(config))) moments.first = zeros();
+      if (UpdateRule::HasSecond(KindOf(config))) moments.second = zeros();
+      if (config.initial_accumulator != 0) moments.second.fill_(config.initial_accumulator);
     }
   }
 
   double Step(const StepDecision& decision, const GradientReducer& gradients) override {
+    if (const std::optional<Betas> betas = ScheduledBetas(schedule_, decision.next.applied - 1)) {
+      config_.beta1 = betas->beta1;
+      config_.beta2 = betas->beta2;
+    }
     for (Bucket* bucket : buckets_) {
       const Moments& moments = moments_.at(bucket);
       for (const Parameter* parameter : bucket->parameters()) {
@@ -106,8 +129,8 @@ class FusedOptimizer : public Optimizer {
     const Moments& moments = moments_.at(parameter.bucket);
     const std::vector<std::string> names = SlotNames();
     Saved state{.scalars = {{"step", updates_[&parameter]}}};
-    if (moments.first.defined()) state.slots[names[0]] = Piece(parameter, moments.first);
-    if (moments.second.defined()) state.slots[names[1]] = Piece(parameter, moments.second);
+    if (moments.first.defined()) state.slots[names.front()] = Piece(parameter, moments.first);
+    if (moments.second.defined()) state.slots[names.back()] = Piece(parameter, moments.second);
     return state;
   }
 
@@ -123,7 +146,7 @@ class FusedOptimizer : public Optimizer {
       if (has_state) {
         read(slot, piece);
       } else {
-        piece.zero_();
+        piece.fill_(config_.initial_accumulator);
       }
     }
     // LibTorch's SGD keeps no count, and needs only to know that the first update is past.
@@ -137,6 +160,8 @@ class FusedOptimizer : public Optimizer {
   std::vector<std::string> SlotNames() const {
     if (KindOf(config_) == UpdateRule::Kind::kAdam) return {"exp_avg", "exp_avg_sq"};
     if (KindOf(config_) == UpdateRule::Kind::kMomentum) return {"momentum_buffer"};
+    if (KindOf(config_) == UpdateRule::Kind::kLion) return {"exp_avg"};
+    if (KindOf(config_) == UpdateRule::Kind::kAdagrad) return {"sum"};
     return {};
   }
 
@@ -148,6 +173,7 @@ class FusedOptimizer : public Optimizer {
   std::vector<Bucket*> buckets_;
   std::vector<ParameterGroup> groups_;
   OptimizerConfig config_;
+  ScheduleConfig schedule_;
   std::unordered_map<const Bucket*, Moments> moments_;
   std::unordered_map<const Parameter*, int64_t> updates_;
 };
@@ -156,8 +182,10 @@ class FusedOptimizer : public Optimizer {
 
 std::unique_ptr<Optimizer> MakeFusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
                                               std::vector<ParameterGroup> groups,
-                                              const OptimizerConfig& config) {
-  return std::make_unique<FusedOptimizer>(resources, std::move(buckets), std::move(groups), config);
+                                              const OptimizerConfig& config,
+                                              const ScheduleConfig& schedule) {
+  return std::make_unique<FusedOptimizer>(resources, std::move(buckets), std::move(groups), config,
+                                          schedule);
 }
 
 }  // namespace zerod

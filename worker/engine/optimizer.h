@@ -70,7 +70,8 @@ class Optimizer {
 // `groups` is indexed by Parameter::group.
 std::unique_ptr<Optimizer> MakeFusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
                                               std::vector<ParameterGroup> groups,
-                                              const OptimizerConfig& config);
+                                              const OptimizerConfig& config,
+                                              const ScheduleConfig& schedule);
 
 std::unique_ptr<Optimizer> MakeUserOptimizer(std::vector<Bucket*> buckets,
                                              const std::vector<ParameterGroup>& groups,

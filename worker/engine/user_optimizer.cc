@@ -1,8 +1,11 @@
 // A torch::optim::Optimizer, run on this rank's piece of each parameter.
 
 #include <ATen/ATen.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
 #include <torch/serialize/archive.h>
 
+#include <optional>
 #include <sstream>
 #include <string>
 #include <unordered_map>
@@ -32,6 +35,7 @@ class UserOptimizer : public Optimizer {
                 const OptimizerFactory& factory, const ScheduleConfig& schedule)
       : buckets_(std::move(buckets)),
         factory_(factory),
+        schedule_(schedule),
         scheduled_(schedule.kind != ScheduleConfig::Kind::kConstant) {
     std::vector<std::vector<at::Tensor>> members(groups.size());
     for (const Bucket* bucket : buckets_) {
@@ -72,6 +76,10 @@ class UserOptimizer : public Optimizer {
     }
     for (size_t i = 0; i < lr_scales_.size(); ++i) {
       Options(i).set_lr(decision.lr * lr_scales_[i]);
+    }
+    if (const std::optional<Betas> betas = ScheduledBetas(schedule_, decision.next.applied - 1)) {
+      SetBetas<torch::optim::AdamOptions>(*betas);
+      SetBetas<torch::optim::AdamWOptions>(*betas);
     }
     optimizer_->step();
     for (Bucket* bucket : buckets_) bucket->Republish();
@@ -127,6 +135,14 @@ class UserOptimizer : public Optimizer {
  private:
   torch::optim::OptimizerOptions& Options(size_t group) {
     return optimizer_->param_groups()[group].options();
+  }
+
+  template <typename WithBetas>
+  void SetBetas(Betas betas) {
+    for (torch::optim::OptimizerParamGroup& group : optimizer_->param_groups()) {
+      auto* options = dynamic_cast<WithBetas*>(&group.options());
+      if (options != nullptr) options->betas({betas.beta1, betas.beta2});
+    }
   }
 
   // An optimizer need not have a rate.
@@ -201,6 +217,7 @@ class UserOptimizer : public Optimizer {
 
   std::vector<Bucket*> buckets_;
   OptimizerFactory factory_;
+  ScheduleConfig schedule_;
   bool makes_state_up_front_ = false;  // In its constructor, as Adagrad does.
   std::vector<Specimen> specimens_;    // By group.
   bool scheduled_;

@@ -5,7 +5,10 @@ namespace zerod::kernels {
 
 // One update of one parameter, with all that depends on the step worked out on the host.
 struct UpdateRule {
-  enum class Kind { kAdam, kMomentum, kPlainSgd };
+  enum class Kind { kAdam, kMomentum, kPlainSgd, kLion, kAdagrad };
+
+  static constexpr bool HasFirst(Kind of) { return of != Kind::kPlainSgd && of != Kind::kAdagrad; }
+  static constexpr bool HasSecond(Kind of) { return of == Kind::kAdam || of == Kind::kAdagrad; }
 
   Kind kind = Kind::kAdam;
   float gradient_factor = 1;  // Unscales and clips.
@@ -20,6 +23,9 @@ struct UpdateRule {
   float inverse_root_correction = 1;  // 1 / sqrt(Adam's second bias correction).
   float eps = 0;
   float nesterov_momentum = 0;  // 0: not Nesterov's.
+  // Lion steps by the sign of this blend of the old first moment and the gradient.
+  float blend_keep = 0;
+  float blend_take = 1;
 };
 
 }  // namespace zerod::kernels

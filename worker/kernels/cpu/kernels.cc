@@ -81,8 +81,8 @@ void AddSquares(const at::Tensor& values, ExactSum& sum) {
 }
 
 void Update(const UpdateRule& rule, const UpdateTensors& tensors) {
-  TORCH_CHECK(tensors.first_moment.defined() == (rule.kind != UpdateRule::Kind::kPlainSgd));
-  TORCH_CHECK(tensors.second_moment.defined() == (rule.kind == UpdateRule::Kind::kAdam));
+  TORCH_CHECK(tensors.first_moment.defined() == UpdateRule::HasFirst(rule.kind));
+  TORCH_CHECK(tensors.second_moment.defined() == UpdateRule::HasSecond(rule.kind));
   const int64_t numel = tensors.master.numel();
   const cpu::UpdateArrays arrays{
       .gradient = Floats(tensors.gradient, numel),

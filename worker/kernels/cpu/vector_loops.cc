@@ -24,6 +24,11 @@ using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 
+HWY_INLINE Vector Sign(Vector values) {
+  return hn::IfThenZeroElse(hn::Eq(values, hn::Zero(Floats())),
+                            hn::CopySign(hn::Set(Floats(), 1), values));
+}
+
 #define ZEROD_ARITHMETIC HWY_INLINE
 #include "worker/kernels/arithmetic-inl.h"
 #undef ZEROD_ARITHMETIC
@@ -92,8 +97,8 @@ int64_t AddInOrderOf(const SumArrays arrays, Range range) {
 
 template <UpdateRule::Kind kKind, typename T>
 void UpdateOf(const UpdateRule rule, const UpdateArrays arrays, Range range) {
-  constexpr bool kHasFirst = kKind != UpdateRule::Kind::kPlainSgd;
-  constexpr bool kHasSecond = kKind == UpdateRule::Kind::kAdam;
+  constexpr bool kHasFirst = UpdateRule::HasFirst(kKind);
+  constexpr bool kHasSecond = UpdateRule::HasSecond(kKind);
   T* const weights = static_cast<T*>(arrays.weights);
   for (int64_t i = range.begin; i < range.end; i += kLanes) {
     Vector weight = Load(arrays.master + i);
@@ -117,6 +122,10 @@ void UpdateAnyKind(const UpdateRule& rule, const UpdateArrays& arrays, Range ran
       return UpdateOf<kMomentum, T>(rule, arrays, range);
     case kPlainSgd:
       return UpdateOf<kPlainSgd, T>(rule, arrays, range);
+    case kLion:
+      return UpdateOf<kLion, T>(rule, arrays, range);
+    case kAdagrad:
+      return UpdateOf<kAdagrad, T>(rule, arrays, range);
   }
 }
 
