@@ -14,6 +14,7 @@
 #include "client/commands.h"
 #include "client/export.h"
 #include "client/page.h"
+#include "client/plan.h"
 #include "client/train_command.h"
 #include "worker/prepare/flag_types.h"
 
@@ -29,6 +30,7 @@ class CommandLine final : public Commands {
 
     group_ = "On this machine";
     AddTrainCommand(*this);
+    AddPlanCommand(*this);
     AddExportCommand(*this);
 
     group_ = "Running a cluster";

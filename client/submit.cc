@@ -15,6 +15,7 @@
 #include "client/cluster_commands.h"
 #include "client/remote.h"
 #include "core/job_spec.h"
+#include "core/relaxed_json.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
 #include "storage/files.h"
@@ -87,7 +88,8 @@ absl::Status Submit(const SubmitOptions& options, const Session& session) {
   request.set_data(PathUnlessRegistered(train.data));
   request.set_out_dir(ClusterPath(train.out));
   if (train.config) {
-    ZEROD_ASSIGN_OR_RETURN(*request.mutable_config_json(), ReadConfig(*train.config));
+    ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadConfig(*train.config));
+    request.set_config_json(StrictJson(text));  // Which is UTF-8, whatever the file is.
     if (request.config_json().empty()) {
       return absl::InvalidArgumentError(absl::StrCat("--config ", *train.config, " is empty"));
     }

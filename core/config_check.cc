@@ -1,16 +1,20 @@
 // Holds a config's values to the table of keys.
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "core/config_keys.h"
+#include "core/config_names.h"
 #include "core/config_values.h"
+#include "core/relaxed_json.h"
 
 namespace zerod {
 namespace {
@@ -19,75 +23,38 @@ using Fate = ConfigKey::Fate;
 using Kind = JsonLeaf::Kind;
 using Type = ConfigKey::Type;
 
-constexpr std::string_view kZero = "zero_optimization.";
-
-// What a wildcard entry covers, or the entry's own path.
-std::string_view Stem(const ConfigKey& key) {
-  return key.path.ends_with(".*") ? key.path.substr(0, key.path.size() - 2) : key.path;
+void Replace(JsonLeaf& leaf, JsonLeaf value) {
+  value.origin = std::move(leaf.origin);
+  leaf = std::move(value);
 }
 
-std::string_view LastName(std::string_view path) { return path.substr(path.rfind('.') + 1); }
-
-// The first key inside `section`, or null if there is no such section.
-const ConfigKey* FirstKeyUnder(std::string_view section) {
-  for (const ConfigKey& key : ConfigKeys()) {
-    if (IsUnder(key.path, section)) return &key;
-  }
-  return nullptr;
-}
-
-size_t EditDistance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char c : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (c == b[j - 1] ? 0 : 1);
-      diagonal = row[j];
-      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+// DeepSpeed takes "1e-4" for a number and 1 or "true" for a flag, as YAML and templates leave them.
+void Coerce(const ConfigKey& key, JsonLeaf& leaf) {
+  bool flag = false;
+  double number = 0;
+  if (key.type == Type::kBool) {
+    const std::string& text = leaf.kind == Kind::kString ? leaf.string : leaf.text;
+    if (absl::SimpleAtob(text, &flag)) Replace(leaf, JsonLeaf::Bool(flag));
+  } else if (leaf.kind != Kind::kString || key.type == Type::kText) {
+    return;
+  } else if (key.type == Type::kNames) {
+    Replace(leaf, JsonLeaf::Strings(
+                      absl::StrSplit(leaf.string, absl::ByAnyChar(", "), absl::SkipEmpty())));
+  } else if (key.type == Type::kChoice) {
+    for (const std::string_view choice : absl::StrSplit(key.choices, ", ")) {
+      if (absl::EqualsIgnoreCase(leaf.string, choice)) Replace(leaf, JsonLeaf::String(choice));
     }
+  } else if (absl::SimpleAtod(leaf.string, &number) && std::abs(number) <= 0x1p53) {
+    Replace(leaf, JsonLeaf::Number(number));
   }
-  return row.back();
 }
 
-std::optional<std::string> NearestKey(std::string_view path) {
-  constexpr size_t kCostOfMoving = 2;
-  constexpr size_t kMaxTyposInSection = 2;
-  const std::string_view name = LastName(path);
-  const std::string_view parent = LastName(path.substr(0, path.rfind('.')));
-  std::optional<std::string> nearest;
-  std::pair<size_t, size_t> best = {kCostOfMoving + name.size() / 3 + 1, 0};
-  for (const ConfigKey& key : ConfigKeys()) {
-    std::string candidate(key.path);
-    size_t cost = EditDistance(path, candidate);
-    if (key.path != Stem(key)) {
-      candidate = absl::StrCat(Stem(key), ".", name);
-      cost = EditDistance(parent, LastName(Stem(key)));
-      if (parent == path || cost > kMaxTyposInSection) continue;
-    } else if (name != "enabled") {  // Too many sections have one for it to be a clue.
-      cost = std::min(cost, kCostOfMoving + EditDistance(name, LastName(key.path)));
-    }
-    if (const std::pair rank = {cost, EditDistance(path, candidate)}; rank < best) {
-      best = rank;
-      nearest = std::move(candidate);
-    }
-  }
-  return nearest;
-}
-
-std::string UnknownKey(std::string_view path, const JsonLeaf& leaf) {
-  if (const ConfigKey* inside = FirstKeyUnder(path)) {
-    return absl::StrCat(DescribeValue(path, leaf), " must be an object, with keys such as ",
-                        inside->path);
-  }
-  const std::optional<std::string> nearest = NearestKey(path);
-  return absl::StrCat(
-      "unknown config key ", path, ": ",
-      nearest ? absl::StrCat("did you mean ", *nearest, "?") : "docs/config.md lists the keys");
+bool IsFraction(const JsonLeaf& leaf) {
+  return leaf.kind == Kind::kNumber && leaf.number >= 0 && leaf.number < 1;
 }
 
 // What the value must be, if it is not.
-std::optional<std::string> Requirement(const ConfigKey& key, JsonLeaf& leaf) {
+std::optional<std::string> Requirement(const ConfigKey& key, const JsonLeaf& leaf) {
   const bool in_range = leaf.number >= key.min && leaf.number <= key.max;
   switch (key.type) {
     case Type::kBool:
@@ -99,25 +66,20 @@ std::optional<std::string> Requirement(const ConfigKey& key, JsonLeaf& leaf) {
     case Type::kNumber:
       if (leaf.kind == Kind::kNumber && in_range) return std::nullopt;
       return absl::StrCat("a number from ", key.min, " to ", key.max);
+    case Type::kFraction:
+      if (IsFraction(leaf)) return std::nullopt;
+      return "a number that is at least 0 and below 1";
     case Type::kBetas:
-      if (leaf.items.size() == 2 && std::ranges::all_of(leaf.items, [](const JsonLeaf& beta) {
-            return beta.kind == Kind::kNumber && beta.number >= 0 && beta.number < 1;
-          })) {
+      if (leaf.items.size() == 2 && std::ranges::all_of(leaf.items, IsFraction))
         return std::nullopt;
-      }
       return "two numbers, each at least 0 and below 1, such as [0.9, 0.999]";
     case Type::kText:
       if (leaf.kind == Kind::kString) return std::nullopt;
       return "a string";
     case Type::kNames:
-      if (leaf.kind == Kind::kString) {
-        JsonLeaf list = JsonLeaf::Strings(
-            absl::StrSplit(leaf.string, absl::ByAnyChar(", "), absl::SkipEmpty()));
-        list.origin = leaf.origin;
-        leaf = std::move(list);
-      }
-      if (!leaf.items.empty() &&
-          std::ranges::none_of(leaf.items, &std::string::empty, &JsonLeaf::string)) {
+      if (!leaf.items.empty() && std::ranges::none_of(leaf.items, [](const JsonLeaf& name) {
+            return name.string.empty();
+          })) {
         return std::nullopt;
       }
       return R"(a list of names, such as ["q_proj", "v_proj"])";
@@ -125,52 +87,106 @@ std::optional<std::string> Requirement(const ConfigKey& key, JsonLeaf& leaf) {
       break;
   }
   for (const std::string_view choice : absl::StrSplit(key.choices, ", ")) {
-    if (absl::EqualsIgnoreCase(leaf.string, choice)) {
-      leaf.string = choice;
-      leaf.text = JsonLeaf::String(choice).text;
-      return std::nullopt;
-    }
+    if (leaf.string == choice) return std::nullopt;
   }
   return absl::StrCat("one of ", key.choices);
+}
+
+std::string DescribeWrongValue(const ConfigKey& key, const JsonLeaf& leaf,
+                               std::string_view requirement) {
+  const std::string value = DescribeValue(key.path, leaf);
+  if (key.type != Type::kChoice) return absl::StrCat(value, " must be ", requirement);
+  return absl::StrCat(value, " is not supported: it must be ", requirement,
+                      ". To train with the first, add --set ", key.path, "=",
+                      key.choices.substr(0, key.choices.find(',')));
 }
 
 bool IsOff(const ConfigKey& key, const JsonLeaf& leaf) {
   return leaf.text == key.off || (leaf.is_whole() && absl::StrCat(leaf.whole()) == key.off);
 }
 
-// The parameters of an optimizer or a scheduler that zerod lacks are not worth a line each.
-bool BelongsToUnknownType(const FlatJson& values, std::string_view path) {
-  for (const std::string_view section : {"optimizer", "scheduler"}) {
-    if (!IsUnder(path, absl::StrCat(section, ".params"))) continue;
-    const std::string type_path = absl::StrCat(section, ".type");
-    if (const JsonLeaf* type = FindLeaf(values, type_path)) {
-      JsonLeaf copy = *type;
-      return Requirement(*FindKey(type_path), copy).has_value();
-    }
+// A leading underscore is how people comment a key out of JSON.
+bool IsComment(std::string_view path) {
+  return path.starts_with('_') || absl::StrContains(path, "._");
+}
+
+// As much of `path` as it takes to leave the known sections.
+std::string_view UnknownPart(std::string_view path) {
+  size_t end = path.find('.');
+  while (end != std::string_view::npos && FirstKeyUnder(path.substr(0, end)) != nullptr) {
+    end = path.find('.', end + 1);
   }
-  return false;
+  return path.substr(0, end);
+}
+
+std::string DescribeUnknownKey(std::string_view path, std::string_view outcome) {
+  const std::optional<std::string> nearest = NearestKey(path);
+  return absl::StrCat(
+      "unknown config key ", nearest ? path : UnknownPart(path), outcome, ": ",
+      nearest ? absl::StrCat("did you mean ", *nearest, "?") : "docs/config.md lists the keys");
 }
 
 void AddOnce(std::vector<std::string>& list, std::string_view item) {
   if (std::ranges::find(list, item) == list.end()) list.emplace_back(item);
 }
 
-std::pair<std::string, JsonLeaf> Rename(const std::string& path, const JsonLeaf& leaf) {
-  if (path == "bfloat16" || IsUnder(path, "bfloat16")) {
-    return {absl::StrCat("bf16", path.substr(std::string_view("bfloat16").size())), leaf};
+struct Findings {
+  std::vector<std::string> faults;
+  std::vector<std::string> warnings;
+  std::vector<std::string> no_effect;
+};
+
+void CheckUnknown(std::string_view path, const JsonLeaf& leaf, Findings& found) {
+  const std::string_view outer = UnknownPart(path);
+  if (const ConfigKey* inside = FirstKeyUnder(path)) {
+    found.faults.push_back(absl::StrCat(DescribeValue(path, leaf),
+                                        " must be an object, with keys such as ", inside->path));
+  } else if (FindKey(outer) != nullptr) {
+    AddOnce(found.faults, absl::StrCat(outer, " must be one value, and not an object"));
+  } else if (leaf.origin.empty()) {
+    AddOnce(found.warnings, DescribeUnknownKey(path, " is ignored"));
+  } else if (leaf.kind != Kind::kNull) {
+    // A file may serve other programs too. What was typed for this run is a mistake.
+    AddOnce(found.faults, DescribeUnknownKey(path, absl::StrCat(" in ", leaf.origin)));
   }
-  if (path == "zero_optimization" && leaf.kind == Kind::kBool) {
-    return {absl::StrCat(kZero, "stage"), JsonLeaf::Whole(leaf.is_true() ? 1 : 0)};
+}
+
+// Returns whether the value stays.
+bool Check(const std::string& path, JsonLeaf& leaf, Findings& found) {
+  if (IsComment(path)) return false;
+  const ConfigKey* key = FindKey(path);
+  const bool is_section = FirstKeyUnder(path) != nullptr;
+  if (leaf.kind == Kind::kNull && (key != nullptr || is_section)) return false;
+  if (leaf.kind == Kind::kObject && is_section) return false;
+  if (key == nullptr) {
+    CheckUnknown(path, leaf, found);
+    return false;
   }
-  if (!path.starts_with(kZero)) return {path, leaf};
-  const std::string name = path.substr(kZero.size());
-  if ((name == "cpu_offload" || name == "cpu_offload_param") && leaf.kind == Kind::kBool) {
-    return {absl::StrCat(kZero, name == "cpu_offload" ? "offload_optimizer" : "offload_param",
-                         ".device"),
-            JsonLeaf::String(leaf.is_true() ? "cpu" : "none")};
+  if (key->fate == Fate::kHonoured) {
+    if (IsAuto(leaf)) return true;
+    Coerce(*key, leaf);
+    if (const std::optional<std::string> requirement = Requirement(*key, leaf)) {
+      found.faults.push_back(DescribeWrongValue(*key, leaf, *requirement));
+    }
+    return true;
   }
-  const std::string prefixed = absl::StrCat(kZero, "stage3_", name);
-  return {FindKey(prefixed) != nullptr ? prefixed : path, leaf};
+  if (!key->off.empty()) {
+    if (IsAuto(leaf)) return false;  // No flag switches it on.
+    if (IsOff(*key, leaf)) return true;
+  }
+  if (key->fate == Fate::kRefused) {
+    const std::string_view off = absl::StripSuffix(absl::StripPrefix(key->off, "\""), "\"");
+    AddOnce(found.faults,
+            absl::StrCat(key->path == path ? DescribeValue(path, leaf) : key->stem(),
+                         " is not supported: ", key->note, ". To train without it, add --set ",
+                         key->stem(), "=", off.empty() ? "null" : off));
+  } else if (key->off.empty()) {
+    AddOnce(found.no_effect, key->stem());
+  } else {
+    found.warnings.push_back(
+        absl::StrCat(DescribeValue(path, leaf), " has no effect: ", key->note));
+  }
+  return true;
 }
 
 }  // namespace
@@ -180,61 +196,23 @@ std::string DescribeValue(std::string_view path, const JsonLeaf& leaf) {
                       leaf.origin.empty() ? "" : absl::StrCat(" (from ", leaf.origin, ")"));
 }
 
-absl::StatusOr<FlatJson> RenameOldKeys(const FlatJson& values) {
-  FlatJson renamed;
-  for (const auto& [path, leaf] : values) {
-    const auto [new_path, new_leaf] = Rename(path, leaf);
-    const JsonLeaf* twin = new_path == path ? nullptr : FindLeaf(values, new_path);
-    if (twin != nullptr && !twin->SameValue(new_leaf)) {
-      return absl::InvalidArgumentError(absl::StrCat(DescribeValue(path, leaf), " contradicts ",
-                                                     DescribeValue(new_path, *twin),
-                                                     ": remove one"));
-    }
-    renamed.emplace(new_path, new_leaf);
-  }
-  return renamed;
-}
-
 absl::StatusOr<FlatJson> ReadConfigValues(std::string_view json) {
-  const absl::StatusOr<FlatJson> values = FlattenJson(json);
+  const absl::StatusOr<FlatJson> values = FlattenJson(StrictJson(json));
   if (values.ok()) return RenameOldKeys(*values);
   return absl::InvalidArgumentError(absl::StrCat("the config ", values.status().message()));
 }
 
 absl::StatusOr<std::vector<std::string>> CheckConfigValues(FlatJson& values) {
-  std::erase_if(values, [](const auto& entry) {
-    const auto& [path, leaf] = entry;
-    if (leaf.kind == Kind::kNull && FindKey(path) != nullptr) return true;
-    return (leaf.kind == Kind::kNull || leaf.kind == Kind::kObject) &&
-           FirstKeyUnder(path) != nullptr;
-  });
-  std::vector<std::string> faults;
-  std::vector<std::string> no_effect;
-  for (auto& [path, leaf] : values) {
-    if (BelongsToUnknownType(values, path)) continue;
-    const ConfigKey* key = FindKey(path);
-    // A leading underscore is how people comment a key out of JSON.
-    if (path.starts_with('_') || absl::StrContains(path, "._")) {
-      AddOnce(no_effect, path);
-    } else if (key == nullptr) {
-      AddOnce(faults, UnknownKey(path, leaf));
-    } else if (key->fate == Fate::kNoEffect) {
-      AddOnce(no_effect, Stem(*key));
-    } else if (key->fate == Fate::kRefused) {
-      if (IsOff(*key, leaf)) continue;
-      AddOnce(faults,
-              absl::StrCat(key->path == path ? DescribeValue(path, leaf) : Stem(*key),
-                           " is not supported: ", key->reason, ". Remove it to train without it"));
-    } else if (IsAuto(leaf)) {
-      continue;
-    } else if (const std::optional<std::string> requirement = Requirement(*key, leaf)) {
-      AddOnce(faults, absl::StrCat(DescribeValue(path, leaf),
-                                   key->type == Type::kChoice ? " is not supported: it" : "",
-                                   " must be ", *requirement));
-    }
+  Findings found;
+  for (auto entry = values.begin(); entry != values.end();) {
+    entry = Check(entry->first, entry->second, found) ? std::next(entry) : values.erase(entry);
   }
-  if (!faults.empty()) return absl::InvalidArgumentError(absl::StrJoin(faults, "\n"));
-  return no_effect;
+  if (!found.faults.empty()) return absl::InvalidArgumentError(absl::StrJoin(found.faults, "\n"));
+  if (!found.no_effect.empty()) {
+    found.warnings.push_back(absl::StrCat("these config keys have no effect in zerod: ",
+                                          absl::StrJoin(found.no_effect, ", ")));
+  }
+  return std::move(found.warnings);
 }
 
 }  // namespace zerod

@@ -3,9 +3,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "core/config_names.h"
 #include "core/config_values.h"
+#include "core/relaxed_json.h"
 #include "core/status_macros.h"
 
 namespace zerod {
@@ -39,9 +40,10 @@ absl::Status ApplySet(std::string_view assignment, FlatJson& values) {
   }
   const std::string_view key = assignment.substr(0, equals);
   const std::string_view text = assignment.substr(equals + 1);
-  absl::StatusOr<FlatJson> leaves = FlattenJson(text, key);
+  const bool nested = text.starts_with('{') || text.starts_with('[');
+  absl::StatusOr<FlatJson> leaves = FlattenJson(nested ? StrictJson(text) : std::string(text), key);
   if (!leaves.ok()) {
-    if (text.starts_with('{') || text.starts_with('[')) {
+    if (nested) {
       return absl::InvalidArgumentError(
           absl::StrCat("the value of --set ", key, " ", leaves.status().message()));
     }
@@ -56,12 +58,23 @@ absl::Status ApplySet(std::string_view assignment, FlatJson& values) {
 std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJson& values) {
   std::vector<FlagValue> list;
   if (flags.lr) {
-    list.push_back({"--lr", "optimizer.params.lr", JsonLeaf::Number(*flags.lr)});
-    // These two schedulers would overrule the optimizer's rate.
-    const JsonLeaf* type = FindLeaf(values, "scheduler.type");
-    if (type != nullptr && (absl::EqualsIgnoreCase(type->string, "WarmupLR") ||
-                            absl::EqualsIgnoreCase(type->string, "WarmupDecayLR"))) {
-      list.push_back({"--lr", "scheduler.params.warmup_max_lr", JsonLeaf::Number(*flags.lr)});
+    list.push_back({"--lr", kRateKey, JsonLeaf::Number(*flags.lr)});
+    if (const std::optional<std::string_view> overruling = SchedulersRateKey(values)) {
+      list.push_back({"--lr", *overruling, JsonLeaf::Number(*flags.lr)});
+    }
+  }
+  if (flags.weight_decay) {
+    list.push_back(
+        {"--weight-decay", "optimizer.params.weight_decay", JsonLeaf::Number(*flags.weight_decay)});
+  }
+  if (flags.warmup_steps) {
+    list.push_back({"--warmup-steps", "scheduler.params.warmup_num_steps",
+                    JsonLeaf::Whole(*flags.warmup_steps)});
+  }
+  if (flags.offload) {
+    for (const std::string_view path :
+         {"zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"}) {
+      list.push_back({"--offload", path, JsonLeaf::String("cpu")});
     }
   }
   if (flags.seed) {
@@ -70,7 +83,7 @@ std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJs
     list.push_back({"--seed", "zerod.seed", seed});
   }
   if (flags.stage) {
-    list.push_back({"--stage", "zero_optimization.stage", JsonLeaf::Whole(*flags.stage)});
+    list.push_back({"--stage", kStageKey, JsonLeaf::Whole(*flags.stage)});
   }
   if (const auto precision = flags.precision) {
     list.push_back({"--precision", "fp16.enabled", JsonLeaf::Bool(precision == Precision::kFp16)});

@@ -4,11 +4,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "core/config_overrides.h"
 #include "core/config_values.h"
-#include "core/memory_estimate.h"
+#include "core/lora_layout.h"
+#include "core/memory_fit.h"
 #include "core/status_macros.h"
+#include "core/step_rule.h"
 
 namespace zerod {
 namespace {
@@ -25,7 +26,6 @@ constexpr int64_t kMemoryPerActivationByte = 8;
 // With the largest batch, a position in the stream of rows still fits in 64 bits.
 constexpr int64_t kMaxSteps = 100'000'000'000;
 
-constexpr std::string_view kRateKey = "optimizer.params.lr";
 constexpr std::string_view kPeakRateKey = "scheduler.params.warmup_max_lr";
 constexpr std::string_view kWarmupKey = "scheduler.params.warmup_num_steps";
 constexpr std::string_view kTotalKey = "scheduler.params.total_num_steps";
@@ -64,18 +64,35 @@ absl::Status CheckRequest(const ConfigRequest& request) {
 // What stands in for a missing --config, under the overrides.
 void AddOwnDefaults(FlatJson& values, bool with_scheduler) {
   const JsonLeaf automatic = JsonLeaf::String("auto");
-  FillMissing(values, "zero_optimization.stage", JsonLeaf::Whole(kDefaultStage));
+  FillMissing(values, kStageKey, JsonLeaf::Whole(kDefaultStage));
   for (const std::string_view path : {"fp16.enabled", "bf16.enabled"}) {
     FillMissing(values, path, automatic);
   }
   FillMissing(values, kRateKey, automatic);
   if (!with_scheduler) return;
   FillMissing(values, "scheduler.type", JsonLeaf::String("WarmupDecayLR"));
+  const std::string& type = FindLeaf(values, "scheduler.type")->string;
+  if (!type.starts_with("Warmup")) return;
   FillMissing(values, "scheduler.params.warmup_type", JsonLeaf::String("linear"));
   FillMissing(values, kWarmupKey, automatic);
-  const std::string& type = FindLeaf(values, "scheduler.type")->string;
-  if (type != "WarmupLR") FillMissing(values, kTotalKey, automatic);
   if (type != "WarmupCosineLR") FillMissing(values, kPeakRateKey, automatic);
+}
+
+// What a job needs, and a config may leave to the program that uses it.
+void FillGaps(FlatJson& values) {
+  if (!values.contains("optimizer.type")) {
+    FillMissing(values, "optimizer.type", JsonLeaf::String("AdamW"));
+    FillMissing(values, kRateKey, JsonLeaf::String("auto"));
+  }
+  if (values.contains(kWarmupKey) && !values.contains("scheduler.type")) {
+    FillMissing(values, "scheduler.type", JsonLeaf::String("WarmupLR"));
+    FillMissing(values, "scheduler.params.warmup_type", JsonLeaf::String("linear"));
+  }
+  const JsonLeaf* type = FindLeaf(values, "scheduler.type");
+  if (type != nullptr && (type->string == "WarmupDecayLR" || type->string == "WarmupCosineLR")) {
+    FillMissing(values, kTotalKey, JsonLeaf::String("auto"));
+  }
+  FillMissing(values, "zerod.seed", JsonLeaf::Whole(kDefaultSeed));
 }
 
 Precision ResolvePrecision(const ConfigRequest& request, FlatJson& values) {
@@ -95,12 +112,14 @@ void ResolveOptimizer(const ConfigRequest& request, FlatJson& values) {
   double rate = request.from_scratch ? kFromScratchRate : kFineTuningRate;
   const JsonLeaf* lora_rank = FindLeaf(values, "zerod.lora.rank");
   if (lora_rank != nullptr && lora_rank->number > 0) rate = kLoraRate;
-  for (const std::string_view path : {kPeakRateKey, kRateKey}) {
+  const std::string_view peak = SchedulersRateKey(values).value_or(kPeakRateKey);
+  for (const std::string_view path : {peak, kRateKey}) {
     if (const JsonLeaf* given = FindGiven(values, path)) rate = given->number;
   }
   const OptimizerConfig defaults;
-  FillAuto(values, kRateKey, JsonLeaf::Number(rate));
-  FillAuto(values, kPeakRateKey, JsonLeaf::Number(rate));
+  for (const std::string_view path : {kRateKey, kPeakRateKey, peak}) {
+    FillAuto(values, path, JsonLeaf::Number(rate));
+  }
   FillAuto(values, "scheduler.params.warmup_min_lr", JsonLeaf::Number(0));
   FillAuto(values, "optimizer.params.betas", JsonLeaf::Pair(defaults.beta1, defaults.beta2));
   FillAuto(values, "optimizer.params.eps", JsonLeaf::Number(defaults.eps));
@@ -116,38 +135,68 @@ void ResolveBuckets(int64_t hidden, FlatJson& values) {
            JsonLeaf::Whole(10 * hidden));
 }
 
+int BatchWorkers(const ConfigRequest& request) {
+  return request.batch_workers.value_or(request.workers);
+}
+
+bool IsReproducible(const FlatJson& values) {
+  const JsonLeaf* flag = FindLeaf(values, "zerod.reproducible");
+  return flag != nullptr && flag->is_true();
+}
+
 // The largest that fits, divides `batch`, and leaves work for a second worker. It ignores
 // --recompute, which must not change the result.
-int64_t DefaultMicroBatch(const ConfigRequest& request, Precision precision, int64_t batch) {
+int64_t DefaultMicroBatch(const ConfigRequest& request, const FlatJson& values, Precision precision,
+                          int64_t batch) {
+  const JsonLeaf* stated = FindLeaf(values, "zerod.worker_memory_gib");
+  const int64_t memory = stated != nullptr ? static_cast<int64_t>(stated->number * 0x1p30)
+                                           : request.device_memory_bytes;
+  const int64_t row_bytes = EstimateRowActivations(request.model, precision, request.longest_row);
   int64_t limit = batch / 2;
-  const int64_t row_bytes =
-      EstimateRowActivations(request.model, precision, /*recompute=*/false, request.longest_row);
-  if (request.device_memory_bytes > 0 && row_bytes > 0) {
-    limit = std::min(limit, request.device_memory_bytes / kMemoryPerActivationByte / row_bytes);
+  if (memory > 0 && row_bytes > 0) {
+    limit = std::min(limit, memory / kMemoryPerActivationByte / row_bytes);
   }
   return LargestDivisor(batch, limit);
+}
+
+// As in the Trainer, an "auto" batch gives each worker the same number of micro-batches.
+int64_t AutoBatch(const ConfigRequest& request, const FlatJson& values, int64_t rows) {
+  if (const auto& before = request.earlier_batch) return before->rows * before->micro_batches;
+  if (IsReproducible(values)) return kDefaultBatch;
+  const int64_t round = rows * DataParallelSize(values, BatchWorkers(request));
+  return (kDefaultBatch + round - 1) / round * round;
 }
 
 // Adds batch keys only where the given ones leave a choice that is not DeepSpeed's to make.
 void ResolveBatch(const ConfigRequest& request, Precision precision, FlatJson& values) {
   const bool own_config = !request.config_text;
-  const bool free_micro_batch = own_config || HasAuto(values, kMicroBatchKey);
+  const bool auto_micro_batch = HasAuto(values, kMicroBatchKey);
   for (const std::string_view path : {kBatchKey, kMicroBatchKey, kAccumulationKey}) {
     if (HasAuto(values, path)) values.erase(std::string(path));
   }
   const JsonLeaf* batch = FindLeaf(values, kBatchKey);
-  const JsonLeaf* micro = FindLeaf(values, kMicroBatchKey);
   const bool accumulates = values.contains(kAccumulationKey);
-  if (micro != nullptr) {
+  if (const JsonLeaf* micro = FindLeaf(values, kMicroBatchKey)) {
     if (!own_config || accumulates) return;
     const int64_t rows = micro->whole();
     FillMissing(values, kBatchKey, JsonLeaf::Whole((kDefaultBatch + rows - 1) / rows * rows));
-  } else if (batch == nullptr || (free_micro_batch && !accumulates)) {
-    const int64_t total = batch != nullptr ? batch->whole() : kDefaultBatch;
-    FillMissing(values, kMicroBatchKey,
-                JsonLeaf::Whole(DefaultMicroBatch(request, precision, total)));
-    if (!accumulates) FillMissing(values, kBatchKey, JsonLeaf::Whole(total));
+    return;
   }
+  if (batch != nullptr && accumulates) return;
+
+  int64_t total = batch != nullptr ? batch->whole() : kDefaultBatch;
+  int64_t rows = DefaultMicroBatch(request, values, precision, total);
+  if (batch == nullptr && !accumulates) {
+    if (auto_micro_batch) total = AutoBatch(request, values, rows);
+    FillMissing(values, kBatchKey, JsonLeaf::Whole(total));
+  }
+  if (request.earlier_batch && (accumulates || total % request.earlier_batch->rows == 0)) {
+    rows = request.earlier_batch->rows;
+  } else if (batch != nullptr && !own_config && !auto_micro_batch) {
+    return;
+  }
+  FillMissing(values, kMicroBatchKey,
+              JsonLeaf::Whole(LargestDivisor(accumulates ? rows : total, rows)));
 }
 
 void FitSchedule(const ConfigRequest& request, int64_t steps, FlatJson& values) {
@@ -163,30 +212,22 @@ void FitSchedule(const ConfigRequest& request, int64_t steps, FlatJson& values) 
 
 void WarnOfTheRun(const ConfigRequest& request, ResolvedConfig& resolved) {
   const TrainConfig& config = resolved.config;
+  const ScheduleConfig& schedule = config.schedule;
   if (config.batch.micro_batches < request.workers) {
     resolved.warnings.push_back(absl::StrCat(
         "a step has ", config.batch.micro_batches, " micro-batch(es) for ", request.workers,
         " workers, so some compute nothing: raise --batch-size, or lower --micro-batch-size"));
   }
-  if (const int64_t total = config.schedule.total_steps; total > 0 && total < resolved.steps) {
-    resolved.warnings.push_back(absl::StrCat(kTotalKey, " = ", total,
+  if (schedule.kind != ScheduleConfig::Kind::kOneCycle && schedule.total_steps > 0 &&
+      schedule.total_steps < resolved.steps) {
+    resolved.warnings.push_back(absl::StrCat(kTotalKey, " = ", schedule.total_steps,
                                              " ends the schedule before the run's ", resolved.steps,
                                              " steps: the rest are at its lowest rate"));
   }
-  if (config.zero.offload_optimizer || config.zero.offload_param) return;
-  constexpr double kGiB = 0x1p30;
-  const auto state = static_cast<double>(
-      EstimateState(CountParameters(request.model), config, request.workers).total());
-  const auto row = static_cast<double>(EstimateRowActivations(
-      request.model, config.precision, config.recompute, request.longest_row));
-  const double needed = state + row * static_cast<double>(config.batch.rows);
-  const double available =
-      static_cast<double>(request.device_memory_bytes) / std::max(1, request.workers_per_device);
-  if (available > 0 && needed > available) {
-    resolved.warnings.push_back(absl::StrFormat(
-        "a worker needs about %.1f GiB (%.1f of it for the model's state) and has %.1f GiB: try a "
-        "higher --stage, more devices, --recompute, or a lower --seq-len or --micro-batch-size",
-        needed / kGiB, state / kGiB, available / kGiB));
+  if (ScheduledBetas(schedule, resolved.steps - 1).value_or(Betas()).beta1 >= 1) {
+    resolved.warnings.emplace_back(
+        "scheduler.params.decay_mom_rate takes beta1 to 1 before the run ends, and the training "
+        "will diverge there: lower it");
   }
 }
 
@@ -197,23 +238,24 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
   ZEROD_ASSIGN_OR_RETURN(FlatJson values, ReadConfigValues(request.config_text.value_or("{}")));
   ZEROD_RETURN_IF_ERROR(ApplyOverrides(request.overrides, request.flags, values));
   const bool scheduler_removed = values.contains("scheduler");  // By --set scheduler=null.
-  ZEROD_RETURN_IF_ERROR(CheckConfigValues(values).status());
+  ResolvedConfig resolved;
+  ZEROD_ASSIGN_OR_RETURN(resolved.warnings, CheckConfigValues(values));
 
-  if (!request.config_text) AddOwnDefaults(values, !scheduler_removed);
+  // The bits depend on the micro-batch, and must not depend on each worker's share of the memory.
+  const OpenChoices open{.stage = !values.contains(kStageKey),
+                         .micro_batch = FindGiven(values, kMicroBatchKey) == nullptr &&
+                                        FindGiven(values, kAccumulationKey) == nullptr &&
+                                        !IsReproducible(values) && !request.earlier_batch};
   const bool has_optimizer = values.contains("optimizer.type");
-  if (!has_optimizer) {
-    FillMissing(values, "optimizer.type", JsonLeaf::String("AdamW"));
-    FillMissing(values, kRateKey, JsonLeaf::String("auto"));
-  }
-  FillMissing(values, "zerod.seed", JsonLeaf::Whole(kDefaultSeed));
+  if (!request.config_text) AddOwnDefaults(values, !scheduler_removed);
+  FillGaps(values);
   ResolveOptimizer(request, values);
   ResolveBuckets(request.model.hidden, values);
   ResolveBatch(request, ResolvePrecision(request, values), values);
   const bool shape_follows_workers =
       !values.contains(kBatchKey) || !values.contains(kMicroBatchKey);
 
-  ResolvedConfig resolved;
-  ZEROD_ASSIGN_OR_RETURN(const BatchShape shape, ReadBatchShape(values, request.workers));
+  ZEROD_ASSIGN_OR_RETURN(const BatchShape shape, ReadBatchShape(values, BatchWorkers(request)));
   if (request.steps) {
     resolved.steps = *request.steps;
   } else {
@@ -221,10 +263,13 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
     resolved.steps = (*resolved.row_limit - 1) / (shape.rows * shape.micro_batches) + 1;
   }
   FitSchedule(request, resolved.steps, values);
+  ZEROD_RETURN_IF_ERROR(FitInMemory(request, open, values, resolved.warnings));
 
-  ZEROD_ASSIGN_OR_RETURN(resolved.config, InterpretConfig(values, request.workers));
+  ZEROD_ASSIGN_OR_RETURN(resolved.config, InterpretConfig(values, BatchWorkers(request)));
   resolved.config_json = WriteJson(values);
-  resolved.warnings = resolved.config.warnings;
+  for (const std::string& warning : resolved.config.warnings) {
+    if (std::ranges::count(resolved.warnings, warning) == 0) resolved.warnings.push_back(warning);
+  }
   if (request.config_text && !has_optimizer) {
     resolved.warnings.push_back(absl::StrCat("the config names no optimizer: using AdamW at rate ",
                                              resolved.config.schedule.max_lr));

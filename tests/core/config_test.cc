@@ -1,16 +1,12 @@
 #include "core/config.h"
 
-#include <map>
-
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
-#include "core/config_keys.h"
+#include "absl/strings/str_replace.h"
 #include "tests/core/support.h"
 
 namespace zerod {
 namespace {
 
-using Fate = ConfigKey::Fate;
 using Optimizer = OptimizerConfig::Kind;
 using Shape = std::pair<int64_t, int64_t>;
 
@@ -18,11 +14,8 @@ absl::StatusOr<TrainConfig> Parse(std::string_view members, int workers = 1) {
   return ParseConfig(absl::StrCat("{", members, "}"), workers);
 }
 
-// The config that holds only `path`, whose wildcard stands for some key.
 absl::StatusOr<TrainConfig> ParseOne(std::string_view path, std::string_view value) {
-  std::string key(path);
-  if (key.ends_with('*')) key.back() = 'x';
-  return ParseConfig(WriteJson(Must(FlattenJson(value, key))), 1);
+  return ParseConfig(WriteJson(Must(FlattenJson(value, path))), 1);
 }
 
 absl::StatusOr<TrainConfig> ParseOptimizer(std::string_view type, std::string_view params = "") {
@@ -151,22 +144,41 @@ TEST(Config, ReadsEachOptimizersParameters) {
       Must(ParseOptimizer("SGD", R"("momentum": 0.9, "nesterov": true)")).optimizer->nesterov);
 }
 
-TEST(Config, RefusesParametersThatDoNotFitTheirType) {
-  EXPECT_TRUE(IsRefused(ParseOptimizer("Adam", R"("momentum": 0.9)"), {"momentum", "to Adam"}));
-  EXPECT_TRUE(IsRefused(ParseOptimizer("SGD", R"("eps": 0.1)"), {"eps", "to SGD"}));
+TEST(Config, LionAndAdagradHaveDeepSpeedsDefaults) {
+  const OptimizerConfig lion = Must(ParseOptimizer("lion")).optimizer.value();
+  EXPECT_EQ(std::tuple(lion.kind, lion.lr, lion.beta1, lion.beta2, lion.weight_decay),
+            std::tuple(Optimizer::kLion, 1e-3, 0.9, 0.999, 0.0));
+  const OptimizerConfig adagrad = Must(ParseOptimizer("Adagrad")).optimizer.value();
+  EXPECT_EQ(std::tuple(adagrad.kind, adagrad.lr, adagrad.eps),
+            std::tuple(Optimizer::kAdagrad, 1e-2, 1e-10));
+}
+
+TEST(Config, WarnsOfAParameterOfAnotherType) {
+  const auto warning = [](const absl::StatusOr<TrainConfig>& config) {
+    return Must(config).warnings.at(0);
+  };
+  EXPECT_TRUE(Says(warning(ParseOptimizer("Adam", R"("momentum": 0.9)")), {"momentum", "to Adam"}));
+  EXPECT_TRUE(Says(warning(ParseOptimizer("Lion", R"("eps": 0.1)")), {"eps", "to Lion"}));
+  EXPECT_TRUE(
+      Says(warning(ParseScheduler("WarmupLR", R"("total_num_steps": 9)")), {"to WarmupLR"}));
+  EXPECT_TRUE(
+      Says(warning(ParseScheduler("WarmupCosineLR", R"("total_num_steps": 9, "warmup_max_lr": 1)")),
+           {"warmup_max_lr", "to WarmupCosineLR"}));
+}
+
+TEST(Config, RefusesAnOptimizerOrAScheduleThatCannotWork) {
   EXPECT_TRUE(IsRefused(ParseOptimizer("SGD", R"("nesterov": true)"), {"needs a momentum"}));
   EXPECT_TRUE(IsRefused(ParseOptimizer("Adam", R"("betas": [0.9, 1])"), {"betas", "below 1"}));
   EXPECT_TRUE(IsRefused(ParseOne("optimizer.params.lr", "1"), {"optimizer.type is missing"}));
   EXPECT_TRUE(IsRefused(ParseScheduler("WarmupDecayLR"), {"total_num_steps is missing"}));
-  EXPECT_TRUE(IsRefused(ParseScheduler("WarmupLR", R"("total_num_steps": 9)"), {"to WarmupLR"}));
   EXPECT_TRUE(
-      IsRefused(ParseScheduler("WarmupCosineLR", R"("total_num_steps": 9, "warmup_max_lr": 1)"),
-                {"warmup_max_lr", "to WarmupCosineLR"}));
+      IsRefused(ParseScheduler("OneCycle", R"("cycle_min_lr": 1)"), {"cycle_max_lr is missing"}));
 }
 
 TEST(Config, AnUnknownOptimizerIsOneFaultWithItsParameters) {
   EXPECT_EQ(ParseOptimizer("Lamb", R"("max_coeff": 0.3)").status().message(),
-            R"(optimizer.type = "Lamb" is not supported: it must be one of AdamW, Adam, SGD)");
+            R"(optimizer.type = "Lamb" is not supported: it must be one of AdamW, Adam, SGD, )"
+            "Lion, Adagrad. To train with the first, add --set optimizer.type=AdamW");
 }
 
 TEST(Config, WarnsWhenTheSchedulerOverrulesTheOptimizersRate) {
@@ -204,36 +216,85 @@ TEST(Config, TheBatchNeedNotDivideAmongTheWorkers) {
 
 TEST(Config, BatchKeysThatDisagreeGetTheNearestValuesThatWork) {
   EXPECT_TRUE(IsRefused(ParseBatch(255, 2, 0, 7), {"train_batch_size = 255", "254 or 256"}));
-  EXPECT_TRUE(IsRefused(ParseBatch(256, 2, 4, 7), {"steps = 4", "7 worker", "make it 56"}));
+  EXPECT_TRUE(IsRefused(ParseBatch(256, 2, 4, 7),
+                        {"= 256 (from the config)", "= 2 (from the config)",
+                         "steps = 4 (from the config)", "7 worker", "make it 56"}));
   EXPECT_TRUE(IsRefused(ParseBatch(10, 0, 2, 2), {"8 or 12"}));
   EXPECT_TRUE(IsRefused(ParseBatch(0, 9'000'000, 9'000'000, 65536), {"at most"}));
   EXPECT_TRUE(IsRefused(ParseBatch(8, 2, 0, 0), {"workers, not 0"}));
 }
 
-TEST(Config, AnUnknownOrMisplacedKeyGetsTheNearestRightOne) {
-  for (const auto& [wrong, right] :
-       std::map<std::string, std::string>{{"gradient_cliping", "gradient_clipping"},
-                                          {"stage", "zero_optimization.stage"},
-                                          {"optimizer.lr", "optimizer.params.lr"},
-                                          {"fp16.gradient_clipping", "gradient_clipping"},
-                                          {"fp16.enable", "fp16.enabled"},
-                                          {"zero_optimisation.stage", "zero_optimization.stage"},
-                                          {"tensorbord.enabled", "tensorboard.enabled"},
-                                          {"train_step_batch_size", "train_batch_size"}}) {
-    EXPECT_TRUE(IsRefused(ParseOne(wrong, "1"), {wrong, "did you mean " + right + "?"}));
-  }
-  EXPECT_TRUE(IsRefused(ParseOne("frobnicator.enabled", "1"), {"docs/config.md"}));
-  EXPECT_TRUE(IsRefused(ParseOne("fp16", "true"), {"must be an object", "fp16.enabled"}));
+TEST(Config, WorkersThatWouldShareAModelCountAsOneInTheBatch) {
+  const TrainConfig config = Must(Parse(R"("tensor_parallel": {"autotp_size": 4},
+      "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3)",
+                                        8));
+  EXPECT_EQ(config.batch.micro_batches, 6);
+  EXPECT_TRUE(Says(config.warnings.at(0), {"autotp_size = 4", "count as one"}));
 }
 
 TEST(Config, NamesEveryFaultAtOnce) {
-  EXPECT_TRUE(
-      IsRefused(Parse(R"("stge": 1, "zero_optimization": {"offload_param": {"device": "nvme"}})"),
-                {"stge", R"(offload_param.device = "nvme" is not supported)"}));
+  EXPECT_TRUE(IsRefused(Parse(R"("amp": {"enabled": true}, "zero_optimization": {"stage": 4})"),
+                        {"amp.enabled = true is not supported", "stage = 4 must be"}));
+}
+
+TEST(Config, MeansTheSameHoweverItWasTypedOrSaved) {
+  const std::string plain = R"({"zero_optimization": {"stage": 2}, "bf16": {"enabled": true},
+      "optimizer": {"type": "Adam", "params": {"lr": 0.5, "betas": [0.25, 0.5]}},
+      "tensorboard": {"job_name": "it's #1, // \"é\",}"}})";
+  std::string little_endian = "\xff\xfe";
+  std::string big_endian = "\xfe\xff";
+  for (const char c : absl::StrReplaceAll(plain, {{"é", "\xe9"}})) {
+    little_endian += {c, '\0'};
+    big_endian += {'\0', c};
+  }
+  for (const std::string& text :
+       {plain, "\xef\xbb\xbf" + absl::StrReplaceAll(plain, {{"\n", "\r\n"}}), little_endian,
+        big_endian, std::string(R"({  # Python's.
+            'zero_optimization': {'stage': '2',}, 'bf16': {'enabled': True}, 'fp16': None,
+            'optimizer': {'type': 'adam', 'params': {'lr': "5e-1", 'betas': [0.25, 0.5,],},},
+            'tensorboard': {'job_name': 'it\'s #1, // "é",}'},  // A last comma.
+        })"),
+        std::string(R"(// Hjson's.
+        {
+          zero_optimization: {stage: 2.0 /* sharded, "twice" */}
+          bf16: {enabled: 1}
+          optimizer: {
+            type: Adam  // Decoupled.
+            params: {lr: .5, betas: [
+              0.25
+              0.5
+            ]}
+          }
+          tensorboard: {job_name: "it's #1, // \"\u00e9\",}"}
+        })")}) {
+    const TrainConfig config = Must(ParseConfig(text, 1));
+    EXPECT_EQ(config.zero.stage, 2);
+    EXPECT_EQ(config.precision, Precision::kBf16);
+    EXPECT_EQ(config.optimizer->lr, 0.5);
+    EXPECT_EQ(config.optimizer->beta1, 0.25);
+    EXPECT_EQ(config.tensorboard.job_name, R"(it's #1, // "é",})");
+    EXPECT_TRUE(config.warnings.empty());
+  }
+}
+
+TEST(Config, ReadsLorasAndTensorBoardsKeys) {
+  const LoraConfig lora =
+      Must(ParseOne("zerod.lora", R"({"rank": 4, "target_modules": "a, b.c"})")).lora;
+  EXPECT_EQ(lora.alpha, 8);
+  EXPECT_EQ(lora.target_modules, (std::vector<std::string>{"a", "b.c"}));
+  EXPECT_TRUE(IsRefused(ParseOne("zerod.lora.alpha", "4"), {"need a rank"}));
+  const TensorBoardConfig board =
+      Must(ParseOne("tensorboard", R"({"enabled": true, "output_path": "1"})")).tensorboard;
+  EXPECT_TRUE(board.enabled);
+  EXPECT_EQ(board.output_path + board.job_name, "1DeepSpeedJobName");
 }
 
 TEST(Config, RefusesTextThatIsNotOnePlainObject) {
   EXPECT_TRUE(IsRefused(ParseConfig("{\n\"a\" 1}", 1), {"not valid JSON", "line 2"}));
+  for (const char* members :
+       {R"("a": 1 "b": 2)", R"("a": 1,,)", ",", R"("a": "b)", R"("a": 1 /*)", R"("a": )"}) {
+    EXPECT_TRUE(IsRefused(Parse(members), {"not valid JSON"})) << members;
+  }
   EXPECT_TRUE(IsRefused(ParseConfig("", 1), {"not valid JSON"}));
   EXPECT_TRUE(IsRefused(ParseConfig("[]", 1), {"must be a JSON object"}));
   EXPECT_TRUE(IsRefused(Parse(R"("gradient_clipping": 1e999)"), {"1e999"}));
@@ -241,63 +302,6 @@ TEST(Config, RefusesTextThatIsNotOnePlainObject) {
   EXPECT_TRUE(IsRefused(Parse(R"("a": )" + std::string(99999, '[') + std::string(99999, ']')),
                         {"nested too deeply"}));
   EXPECT_TRUE(IsRefused(ParseOne("train_batch_size", R"("auto")"), {"auto", "train_batch_size"}));
-}
-
-TEST(ConfigKeys, EachHonouredKeyRefusesAWrongTypeOrRange) {
-  for (const ConfigKey& key : ConfigKeys()) {
-    if (key.fate != Fate::kHonoured) continue;
-    std::vector<std::string> values = {R"("text")", "[1]", "-1", "1e300"};
-    if (key.type != ConfigKey::Type::kNumber) values.emplace_back("1.5");
-    if (key.type != ConfigKey::Type::kBool) values.emplace_back("true");
-    for (const std::string& value : values) {
-      EXPECT_TRUE(IsRefused(ParseOne(key.path, value), {key.path, "must be"})) << value;
-    }
-  }
-}
-
-TEST(ConfigKeys, EachRefusedKeyIsRefusedUnlessItIsOff) {
-  for (const ConfigKey& key : ConfigKeys()) {
-    if (key.fate != Fate::kRefused) continue;
-    EXPECT_TRUE(IsRefused(ParseOne(key.path, "2"), {"is not supported", key.reason})) << key.path;
-    if (key.off.empty()) continue;
-    const std::string section(key.path.substr(0, key.path.find('.')));
-    FlatJson values = Must(FlattenJson(key.off, key.path));
-    if (section == "optimizer") values["optimizer.type"] = JsonLeaf::String("Adam");
-    if (section == "scheduler") values["scheduler.type"] = JsonLeaf::String("WarmupLR");
-    EXPECT_TRUE(ParseConfig(WriteJson(values), 1).ok()) << key.path;
-  }
-}
-
-TEST(ConfigKeys, ThoseWithNoEffectShareOneWarning) {
-  const TrainConfig config = Must(Parse(R"("steps_per_print": 5, "_note": "x",
-      "tensorboard": {"enabled": true, "job_name": "a"}, "zero_optimization": {"overlap_comm": true})"));
-  EXPECT_EQ(config.warnings, std::vector<std::string>{
-                                 "these config keys have no effect in zerod: _note, "
-                                 "steps_per_print, tensorboard, zero_optimization.overlap_comm"});
-}
-
-// In the page's tables of keys, a row's first cell is a section, and its second the section's keys.
-TEST(ConfigKeys, TheManualListsEachUnderItsFate) {
-  const std::map<std::string, Fate> headings = {{"## Honoured keys", Fate::kHonoured},
-                                                {"## Keys with no effect", Fate::kNoEffect},
-                                                {"## Refused keys", Fate::kRefused}};
-  std::map<std::string, Fate> documented;
-  auto heading = headings.end();
-  for (const std::string& line : ReadSourceLines("docs/config.md")) {
-    if (line.starts_with("## ")) heading = headings.find(line);
-    if (heading == headings.end() || !line.starts_with('|')) continue;
-    const std::vector<std::string> cells = absl::StrSplit(line, '|');
-    const std::vector<std::string> section = absl::StrSplit(cells.at(1), '`');
-    const std::vector<std::string> names = absl::StrSplit(cells.at(2), '`');
-    for (size_t i = 1; i < names.size(); i += 2) {
-      documented[section.size() > 1 ? section[1] + "." + names[i] : names[i]] = heading->second;
-    }
-  }
-  for (const ConfigKey& key : ConfigKeys()) {
-    const auto entry = documented.extract(std::string(key.path));
-    EXPECT_TRUE(entry && entry.mapped() == key.fate) << key.path;
-  }
-  for (const auto& [path, fate] : documented) ADD_FAILURE() << "no such key: " << path;
 }
 
 }  // namespace

@@ -21,6 +21,11 @@ def schedules():
     linear = {"warmup_num_steps": 4, "warmup_type": "linear"}
     rates = {"warmup_min_lr": 0.01, "warmup_max_lr": 0.2}
     ratios = {"warmup_min_ratio": 0.25, "cos_min_ratio": 0.1}
+    sweep = {
+        "lr_range_test_min_lr": 0.01,
+        "lr_range_test_step_size": 3,
+        "lr_range_test_step_rate": 2.5,
+    }
     for kind, params in [
         ("WarmupLR", {}),
         ("WarmupLR", {"warmup_num_steps": 1}),
@@ -32,6 +37,9 @@ def schedules():
         ("WarmupCosineLR", {"total_num_steps": 9, "warmup_num_steps": 3}),
         ("WarmupCosineLR", {"total_num_steps": 9, **linear, **ratios}),
         ("WarmupCosineLR", {"total_num_steps": 3, **linear, **ratios}),
+        ("LRRangeTest", {}),
+        ("LRRangeTest", sweep),
+        ("LRRangeTest", {**sweep, "lr_range_test_staircase": True}),
     ]:
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=0.5)
         scheduler = getattr(lr_schedules, kind)(optimizer, **params)
@@ -44,6 +52,31 @@ def schedules():
             "scheduler": {"type": kind, "params": params},
         }
         yield {"config": json.dumps(config), "rates": used}
+
+
+def cycles():
+    decay = {"decay_step_size": 2, "decay_lr_rate": 0.5, "decay_mom_rate": 0.01}
+    for more in [
+        {"cycle_first_step_size": 2000},
+        {"cycle_momentum": False, **decay},
+        {"cycle_second_step_size": 3, "cycle_min_mom": 0.5, "cycle_max_mom": 0.75, **decay},
+        {"cycle_second_step_size": 0, "decay_lr_rate": 0.5},
+        {"cycle_second_step_size": 7, "cycle_first_stair_count": 2},
+        {"cycle_first_stair_count": 0, "cycle_second_stair_count": 3, **decay},
+    ]:
+        params = {"cycle_min_lr": 0.01, "cycle_max_lr": 0.2, "cycle_first_step_size": 5} | more
+        optimizer = torch.optim.Adam([torch.nn.Parameter(torch.zeros(1))])
+        scheduler = lr_schedules.OneCycle(optimizer, **params)
+        group = optimizer.param_groups[0]
+        updates = []
+        for _ in range(15):
+            updates.append([group["lr"], *group["betas"]])
+            scheduler.step()
+        config = {
+            "optimizer": {"type": "Adam"},
+            "scheduler": {"type": "OneCycle", "params": params},
+        }
+        yield {"config": json.dumps(config), "updates": updates}
 
 
 def loss_scales():
@@ -119,6 +152,6 @@ def models():
 
 # The scaler asks for its rank only to decide whether to log.
 with mock.patch.object(loss_scaler.dist, "get_rank", return_value=1):
-    for cases in (schedules, loss_scales, models):
+    for cases in (schedules, cycles, loss_scales, models):
         lines = [json.dumps(case) + "\n" for case in cases()]
         (FIXTURES / f"{cases.__name__}.jsonl").write_text("".join(lines))

@@ -3,7 +3,6 @@
 #include <limits>
 
 #include "absl/strings/str_join.h"
-#include "core/memory_estimate.h"
 #include "core/step_rule.h"
 #include "tests/core/support.h"
 
@@ -89,16 +88,17 @@ TEST(ResolveConfig, TheRunIsStepsOrWholeEpochs) {
   EXPECT_TRUE(IsRefused(ResolveConfig({}), {"no rows"}));
 }
 
-TEST(ResolveConfig, TheDefaultMicroBatchFollowsTheMemoryAndNothingElse) {
+TEST(ResolveConfig, AReproducibleMicroBatchFollowsTheMemoryAndNothingElse) {
   for (const auto& [memory, shape] :
        {std::pair{2 * kGiB, Shape(1, 8)}, {4 * kGiB, Shape(2, 4)}, {512 * kGiB, Shape(4, 2)}}) {
     for (int stage = 0; stage <= 3; ++stage) {
       for (int workers = 1; workers <= 3; ++workers) {
-        EXPECT_EQ(ShapeOf({.flags = {.stage = stage, .recompute = workers == 2},
-                           .workers = workers,
-                           .device_memory_bytes = memory,
-                           .workers_per_device = workers}),
-                  shape);
+        EXPECT_EQ(
+            ShapeOf({.flags = {.stage = stage, .reproducible = true, .recompute = workers == 2},
+                     .workers = workers,
+                     .device_memory_bytes = memory,
+                     .workers_per_device = workers}),
+            shape);
       }
     }
   }
@@ -171,6 +171,43 @@ TEST(ResolveConfig, AutoComesFromTheFlagsAndTheModel) {
            {"train_micro_batch_size_per_gpu", "3"}}) {
     EXPECT_EQ(values.at(path).text, text) << path;
   }
+}
+
+TEST(ResolveConfig, AnAutoBatchKeepsEveryWorkerBusyUnlessTheBitsMustStay) {
+  ConfigRequest request{.config_text = std::string(kAllAuto)};
+  for (const auto& [workers, shape] :
+       {std::pair{1, Shape(4, 2)}, {2, Shape(4, 2)}, {7, Shape(4, 7)}}) {
+    request.workers = workers;
+    EXPECT_EQ(ShapeOf(request), shape);
+  }
+  request.flags.reproducible = true;
+  EXPECT_EQ(ShapeOf(request), Shape(4, 2));
+}
+
+TEST(ResolveConfig, FlagsFillWhatAConfigLacks) {
+  const TrainConfig config = ConfigOf(
+      {.config_text = R"({"zero_optimization": {"stage": 2}})",
+       .flags = {.weight_decay = 0.25, .warmup_steps = 7, .offload = true, .lora_rank = 4}});
+  EXPECT_EQ(config.optimizer->weight_decay, 0.25);
+  EXPECT_EQ(config.schedule.warmup_steps, 7);
+  EXPECT_EQ(config.schedule.max_lr, 2e-4);
+  EXPECT_TRUE(config.zero.offload_optimizer && config.warnings.empty());
+  EXPECT_EQ(ConfigOf({.config_text = R"({"scheduler": {"type": "WarmupCosineLR"}})", .steps = 50})
+                .schedule.total_steps,
+            50);
+  EXPECT_EQ(ConfigOf({.overrides = {"scheduler={type: OneCycle, params: {cycle_min_lr: 0}}"},
+                      .flags = {.lr = 0.5}})
+                .schedule.max_lr,
+            0.5);
+}
+
+TEST(ResolveConfig, LeavesNoAutoAndNoUnknownKeyInTheResult) {
+  const ResolvedConfig resolved = Must(Resolve({.config_text = R"({"steps_per_print": "auto",
+      "amp": {"enabled": "auto", "opt_level": "auto"}, "autopilot": "auto"})"}));
+  EXPECT_EQ(resolved.config_json.find("auto"), std::string::npos) << resolved.config_json;
+  EXPECT_TRUE(Says(resolved.warnings.at(0), {"unknown config key autopilot"}));
+  EXPECT_TRUE(Says(resolved.warnings.at(1), {"no effect", "amp, steps_per_print"}));
+  EXPECT_EQ(resolved.warnings.size(), 3);  // And that it names no optimizer.
 }
 
 TEST(ResolveConfig, AnAutoPrecisionYieldsToOneThatIsEnabled) {
@@ -247,29 +284,11 @@ TEST(ResolveConfig, AFaultNamesTheFlagThatItCameFrom) {
 
 TEST(ResolveConfig, WarnsOfARunThatWillDisappoint) {
   EXPECT_TRUE(Says(WarningsOf({.workers = 3}), {"2 micro-batch(es) for 3 workers"}));
-  EXPECT_TRUE(Says(WarningsOf({.device_memory_bytes = kGiB}), {"has 1.0 GiB", "--stage"}));
-  EXPECT_EQ(WarningsOf({.device_memory_bytes = 4 * kGiB}), "");
   EXPECT_TRUE(Says(WarningsOf({.overrides = {"scheduler.params.total_num_steps=10"}, .steps = 50}),
                    {"total_num_steps = 10", "50 steps"}));
   EXPECT_TRUE(Says(
       WarningsOf({.config_text = R"({"train_batch_size": 4})", .flags = {.reproducible = true}}),
       {"follows the number of workers"}));
-}
-
-TEST(MemoryEstimate, EachStageShardsOneMoreKindOfState) {
-  const auto bytes_a_parameter = [](Precision precision, int stage) {
-    const TrainConfig config = ConfigOf({.flags = {.stage = stage, .precision = precision}});
-    return static_cast<double>(EstimateState(1000, config, 4).total()) / 1000;
-  };
-  EXPECT_EQ(bytes_a_parameter(Precision::kBf16, 0), 2 + 4 + 12);
-  EXPECT_EQ(bytes_a_parameter(Precision::kBf16, 1), 2 + 4 + 12 / 4.0);
-  EXPECT_EQ(bytes_a_parameter(Precision::kBf16, 2), 2 + (4 + 12) / 4.0);
-  EXPECT_EQ(bytes_a_parameter(Precision::kBf16, 3), (2 + 4 + 12) / 4.0);
-  EXPECT_EQ(bytes_a_parameter(Precision::kFp32, 1), 4 + 4 + 8 / 4.0);
-  EXPECT_EQ(bytes_a_parameter(Precision::kFp32, 3), (4 + 4 + 8) / 4.0);
-  EXPECT_EQ(EstimateState(1000, TrainConfig{}, 4).total(), 4000);
-  EXPECT_EQ(EstimateState(1000, ConfigOf({.overrides = {"optimizer.type=SGD"}}), 1).optimizer,
-            4000);
 }
 
 }  // namespace

@@ -65,6 +65,21 @@ TEST(Schedule, EachStepHasDeepSpeedsRate) {
   }
 }
 
+TEST(Schedule, OneCycleHasDeepSpeedsRatesAndBetas) {
+  for (const FlatJson& reference : ReadReferences("cycles")) {
+    SCOPED_TRACE(reference.at("config").string);
+    const TrainConfig config = Must(ParseConfig(reference.at("config").string, 1));
+    const Betas own{config.optimizer->beta1, config.optimizer->beta2};
+    for (int64_t applied = 0; const JsonLeaf& update : reference.at("updates").items) {
+      const Betas betas = ScheduledBetas(config.schedule, applied).value_or(own);
+      EXPECT_NEAR(LearningRate(config.schedule, applied), update.items[0].number, 1e-15) << applied;
+      EXPECT_NEAR(betas.beta1, update.items[1].number, 1e-15) << applied;
+      EXPECT_EQ(betas.beta2, update.items[2].number) << applied;
+      ++applied;
+    }
+  }
+}
+
 TEST(Schedule, StandsStillOnSkippedSteps) {
   Job job(R"({"scheduler": {"type": "WarmupLR", "params":
       {"warmup_max_lr": 8, "warmup_num_steps": 8, "warmup_type": "linear"}}})");

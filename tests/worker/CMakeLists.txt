@@ -7,6 +7,7 @@ function(zerod_torch_test name)
   target_link_libraries(${name} PRIVATE zerod_test_ranks)
 endfunction()
 
+zerod_torch_test(optimizer_test SOURCES optimizer_test.cc)
 zerod_torch_test(worker_test
   SOURCES checkpoint_test.cc comm_test.cc engine_access_test.cc engine_memory_test.cc engine_misuse_test.cc
     engine_training_test.cc fp8_test.cc kernels_test.cc layers_test.cc recompute_test.cc vocabulary_test.cc

@@ -74,7 +74,8 @@ std::optional<fs::path> FileInBoth(const PreparedData& train, const PreparedData
 }  // namespace
 
 absl::Status CheckDataOptions(const TrainOptions& options) {
-  ZEROD_RETURN_IF_ERROR(CheckNamesFiles("--data", options.data));
+  // A plan needs no data.
+  if (!options.data.empty()) ZEROD_RETURN_IF_ERROR(CheckNamesFiles("--data", options.data));
   if (options.eval_data) ZEROD_RETURN_IF_ERROR(CheckNamesFiles("--eval-data", *options.eval_data));
   if (options.chat_template && !IsFile(*options.chat_template)) {
     return absl::InvalidArgumentError(absl::StrCat(

@@ -11,6 +11,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "core/memory_fit.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
 #include "worker/data/token_cache.h"
@@ -66,20 +67,32 @@ int DefaultThreads(const TrainConfig& config, int workers) {
 // the `earlier` job, this resolves it with that job's number instead, and leaves that in `request`.
 absl::StatusOr<ResolvedConfig> ResolveLike(const std::optional<JobDescription>& earlier,
                                            ConfigRequest& request) {
-  absl::StatusOr<ResolvedConfig> resolved = ResolveConfig(request);
-  if (!earlier) return resolved;
+  if (!earlier) return ResolveConfig(request);
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig before, ParseConfig(earlier->config_json, 1));
+  request.earlier_batch = before.batch;
+  absl::StatusOr<ResolvedConfig> resolved = ResolveConfig(request);
   const auto has_its_shape = [&before](const absl::StatusOr<ResolvedConfig>& now) {
     return now.ok() && now->config.batch.rows == before.batch.rows &&
            now->config.batch.micro_batches == before.batch.micro_batches;
   };
   if (has_its_shape(resolved)) return resolved;
   ConfigRequest as_before = request;
-  as_before.workers = as_before.workers_per_device = earlier->batch_workers;
+  as_before.batch_workers = earlier->batch_workers;
   absl::StatusOr<ResolvedConfig> kept = ResolveConfig(as_before);
   if (!has_its_shape(kept)) return resolved;
   request = std::move(as_before);
   return kept;
+}
+
+// Finds a wrong key, or a model that would not fit with any rows, before the weights are fetched
+// and the data is read.
+absl::Status TryWithoutData(const std::optional<JobDescription>& earlier, ConfigRequest request) {
+  request.dataset_rows = 1 << 20;
+  ZEROD_ASSIGN_OR_RETURN(const ResolvedConfig resolved, ResolveLike(earlier, request));
+  ConfigRequest shortest = request;
+  shortest.longest_row = 1;
+  if (MeasureFit(shortest, resolved.config).fits()) return absl::OkStatus();
+  return RequireFit(request, resolved.config);
 }
 
 void Describe(const JobSpec& spec, JobDescription& description) {
@@ -159,17 +172,10 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   const ModelSpec& model = request.model;
   ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, dir, model));
 
-  if (earlier) {
-    request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
-    request.device_memory_bytes = earlier->device_memory_bytes;
-  }
+  if (earlier) request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
 
-  // A trial with stand-in data finds a wrong key before the weights are fetched and the data is
-  // read.
-  request.dataset_rows = 1 << 20;
   request.longest_row = data_request.text_row_tokens;
-  ConfigRequest trial = request;
-  ZEROD_RETURN_IF_ERROR(ResolveLike(earlier, trial).status());
+  ZEROD_RETURN_IF_ERROR(TryWithoutData(earlier, request));
 
   PreparedJob job;
   JobDescription& description = job.comparable;
@@ -190,6 +196,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   request.longest_row = data.longest_row();
   const int workers = request.workers;
   ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveLike(earlier, request));
+  ZEROD_RETURN_IF_ERROR(RequireFit(request, resolved.config));
   job.warnings.insert(job.warnings.end(), resolved.warnings.begin(), resolved.warnings.end());
   job.spec = {.config_json = std::move(resolved.config_json),
               .model_dir = dir,
@@ -216,7 +223,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   }
 
   ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
-  description.batch_workers = request.workers;
+  description.batch_workers = request.batch_workers.value_or(workers);
   description.fast_bf16 = request.fastest_precision == Precision::kBf16;
   description.device_memory_bytes = request.device_memory_bytes;
   Describe(spec, description);

@@ -67,12 +67,18 @@ void AddTrainingFlags(CLI::App& app, TrainOptions& options) {
   AddWhole(app, "--epochs", options.epochs, 1, "Passes over the data (default: 1)")
       ->excludes(steps);
   AddNumber(app, "--lr", flags.lr, "The peak learning rate");
+  AddWhole(app, "--warmup-steps", flags.warmup_steps, 0, "Steps in which the rate rises to it");
+  AddNumber(app, "--weight-decay", flags.weight_decay, "Of all but biases and norms (default: 0)");
   AddWhole(app, "--seed", flags.seed, 0, "For shuffling, dropout and initial weights");
   AddWhole(app, "--stage", flags.stage, 0, "The ZeRO stage", 3);
   AddPrecision(app, "--precision", flags.precision, "Of the computation");
   AddWhole(app, "--batch-size", flags.batch_size, 1, "Rows in a step, over all workers");
   AddWhole(app, "--micro-batch-size", flags.micro_batch_size, 1, "Rows that a worker runs at once");
   app.add_flag("--recompute", flags.recompute, "Recompute activations, to save memory");
+  app.add_flag("--offload", flags.offload, "Keep what the stage shards in host memory");
+  AddNumber(app, "--worker-memory", flags.worker_memory_gib,
+            "What a worker has (default: its share of this machine)")
+      ->type_name("GIB");
   app.add_flag("--reproducible", flags.reproducible, "The same bits at any stage, on any workers");
 }
 
@@ -81,7 +87,7 @@ void AddLoraFlags(CLI::App& app, ConfigFlags& flags) {
   AddNumber(app, "--lora-alpha", flags.lora_alpha,
             "Their scale is alpha / rank (default: 2 * rank)");
   AddNumber(app, "--lora-dropout", flags.lora_dropout, "On their inputs (default: 0)");
-  AddValue(app, "--lora-targets", "NAME,NAME", "Layers to adapt (default: all-linear)",
+  AddValue(app, "--lora-targets", "NAME,NAME", "Layers to adapt (default: PEFT's), or all-linear",
            [&flags](const std::string& names) { flags.lora_targets = names; });
 }
 
