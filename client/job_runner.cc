@@ -45,6 +45,10 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
                                },
                            .on_failure = [this](const absl::Status& error) { Interrupt(error); }}));
   const absl::Cleanup withdraw = [this] { out_.WithdrawAccess(); };
+  // Not the token itself, since this output often goes to a log that others read.
+  ZEROD_ASSIGN_OR_RETURN(const std::string sign_in,
+                         out_.GrantViewing(cluster->page_url(), cluster->viewer_token()));
+  console_.Line(absl::StrCat("Live page: ", cluster->page_url(), " - to sign in, open ", sign_in));
   while (true) {
     // The cluster replaces a coordinator that is lost, or says that it cannot.
     ZEROD_ASSIGN_OR_RETURN(

@@ -7,8 +7,10 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "server/access.h"
 #include "worker/prepare/train_options.h"
 
 namespace zerod {
@@ -34,7 +36,11 @@ Instant Now() { return absl::FromChrono(std::chrono::steady_clock::now().time_si
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(Options options) {
   std::unique_ptr<LocalCluster> cluster(new LocalCluster(std::move(options)));
   ZEROD_ASSIGN_OR_RETURN(cluster->endpoint_.token, RandomToken());
-  ZEROD_ASSIGN_OR_RETURN(cluster->endpoint_.address, cluster->StartServer("127.0.0.1:0"));
+  ZEROD_ASSIGN_OR_RETURN(cluster->viewer_token_, RandomToken());
+  ZEROD_ASSIGN_OR_RETURN(const Addresses bound,
+                         cluster->StartServer({"127.0.0.1:0", "127.0.0.1:0"}));
+  cluster->endpoint_.address = bound.calls;
+  cluster->page_address_ = bound.page;
   for (int i = 0; i < cluster->options_.workers; ++i) {
     ZEROD_RETURN_IF_ERROR(cluster->StartWorker(WorkerName(i)));
   }
@@ -80,20 +86,26 @@ absl::Status LocalCluster::Launch(Child& child, const std::string& name,
                               const absl::MutexLock lock(mutex_);
                               changed_ = true;
                             }};
+  if (&child == &server_) options.environment[kViewerTokenVariable] = viewer_token_;
   child = {.deaths = child.deaths};
   ZEROD_ASSIGN_OR_RETURN(child.process, Subprocess::Start(std::move(options)));
   return absl::OkStatus();
 }
 
-// Returns the address, which the server prints when it is ready.
-absl::StatusOr<std::string> LocalCluster::StartServer(const std::string& address) {
-  ZEROD_RETURN_IF_ERROR(
-      Launch(server_, "server",
-             {SiblingProgram("zerod-server"), "--state", options_.store, "--listen", address,
-              "--lease", absl::StrCat(absl::ToDoubleSeconds(options_.lease.length))},
-             {SIGINT, SIGTERM}));
-  absl::StatusOr<std::string> line = server_.process->ReadLine(options_.lease.start_up());
-  if (line.ok()) return line;
+// Returns the addresses that the server prints when it is ready.
+absl::StatusOr<LocalCluster::Addresses> LocalCluster::StartServer(const Addresses& wanted) {
+  ZEROD_RETURN_IF_ERROR(Launch(server_, "server",
+                               {SiblingProgram("zerod-server"), "--state", options_.store,
+                                "--listen", wanted.calls, "--http", wanted.page, "--lease",
+                                absl::StrCat(absl::ToDoubleSeconds(options_.lease.length))},
+                               {SIGINT, SIGTERM}));
+  const absl::StatusOr<std::string> calls = server_.process->ReadLine(options_.lease.start_up());
+  const absl::StatusOr<std::string> url =
+      calls.ok() ? server_.process->ReadLine(options_.lease.start_up()) : calls;
+  if (url.ok()) {
+    return Addresses{*calls,
+                     std::string(absl::StripSuffix(absl::StripPrefix(*url, "http://"), "/"))};
+  }
   const std::optional<ExitStatus> exit = server_.process->Wait(kDying);
   return absl::AbortedError(absl::StrCat("the coordinator did not start",
                                          exit ? ": it " + exit->Describe() : " in time",
@@ -159,7 +171,7 @@ absl::Status LocalCluster::ReplaceTheDead() {
     ZEROD_RETURN_IF_ERROR(Mourn(server_, "the coordinator", *exit));
     // A disk that a failing save has filled has room again a moment later.
     absl::SleepFor(options_.lease.interval() * (server_.deaths - 1));
-    absl::Status status = StartServer(endpoint_.address).status();
+    absl::Status status = StartServer({endpoint_.address, page_address_}).status();
     // One that died as it started gets another try.
     if (!status.ok() && !(server_.process && server_.process->Wait(absl::ZeroDuration()))) {
       return status;

@@ -45,6 +45,9 @@ class LocalCluster {
   ~LocalCluster();
 
   const Endpoint& endpoint() const { return endpoint_; }
+  // The coordinator's page, and a token that can do nothing but view. A restart keeps both.
+  std::string page_url() const { return "http://" + page_address_ + "/"; }
+  const std::string& viewer_token() const { return viewer_token_; }
 
   // Takes each new status of the job.
   void Follow(const v1::JobStatus& status);
@@ -60,11 +63,16 @@ class LocalCluster {
     bool live() const { return process && !retired; }
   };
 
+  struct Addresses {
+    std::string calls;
+    std::string page;
+  };
+
   explicit LocalCluster(Options options) : options_(std::move(options)) {}
 
   absl::Status Launch(Child& child, const std::string& name, std::vector<std::string> argv,
                       std::vector<int> ignored_signals);
-  absl::StatusOr<std::string> StartServer(const std::string& address);
+  absl::StatusOr<Addresses> StartServer(const Addresses& wanted);
   absl::Status StartWorker(const std::string& name);
 
   void Supervise();
@@ -77,6 +85,8 @@ class LocalCluster {
 
   const Options options_;
   Endpoint endpoint_;
+  std::string page_address_;
+  std::string viewer_token_;
   absl::Mutex mutex_;
   v1::JobStatus status_ ABSL_GUARDED_BY(mutex_);
   bool changed_ ABSL_GUARDED_BY(mutex_) = false;

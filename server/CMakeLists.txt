@@ -17,5 +17,5 @@ zerod_library(zerod_coordinator HEADERS rpc
        absl::synchronization)
 
 zerod_program(zerod-server HEADERS rpc
-  SOURCES main.cc rpc_server.cc
-  DEPS zerod_access zerod_coordinator zerod_cli11 gRPC::grpc++_reflection)
+  SOURCES main.cc monitor/serve_monitor.cc rpc_server.cc
+  DEPS zerod_access zerod_coordinator zerod_monitor zerod_cli11 gRPC::grpc++_reflection)

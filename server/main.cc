@@ -14,6 +14,7 @@
 #include "proto/endpoint.h"
 #include "server/access.h"
 #include "server/coordinator.h"
+#include "server/monitor/serve_monitor.h"
 #include "server/rpc_server.h"
 
 namespace zerod {
@@ -22,6 +23,7 @@ namespace {
 struct Options {
   std::string state;
   std::string listen = "127.0.0.1:0";
+  std::string http = "127.0.0.1:0";
   std::string credentials;
   bool insecure = false;
   double lease_seconds = absl::ToDoubleSeconds(Lease().length);
@@ -46,8 +48,11 @@ absl::Status Serve(const Options& options) {
                          JobStore::Open(options.state, JobStore::Mode::kReadWrite));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,
                          Coordinator::Create(std::move(store), lease, options.max_queue));
+  ZEROD_ASSIGN_OR_RETURN(const RunningMonitor monitor,
+                         ServeMonitor(*coordinator, access, options.http));
   ZEROD_ASSIGN_OR_RETURN(const std::string address, ServeForever(*coordinator, wanted, access));
   absl::PrintF("%s\n", address);
+  if (monitor.server) absl::PrintF("%s\n", monitor.url);
   std::fflush(stdout);
   while (true) {
     absl::SleepFor(lease.interval());
@@ -61,9 +66,11 @@ absl::Status Serve(const Options& options) {
 int main(int argc, char** argv) {
   using zerod::Lease;
   zerod::Options options;
-  CLI::App app("zerod's coordinator. It prints its address when it is ready.");
+  CLI::App app("zerod's coordinator. When it is ready it prints its address, and its page's.");
   app.add_option("--state", options.state, "The folder of its database")->required();
   app.add_option("--listen", options.listen, "HOST:PORT; port 0 picks a free one")
+      ->capture_default_str();
+  app.add_option("--http", options.http, "HOST:PORT of the page and the metrics, or off")
       ->capture_default_str();
   app.add_option("--credentials", options.credentials,
                  "The folder of its certificate, key and tokens. Without it there is no TLS, and "

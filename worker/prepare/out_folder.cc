@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "core/status_macros.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
@@ -49,6 +50,17 @@ absl::Status MoveAside(const fs::path& dir, Observer& observer) {
   observer.Note(
       absl::StrCat("moved the earlier ", dir.filename().native(), "/ to ", aside.native()));
   return absl::OkStatus();
+}
+
+absl::Status WriteSecret(const fs::path& path, std::string_view text) {
+  const fs::path staged = fs::path(path).concat(".new");
+  ZEROD_RETURN_IF_ERROR(Remove(staged));
+  const int file = open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  const bool written = file >= 0 && write(file, text.data(), text.size()) == std::ssize(text);
+  const int error = errno != 0 ? errno : ENOSPC;
+  if (file >= 0) close(file);
+  if (!written) return absl::ErrnoToStatus(error, "cannot write " + staged.native());
+  return Rename(staged, path);
 }
 
 }  // namespace
@@ -164,17 +176,24 @@ absl::Status OutFolder::GrantAccess(const Endpoint& endpoint, std::string_view j
   for (const auto& [name, value] : EndpointVariables(endpoint)) {
     absl::StrAppend(&text, "export ", name, "=", value, "\n");
   }
-  const fs::path staged = access_file().concat(".new");
-  ZEROD_RETURN_IF_ERROR(Remove(staged));
-  const int file = open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-  const bool written = file >= 0 && write(file, text.data(), text.size()) == std::ssize(text);
-  const int error = errno != 0 ? errno : ENOSPC;
-  if (file >= 0) close(file);
-  if (!written) return absl::ErrnoToStatus(error, "cannot write " + staged.native());
-  return Rename(staged, access_file());
+  return WriteSecret(access_file(), text);
 }
 
-void OutFolder::WithdrawAccess() const { Remove(access_file()).IgnoreError(); }
+absl::StatusOr<std::string> OutFolder::GrantViewing(std::string_view page_url,
+                                                    std::string_view token) const {
+  ZEROD_RETURN_IF_ERROR(WriteSecret(viewer_token_file(), absl::StrCat(token, "\n")));
+  ZEROD_RETURN_IF_ERROR(WriteSecret(
+      sign_in_file(), absl::StrCat(R"(<!doctype html><meta http-equiv="refresh" content="0; url=)",
+                                   page_url, "#token=", token, "\">\n")));
+  return "file://" + absl::StrReplaceAll(sign_in_file().native(),
+                                         {{"%", "%25"}, {" ", "%20"}, {"#", "%23"}, {"?", "%3F"}});
+}
+
+void OutFolder::WithdrawAccess() const {
+  for (const fs::path& file : {access_file(), viewer_token_file(), sign_in_file()}) {
+    Remove(file).IgnoreError();
+  }
+}
 
 void OutFolder::Abandon() const {
   std::error_code ignored;

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/prepare/observer.h"
-#include "worker/prepare/earlier_job.h"
 #include "proto/endpoint.h"
+#include "worker/prepare/earlier_job.h"
+#include "worker/prepare/observer.h"
 
 namespace zerod {
 
@@ -42,6 +42,9 @@ class OutFolder {
   // A file for a shell to source, with the coordinator's address and token. Only its owner reads
   // it.
   absl::Status GrantAccess(const Endpoint& endpoint, std::string_view job_id) const;
+  // The viewer's token, and a file that signs a browser in with it, whose URL is returned. Only
+  // their owner reads them.
+  absl::StatusOr<std::string> GrantViewing(std::string_view page_url, std::string_view token) const;
   void WithdrawAccess() const;
 
   absl::Status Refuse(std::string_view why) const;
@@ -53,6 +56,8 @@ class OutFolder {
   std::filesystem::path scratch() const { return state() / "preparing"; }
   std::filesystem::path lock_file() const { return state() / "zerod.lock"; }
   std::filesystem::path access_file() const { return state() / "coordinator.env"; }
+  std::filesystem::path viewer_token_file() const { return state() / "viewer.token"; }
+  std::filesystem::path sign_in_file() const { return state() / "page.html"; }
 
   absl::Status Lock();
   absl::Status CheckIsOurs(bool was_marked) const;

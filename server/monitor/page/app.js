@@ -33,14 +33,14 @@ function askForToken(why) {
 }
 
 function jobEntry(job, current) {
-  const done = job.steps > 0 && job.state !== "succeeded";
-  const percent = done ? ` · ${Math.floor((100 * job.step) / job.steps)}%` : "";
+  const unfinished = job.steps > 0 && job.state !== "succeeded";
+  const percent = unfinished ? ` · ${Math.floor((100 * job.step) / job.steps)}%` : "";
   const attributes = {
     class: `entry ${job.state}`,
     href: `#${new URLSearchParams({ job: job.id })}`,
     "aria-current": job.id === current,
   };
-  const about = html("small", {}, `${job.id} · ${job.state}${percent}`);
+  const about = html("small", {}, `#${job.id} · ${job.state}${percent}`);
   return html("a", attributes, html("b", {}, jobTitle(job)), about);
 }
 

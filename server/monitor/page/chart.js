@@ -127,7 +127,7 @@ export class Chart {
     const along = (points, key) => points.map((p) => `${x(p.step).toFixed(1)},${y(p[key]).toFixed(1)}`);
 
     const shapes = [];
-    for (const value of ticks(low, high, bottom / 38)) {
+    for (const value of ticks(low, high, bottom / 32)) {
       const level = Math.round(y(value)) + 0.5;
       shapes.push(
         svg("line", { class: "grid", x1: x(from), x2: x(to), y1: level, y2: level }),

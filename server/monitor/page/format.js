@@ -9,7 +9,7 @@ export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? 
 export const number = orDash((value) => {
   const size = Math.abs(value);
   if (size !== 0 && (size < 0.001 || size >= 1e9)) return Number(value.toPrecision(3)).toExponential();
-  return size >= 1000 ? count(value) : String(Number(value.toPrecision(4)));
+  return size >= 1000 ? count(value) : value.toPrecision(4);
 });
 
 // For an axis, whose ticks are round: 250k, 1.5e-4.
@@ -17,8 +17,9 @@ export function tick(value) {
   const size = Math.abs(value);
   const trimmed = (part) => Number(part.toPrecision(8));
   if (size >= 1e9 || (size !== 0 && size < 0.001)) return trimmed(value).toExponential();
-  if (size >= 1e6) return `${trimmed(value / 1e6)}M`;
-  return size >= 1e4 ? `${trimmed(value / 1e3)}k` : String(trimmed(value));
+  if (size >= 1e6 && value % 1e4 === 0) return `${value / 1e6}M`;
+  if (size < 1000) return String(trimmed(value));
+  return value % 100 === 0 ? `${value / 1e3}k` : count(value);
 }
 
 export const bytes = orDash((value) =>

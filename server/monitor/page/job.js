@@ -39,7 +39,7 @@ function checkpointTable(checkpoints) {
 }
 
 function thinning({ stride, steps_in_a_point: steps }) {
-  const each = `A point every ${format.count(stride)} steps: the mean and the range of ${steps === stride ? "those" : `the last ${steps}`}. `;
+  const each = `A point every ${format.count(stride)} steps: the mean and the range of the last ${steps}. `;
   return `${stride > 1 ? each : ""}Drag across a chart to zoom.`;
 }
 
