@@ -10,7 +10,6 @@
 #include "core/status_macros.h"
 #include "worker/data/prepare_data.h"
 #include "worker/data/token_cache.h"
-#include "worker/data/tokenizer.h"
 #include "worker/host/host.h"
 #include "worker/models/folder/export_model.h"
 #include "worker/models/folder/hub.h"
@@ -20,20 +19,9 @@ namespace zerod {
 namespace {
 
 constexpr std::string_view kUsage = R"(usage:
-  encode TOKENIZER_JSON       a line of ids for each text on standard input, which ends in byte 255
   rows MODEL DATA CACHE_FILE  a line of ids, "|" and labels for each example
   count MODEL DATA CACHE_FILE the rows, the tokens, the threads, and the peak of memory in bytes
   export MODEL DTYPE OUT [MAX_FILE_BYTES]  the hash of the weights)";
-
-absl::Status Encode(const std::string& file) {
-  ZEROD_ASSIGN_OR_RETURN(Tokenizer tokenizer, Tokenizer::Load(file));
-  for (std::string text; std::getline(std::cin, text, '\xff');) {
-    Encoding encoding;
-    ZEROD_RETURN_IF_ERROR(tokenizer.Encode(text, encoding));
-    std::cout << absl::StrJoin(encoding.ids, " ") << '\n';
-  }
-  return absl::OkStatus();
-}
 
 absl::StatusOr<TokenCache> Prepare(const std::string& model, const std::string& data,
                                    const std::string& file) {
@@ -87,7 +75,6 @@ absl::Status Export(const std::string& model, Precision precision, const std::st
 }
 
 absl::Status Run(const std::vector<std::string>& args) {
-  if (args.size() == 2 && args[0] == "encode") return Encode(args[1]);
   if (args.size() == 4 && args[0] == "rows") return Rows(args[1], args[2], args[3]);
   if (args.size() == 4 && args[0] == "count") return Count(args[1], args[2], args[3]);
   if (args.size() >= 4 && args[0] == "export" && PrecisionFromName(args[2]).has_value()) {

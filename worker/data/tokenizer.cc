@@ -213,20 +213,6 @@ absl::StatusOr<size_t> Tokenizer::FindCut(std::string_view text) const {
   return 0;
 }
 
-absl::Status Tokenizer::EncodeSettled(std::string& text, Encoding& out) const {
-  ZEROD_ASSIGN_OR_RETURN(const size_t cut, FindCut(text));
-  // Encode() will take the rest, so it must not be a text to which that adds a space.
-  const std::string_view rest = std::string_view(text).substr(cut);
-  Encoding as_start;
-  Encoding as_continuation;
-  ZEROD_RETURN_IF_ERROR(Encode(rest, as_start));
-  ZEROD_RETURN_IF_ERROR(EncodeContinuation(rest, as_continuation));
-  if (as_start.ids != as_continuation.ids) return absl::OkStatus();
-  ZEROD_RETURN_IF_ERROR(Encode(std::string_view(text).substr(0, cut), out));
-  text.erase(0, cut);
-  return absl::OkStatus();
-}
-
 std::string Tokenizer::Decode(std::span<const int32_t> ids) const {
   const auto& token_bytes = state_->pipeline().token_bytes;
   std::string text;

@@ -41,10 +41,6 @@ class Tokenizer {
   absl::StatusOr<size_t> FindCut(std::string_view text) const;
   absl::Status EncodeContinuation(std::string_view text, Encoding& out) const;
 
-  // For a text that arrives in pieces: encodes and erases as much of `text` as cannot depend on
-  // what follows, perhaps none. Encode() takes the last of it.
-  absl::Status EncodeSettled(std::string& text, Encoding& out) const;
-
   // The bytes that the tokens stand for, special tokens included. It removes no space that encoding
   // added, so decoded parts join up; a part that splits a character is not valid UTF-8.
   std::string Decode(std::span<const int32_t> ids) const;

@@ -242,7 +242,7 @@ class Parser {
       for (const Json& value : root.at("added_tokens")) {
         AddedTokenEntry entry = ToAddedToken(value);
         ZEROD_ASSIGN_OR_RETURN(entry.token.id, ToId(value.at("id")));
-        Add(entry);
+        Add(std::move(entry));
       }
     }
     for (const AddedTokenEntry& entry : config_.added_tokens) Add(entry);
@@ -266,23 +266,23 @@ class Parser {
     return absl::OkStatus();
   }
 
-  void Add(const AddedTokenEntry& entry) {
-    added_[entry.content] = entry;
-    pipeline_.token_bytes[entry.token.id] = entry.content;
-  }
-
-  // A special token that is no added token yet has its id in the vocabulary, or the next free one.
-  void AddSpecial(AddedTokenEntry entry) {
-    if (entry.content.empty() || added_.contains(entry.content)) return;
+  // One that is in the vocabulary keeps the id that it has there.
+  void Add(AddedTokenEntry entry) {
     if (const auto found = bpe_.vocab.find(entry.content); found != bpe_.vocab.end()) {
       entry.token.id = found->second;
-    } else if (entry.is_default) {
-      return;
-    } else {
-      entry.token.id = static_cast<int32_t>(pipeline_.token_bytes.size());
-      while (pipeline_.token_bytes.contains(entry.token.id)) ++entry.token.id;
     }
-    Add(entry);
+    pipeline_.token_bytes[entry.token.id] = entry.content;
+    AddedTokenEntry& added = added_[entry.content];
+    added = std::move(entry);
+  }
+
+  // A special token that is new to the tokenizer gets the next free id.
+  void AddSpecial(AddedTokenEntry entry) {
+    if (entry.content.empty() || added_.contains(entry.content)) return;
+    if (entry.is_default && !bpe_.vocab.contains(entry.content)) return;
+    entry.token.id = static_cast<int32_t>(pipeline_.token_bytes.size());
+    while (pipeline_.token_bytes.contains(entry.token.id)) ++entry.token.id;
+    Add(std::move(entry));
   }
 
   const TokenizerConfig& config_;

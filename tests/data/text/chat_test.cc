@@ -181,12 +181,17 @@ TEST_F(ChatTest, WhatTheTemplateWouldDropIsAnError) {
                       "leaves out message 1, whose role is 'human'"));
 }
 
-TEST_F(ChatTest, MessagesMayComeFromATableOrInParts) {
-  EXPECT_EQ(Show(Plain("{{ m.content }}{{ '!' if 'tool_calls' in m }}"), R"([
-      {"role": "user", "content": [{"type": "text", "text": "Q"}, "R"], "tool_calls": null},
-      {"role": "assistant", "content": "A", "tool_calls": [], "weight": 0},
-      {"role": "assistant", "content": "B", "weight": 1}])"),
-            "<s>user:QR</s>\n<s>assistant:A</s>\n<s>assistant:«B</s>»\n");
+TEST_F(ChatTest, AnAnswerAfterAToolsResultMayHaveNoHeader) {
+  const std::string source = Loop(
+      "{{ '>' if m.role == 'assistant' and loop.previtem.role == 'user' }}{{ m.content }}"
+      "{{ m.tool_calls[0].function.name if m.tool_calls }}{{ eos_token }}",
+      "{{ '>' if add_generation_prompt and messages[-1].role == 'user' }}");
+  EXPECT_EQ(Show(source, kCall), "Q</s>>«add</s>»3</s>«A</s>»");
+}
+
+TEST_F(ChatTest, ATemplateForToolsMayNeedThem) {
+  dir_.Write("chat_template.jinja", absl::StrCat("{{ tools | length }}", Plain()));
+  EXPECT_EQ(Encode(kTwoRounds, "[{}]").value(), absl::StrCat("1", kPlainShown));
 }
 
 TEST_F(ChatTest, ABadMessageIsNamed) {
@@ -197,7 +202,6 @@ TEST_F(ChatTest, ABadMessageIsNamed) {
   EXPECT_TRUE(refuses("7", "message 2 is not an object with a role"));
   EXPECT_TRUE(refuses(R"({"role": "assistant", "content": null})", "message 2 has no content"));
   EXPECT_TRUE(refuses(R"({"role": "user", "content": {}})", "a dict as its content"));
-  EXPECT_TRUE(refuses(R"({"role": "user", "content": [{"type": "image"}]})", "not text"));
   EXPECT_TRUE(refuses(R"({"role": "assistant", "tool_calls": [{}]})", "without a name"));
   EXPECT_TRUE(Refuses(Plain(), "[]", "no messages"));
   EXPECT_TRUE(Refuses(Plain(), "{}", "not a list"));

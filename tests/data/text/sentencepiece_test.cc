@@ -140,9 +140,10 @@ TEST_F(SentencePieceTest, TheSettingsAddTokensAndChangeTheirOptions) {
   dir_.Write("special_tokens_map.json", R"({"eos_token": {"content": "</s>"}})");
   EXPECT_EQ(Load().value().eos_id(), 2);
   dir_.Write("tokenizer_config.json", R"({"eos_token": "<end>", "pad_token": "<pad>",
-      "added_tokens_decoder": {"1": {"content": "<s>", "rstrip": true}, "15": {"content": "<end>"}}})");
+      "added_tokens_decoder": {"1": {"content": "<s>", "rstrip": true}, "15": {"content": "<end>"},
+        "40": {"content": "ab"}}})");
   EXPECT_EQ(Load().value().eos_id(), 15);
-  EXPECT_EQ(Tokens("<s> b<end><pad>"), "<s> b 15 16");
+  EXPECT_EQ(Tokens("<s> b<end><pad> ab"), "<s> b 15 16 ▁ ab");
 }
 
 TEST_F(SentencePieceTest, SaysWhatIsWrongWithAFolder) {

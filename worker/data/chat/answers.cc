@@ -111,7 +111,8 @@ absl::StatusOr<AnswerFinder::Habits> AnswerFinder::Probe() const {
   const Message question = Message::Plain("user", "?");
   const Message answer = Message::Plain("assistant", mark);
   const Message messages[] = {question, answer, question, answer};
-  const Chat chat{messages, Value::None()};
+  Chat chat{messages, Value::None()};
+  if (!Run(chat, /*prompts=*/false).ok()) chat.tools = Value::List({});  // It is one for tools.
   ZEROD_ASSIGN_OR_RETURN(const Layout layout, LayOut(chat));
   for (const size_t index : {1, 3}) {
     const std::string_view turn = Part(layout.rendering.text, *layout.turns[index]);
@@ -143,7 +144,9 @@ absl::StatusOr<size_t> AnswerFinder::FindBegin(const Chat& chat, size_t index,
   if (const absl::StatusOr<Rendering> prompted = Run(chat.First(index), /*prompts=*/true);
       prompted.ok()) {
     const size_t size = prompted->text.size();
-    if (size > turn.begin && size <= turn.end && text.starts_with(prompted->text)) return size;
+    // A prompt that stops short of the header counts only if the template prompts at all.
+    const size_t least = turn.begin + (habits_->prompt.empty() ? 1 : 0);
+    if (size >= least && size <= turn.end && text.starts_with(prompted->text)) return size;
     if (auto own = PromptOf(chat.First(index), *prompted); own.ok()) prompt = *std::move(own);
   }
   if (!prompt.empty() && whole.starts_with(prompt)) return turn.begin + prompt.size();
@@ -235,11 +238,8 @@ absl::StatusOr<RenderedChat> AnswerFinder::Render(std::span<const Message> messa
     if (!messages[i].is_answer()) continue;
     if (template_.has_generation_tag()) {
       if (result.answers.empty()) return Undecided(i, "reaches none of its generation tags");
-      if (messages[i].is_trained) continue;
-      return absl::InvalidArgumentError(absl::StrCat(
-          "message ", i + 1, " has weight 0, but ", template_.name(), " marks the targets itself"));
+      break;
     }
-    if (!messages[i].is_trained) continue;
     if (!habits_.ok()) {
       return absl::InvalidArgumentError(absl::StrCat(
           "in a sample chat of two questions and answers: ", habits_.status().message()));

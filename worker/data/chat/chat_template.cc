@@ -34,7 +34,8 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& mod
   }
   if (!sources.contains("default")) {
     return absl::NotFoundError(absl::StrCat(model_dir.string(), " has no ",
-                                            sources.empty() ? "" : "default ", "chat template"));
+                                            sources.empty() ? "" : "default ",
+                                            "chat template. Give one with --chat-template FILE"));
   }
 
   const auto state = std::make_shared<State>(State{tokenizer});

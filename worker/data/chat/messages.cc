@@ -17,16 +17,6 @@ const std::string* StringAt(const Value& dict, std::string_view key) {
   return found != nullptr && found->is_string() ? &found->string() : nullptr;
 }
 
-absl::StatusOr<Value> JoinParts(const Value& parts) {
-  std::string text;
-  for (const Value& part : parts.items()) {
-    const std::string* piece = part.is_string() ? &part.string() : StringAt(part, "text");
-    if (piece == nullptr) return absl::InvalidArgumentError("has a part that is not text");
-    text += *piece;
-  }
-  return Value::String(std::move(text));
-}
-
 absl::StatusOr<std::vector<std::string>> NamesOf(const Value& calls) {
   if (!calls.is_list()) return absl::InvalidArgumentError("has tool_calls that are not a list");
   std::vector<std::string> names;
@@ -43,29 +33,10 @@ absl::StatusOr<Message> ReadMessage(const Value& given) {
   const std::string* role = StringAt(given, "role");
   if (role == nullptr) return absl::InvalidArgumentError("is not an object with a role");
   const bool is_result = *role == "tool" || *role == "ipython";  // That may be any JSON.
-  Message message{.role = *role};
-  jinja::DictBuilder fields;
-  for (size_t i = 0; i < given.keys().size(); ++i) {
-    const std::string& key = given.keys()[i].string();
-    Value value = given.items()[i];
-    if (key == "content") {
-      if (value.is_list() && !is_result) {
-        ZEROD_ASSIGN_OR_RETURN(value, JoinParts(value));
-      }
-    } else if (value.is(Kind::kNone) || (key == "tool_calls" && !value.IsTrue())) {
-      continue;
-    } else if (key == "tool_calls") {
-      ZEROD_ASSIGN_OR_RETURN(message.called_tools, NamesOf(value));
-    } else if (key == "weight") {
-      if (value != Value::Int(0) && value != Value::Int(1)) {
-        return absl::InvalidArgumentError("has a weight that is neither 0 nor 1");
-      }
-      message.is_trained = value.IsTrue();
-    }
-    fields.keys.push_back(given.keys()[i]);
-    fields.items.push_back(std::move(value));
+  Message message{.role = *role, .fields = given};
+  if (const Value* calls = given.Find("tool_calls"); calls != nullptr && calls->IsTrue()) {
+    ZEROD_ASSIGN_OR_RETURN(message.called_tools, NamesOf(*calls));
   }
-  message.fields = fields.Finish();
   const Value* content = message.fields.Find("content");
   if (content == nullptr || content->is(Kind::kNone)) {
     if (message.called_tools.empty()) return absl::InvalidArgumentError("has no content");
@@ -92,7 +63,7 @@ std::string_view Message::content() const {
 Message Message::WithContent(std::string text) const {
   jinja::DictBuilder changed{fields.keys(), fields.items()};
   changed.Set(Value::Text("content"), Value::String(std::move(text)));
-  return {role, changed.Finish(), called_tools, is_trained};
+  return {role, changed.Finish(), called_tools};
 }
 
 absl::StatusOr<std::vector<Message>> ReadMessages(const nlohmann::ordered_json& messages) {

@@ -22,11 +22,9 @@ struct Message {
   std::string role;
   jinja::Value fields;  // What the template sees.
   std::vector<std::string> called_tools;
-  bool is_trained = true;  // Its `weight` is not 0.
 };
 
-// Checks a list of messages. Tables give every message all the fields, so one that is null, but for
-// the content, is dropped, as is an empty `tool_calls`. A content in parts of text is joined.
+// InvalidArgument, naming the message, if one has no role or nothing to say.
 absl::StatusOr<std::vector<Message>> ReadMessages(const nlohmann::ordered_json& messages);
 
 }  // namespace zerod

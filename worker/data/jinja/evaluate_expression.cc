@@ -58,6 +58,9 @@ Value Evaluator::EvaluateKind(const Expression& expression, const Scope& scope) 
     case Kind::kTest:
       return Value::Bool(
           ApplyTest(runtime_, expression.name, subject, EvaluateArguments(expression, scope)));
+    case Kind::kSpread:
+      runtime_.Charge(4 * Length(subject));
+      return Iterable(subject);
     case Kind::kNot:
       return Value::Bool(!subject.IsTrue());
     case Kind::kSign:
@@ -135,7 +138,10 @@ Arguments Evaluator::EvaluateArguments(const Expression& expression, const Scope
   const size_t first_named = expression.parts.size() - expression.names.size();
   for (size_t i = 1; i < expression.parts.size(); ++i) {
     Value value = Evaluate(expression.parts[i], scope);
-    if (i < first_named) {
+    if (expression.parts[i].kind == Kind::kSpread) {
+      arguments.positional.insert(arguments.positional.end(), value.items().begin(),
+                                  value.items().end());
+    } else if (i < first_named) {
       arguments.positional.push_back(std::move(value));
     } else {
       arguments.named.emplace_back(expression.names[i - first_named], std::move(value));

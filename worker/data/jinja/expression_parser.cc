@@ -224,14 +224,13 @@ Expression ExpressionParser::ParseSubscript(Expression owner) {
 
 void ExpressionParser::ParseArguments(Expression& call) {
   while (!tokens_.Accept(")")) {
-    if (tokens_.At("*") || tokens_.At("**")) {
-      FailAt(tokens_.Peek().line, "arguments with * or ** are not supported");
-    }
+    if (tokens_.At("**")) FailAt(tokens_.Peek().line, "arguments with ** are not supported");
     if (tokens_.At("=", 1) || !call.names.empty()) {
       call.names.push_back(tokens_.Expect(Token::Kind::kName, "an argument's name").text);
       tokens_.Expect("=");
     }
-    Add(call, ParseChoice());
+    const bool spreads = call.names.empty() && tokens_.Accept("*");
+    Add(call, spreads ? Wrap(Kind::kSpread, ParseChoice()) : ParseChoice());
     if (!tokens_.At(")")) tokens_.Expect(",");
   }
 }

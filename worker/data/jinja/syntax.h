@@ -27,6 +27,7 @@ struct Expression {
     kSlice,      // 0[1:2:3]
     kFilter,     // 0 | name(the others)
     kTest,       // 0 is name(the others)
+    kSpread,     // *0, among arguments
     kNot,        // not 0
     kSign,       // name 0
     kCalculate,  // 0 name 1
