@@ -115,7 +115,7 @@ absl::StatusOr<LocalCluster::Addresses> LocalCluster::StartServer(const Addresse
 absl::Status LocalCluster::StartWorker(const std::string& name) {
   return Launch(workers_[name], name,
                 {SiblingProgram("zerod-worker"), "--coordinator", endpoint_.address, "--name", name,
-                 "--rank-program", options_.rank_program},
+                 "--any-path", "--rank-program", options_.rank_program},
                 {SIGINT});
 }
 

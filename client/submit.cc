@@ -35,19 +35,33 @@ struct SubmitOptions : RemoteOptions {
   std::optional<int> min_workers;
 };
 
-std::string PathUnlessRegistered(const std::string& text) {
-  return text.starts_with(kRegisteredPrefix) ? text : ClusterPath(text);
+// With a registered model, data goes by name too.
+std::string PathOrName(const std::string& text, bool by_name) {
+  if (text.empty() || text.starts_with(kRegisteredPrefix)) return text;
+  return by_name ? kRegisteredPrefix + text : ClusterPath(text);
+}
+
+// A bare name that a worker's rank program has registered means that model, and not the hub's.
+absl::StatusOr<std::string> FindModel(const std::string& text, Client& client) {
+  if (text.starts_with('.') || IsDirectory(text)) return ClusterPath(text);
+  if (text.find_first_of("/:") != std::string::npos) return text;
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Worker> workers, client.ListWorkers());
+  const bool registered = std::ranges::any_of(workers, [&text](const v1::Worker& worker) {
+    return std::ranges::count(worker.info().registered_models(), text) > 0;
+  });
+  return registered ? kRegisteredPrefix + text : text;
 }
 
 // Each as one word. A flag whose value is a path says so by the name of its type.
-std::vector<std::string> GivenFlags(const std::vector<const CLI::Option*>& flags) {
+std::vector<std::string> GivenFlags(const std::vector<const CLI::Option*>& flags, bool by_name) {
   std::vector<std::string> words;
   for (const CLI::Option* flag : flags) {
     const std::string type = flag->get_type_name();
     const bool is_path = type == "PATH" || type == "FILE" || type == "DIR";
     for (const std::string& value : flag->results()) {
-      words.push_back(
-          absl::StrCat(flag->get_name(), "=", is_path ? PathUnlessRegistered(value) : value));
+      words.push_back(absl::StrCat(
+          flag->get_name(), "=",
+          is_path ? PathOrName(value, by_name && flag->get_name() == "--eval-data") : value));
     }
   }
   return words;
@@ -72,7 +86,9 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& text, Client& clie
 
 absl::Status Submit(const SubmitOptions& options, const Session& session) {
   const TrainOptions& train = options.train;
-  if (train.data.empty() && !train.model.starts_with(kRegisteredPrefix)) {
+  ZEROD_ASSIGN_OR_RETURN(const std::string model, FindModel(train.model, session.client));
+  const bool by_name = model.starts_with(kRegisteredPrefix);
+  if (train.data.empty() && !by_name) {
     return absl::InvalidArgumentError("--data is required. See `zerod submit --help`.");
   }
   if (options.min_workers && train.workers && *options.min_workers > *train.workers) {
@@ -83,9 +99,8 @@ absl::Status Submit(const SubmitOptions& options, const Session& session) {
   submission.set_request_id(options.request_id);
   submission.set_name(options.name);
   v1::JobRequest& request = *submission.mutable_request();
-  const bool is_folder = train.model.starts_with('.') || IsDirectory(train.model);
-  request.set_model(is_folder ? ClusterPath(train.model) : train.model);
-  request.set_data(PathUnlessRegistered(train.data));
+  request.set_model(model);
+  request.set_data(PathOrName(train.data, by_name));
   request.set_out_dir(ClusterPath(train.out));
   if (train.config) {
     ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadConfig(*train.config));
@@ -94,7 +109,7 @@ absl::Status Submit(const SubmitOptions& options, const Session& session) {
       return absl::InvalidArgumentError(absl::StrCat("--config ", *train.config, " is empty"));
     }
   }
-  for (const std::string& word : GivenFlags(options.forwarded)) request.add_flags(word);
+  for (const std::string& word : GivenFlags(options.forwarded, by_name)) request.add_flags(word);
   request.set_min_workers(options.min_workers.value_or(0));
   request.set_max_workers(train.workers.value_or(0));
   if (train.device != "auto") request.set_device(train.device);

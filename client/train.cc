@@ -5,36 +5,28 @@
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "client/job_runner.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
-#include "storage/files.h"
 #include "worker/prepare/job_description.h"
 #include "worker/prepare/job_report.h"
 #include "worker/prepare/out_folder.h"
 #include "worker/prepare/prepare_job.h"
+#include "worker/prepare/registered_job.h"
 
 namespace zerod {
 namespace {
 
-// Whose fault an error is. InvalidArgument, and only that, makes the exit status kExitBadInput.
-absl::Status BlameInput(const absl::Status& status) {
-  const bool users = absl::IsNotFound(status) || absl::IsPermissionDenied(status) ||
-                     absl::IsFailedPrecondition(status) || absl::IsUnauthenticated(status);
-  return users ? absl::InvalidArgumentError(status.message()) : status;
-}
-
 class TrainCommand {
  public:
-  TrainCommand(const TrainOptions& options, StopSignals& signals, Console& console)
-      : options_(options), signals_(signals), console_(console) {}
+  TrainCommand(TrainOptions options, StopSignals& signals, Console& console)
+      : options_(std::move(options)), signals_(signals), console_(console) {}
 
   absl::Status Run() {
+    ZEROD_RETURN_IF_ERROR(BlameInput(FindRegistered(options_)));
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
     ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out));
     ZEROD_RETURN_IF_ERROR(BlameInput(Prepare(std::move(config))));
@@ -44,11 +36,12 @@ class TrainCommand {
     if (const std::optional<std::string> obstacle = earlier.Obstacle(now)) {
       return out_->Refuse(*obstacle);
     }
-    if (earlier.finished && now.steps == earlier.description->steps &&
-        now.export_dtype == earlier.description->export_dtype && IsDirectory(out_->model())) {
-      return ShowFinished();
+    if (out_->HoldsResultOf(now)) {
+      ZEROD_RETURN_IF_ERROR(out_->CompleteSummary());
+      console_.Line(absl::StrCat("This job has already finished. The model is in ", ModelPath()));
+      return absl::OkStatus();
     }
-    ZEROD_RETURN_IF_ERROR(OpenReport());
+    ZEROD_ASSIGN_OR_RETURN(report_, out_->OpenReport());
     ZEROD_RETURN_IF_ERROR(out_->Begin(prepared_.spec.model_dir, console_));
     ZEROD_RETURN_IF_ERROR(report_->GoBack(earlier.step()));
     ShowPlan();
@@ -76,21 +69,6 @@ class TrainCommand {
     return absl::OkStatus();
   }
 
-  absl::Status OpenReport() {
-    ZEROD_ASSIGN_OR_RETURN(report_, JobReport::Open(out_->path()));
-    return out_->earlier().stored ? report_->CatchUp(out_->store()) : absl::OkStatus();
-  }
-
-  absl::Status ShowFinished() {
-    // `train` may have been killed between the job's end and its summary.
-    if (!IsFile(out_->path() / kSummaryFile)) {
-      ZEROD_RETURN_IF_ERROR(OpenReport());
-      ZEROD_RETURN_IF_ERROR(report_->WriteSummary(out_->earlier().stored->status()));
-    }
-    console_.Line(absl::StrCat("This job has already finished. The model is in ", ModelPath()));
-    return absl::OkStatus();
-  }
-
   void ShowPlan() {
     console_.Line(prepared_.plan);
     for (const std::string& warning : prepared_.warnings) console_.Note("warning: " + warning);
@@ -98,15 +76,9 @@ class TrainCommand {
     if (earlier.step() == 0) return;
     console_.Line(absl::StrCat("Resuming after step ", earlier.step(), " from ",
                                earlier.inheritance.checkpoints().kept().rbegin()->path()));
-    const std::vector<std::string> stretched =
-        ConfigDifferences(earlier.description->config_json, prepared_.spec.config_json);
-    if (!stretched.empty()) {
-      console_.Note(absl::StrCat("the schedule is stretched to the new length: ",
-                                 absl::StrJoin(stretched, "; ")));
-    }
-    if (report_->steps() < earlier.step()) {
-      console_.Note(absl::StrCat("warning: ", kMetricsFile, " lacks steps ", report_->steps() + 1,
-                                 " to ", earlier.step()));
+    for (const std::string& note :
+         earlier.ResumeNotes(prepared_.spec.config_json, report_->steps())) {
+      console_.Note(note);
     }
   }
 
@@ -140,7 +112,7 @@ class TrainCommand {
         saved > 0 ? absl::StrCat("resumes after step ", saved) : "starts again from step 1", "."));
   }
 
-  const TrainOptions& options_;
+  TrainOptions options_;
   StopSignals& signals_;
   Console& console_;
   std::unique_ptr<OutFolder> out_;

@@ -3,3 +3,6 @@ foreach(name autoencoder distill)
   add_test(NAME Examples.${name}
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launch 2 $<TARGET_FILE:${name}>)
 endforeach()
+
+# A rank program. tests/agent runs it on a cluster.
+zerod_executable(spirals HEADERS torch SOURCES spirals.cc DEPS zerod::job)

@@ -1,5 +1,5 @@
 // For a program that a coordinator's workers start: `zerod train --rank-program PATH`.
-// This header alone needs gRPC at link time (the target zerod::job).
+// Only this header and zerod/program.h need gRPC at link time (the target zerod::job).
 
 #ifndef ZEROD_JOB_H_
 #define ZEROD_JOB_H_
@@ -33,6 +33,9 @@ class Job {
   virtual std::string& user_state() = 0;
   // Throws if the job has gone on without this rank. Call it just before writing a result.
   virtual void RequireCurrent() const = 0;
+  // The mean loss over `targets` held-out targets, of the weights after `step` steps. Rank 0's
+  // shows in the job's events, its status and its summary; on other ranks the call does nothing.
+  virtual void ReportEvaluation(int64_t step, double loss, int64_t targets) = 0;
   // What the job's summary will give as `weights_hash`.
   virtual void set_weights_hash(std::string hash) = 0;
 
@@ -45,6 +48,7 @@ class Job {
 // checkpoint: so choose the data by Engine::steps() and micro_batch(), and set initial weights
 // only if steps() is 0. No other engine is saved. Step() leaves `train` by an
 // exception when the ranks are to stop, which `catch (...)` must throw again.
+// Call it before starting any thread, since it confines the process to the worker's roots.
 int RunRank(const std::function<void(Job&)>& train);
 
 }  // namespace zerod

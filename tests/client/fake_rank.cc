@@ -33,6 +33,7 @@
 #include "storage/files.h"
 #include "worker/agent/rank_environment.h"
 #include "worker/rank/coordinator_link.h"
+#include "worker/rank/program_query.h"
 
 namespace zerod {
 namespace {
@@ -152,7 +153,7 @@ absl::Status Run(CoordinatorLink& link) {
   for (StepState state = me.state; state.step < me.job.steps;) {
     ZEROD_RETURN_IF_ERROR(ActAt(state.step + 1));
     ZEROD_ASSIGN_OR_RETURN(const StepDecision decision,
-                           link.ReportStep(MakeReport(me, config.batch, state)));
+                           link.ReportStep(MakeReport(me, config.batch, state), {}));
     if (decision.action == StepDecision::Action::kFail) return absl::AbortedError("told to fail");
     state = decision.next;
     ++weight;
@@ -178,11 +179,15 @@ absl::Status Run(CoordinatorLink& link) {
 }  // namespace zerod
 
 int main() {
+  if (zerod::PendingQuery()) {
+    zerod::AnswerQuery({});
+    return 0;
+  }
   zerod::ActAt(0).IgnoreError();
   const auto link = zerod::CoordinatorLink::FromEnvironment();
   if (!link.ok()) {
     absl::FPrintF(stderr, "%s\n", link.status().message());
-    return 1;
+    return absl::IsPermissionDenied(link.status()) ? zerod::kExitDeclined : 1;
   }
   const absl::Status status = zerod::Run(**link);
   if (!status.ok()) (*link)->Fail(status).IgnoreError();

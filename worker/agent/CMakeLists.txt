@@ -7,10 +7,12 @@ zerod_library(zerod_heartbeat HEADERS rpc
   SOURCES heartbeat.cc
   DEPS zerod_rpc zerod_worker_proto absl::synchronization Threads::Threads)
 
-zerod_library(zerod_coordinator_link HEADERS rpc
-  SOURCES ${PROJECT_SOURCE_DIR}/worker/rank/coordinator_link.cc
-  DEPS zerod_heartbeat zerod_proto_convert absl::str_format)
+zerod_library(zerod_task_channel HEADERS rpc
+  SOURCES task_channel.cc
+  DEPS zerod_rpc zerod_worker_proto absl::synchronization)
 
 zerod_program(zerod-worker HEADERS rpc
-  SOURCES agent.cc main.cc
-  DEPS zerod_heartbeat zerod_process zerod_cli11 absl::str_format)
+  SOURCES agent.cc main.cc offer.cc task_pool.cc worker_log.cc
+  DEPS zerod_cli11 zerod_heartbeat zerod_host zerod_process zerod_program_query zerod_tasks
+       absl::str_format)
+set_source_files_properties(offer.cc PROPERTIES COMPILE_DEFINITIONS ZEROD_VERSION="${PROJECT_VERSION}")

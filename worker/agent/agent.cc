@@ -1,14 +1,18 @@
 #include "worker/agent/agent.h"
 
-#include <algorithm>
+#include <unistd.h>
+
 #include <csignal>
-#include <cstdio>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <random>
+#include <set>
+#include <string_view>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
@@ -18,12 +22,13 @@
 #include "worker/agent/heartbeat.h"
 #include "worker/agent/rank_environment.h"
 #include "worker/agent/subprocess.h"
+#include "worker/agent/task_pool.h"
+#include "worker/agent/worker_log.h"
+#include "worker/roots/confine.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {
 namespace {
-
-namespace fs = std::filesystem;
 
 // For the calls that do not wait. One that is lost is made again after the next registration.
 constexpr absl::Duration kCallTimeout = absl::Seconds(5);
@@ -37,18 +42,18 @@ std::string DescribeRankExit(const ExitStatus& status) {
   return how;
 }
 
-absl::Status CheckRoots(const v1::Assignment& assignment, const std::vector<std::string>& roots) {
-  if (roots.empty()) return absl::OkStatus();
+// The rank looks further, at what these folders hold and at what its config names.
+absl::StatusOr<int> OpenLog(const v1::Assignment& assignment, const Roots& roots) {
   for (const std::string& path : assignment.paths()) {
-    const auto holds_path = [&path](const std::string& root) {
-      std::error_code ignored;  // The result is then empty.
-      const fs::path below = fs::relative(path, root, ignored);
-      return !below.empty() && *below.begin() != "..";
-    };
-    if (std::ranges::any_of(roots, holds_path)) continue;
-    return absl::PermissionDeniedError(absl::StrCat(path, " is in no --root of the worker"));
+    if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.Find(path, Roots::Access::kRead).status());
   }
-  return absl::OkStatus();
+  return roots.Open(assignment.log_path(), Roots::Access::kWrite);
+}
+
+std::map<std::string, std::string> ChildEnvironment(const AgentOptions& options) {
+  std::map<std::string, std::string> variables = EndpointVariables(options.coordinator);
+  variables.insert(options.offer.environment.begin(), options.offer.environment.end());
+  return variables;
 }
 
 class Agent {
@@ -57,21 +62,31 @@ class Agent {
       : options_(options),
         signals_(signals),
         connection_(std::move(connection)),
-        stub_(v1::WorkerService::NewStub(connection_.channel())) {}
+        stub_(v1::WorkerService::NewStub(connection_.channel())),
+        tasks_({connection_, log_, options.offer.info.rank_program(), ChildEnvironment(options)}) {}
 
   absl::Status Run() {
     const StopSignals::Handler leave(signals_, [this] { OnSignal(); });
     BecomeNew();
-    absl::Duration name_taken;
-    for (bool said_waiting = false;; absl::SleepFor(kRetryPause)) {
+    if (options_.offer.roots.limited() && !KernelCanConfine()) {
+      log_->Line(
+          "warning: Landlock is not available, so only zerod's own checks keep jobs in the roots");
+    }
+    const std::string& credentials = options_.coordinator.credentials;
+    if (options_.offer.roots.limited() && !credentials.empty() &&
+        options_.offer.roots.Find(std::filesystem::absolute(credentials), Roots::Access::kRead)
+            .ok()) {
+      log_->Line(
+          absl::StrCat("warning: ", credentials, " is in a root, so a job can read the token"));
+    }
+    for (absl::Duration name_taken;; absl::SleepFor(kRetryPause)) {
       const absl::Status end = Serve();
       if (end.ok() || signals_.urgent() || (signals_.received() != 0 && !rank_)) break;
       if (absl::IsDeadlineExceeded(end)) {
-        absl::FPrintF(stderr, "%s; joining again as a new worker\n", end.message());
+        log_->Line(absl::StrCat(end.message(), "; joining again as a new worker"));
         BecomeNew();
       } else if (absl::IsUnavailable(end) || absl::IsCancelled(end)) {
-        if (std::exchange(said_waiting, true)) continue;
-        absl::FPrintF(stderr, "waiting for the coordinator at %s\n", options_.coordinator.address);
+        SayWaiting(end.message());
       } else if (absl::IsAlreadyExists(end) && name_taken < kNameWait) {
         name_taken += kRetryPause;
       } else {
@@ -85,9 +100,18 @@ class Agent {
   }
 
  private:
+  // The cause may be a certificate that does not fit, so each new one is shown.
+  void SayWaiting(std::string_view cause) {
+    constexpr size_t kMostCauses = 5;
+    if (causes_.size() >= kMostCauses || !causes_.emplace(cause).second) return;
+    log_->Line(absl::StrCat("waiting for the coordinator at ", options_.coordinator.address, " (",
+                            cause, ")"));
+  }
+
   // Gives up the rank, and the identity under which a job may still count on it.
   void BecomeNew() {
     Follow({});
+    tasks_.Follow({});
     std::random_device entropy;
     const absl::MutexLock lock(mutex_);
     id_.set_name(options_.name);
@@ -103,6 +127,7 @@ class Agent {
       registration_ = context;
       *request.mutable_worker() = id_;
     }
+    *request.mutable_info() = options_.offer.info;
     if (signals_.urgent()) return absl::OkStatus();
     const auto stream = stub_->RegisterWorker(context.get(), request);
     std::optional<Heartbeat> heartbeat;
@@ -112,9 +137,13 @@ class Agent {
         *beat.mutable_worker() = request.worker();
         heartbeat.emplace(connection_, beat, absl::Seconds(order.heartbeat_seconds()));
         options_.on_registered();
-        if (signals_.received() != 0) AskToRetire();
+        log_->Line(absl::StrCat("registered as ", options_.name));
+        causes_.clear();
+        if (signals_.received() != 0 || draining_) AskToRetire();
         ReportExit();
       }
+      if (order.draining() && !std::exchange(draining_, true)) log_->Line("leaving the pool");
+      tasks_.Follow(order.tasks());
       Follow(order.assignment());
     }
     return FromGrpc(stream->Finish());
@@ -151,41 +180,43 @@ class Agent {
     }
     if (!assignment.has_rank()) return;
     if (const absl::Status status = StartRank(assignment); !status.ok()) {
-      OnExit(assignment.rank(), absl::StrCat("did not start: ", status.message()));
+      // `zerod train` has no other worker that would do better.
+      OnExit(assignment.rank(), absl::StrCat("did not start: ", status.message()),
+             /*declined=*/options_.offer.roots.limited());
     }
   }
 
   absl::Status StartRank(const v1::Assignment& assignment) {
-    ZEROD_RETURN_IF_ERROR(CheckRoots(assignment, options_.roots));
+    ZEROD_ASSIGN_OR_RETURN(const int log, OpenLog(assignment, options_.offer.roots));
+    const absl::Cleanup close_log = [log] { close(log); };
     const v1::RankId& id = assignment.rank();
     const std::string threads = absl::StrCat(assignment.threads());
-    const fs::path log = assignment.log_path();
-    std::error_code ignored;  // Opening the log reports it.
-    fs::create_directories(log.parent_path(), ignored);
-    SubprocessOptions rank{
-        .argv = {options_.rank_program},
-        .environment = {{kCoordinatorVariable, options_.coordinator.address},
-                        {kTokenVariable, options_.coordinator.token},
-                        {kJobVariable, id.job_id()},
-                        {kGenerationVariable, absl::StrCat(id.generation())},
-                        {kRankVariable, absl::StrCat(id.rank())},
-                        {"OMP_NUM_THREADS", threads},
-                        {"MKL_NUM_THREADS", threads}},
-        .log = log,
-        .ignored_signals = {SIGINT, SIGTERM},
-        .on_exit = [this, id](const ExitStatus& status) { OnExit(id, DescribeRankExit(status)); }};
+    SubprocessOptions rank{.argv = {options_.offer.info.rank_program()},
+                           .environment = ChildEnvironment(options_),
+                           .log = absl::StrCat("/proc/self/fd/", log),
+                           .ignored_signals = {SIGINT, SIGTERM}};
+    rank.environment.insert({{kJobVariable, id.job_id()},
+                             {kGenerationVariable, absl::StrCat(id.generation())},
+                             {kRankVariable, absl::StrCat(id.rank())},
+                             {"OMP_NUM_THREADS", threads},
+                             {"MKL_NUM_THREADS", threads}});
+    rank.on_exit = [this, id](const ExitStatus& status) {
+      const bool declined = status.code == kExitDeclined;
+      OnExit(id, declined ? status.last_line : DescribeRankExit(status), declined);
+    };
     ZEROD_ASSIGN_OR_RETURN(rank_, Subprocess::Start(std::move(rank)));
-    absl::FPrintF(stderr, "rank %d of job %s, generation %d, is process %d\n", id.rank(),
-                  id.job_id(), id.generation(), rank_->pid());
+    log_->Line(absl::StrFormat("rank %d of job %s, generation %d, is process %d", id.rank(),
+                               id.job_id(), id.generation(), rank_->pid()));
     return absl::OkStatus();
   }
 
-  void OnExit(const v1::RankId& id, const std::string& how) {
-    absl::FPrintF(stderr, "rank %d %s\n", id.rank(), how);
+  void OnExit(const v1::RankId& id, const std::string& how, bool declined) {
+    log_->Line(absl::StrFormat("rank %d %s", id.rank(), how));
     {
       const absl::MutexLock lock(mutex_);
       *exit_.emplace().mutable_rank() = id;
       exit_->set_how(how);
+      exit_->set_declined(declined);
     }
     ReportExit();
   }
@@ -205,6 +236,10 @@ class Agent {
   StopSignals& signals_;
   const Connection connection_;
   const std::unique_ptr<v1::WorkerService::Stub> stub_;
+  const std::shared_ptr<const WorkerLog> log_ = std::make_shared<WorkerLog>();
+  TaskPool tasks_;
+  std::set<std::string> causes_;  // Of the wait, that have been shown.
+  bool draining_ = false;
   absl::Mutex mutex_;
   v1::WorkerId id_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<grpc::ClientContext> registration_ ABSL_GUARDED_BY(mutex_);

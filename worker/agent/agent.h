@@ -1,14 +1,15 @@
-// The long-lived worker: it joins the coordinator, and starts and ends ranks as it is told.
+// The long-lived worker: it joins the coordinator, and starts and ends ranks and tasks as it is
+// told.
 
 #ifndef ZEROD_WORKER_AGENT_AGENT_H_
 #define ZEROD_WORKER_AGENT_AGENT_H_
 
 #include <functional>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "proto/endpoint.h"
+#include "worker/agent/offer.h"
 #include "worker/agent/stop_signals.h"
 
 namespace zerod {
@@ -16,14 +17,13 @@ namespace zerod {
 struct AgentOptions {
   Endpoint coordinator;
   std::string name;
-  std::string rank_program;
-  std::vector<std::string> roots;  // If there are any, a job's paths must lie in them.
+  Offer offer;
   std::function<void()> on_registered;
 };
 
-// Waits for a coordinator that is down. After a signal it returns OK: once its job has saved and
-// let it go or, if the signal is urgent, at once. An error means that the coordinator refused the
-// worker. Either way its rank is gone.
+// Waits for a coordinator that is down. It returns OK when it has been drained, or after a signal:
+// once its job has saved and let it go or, if the signal is urgent, at once. An error means that
+// the coordinator refused the worker. Either way its rank is gone.
 absl::Status RunAgent(const AgentOptions& options, StopSignals& signals);
 
 }  // namespace zerod

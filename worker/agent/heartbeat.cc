@@ -21,6 +21,11 @@ Heartbeat::~Heartbeat() {
   thread_.join();
 }
 
+void Heartbeat::CountCollectives(std::function<int64_t()> count) {
+  const absl::MutexLock lock(mutex_);
+  collectives_ = std::move(count);
+}
+
 void Heartbeat::Run() {
   const std::unique_ptr<v1::WorkerService::Stub> stub =
       v1::WorkerService::NewStub(connection_.channel());
@@ -30,6 +35,7 @@ void Heartbeat::Run() {
       const absl::MutexLock lock(mutex_);
       if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), interval_)) return;
       call = call_ = connection_.NewContext(5 * interval_);
+      if (collectives_) request_.set_collective(collectives_());
     }
     // What any other error means, the process learns from its other calls.
     v1::HeartbeatResponse response;

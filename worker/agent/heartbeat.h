@@ -1,6 +1,7 @@
 #ifndef ZEROD_WORKER_AGENT_HEARTBEAT_H_
 #define ZEROD_WORKER_AGENT_HEARTBEAT_H_
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -21,14 +22,18 @@ class Heartbeat {
             std::function<void()> on_aborted = nullptr);
   ~Heartbeat();
 
+  // From now on each beat carries what `count` returns, on that thread.
+  void CountCollectives(std::function<int64_t()> count);
+
  private:
   void Run();
 
   const Connection connection_;
-  const v1::HeartbeatRequest request_;
+  v1::HeartbeatRequest request_;
   const absl::Duration interval_;
   const std::function<void()> on_aborted_;
   absl::Mutex mutex_;
+  std::function<int64_t()> collectives_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<grpc::ClientContext> call_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;

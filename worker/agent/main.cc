@@ -1,10 +1,10 @@
 // zerod-worker: one for each device.
 
-#include <unistd.h>
-
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "CLI/CLI.hpp"
@@ -12,52 +12,95 @@
 #include "core/status_macros.h"
 #include "worker/agent/agent.h"
 #include "worker/agent/subprocess.h"
+#include "worker/tasks/run_task.h"
 
 namespace zerod {
 namespace {
 
-std::string DefaultName() {
-  char host[256] = "";
-  gethostname(host, sizeof host - 1);
-  return absl::StrFormat("%s-%d", host, getpid());
+struct Flags {
+  std::string coordinator;
+  std::string credentials;
+  std::string name = DefaultWorkerName();
+  OfferFlags offer{.rank_program = SiblingProgram("zerod-rank")};
+  bool any_path = false;
+  bool list_devices = false;
+};
+
+void AddFlags(CLI::App& app, Flags& flags) {
+  app.add_option("--coordinator", flags.coordinator, "Its address")
+      ->type_name("HOST:PORT")
+      ->envname(kCoordinatorVariable)
+      ->required();
+  app.add_option("--credentials", flags.credentials,
+                 "The worker's folder of them (default: ZEROD_CREDENTIALS, or ZEROD_TOKEN alone)")
+      ->type_name("DIR");
+  CLI::Option* any_path = app.add_flag(
+      "--any-path", flags.any_path, "In place of --root: trust every job, as `zerod train` does");
+  app.add_option("--root", flags.offer.roots, "Where its jobs may read and write; repeatable")
+      ->type_name("DIR")
+      ->excludes(any_path)
+      ->allow_extra_args(false);
+  app.add_option("--read-root", flags.offer.read_roots, "Where they may only read; repeatable")
+      ->type_name("DIR")
+      ->excludes(any_path)
+      ->allow_extra_args(false);
+  app.add_option("--name", flags.name, "What messages call it (default: HOST-PID-xxxx)")
+      ->type_name("NAME");
+  app.add_option("--device", flags.offer.device, "Where it computes (default: auto)")
+      ->type_name("auto|cpu|cuda|cuda:N");
+  app.add_option("--rank-program", flags.offer.rank_program, "Run this in place of zerod-rank")
+      ->type_name("PATH");
+  app.add_flag("--list-devices", flags.list_devices, "Print those that --device allows, and exit");
 }
 
-absl::Status Run(AgentOptions& options, StopSignals& signals) {
-  ZEROD_ASSIGN_OR_RETURN(options.coordinator.token, TokenFromEnvironment());
-  options.on_registered = [&options] {
-    absl::PrintF("%s joined %s\n", options.name, options.coordinator.address);
+absl::Status Run(const Flags& flags, StopSignals& signals) {
+  if (flags.offer.roots.empty() && !flags.any_path) {
+    return absl::InvalidArgumentError("--root is required: a folder where jobs may read and write");
+  }
+  AgentOptions options{.name = flags.name};
+  ZEROD_ASSIGN_OR_RETURN(options.coordinator,
+                         EndpointFromEnvironment(flags.coordinator, flags.credentials));
+  ZEROD_ASSIGN_OR_RETURN(options.offer, Offer::Make(flags.offer));
+  if (flags.list_devices) {
+    for (const std::string& device : options.offer.devices) absl::PrintF("%s\n", device);
+    return absl::OkStatus();
+  }
+  options.on_registered = [&flags] {
+    absl::PrintF("%s joined %s\n", flags.name, flags.coordinator);
     std::fflush(stdout);
   };
   return RunAgent(options, signals);
+}
+
+// The threads of tasks that were given up may still be at work, so no global may be destroyed.
+[[noreturn]] void Exit(int status) {
+  std::fflush(nullptr);
+  std::_Exit(status);
 }
 
 }  // namespace
 }  // namespace zerod
 
 int main(int argc, char** argv) {
+  if (argc == 5 && std::string_view(argv[1]) == zerod::kRunTaskFlag) {
+    zerod::Exit(zerod::RunTask(argv[2], argv[3], argv[4]));
+  }
   std::vector<int> stops = {SIGTERM, SIGQUIT};
   // A parent that has Ctrl-C ignored here deals with it itself.
   if (std::signal(SIGINT, SIG_IGN) != SIG_IGN) stops.push_back(SIGINT);
   zerod::StopSignals& signals = zerod::StopSignals::Install(stops);
-  zerod::AgentOptions options{.name = zerod::DefaultName(),
-                              .rank_program = zerod::SiblingProgram("zerod-rank")};
-  CLI::App app("zerod's worker. It takes the coordinator's token from ZEROD_TOKEN.");
-  app.add_option("--coordinator", options.coordinator.address, "HOST:PORT, on loopback")
-      ->envname(zerod::kCoordinatorVariable)
-      ->required();
-  app.add_option("--name", options.name, "What messages call this worker (default: HOST-PID)");
-  app.add_option("--root", options.roots, "Where its jobs' files may lie; repeatable")
-      ->check(CLI::ExistingDirectory)
-      ->allow_extra_args(false);
-  app.add_option("--rank-program", options.rank_program, "What it runs for a job")
-      ->capture_default_str();
+  std::signal(SIGPIPE, SIG_IGN);  // It goes on when the reader of its messages has left.
+  zerod::Flags flags;
+  CLI::App app("Joins a coordinator, and runs its jobs on one device.");
+  zerod::AddFlags(app, flags);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  const absl::Status status = zerod::Run(options, signals);
-  if (status.ok()) signals.Die();
+  const absl::Status status = zerod::Run(flags, signals);
+  if (status.ok() && signals.received() != 0) signals.Die();
+  if (status.ok()) zerod::Exit(0);
   absl::FPrintF(stderr, "zerod-worker: %s\n", status.message());
-  return absl::IsInvalidArgument(status) ? 2 : 1;
+  zerod::Exit(absl::IsInvalidArgument(status) ? 2 : 1);
 }

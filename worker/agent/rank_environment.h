@@ -9,6 +9,9 @@ inline constexpr char kJobVariable[] = "ZEROD_JOB";
 inline constexpr char kGenerationVariable[] = "ZEROD_GENERATION";
 inline constexpr char kRankVariable[] = "ZEROD_RANK";
 
+// A rank's exit status if its worker cannot serve the job. The last line of its log says why.
+inline constexpr int kExitDeclined = 77;
+
 }  // namespace zerod
 
 #endif  // ZEROD_WORKER_AGENT_RANK_ENVIRONMENT_H_

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -52,6 +53,9 @@ void BecomeChild(const SubprocessOptions& options, pid_t parent, int output, int
       dup2(log, STDERR_FILENO) < 0) {
     return;
   }
+  for (const int descriptor : options.descriptors) {
+    if (fcntl(descriptor, F_SETFD, 0) != 0) return;
+  }
   execve(argv[0], argv, envp);
 }
 
@@ -90,7 +94,9 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(SubprocessOptions 
 }
 
 absl::Status Subprocess::Spawn() {
-  log_fd_ = open(options_.log.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  log_fd_ = options_.log.empty()
+                ? memfd_create("log", MFD_CLOEXEC)
+                : open(options_.log.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   if (log_fd_ < 0) return absl::ErrnoToStatus(errno, "cannot write " + options_.log.native());
   log_start_ = lseek(log_fd_, 0, SEEK_END);
 

@@ -35,11 +35,13 @@ struct ExitStatus {
 struct SubprocessOptions {
   std::vector<std::string> argv;                   // argv[0] is the program's path.
   std::map<std::string, std::string> environment;  // On top of this process's.
-  std::filesystem::path log;                       // Standard error is appended to it.
-  bool pipe_stdout = false;                        // For ReadLine(); otherwise to the log.
+  // Standard error is appended to it. If empty, only ExitStatus::last_line is kept.
+  std::filesystem::path log;
+  bool pipe_stdout = false;  // For ReadLine(); otherwise to the log.
   // Left to the parent: a terminal or a service manager signals a whole process group.
   std::vector<int> ignored_signals;
   bool own_process_group = false;
+  std::vector<int> descriptors;  // Open in the child too, under the same numbers.
   // Called on another thread. It must not destroy the Subprocess.
   std::function<void(const ExitStatus&)> on_exit;
 };

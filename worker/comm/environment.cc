@@ -83,7 +83,7 @@ World World::FromEnvironment() {
   c10::intrusive_ptr<c10d::Store> store;
   if (options.size > 1) {
     const std::string host = RequiredVariable("MASTER_ADDR");
-    options.loopback = host == "localhost" || host == "::1" || host.starts_with("127.");
+    if (host != "localhost" && host != "::1" && !host.starts_with("127.")) options.address.clear();
     store = ConnectStore(host, options);
   }
   return {std::make_shared<Communicator>(ConnectGloo(store, options)), local_rank};

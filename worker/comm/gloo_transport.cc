@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <sstream>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -69,9 +70,12 @@ class GlooTransport : public Transport {
     if (options.size == 1) return;
     const PoliteThreads polite;
     using Group = c10d::ProcessGroupGloo;
-    auto group_options = options.loopback ? Group::Options::create(options.timeout)
-                                          : Group::Options::create_default(options.timeout);
-    if (options.loopback) group_options->devices = {Group::createDeviceForHostname("127.0.0.1")};
+    const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
+    const bool by_address =
+        !options.address.empty() && (interfaces == nullptr || *interfaces == '\0');
+    auto group_options = by_address ? Group::Options::create(options.timeout)
+                                    : Group::Options::create_default(options.timeout);
+    if (by_address) group_options->devices = {Group::createDeviceForHostname(options.address)};
     group_options->threads = 1;
 
     // Gloo announces each connection on standard output, which is the program's own.

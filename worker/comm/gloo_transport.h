@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <memory>
+#include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "worker/comm/transport.h"
@@ -12,7 +13,8 @@ namespace zerod {
 struct GlooOptions {
   int rank = 0;
   int size = 1;
-  bool loopback = true;  // Every rank is on this host, so no other interface is listened on.
+  // The IP address to listen on. Empty: that of the host's name. GLOO_SOCKET_IFNAME overrides it.
+  std::string address = "127.0.0.1";
   std::chrono::milliseconds timeout = std::chrono::minutes(30);  // Of one wait.
   bool shared_memory = true;  // Between ranks on one host, in place of Gloo.
 };

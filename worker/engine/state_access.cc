@@ -1,5 +1,7 @@
 // Whole values of what is sharded: the engine's getters and setters, and GatherScope.
 
+#include "worker/engine/state_access.h"
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -60,14 +62,19 @@ at::Tensor EngineBase::GetParameter(const at::Tensor& parameter) {
 }
 
 void EngineBase::ReadParameter(const at::Tensor& parameter, int64_t offset, const at::Tensor& out) {
-  const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
   ZEROD_REQUIRE(out.dim() == 1 && out.is_contiguous() && out.scalar_type() == at::kFloat,
                 "ReadParameter() fills a flat, contiguous fp32 tensor");
   ZEROD_REQUIRE(offset >= 0 && offset <= found.range.size() - out.numel(), "cannot read ",
                 out.numel(), " elements at ", offset, " of ", found.name, ", which has ",
                 found.range.size());
-  Assemble(*core_, "", found, Piece(found, found.bucket->values()), offset, out);
+  ReadParameterRange(*core_, found, offset, out);
+}
+
+void ReadParameterRange(EngineCore& core, const Parameter& parameter, int64_t offset,
+                        const at::Tensor& out) {
+  const PlainOps plain;
+  Assemble(core, "", parameter, Piece(parameter, parameter.bucket->values()), offset, out);
 }
 
 void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& value) {

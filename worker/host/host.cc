@@ -99,6 +99,8 @@ int64_t SpareMemoryBytes() {
 // Unlike getrusage(), this does not count what the parent held before exec.
 int64_t PeakResidentBytes() { return ReadField("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
 
+int64_t ResidentBytes() { return ReadField("/proc/self/status", "VmRSS:").value_or(0) * 1024; }
+
 Host InspectHost() {
   const CgroupLimits limits = OwnLimits();
   cpu_set_t allowed;

@@ -22,7 +22,8 @@ Host InspectHost();
 
 // What could be allocated now without swapping or passing the control group's limit.
 int64_t SpareMemoryBytes();
-// The most that this process has held in memory.
+// What this process holds in memory, and the most that it has held.
+int64_t ResidentBytes();
 int64_t PeakResidentBytes();
 
 struct CgroupLimits {

@@ -6,10 +6,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/job_spec.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/job_store.h"
+#include "worker/prepare/job_report.h"
 
 namespace zerod {
 namespace {
@@ -57,6 +59,9 @@ absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
             "cannot resume from ", checkpoint->dir().native(), ": ", job.status().message()));
       }
       earlier.description = *std::move(job);
+      if (const auto journal = header.job.find(kLrJournalKey); journal != header.job.end()) {
+        earlier.inheritance.set_lr_journal(journal->second);
+      }
     } else if (!job.ok() || step >= kept.rbegin()->step_state().step() ||
                job->model_fingerprint != earlier.description->model_fingerprint ||
                job->data_fingerprint != earlier.description->data_fingerprint) {
@@ -85,8 +90,11 @@ absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::pat
   const v1::JobStatus& status = earlier.stored->status();
   const bool cut_off = status.state() == v1::JOB_STATE_RUNNING && !status.pause_wanted();
   earlier.inheritance.set_generation(status.generation());
-  if (earlier.description)
+  if (earlier.description) {
     earlier.inheritance.set_recoveries(status.recoveries() + (cut_off ? 1 : 0));
+    // The store also has the changes that came after the checkpoint.
+    earlier.inheritance.set_lr_journal(status.lr_journal());
+  }
   earlier.finished = status.state() == v1::JOB_STATE_SUCCEEDED;
   if (earlier.finished) {
     ZEROD_ASSIGN_OR_RETURN(const JobSpec spec, FromProto(earlier.stored->spec()));
@@ -99,6 +107,23 @@ absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::pat
 int64_t EarlierJob::step() const {
   const auto& kept = inheritance.checkpoints().kept();
   return kept.empty() ? 0 : kept.rbegin()->step_state().step();
+}
+
+std::vector<std::string> EarlierJob::ResumeNotes(const std::string& config_json,
+                                                 int64_t reported) const {
+  std::vector<std::string> notes;
+  if (!description || step() == 0) return notes;
+  const std::vector<std::string> stretched =
+      ConfigDifferences(description->config_json, config_json);
+  if (!stretched.empty()) {
+    notes.push_back(absl::StrCat("the schedule is stretched to the new length: ",
+                                 absl::StrJoin(stretched, "; ")));
+  }
+  if (reported < step()) {
+    notes.push_back(
+        absl::StrCat("warning: ", kMetricsFile, " lacks steps ", reported + 1, " to ", step()));
+  }
+  return notes;
 }
 
 std::optional<std::string> EarlierJob::Obstacle(const JobDescription& now) const {

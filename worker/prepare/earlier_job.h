@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "worker/prepare/job_description.h"
-#include "zerod/v1/control.pb.h"
+#include "zerod/v1/records.pb.h"
 
 namespace zerod {
 
@@ -32,6 +32,8 @@ struct EarlierJob {
   // Why the job `now` cannot follow this one, if it cannot. `now` has its config as it would be at
   // this job's length.
   std::optional<std::string> Obstacle(const JobDescription& now) const;
+  // What to tell whoever resumes it with that config, and with metrics up to that step.
+  std::vector<std::string> ResumeNotes(const std::string& config_json, int64_t reported) const;
 
   std::optional<v1::Job> stored;
   std::optional<JobDescription> description;  // If it has a checkpoint, or has finished.

@@ -13,6 +13,15 @@
 
 namespace zerod {
 
+// Beside a JobDescription's keys: the name of a registered model's data for evaluation.
+inline constexpr char kRegisteredEvalKey[] = "registered_eval_data";
+
+// What stands for the content of a rank program's data.
+inline std::string RegisteredDataFingerprint(const std::string& name, int64_t rows,
+                                             const std::string& version) {
+  return name + " (" + std::to_string(rows) + " rows, version '" + version + "')";
+}
+
 struct JobDescription {
   // `config_json` is stored beside the map, in a spec and in a manifest alike.
   static absl::StatusOr<JobDescription> FromMap(const std::map<std::string, std::string>& map,

@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <charconv>
 #include <cmath>
-#include <memory>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,7 +16,6 @@
 #include "core/flat_json.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
-#include "storage/job_store.h"
 
 namespace zerod {
 namespace {
@@ -110,43 +109,45 @@ absl::Status JobReport::Add(const v1::StepRecord& record) {
   return absl::OkStatus();
 }
 
-absl::Status JobReport::CatchUp(const std::filesystem::path& store_dir) {
-  constexpr size_t kAtATime = 1000;
-  ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store,
-                         JobStore::Open(store_dir, JobStore::Mode::kReadOnly));
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, store->ReadJobs());
-  if (jobs.empty()) return absl::OkStatus();
-  const v1::Job& job = jobs.back();
-  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> records,
-                         store->ReadSteps(job.id(), 0, kAtATime));
-  ZEROD_RETURN_IF_ERROR(GoBack(records.empty() ? job.status().step_state().step()
-                                               : records[0].decision().next().step() - 1));
-  while (!records.empty()) {
-    for (const v1::StepRecord& record : records) ZEROD_RETURN_IF_ERROR(Add(record));
-    ZEROD_ASSIGN_OR_RETURN(records, store->ReadSteps(job.id(), steps_, kAtATime));
-  }
-  return Check(fsync(fileno(file_.get())) == 0);
-}
+absl::Status JobReport::Sync() const { return Check(fsync(fileno(file_.get())) == 0); }
 
 absl::Status JobReport::WriteSummary(const v1::JobStatus& status) const {
-  ZEROD_RETURN_IF_ERROR(
-      Check(fsync(fileno(file_.get())) == 0));  // A summary vouches for the metrics.
+  ZEROD_RETURN_IF_ERROR(Sync());  // A summary vouches for the metrics.
   const v1::StepState& state = status.step_state();
+  const std::string evaluation =
+      status.has_evaluation() ? "\n  \"eval_loss\": " + JsonNumber(status.evaluation().loss()) + ","
+                              : "";
   return WriteFileAtomically(
       path_.parent_path() / kSummaryFile,
       absl::StrFormat(R"({
   "steps": %d,
   "skipped_steps": %d,
   "recoveries": %d,
-  "final_loss": %s,
+  "final_loss": %s,%s
   "weights_hash": %s,
   "peak_rss_bytes": [%s]
 }
 )",
                       state.step(), state.step() - state.applied(), status.recoveries(),
-                      JsonNumber(final_loss_),
+                      JsonNumber(final_loss_), evaluation,
                       JsonLeaf::String(status.result().weights_hash()).text,
                       absl::StrJoin(status.result().peak_rss_bytes(), ", ")));
+}
+
+absl::StatusOr<v1::JobResult> ReadResult(const std::filesystem::path& out_dir) {
+  const std::filesystem::path path = out_dir / kSummaryFile;
+  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, 1 << 20));
+  v1::JobResult result;
+  try {
+    const nlohmann::json summary = nlohmann::json::parse(text);
+    result.set_weights_hash(summary.at("weights_hash").get<std::string>());
+    for (const nlohmann::json& peak : summary.at("peak_rss_bytes")) {
+      result.add_peak_rss_bytes(peak.get<int64_t>());
+    }
+  } catch (const nlohmann::json::exception& error) {
+    return absl::InvalidArgumentError(path.native() + " is damaged: " + error.what());
+  }
+  return result;
 }
 
 }  // namespace zerod

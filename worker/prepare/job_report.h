@@ -17,6 +17,8 @@ namespace zerod {
 
 inline constexpr char kMetricsFile[] = "metrics.jsonl";
 inline constexpr char kSummaryFile[] = "summary.json";
+// Held by whoever writes the two. It is also the mark of a folder that zerod has written to.
+inline constexpr char kLockFile[] = "state/zerod.lock";
 
 class JobReport {
  public:
@@ -29,6 +31,7 @@ class JobReport {
   absl::Status GoBack(int64_t step);
   // Makes the metrics agree with the store, which no coordinator has open, and syncs them.
   absl::Status CatchUp(const std::filesystem::path& store_dir);
+  absl::Status Sync() const;
   // For a job that has succeeded.
   absl::Status WriteSummary(const v1::JobStatus& status) const;
 
@@ -50,6 +53,9 @@ class JobReport {
   int64_t steps_ = 0;
   double final_loss_ = 0;
 };
+
+// What the summary.json in `out_dir` says of the result.
+absl::StatusOr<v1::JobResult> ReadResult(const std::filesystem::path& out_dir);
 
 }  // namespace zerod
 

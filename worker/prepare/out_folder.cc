@@ -75,7 +75,6 @@ absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& o
   if (Exists(folder->path_) && !IsDirectory(folder->path_))
     return folder->Refuse("it is not a folder");
 
-  // The lock's file is also the mark of a folder that zerod has written to.
   const bool was_marked = Exists(folder->lock_file());
   if (!was_marked && Exists(folder->state()) && !fs::is_empty(folder->state(), error)) {
     return folder->Refuse("it holds 'state', which zerod did not write");
@@ -109,7 +108,7 @@ absl::Status OutFolder::Lock() {
   struct stat file{};
   if (!acquired || fstat(lock_, &file) != 0 || file.st_nlink == 0) {
     created_.clear();
-    return Refuse("another `zerod train` is using it");
+    return Refuse("another `zerod train` is using it, or a submitted job");
   }
   locked_ = true;
   return absl::OkStatus();
@@ -134,6 +133,24 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
   if (earlier_.step() == 0) return refuse("model");
   return absl::InvalidArgumentError(absl::StrCat(
       "--out ", name_, " holds 'model', which its job did not write. Move that away to resume."));
+}
+
+bool OutFolder::HoldsResultOf(const JobDescription& now) const {
+  const std::optional<JobDescription>& before = earlier_.description;
+  return earlier_.finished && before && now.steps == before->steps &&
+         now.export_dtype == before->export_dtype && IsDirectory(model());
+}
+
+absl::Status OutFolder::CompleteSummary() const {
+  if (!earlier_.stored || IsFile(path_ / kSummaryFile)) return absl::OkStatus();
+  ZEROD_ASSIGN_OR_RETURN(const JobReport report, OpenReport());
+  return report.WriteSummary(earlier_.stored->status());
+}
+
+absl::StatusOr<JobReport> OutFolder::OpenReport() const {
+  ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Open(path_));
+  if (earlier_.stored) ZEROD_RETURN_IF_ERROR(report.CatchUp(store()));
+  return report;
 }
 
 absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
@@ -163,7 +180,7 @@ absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
   for (const fs::path& path : {path_ / kSummaryFile, access_file(), store() / "CURRENT", store()}) {
     ZEROD_RETURN_IF_ERROR(Remove(path));
   }
-  ZEROD_RETURN_IF_ERROR(Rename(new_tokens(), tokens()));
+  if (Exists(new_tokens())) ZEROD_RETURN_IF_ERROR(Rename(new_tokens(), tokens()));
   if (const fs::path eval = EvalCacheOf(new_tokens()); Exists(eval)) {
     ZEROD_RETURN_IF_ERROR(Rename(eval, EvalCacheOf(tokens())));
   }

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "proto/endpoint.h"
 #include "worker/prepare/earlier_job.h"
+#include "worker/prepare/job_report.h"
 #include "worker/prepare/observer.h"
 
 namespace zerod {
@@ -32,6 +33,12 @@ class OutFolder {
   std::filesystem::path new_tokens() const { return scratch() / "tokens"; }
 
   const EarlierJob& earlier() const { return earlier_; }
+  // Whether the job `now`, which has no Obstacle(), has nothing left to do here.
+  bool HoldsResultOf(const JobDescription& now) const;
+  // For such a job. `train` may have been killed between the job's end and its summary.
+  absl::Status CompleteSummary() const;
+  // With all the steps of the earlier job. Call it before Begin().
+  absl::StatusOr<JobReport> OpenReport() const;
 
   // Makes way for a job that reads `model_dir`: moves the earlier result and damaged checkpoints
   // aside, and removes the store, whose steps must be in metrics.jsonl by now.
@@ -54,7 +61,7 @@ class OutFolder {
 
   std::filesystem::path state() const { return path_ / "state"; }
   std::filesystem::path scratch() const { return state() / "preparing"; }
-  std::filesystem::path lock_file() const { return state() / "zerod.lock"; }
+  std::filesystem::path lock_file() const { return path_ / kLockFile; }
   std::filesystem::path access_file() const { return state() / "coordinator.env"; }
   std::filesystem::path viewer_token_file() const { return state() / "viewer.token"; }
   std::filesystem::path sign_in_file() const { return state() / "page.html"; }

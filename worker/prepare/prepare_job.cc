@@ -19,6 +19,7 @@
 #include "worker/models/folder/hub.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/prepare/job_data.h"
+#include "worker/prepare/registered_job.h"
 
 namespace zerod {
 namespace {
@@ -97,7 +98,6 @@ absl::Status TryWithoutData(const std::optional<JobDescription>& earlier, Config
 
 void Describe(const JobSpec& spec, JobDescription& description) {
   description.config_json = spec.config_json;
-  description.model_dir = spec.model_dir;
   description.export_dtype = PrecisionName(spec.export_precision);
   description.from_scratch = spec.from_scratch;
   description.shuffle = spec.shuffle;
@@ -136,11 +136,17 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path) {
       absl::StrCat("--config ", path, " is over 1 MiB. Name a DeepSpeed JSON file."));
 }
 
+absl::Status BlameInput(const absl::Status& status) {
+  const bool users = absl::IsNotFound(status) || absl::IsPermissionDenied(status) ||
+                     absl::IsFailedPrecondition(status) || absl::IsUnauthenticated(status);
+  return users ? absl::InvalidArgumentError(status.message()) : status;
+}
+
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
   if (options.device == "cuda") {
     return absl::InvalidArgumentError("--device cuda: this build has no CUDA. Use --device cpu.");
   }
-  ZEROD_RETURN_IF_ERROR(CheckDataOptions(options));
+  if (!options.registered) ZEROD_RETURN_IF_ERROR(CheckDataOptions(options));
   const Host host = InspectHost();
   ConfigRequest request;
   if (options.config) {
@@ -167,6 +173,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                                        const std::optional<JobDescription>& earlier,
                                        const fs::path& new_tokens, const fs::path& tokens,
                                        Observer& observer) {
+  if (options.registered) return PrepareRegisteredJob(options, std::move(request), earlier);
   ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, observer));
   ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
   const ModelSpec& model = request.model;
@@ -194,25 +201,37 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
 
   request.dataset_rows = data.rows();
   request.longest_row = data.longest_row();
+  description.model_dir = dir;
+  ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
+  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ResolveJob(options, request, earlier, job));
+  job.spec.token_cache = tokens;
+  if (options.eval_data) job.spec.eval_cache = EvalCacheOf(tokens);
+  job.plan = DescribePlan(options.model, job.spec, config, model, data);
+  absl::StrAppend(&job.plan, "\n", read.summary);
+  return job;
+}
+
+absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigRequest request,
+                                       const std::optional<JobDescription>& earlier,
+                                       PreparedJob& job) {
+  JobDescription& description = job.comparable;
   const int workers = request.workers;
   ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveLike(earlier, request));
   ZEROD_RETURN_IF_ERROR(RequireFit(request, resolved.config));
   job.warnings.insert(job.warnings.end(), resolved.warnings.begin(), resolved.warnings.end());
   job.spec = {.config_json = std::move(resolved.config_json),
-              .model_dir = dir,
+              .model_dir = options.registered ? "" : description.model_dir,
               .from_scratch = options.from_scratch,
               .export_precision = options.export_precision,
               .steps = resolved.steps,
               .row_limit = resolved.row_limit,
               .shuffle = !options.no_shuffle,
               .workers = workers,
-              .threads = earlier
-                             ? earlier->threads
-                             : options.threads.value_or(DefaultThreads(resolved.config, workers)),
+              .threads = earlier ? earlier->threads
+                                 : options.threads.value_or(DefaultThreads(
+                                       resolved.config, options.workers_on_host.value_or(workers))),
               .checkpoint_every = options.checkpoint_every.value_or(0)};
   JobSpec& spec = job.spec;
-  spec.token_cache = tokens;
-  if (options.eval_data) spec.eval_cache = EvalCacheOf(tokens);
   spec.eval_every = EvalInterval(options, spec.steps);
   if (options.checkpoint_seconds) spec.checkpoint_seconds = *options.checkpoint_seconds;
   if (options.keep_checkpoints) spec.keep_checkpoints = *options.keep_checkpoints;
@@ -222,7 +241,6 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                                         Counted(spec.threads, "thread"), " that it began with"));
   }
 
-  ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
   description.batch_workers = request.batch_workers.value_or(workers);
   description.fast_bf16 = request.fastest_precision == Precision::kBf16;
   description.device_memory_bytes = request.device_memory_bytes;
@@ -234,9 +252,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
     ZEROD_ASSIGN_OR_RETURN(const ResolvedConfig as_before, ResolveConfig(request));
     description.config_json = as_before.config_json;
   }
-  job.plan = DescribePlan(options.model, job.spec, resolved.config, model, data);
-  absl::StrAppend(&job.plan, "\n", read.summary);
-  return job;
+  return std::move(resolved.config);
 }
 
 }  // namespace zerod

@@ -29,6 +29,9 @@ struct PreparedJob {
 // The text of the file that --config names.
 absl::StatusOr<std::string> ReadConfig(const std::string& path);
 
+// Whose fault an error of a preparation is. Only InvalidArgument means that the input was wrong.
+absl::Status BlameInput(const absl::Status& status);
+
 // Checks all that needs no model, and writes nothing.
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 
@@ -40,6 +43,12 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                                        const std::optional<JobDescription>& earlier,
                                        const std::filesystem::path& new_tokens,
                                        const std::filesystem::path& tokens, Observer& observer);
+
+// The part of PrepareJob() that is the same for every kind of model. `request` and `job.comparable`
+// already describe the model and the data; this fills in the rest of `job`, but for its plan.
+absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigRequest request,
+                                       const std::optional<JobDescription>& earlier,
+                                       PreparedJob& job);
 
 }  // namespace zerod
 

@@ -18,6 +18,15 @@ inline constexpr int kMostLocalWorkers = 256;
 
 // The flags of `zerod train`, as typed. docs/cli.md describes them.
 struct TrainOptions {
+  // What FindRegistered() has learned of the names in `model`, `data` and `eval_data`.
+  struct Registered {
+    std::string model;
+    std::string data;
+    std::string eval_data;
+    int64_t rows = 0;
+    std::string fingerprint;
+  };
+
   std::string model;
   std::string data;
   std::string out;
@@ -42,7 +51,10 @@ struct TrainOptions {
   std::optional<int64_t> checkpoint_every;
   std::optional<double> checkpoint_seconds;
   std::optional<int> keep_checkpoints;
+  // Those that share the cores. By default all of `workers`, as with `zerod train`.
+  std::optional<int> workers_on_host;
   std::string rank_program;
+  std::optional<Registered> registered;
   Lease lease;
 };
 

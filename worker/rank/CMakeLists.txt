@@ -1,6 +1,13 @@
-# The library of zerod/job.h.
+zerod_library(zerod_program_query SOURCES program_query.cc DEPS zerod_process absl::str_format)
+
+zerod_library(zerod_coordinator_link HEADERS rpc
+  SOURCES coordinator_link.cc peer_address.cc rank_report.cc tensor_uploads.cc
+  DEPS zerod_heartbeat zerod_host zerod_job_report zerod_program_query zerod_proto_convert
+       zerod_roots zerod_task_channel absl::str_format)
+
+# The library of zerod/job.h and zerod/program.h.
 zerod_library(zerod_job HEADERS torch
-  SOURCES job.cc job_steward.cc
+  SOURCES job.cc job_steward.cc parameter_copy.cc program.cc
   DEPS zerod_coordinator_link zerod_engine zerod_model_folder absl::time)
 add_library(zerod::job ALIAS zerod_job)
 

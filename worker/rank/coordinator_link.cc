@@ -8,12 +8,18 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
 #include "proto/rpc.h"
 #include "worker/agent/heartbeat.h"
 #include "worker/agent/rank_environment.h"
+#include "worker/host/host.h"
+#include "worker/rank/rank_report.h"
+#include "worker/rank/tensor_uploads.h"
+#include "worker/roots/confine.h"
+#include "worker/roots/job_paths.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {
@@ -23,22 +29,45 @@ using Stub = v1::WorkerService::Stub;
 
 constexpr size_t kLongestMessage = 4000;  // The log has the rest.
 
+// From gRPC's "ipv4:10.0.0.1:7000" or "ipv6:%5B::1%5D:7000".
+std::string IpOf(const std::string& peer) {
+  const size_t start = peer.find(':') + 1;
+  return absl::StrReplaceAll(peer.substr(start, peer.rfind(':') - start),
+                             {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}, {"%25", "%"}});
+}
+
+absl::Status CheckCanServe(const RankAssignment& assignment) {
+  const Roots roots = Roots::FromEnvironment();
+  if (!roots.limited()) return absl::OkStatus();
+  const JobSpec& job = assignment.job;
+  if (const absl::Status status = CheckJobPaths(job, roots); !status.ok()) {
+    return absl::PermissionDeniedError(status.message());
+  }
+  for (const std::string& path : {job.model_dir, job.token_cache}) {
+    if (path.empty() || IsFile(path) || IsDirectory(path)) continue;
+    return absl::PermissionDeniedError(absl::StrCat(path, " is not on this worker's host"));
+  }
+  return absl::OkStatus();
+}
+
 class GrpcLink final : public CoordinatorLink {
  public:
   GrpcLink(Connection connection, v1::RankId id)
       : connection_(std::move(connection)),
         stub_(v1::WorkerService::NewStub(connection_.channel())),
-        id_(std::move(id)) {}
+        id_(std::move(id)),
+        uploads_(connection_) {}
 
   absl::Status Join() {
+    std::string peer;
     ZEROD_ASSIGN_OR_RETURN(const v1::JoinGenerationResponse joined,
-                           Call(&Stub::JoinGeneration, v1::JoinGenerationRequest()));
+                           Call(&Stub::JoinGeneration, v1::JoinGenerationRequest(), &peer));
     ZEROD_ASSIGN_OR_RETURN(assignment_.job, FromProto(joined.spec()));
     assignment_.state = FromProto(joined.step_state());
     assignment_.rank = id_.rank();
     assignment_.world_size = joined.world_size();
     assignment_.local_rank = joined.local_rank();
-    assignment_.loopback = true;  // A Connection goes nowhere else.
+    assignment_.coordinator_ip = IpOf(peer);
     assignment_.generation = id_.generation();
     assignment_.checkpoint_root = joined.checkpoint_root();
     assignment_.resume_from = joined.resume_from();
@@ -48,7 +77,21 @@ class GrpcLink final : public CoordinatorLink {
     // A frozen worker cannot end its rank, which may be deep in a step or a write.
     heartbeat_.emplace(connection_, beat, absl::Seconds(joined.heartbeat_seconds()),
                        [] { std::_Exit(1); });
-    return absl::OkStatus();
+    ZEROD_RETURN_IF_ERROR(CheckCanServe(assignment_));
+
+    writes_report_ = joined.writes_report();
+    *status_.mutable_step_state() = joined.step_state();
+    status_.set_recoveries(joined.recoveries());
+    if (joined.has_evaluation()) *status_.mutable_evaluation() = joined.evaluation();
+    if (!writes_report_ || id_.rank() != 0) return absl::OkStatus();
+    absl::StatusOr<RankReport> report = RankReport::Open(
+        assignment_.job.out_dir, assignment_.state.step, [this] { return CheckCurrent(); });
+    if (report.ok()) {
+      report_.emplace(*std::move(report));
+    } else if (absl::IsInvalidArgument(report.status())) {
+      Fail(report.status()).IgnoreError();
+    }
+    return report.status();
   }
 
   const RankAssignment& assignment() const override { return assignment_; }
@@ -68,23 +111,57 @@ class GrpcLink final : public CoordinatorLink {
     return response.value();
   }
 
-  absl::StatusOr<StepDecision> ReportStep(const StepReport& report) override {
+  absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
+                                          const RankUsage& usage) override {
     v1::ReportStepRequest request;
     *request.mutable_report() = ToProto(report);
+    request.mutable_usage()->set_memory_bytes(ResidentBytes());
+    request.mutable_usage()->set_peak_memory_bytes(PeakResidentBytes());
+    request.mutable_usage()->set_compute_seconds(absl::ToDoubleSeconds(usage.compute));
+    request.mutable_usage()->set_wait_seconds(absl::ToDoubleSeconds(usage.wait));
     ZEROD_ASSIGN_OR_RETURN(const v1::ReportStepResponse response,
                            Call(&Stub::ReportStep, std::move(request)));
-    step_ = report.step;
-    orders_ = {.save = response.orders().save(), .stop = response.orders().stop()};
+    *status_.mutable_step_state() = response.decision().next();
+    const v1::StepOrders& orders = response.orders();
+    orders_ = {.save = orders.save(), .stop = orders.stop(), .lr_journal = orders.lr_journal()};
+    for (const v1::ParameterOrder& order : orders.parameters()) {
+      orders_.parameters.push_back({order.task_id(), order.name()});
+    }
+    if (report_) {
+      v1::StepRecord record;
+      *record.mutable_decision() = response.decision();
+      record.set_seconds(response.seconds());
+      record.set_workers(assignment_.world_size);
+      report_->Add(std::move(record));
+    }
     return FromProto(response.decision());
   }
 
   StepOrders orders() const override { return orders_; }
+
+  void SendTensor(uint64_t task_id, absl::StatusOr<TensorCopy> copy) override {
+    uploads_.Start(task_id, std::move(copy));
+  }
+
+  absl::Status ReportEvaluation(int64_t step, double loss, int64_t targets) override {
+    v1::ReportEvaluationRequest request;
+    request.mutable_evaluation()->set_step(step);
+    request.mutable_evaluation()->set_loss(loss);
+    request.mutable_evaluation()->set_targets(targets);
+    *status_.mutable_evaluation() = request.evaluation();
+    return Call(&Stub::ReportEvaluation, std::move(request)).status();
+  }
+
+  void CountCollectives(std::function<int64_t()> count) override {
+    if (heartbeat_) heartbeat_->CountCollectives(std::move(count));
+  }
 
   absl::Status CheckCurrent() override {
     return Call(&Stub::Heartbeat, v1::HeartbeatRequest()).status();
   }
 
   absl::Status CommitCheckpoint(int64_t step, const std::string& path) override {
+    if (report_) ZEROD_RETURN_IF_ERROR(report_->Sync());
     v1::CommitCheckpointRequest request;
     request.set_step(step);
     request.set_path(path);
@@ -101,8 +178,9 @@ class GrpcLink final : public CoordinatorLink {
   // The worker kills this process as soon as the generation ends, so these complete the log first.
   absl::StatusOr<AfterStop> Leave() override {
     std::fflush(nullptr);
+    uploads_.Drain();
     v1::LeaveGenerationRequest request;
-    request.set_step(step_);
+    request.set_step(status_.step_state().step());
     absl::Status status = Call(&Stub::LeaveGeneration, std::move(request)).status();
     if (status.ok()) return AfterStop::kGoOn;
     if (absl::IsAborted(status)) return AfterStop::kExit;
@@ -111,6 +189,10 @@ class GrpcLink final : public CoordinatorLink {
 
   absl::Status Finish(const RankResult& result) override {
     std::fflush(nullptr);
+    uploads_.Drain();
+    if (writes_report_ && status_.step_state().step() == assignment_.job.steps) {
+      ZEROD_RETURN_IF_ERROR(WriteSummary(result));
+    }
     v1::FinishRankRequest request;
     request.set_weights_hash(result.weights_hash);
     request.set_peak_rss_bytes(result.peak_rss_bytes);
@@ -127,17 +209,32 @@ class GrpcLink final : public CoordinatorLink {
   }
 
  private:
+  // Every rank has a part in it.
+  absl::Status WriteSummary(const RankResult& result) {
+    ZEROD_RETURN_IF_ERROR(
+        StoreSet(absl::StrCat("peak/", id_.rank()), absl::StrCat(result.peak_rss_bytes)));
+    if (!report_) return absl::OkStatus();
+    status_.mutable_result()->set_weights_hash(result.weights_hash);
+    for (int rank = 0; rank < assignment_.world_size; ++rank) {
+      ZEROD_ASSIGN_OR_RETURN(const std::string text, StoreGet(absl::StrCat("peak/", rank)));
+      int64_t peak = 0;
+      status_.mutable_result()->add_peak_rss_bytes(absl::SimpleAtoi(text, &peak) ? peak : 0);
+    }
+    return report_->WriteSummary(status_);
+  }
+
   // No deadline: a peer's step may take any time, and the leases catch one that is frozen. Every
   // call is safe to repeat.
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                Request request) {
+                                Request request, std::string* peer = nullptr) {
     *request.mutable_rank() = id_;
     while (true) {
       Response response;
-      absl::Status status =
-          FromGrpc((*stub_.*method)(connection_.NewContext().get(), request, &response));
+      const std::unique_ptr<grpc::ClientContext> context = connection_.NewContext();
+      absl::Status status = FromGrpc((*stub_.*method)(context.get(), request, &response));
+      if (peer != nullptr) *peer = context->peer();
       if (status.ok()) return response;
       if (!absl::IsUnavailable(status)) return status;
       absl::SleepFor(kRetryPause);
@@ -148,8 +245,11 @@ class GrpcLink final : public CoordinatorLink {
   const std::unique_ptr<Stub> stub_;
   const v1::RankId id_;
   RankAssignment assignment_;
-  int64_t step_ = 0;  // Of the latest decision.
+  v1::JobStatus status_;  // As far as this rank knows it.
   StepOrders orders_;
+  bool writes_report_ = false;
+  std::optional<RankReport> report_;  // Rank 0's.
+  TensorUploads uploads_;
   std::optional<Heartbeat> heartbeat_;
 };
 
@@ -173,10 +273,12 @@ absl::StatusOr<std::unique_ptr<CoordinatorLink>> CoordinatorLink::FromEnvironmen
   id.set_job_id(Variable(kJobVariable));
   id.set_generation(generation);
   id.set_rank(rank);
-  ZEROD_ASSIGN_OR_RETURN(std::string token, TokenFromEnvironment());
-  ZEROD_ASSIGN_OR_RETURN(
-      Connection connection,
-      Connection::Open({.address = Variable(kCoordinatorVariable), .token = std::move(token)}));
+  ZEROD_ASSIGN_OR_RETURN(const Endpoint endpoint,
+                         EndpointFromEnvironment(Variable(kCoordinatorVariable)));
+  // Before gRPC starts its threads.
+  ZEROD_RETURN_IF_ERROR(
+      Confine(Roots::FromEnvironment(), {std::filesystem::path(endpoint.credentials) / kCaFile}));
+  ZEROD_ASSIGN_OR_RETURN(Connection connection, Connection::Open(endpoint));
   auto link = std::make_unique<GrpcLink>(std::move(connection), std::move(id));
   ZEROD_RETURN_IF_ERROR(link->Join());
   return link;

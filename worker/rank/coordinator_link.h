@@ -15,12 +15,16 @@
 #define ZEROD_WORKER_RANK_COORDINATOR_LINK_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "core/job_spec.h"
 #include "core/step_rule.h"
+#include "storage/files.h"
 
 namespace zerod {
 
@@ -30,11 +34,29 @@ struct RankAssignment {
   int rank = 0;
   int world_size = 1;
   int local_rank = 0;
-  bool loopback = true;  // The coordinator is on loopback, so every peer is on this host.
+  std::string coordinator_ip;  // As this rank reached it.
   int64_t generation = 0;
   std::string checkpoint_root;  // OUT/checkpoints. It may not exist yet.
   std::string resume_from;      // A checkpoint's folder. Empty at step 0.
   int keep_checkpoints = 1;     // See CommitCheckpoint().
+};
+
+// Somebody wants to see a parameter.
+struct ParameterOrder {
+  uint64_t task_id = 0;
+  std::string name;
+};
+
+struct TensorCopy {
+  File values;  // In fp32.
+  std::vector<int64_t> shape;
+  int64_t step = 0;
+};
+
+// Since the report before.
+struct RankUsage {
+  absl::Duration compute;
+  absl::Duration wait;
 };
 
 // What to do once a step's decision is applied. The same for every rank.
@@ -45,6 +67,9 @@ struct StepOrders {
   bool save = false;
   // Report no further step, but call Leave(). It comes with `save`, and never on the last step.
   bool stop = false;
+  std::string lr_journal;  // With `save`: for the manifest's `job`, under kLrJournalKey.
+  // First of all, every rank helps to copy each of these, and rank 0 calls SendTensor().
+  std::vector<ParameterOrder> parameters;
 };
 
 enum class AfterStop {
@@ -57,10 +82,12 @@ struct RankResult {
   int64_t peak_rss_bytes = 0;
 };
 
-// One thread at a time may use ReportStep(), orders() and Leave(). The rest is thread-safe.
+// The store and CheckCurrent() are thread-safe. The rest is for one thread at a time.
 class CoordinatorLink {
  public:
-  // Joins the generation that the worker started this process for, as its environment says.
+  // Joins the generation that the worker started this process for, as its environment says, and
+  // confines the process to that worker's roots.
+  // PermissionDenied if this worker cannot serve the job: exit with kExitDeclined.
   static absl::StatusOr<std::unique_ptr<CoordinatorLink>> FromEnvironment();
 
   virtual ~CoordinatorLink() = default;
@@ -72,9 +99,17 @@ class CoordinatorLink {
   virtual absl::StatusOr<std::string> StoreGet(const std::string& key) = 0;
 
   // Returns when every rank has reported and the decision is stored.
-  virtual absl::StatusOr<StepDecision> ReportStep(const StepReport& report) = 0;
+  virtual absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
+                                                  const RankUsage& usage) = 0;
   // Those that came with the latest decision. A skipped step may have some; kFail has none.
   virtual StepOrders orders() const = 0;
+
+  // From rank 0. It returns at once, and the tensor or the error goes out beside the training.
+  virtual void SendTensor(uint64_t task_id, absl::StatusOr<TensorCopy> copy) = 0;
+  // From rank 0, once `step` is decided.
+  virtual absl::Status ReportEvaluation(int64_t step, double loss, int64_t targets) = 0;
+  // `count` is called on another thread, for each heartbeat, until it is replaced. It may be null.
+  virtual void CountCollectives(std::function<int64_t()> count) = 0;
 
   // Aborted unless the generation still runs. Call it just before publishing a checkpoint or the
   // result, so that a rank that was frozen and has been replaced overwrites nothing.

@@ -2,12 +2,14 @@
 
 #include "zerod/job.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
 #include <iostream>
 #include <new>
 #include <utility>
 
+#include "worker/agent/rank_environment.h"
 #include "worker/comm/check.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/gloo_transport.h"
@@ -15,6 +17,8 @@
 #include "worker/rank/coordinator_link.h"
 #include "worker/rank/coordinator_store.h"
 #include "worker/rank/job_steward.h"
+#include "worker/rank/peer_address.h"
+#include "worker/rank/program_query.h"
 
 namespace zerod {
 namespace {
@@ -24,7 +28,7 @@ World Connect(CoordinatorLink& link) {
   // The coordinator finds lost and frozen ranks. A wait here may be as long as its own restart.
   const GlooOptions options{.rank = assignment.rank,
                             .size = assignment.world_size,
-                            .loopback = assignment.loopback,
+                            .address = ValueOrThrow(ChoosePeerAddress(link)),
                             .timeout = std::chrono::days(20)};
   return {std::make_shared<Communicator>(
               ConnectGloo(c10::make_intrusive<CoordinatorStore>(link), options)),
@@ -34,7 +38,10 @@ World Connect(CoordinatorLink& link) {
 class LinkedJob : public Job {
  public:
   explicit LinkedJob(CoordinatorLink& link)
-      : link_(link), world_(Connect(link)), authority_(std::make_shared<JobSteward>(link)) {}
+      : link_(link), world_(Connect(link)), authority_(std::make_shared<JobSteward>(link)) {
+    link_.CountCollectives([this] { return world_.communicator().progress().collectives; });
+  }
+  ~LinkedJob() override { link_.CountCollectives(nullptr); }
 
   const World& world() const override { return world_; }
   const std::string& config() const override { return spec().config_json; }
@@ -44,6 +51,9 @@ class LinkedJob : public Job {
   void set_weights_hash(std::string hash) override { weights_hash_ = std::move(hash); }
   std::string& user_state() override { return authority_->user_state(); }
   void RequireCurrent() const override { ThrowIfError(link_.CheckCurrent()); }
+  void ReportEvaluation(int64_t step, double loss, int64_t targets) override {
+    authority_->ReportEvaluation(step, loss, targets);
+  }
   const JobSpec& spec() const override { return link_.assignment().job; }
 
   RankResult result() const { return {weights_hash_, PeakResidentBytes()}; }
@@ -80,11 +90,15 @@ absl::Status StatusOf(const std::function<void()>& function) {
 }  // namespace
 
 int RunRank(const std::function<void(Job&)>& train) {
+  if (PendingQuery()) {
+    AnswerQuery({.gpus = static_cast<int>(at::getNumGPUs())});
+    return 0;
+  }
   const absl::StatusOr<std::unique_ptr<CoordinatorLink>> joined =
       CoordinatorLink::FromEnvironment();
   if (!joined.ok()) {
     std::cerr << "cannot join a job: " << joined.status().message() << '\n';
-    return 2;
+    return absl::IsPermissionDenied(joined.status()) ? kExitDeclined : 2;
   }
   CoordinatorLink& link = **joined;
   at::set_num_threads(link.assignment().job.threads);

@@ -10,6 +10,7 @@
 #include "worker/engine/checkpoint_load.h"
 #include "worker/engine/engine_core.h"
 #include "worker/models/folder/folder_layout.h"
+#include "worker/rank/parameter_copy.h"
 
 namespace zerod {
 namespace {
@@ -39,6 +40,9 @@ void JobSteward::OnCreated(EngineCore& core) {
   RequireSharedFolder(core.resources().communicator);
   if (!assignment_.resume_from.empty()) Resume(core);
   Log(c10::str("training from step ", core.state().step));
+  communicator_ = &core.resources().communicator;
+  reported_ = std::chrono::steady_clock::now();
+  waited_ = communicator_->progress().waited;
   if (!leads()) return;
   for (const CheckpointRoot::Entry& entry :
        root_.List().value_or(std::vector<CheckpointRoot::Entry>())) {
@@ -79,12 +83,30 @@ void JobSteward::Resume(EngineCore& core) {
 }
 
 StepDecision JobSteward::Decide(const StepReport& report) {
-  return ValueOrThrow(link_.ReportStep(report));
+  const auto now = std::chrono::steady_clock::now();
+  const absl::Duration elapsed = absl::FromChrono(now - std::exchange(reported_, now));
+  const absl::Duration waited = communicator_->progress().waited;
+  const absl::Duration wait =
+      std::min(elapsed, waited - std::exchange(waited_, waited) + decision_wait_);
+  StepDecision decision =
+      ValueOrThrow(link_.ReportStep(report, {.compute = elapsed - wait, .wait = wait}));
+  decision_wait_ = absl::FromChrono(std::chrono::steady_clock::now() - now);
+  return decision;
+}
+
+void JobSteward::ReportEvaluation(int64_t step, double loss, int64_t targets) {
+  if (!leads()) return;
+  ThrowIfError(link_.ReportEvaluation(step, loss, targets));
 }
 
 void JobSteward::OnStepEnded(EngineCore& core) {
   const StepOrders orders = link_.orders();
   const bool pauses = orders.stop || core.state().step >= assignment_.job.steps;
+  for (const ParameterOrder& order : orders.parameters) {
+    absl::StatusOr<TensorCopy> copy =
+        CopyParameter(core, order.name, std::filesystem::path(assignment_.job.out_dir) / "state");
+    if (leads()) link_.SendTensor(order.task_id, std::move(copy));
+  }
   stall_ += core.TakeReclaimTime();
   if (save_ && (orders.save || save_->Written())) SettleSave();
   if (orders.save) {
@@ -92,11 +114,13 @@ void JobSteward::OnStepEnded(EngineCore& core) {
     AwaitRemoval();
     if (leads()) ThrowIfError(link_.CheckCurrent());
     const std::string& model_dir = assignment_.job.model_dir;
-    SaveRequest request{root_.dir(),
-                        {.tag = c10::str(kTagPrefix, core.state().step), .user_state = user_state_},
-                        assignment_.job.description,
-                        {model_dir, ListModelFiles(model_dir)},
-                        /*copy_behind=*/true};
+    SaveRequest request{
+        root_.dir(),
+        {.tag = c10::str(kTagPrefix, core.state().step), .user_state = user_state_},
+        assignment_.job.description,
+        {model_dir, model_dir.empty() ? std::vector<std::string>() : ListModelFiles(model_dir)},
+        /*copy_behind=*/true};
+    if (!orders.lr_journal.empty()) request.job[kLrJournalKey] = orders.lr_journal;
     // With no training to overlap, a copy would only cost memory.
     if (pauses) request.options.max_copy_bytes = 0;
     save_.emplace(core, std::move(request));

@@ -1,6 +1,7 @@
 #ifndef ZEROD_WORKER_RANK_JOB_STEWARD_H_
 #define ZEROD_WORKER_RANK_JOB_STEWARD_H_
 
+#include <chrono>
 #include <future>
 #include <optional>
 #include <set>
@@ -29,6 +30,7 @@ class JobSteward : public StepAuthority {
   StepDecision Decide(const StepReport& report) override;
   void OnStepEnded(EngineCore& core) override;
 
+  void ReportEvaluation(int64_t step, double loss, int64_t targets);
   std::string& user_state() { return user_state_; }
 
  private:
@@ -46,6 +48,12 @@ class JobSteward : public StepAuthority {
   std::string user_state_;
   bool enlisted_ = false;
   const absl::Time start_ = absl::Now();
+  // For a report's usage: when the one before was made, how long the collectives had waited by
+  // then, and how long its decision took to come.
+  const Communicator* communicator_ = nullptr;
+  std::chrono::steady_clock::time_point reported_;
+  absl::Duration waited_;
+  absl::Duration decision_wait_;
   bool anticipated_ = false;
   std::optional<CheckpointSave> save_;
   absl::Duration stall_;  // What `save_` has cost the training so far.

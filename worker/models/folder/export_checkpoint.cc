@@ -13,6 +13,7 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/files.h"
+#include "storage/safetensors.h"
 #include "worker/models/folder/export_adapter.h"
 #include "worker/models/folder/folder_layout.h"
 #include "worker/models/folder/model_folder.h"
@@ -114,6 +115,24 @@ absl::Status CheckParameters(const Checkpoint& checkpoint, const ModelSpec& spec
   return absl::OkStatus();
 }
 
+// Of a model that a rank program has registered.
+absl::StatusOr<ExportedCheckpoint> ExportPlain(const Checkpoint& checkpoint,
+                                               const ExportOptions& options) {
+  std::vector<ParameterSpec> tensors;
+  for (const CheckpointTensor& tensor : checkpoint.header().tensors) {
+    const auto value = tensor.slots.find(kValueSlot);
+    if (value != tensor.slots.end() && IsFloatDtype(value->second))
+      tensors.push_back({tensor.name, tensor.shape});
+  }
+  const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
+    if (options.cancelled()) return absl::CancelledError("the export was stopped");
+    return checkpoint.ReadFloats(name, kValueSlot, offset, out);
+  };
+  ZEROD_ASSIGN_OR_RETURN(std::string hash,
+                         ExportTensors(tensors, read, options.precision, options.out));
+  return ExportedCheckpoint{checkpoint.dir(), checkpoint.header().step_state.step, std::move(hash)};
+}
+
 absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
                                              const ExportOptions& options) {
   const auto config = checkpoint.header().job.find(kModelConfigKey);
@@ -122,6 +141,7 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
                         "it has no Hugging Face config, since a program saved it with a model of "
                         "its own. Load it in that program");
   }
+  if (config->second.empty()) return ExportPlain(checkpoint, options);
   const absl::StatusOr<ModelSpec> spec = ParseModelSpec(config->second);
   if (!spec.ok()) return CannotExport(checkpoint, spec.status().message());
   ZEROD_ASSIGN_OR_RETURN(auto files, checkpoint.ReadModelFiles());

@@ -32,9 +32,10 @@ DtypeNames NamesOf(Precision precision) {
   return {"F32", "float32"};
 }
 
-std::vector<StoredTensor> TensorsByName(const ModelSpec& spec, Precision precision) {
+std::vector<StoredTensor> TensorsByName(std::span<const ParameterSpec> parameters,
+                                        Precision precision) {
   std::vector<StoredTensor> tensors;
-  for (const ParameterSpec& parameter : ListParameters(spec)) {
+  for (const ParameterSpec& parameter : parameters) {
     tensors.push_back({parameter.name, NamesOf(precision).safetensors, parameter.shape});
   }
   std::ranges::sort(tensors, {}, &StoredTensor::name);
@@ -144,30 +145,38 @@ absl::Status KeepOtherFiles(const fs::path& old_dir, const fs::path& new_dir) {
   return absl::OkStatus();
 }
 
-// Stages all of the folder but its weights.
-absl::StatusOr<StagedPath> StageFolder(const ModelSpec& spec, const SourceFiles& files,
-                                       Precision precision, const fs::path& dir) try {
+// Stages a folder with what is to be kept of the one that it replaces.
+absl::StatusOr<StagedPath> StageFolder(const fs::path& dir) try {
   const fs::path target = fs::weakly_canonical(dir);  // A link goes on pointing at the model.
   ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(target));
   ZEROD_RETURN_IF_ERROR(CreateDirectories(staged.path()));
   ZEROD_RETURN_IF_ERROR(KeepOtherFiles(target, staged.path()));
-  ZEROD_RETURN_IF_ERROR(WriteConfig(spec, files, precision, staged.path()));
-  for (const auto& [name, content] : files) {
-    if (name == kConfigFile) continue;
-    ZEROD_RETURN_IF_ERROR(WriteFileAtomically(staged.path() / name, content));
-  }
   return staged;
 } catch (const fs::filesystem_error& error) {
   return absl::ErrnoToStatus(error.code().value(), absl::StrCat("cannot export to ", dir.string(),
                                                                 ", at ", error.path1().string()));
 }
 
+absl::StatusOr<std::string> Complete(StagedPath& staged, std::span<const StoredTensor> tensors,
+                                     const WeightReader& read, int64_t max_file_bytes) {
+  ZEROD_ASSIGN_OR_RETURN(std::string hash,
+                         WriteWeights(tensors, read, max_file_bytes, staged.path()));
+  ZEROD_RETURN_IF_ERROR(staged.Publish());
+  staged.RemoveAbandoned();
+  return hash;
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> HashWeights(const ModelSpec& spec, const WeightReader& read) {
+  return HashTensors(ListParameters(spec), read);
+}
+
+absl::StatusOr<std::string> HashTensors(std::span<const ParameterSpec> tensors,
+                                        const WeightReader& read) {
   Hasher hasher;
   ZEROD_RETURN_IF_ERROR(
-      StreamWeights(TensorsByName(spec, Precision::kFp32), read, hasher, nullptr));
+      StreamWeights(TensorsByName(tensors, Precision::kFp32), read, hasher, nullptr));
   return hasher.Hex();
 }
 
@@ -184,12 +193,20 @@ absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReade
 absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
                                         const SourceFiles& source_files, Precision precision,
                                         const fs::path& dir, int64_t max_file_bytes) {
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageFolder(spec, source_files, precision, dir));
-  ZEROD_ASSIGN_OR_RETURN(std::string hash, WriteWeights(TensorsByName(spec, precision), read,
-                                                        max_file_bytes, staged.path()));
-  ZEROD_RETURN_IF_ERROR(staged.Publish());
-  staged.RemoveAbandoned();
-  return hash;
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageFolder(dir));
+  ZEROD_RETURN_IF_ERROR(WriteConfig(spec, source_files, precision, staged.path()));
+  for (const auto& [name, content] : source_files) {
+    if (name == kConfigFile) continue;
+    ZEROD_RETURN_IF_ERROR(WriteFileAtomically(staged.path() / name, content));
+  }
+  return Complete(staged, TensorsByName(ListParameters(spec), precision), read, max_file_bytes);
+}
+
+absl::StatusOr<std::string> ExportTensors(std::span<const ParameterSpec> tensors,
+                                          const WeightReader& read, Precision precision,
+                                          const fs::path& dir) {
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageFolder(dir));
+  return Complete(staged, TensorsByName(tensors, precision), read, kDefaultMaxFileBytes);
 }
 
 }  // namespace zerod

@@ -38,6 +38,13 @@ absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReade
                                         Precision precision, const std::filesystem::path& dir,
                                         int64_t max_file_bytes = kDefaultMaxFileBytes);
 
+// The two for a model that is not built in: its folder has only the weights.
+absl::StatusOr<std::string> HashTensors(std::span<const ParameterSpec> tensors,
+                                        const WeightReader& read);
+absl::StatusOr<std::string> ExportTensors(std::span<const ParameterSpec> tensors,
+                                          const WeightReader& read, Precision precision,
+                                          const std::filesystem::path& dir);
+
 }  // namespace zerod
 
 #endif  // ZEROD_WORKER_MODELS_FOLDER_EXPORT_MODEL_H_

@@ -24,16 +24,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool IsHubId(std::string_view id) {
-  const std::vector<std::string_view> parts = absl::StrSplit(id, '/');
-  const auto is_word = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
-  const auto is_name = [&](std::string_view part) {
-    return !part.empty() && part.size() <= 96 && is_word(part.front()) && is_word(part.back()) &&
-           std::ranges::all_of(part, [&](char c) { return is_word(c) || c == '-' || c == '.'; });
-  };
-  return parts.size() <= 2 && std::ranges::all_of(parts, is_name) && !absl::StrContains(id, "--");
-}
-
 // One model in huggingface_hub's cache:
 //   blobs/ETAG              a file's content
 //   snapshots/COMMIT/NAME   a link to a blob
@@ -146,6 +136,16 @@ absl::Status WithAdvice(const absl::Status& status, std::string_view id, bool ha
 }
 
 }  // namespace
+
+bool IsHubId(std::string_view id) {
+  const std::vector<std::string_view> parts = absl::StrSplit(id, '/');
+  const auto is_word = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
+  const auto is_name = [&](std::string_view part) {
+    return !part.empty() && part.size() <= 96 && is_word(part.front()) && is_word(part.back()) &&
+           std::ranges::all_of(part, [&](char c) { return is_word(c) || c == '-' || c == '.'; });
+  };
+  return parts.size() <= 2 && std::ranges::all_of(parts, is_name) && !absl::StrContains(id, "--");
+}
 
 absl::StatusOr<fs::path> LocateModel(std::string_view dir_or_hub_id, bool with_weights,
                                      const DownloadProgress& progress) {

@@ -13,6 +13,9 @@ namespace zerod {
 // Called often during a download. `total` is 0 while unknown. Returning false cancels.
 using DownloadProgress = std::function<bool(std::string_view file, int64_t done, int64_t total)>;
 
+// Whether it is spelt like one: NAME or OWNER/NAME.
+bool IsHubId(std::string_view id);
+
 // Returns the absolute folder for `--model`: the folder itself, or a hub model's snapshot in
 // huggingface_hub's cache, after downloading what is missing. A wrong name is InvalidArgument.
 absl::StatusOr<std::filesystem::path> LocateModel(std::string_view dir_or_hub_id, bool with_weights,

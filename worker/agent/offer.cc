@@ -1,0 +1,110 @@
+#include "worker/agent/offer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <random>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "core/status_macros.h"
+#include "worker/host/host.h"
+#include "worker/rank/program_query.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kVisibleGpusVariable[] = "CUDA_VISIBLE_DEVICES";
+
+std::string HostName() {
+  char host[256] = "";
+  gethostname(host, sizeof host - 1);
+  return host;
+}
+
+// A job may name a root as the operator did, or as it really is.
+void ListRoots(const std::vector<std::string>& given, const std::vector<fs::path>& real,
+               google::protobuf::RepeatedPtrField<std::string>& out) {
+  for (size_t i = 0; i < given.size(); ++i) {
+    out.Add(std::string(real[i]));
+    fs::path typed = fs::absolute(given[i]).lexically_normal();
+    if (!typed.has_filename()) typed = typed.parent_path();
+    if (typed != real[i]) out.Add(std::string(typed));
+  }
+}
+
+// None means the CPU.
+absl::StatusOr<std::vector<int>> ChooseGpus(std::string_view device, int usable) {
+  std::vector<int> chosen;
+  if (device == "cpu") return chosen;
+  int number = 0;
+  std::string_view rest = device;
+  const bool one = absl::ConsumePrefix(&rest, "cuda:") && absl::SimpleAtoi(rest, &number);
+  if ((!one && device != "auto" && device != "cuda") || number < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--device: '", device, "' is not auto, cpu, cuda or cuda:N"));
+  }
+  if (device != "auto" && number >= usable) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--device ", device, ": the rank program can use ", usable, " GPUs here"));
+  }
+  for (int i = number; i < (one ? number + 1 : usable); ++i) chosen.push_back(i);
+  return chosen;
+}
+
+// Numbers count within what this process was given, as by Slurm.
+std::string VisibleName(int gpu) {
+  const char* given = std::getenv(kVisibleGpusVariable);
+  const std::vector<std::string> names =
+      absl::StrSplit(given == nullptr ? "" : given, ',', absl::SkipEmpty());
+  return gpu < std::ssize(names) ? names[gpu] : absl::StrCat(gpu);
+}
+
+}  // namespace
+
+absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
+  Offer offer;
+  ZEROD_ASSIGN_OR_RETURN(offer.roots, Roots::Of(flags.roots, flags.read_roots));
+  offer.environment = offer.roots.ToEnvironment();
+  v1::WorkerInfo& info = offer.info;
+  ListRoots(flags.roots, offer.roots.writable(), *info.mutable_roots());
+  ListRoots(flags.read_roots, offer.roots.read_only(), *info.mutable_read_roots());
+
+  info.set_rank_program(fs::absolute(flags.rank_program).native());
+  Catalog catalog;
+  if (offer.roots.limited()) {
+    absl::StatusOr<Catalog> answer = QueryProgram(info.rank_program(), {}, offer.environment);
+    if (!answer.ok()) return absl::InvalidArgumentError(answer.status().message());
+    catalog = *std::move(answer);
+  }
+  info.mutable_registered_models()->Assign(catalog.models.begin(), catalog.models.end());
+  info.mutable_registered_data()->Assign(catalog.data.begin(), catalog.data.end());
+  info.set_only_registered(!catalog.models.empty());
+
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<int> gpus, ChooseGpus(flags.device, catalog.gpus));
+  for (const int gpu : gpus) offer.devices.push_back(absl::StrCat("cuda:", gpu));
+  if (gpus.empty()) offer.devices = {"cpu"};
+  offer.environment[kVisibleGpusVariable] = gpus.empty() ? "" : VisibleName(gpus[0]);
+  info.set_device(gpus.empty() ? "cpu" : "cuda");
+  info.set_device_name(offer.devices[0]);
+
+  const Host host = InspectHost();
+  info.set_host(HostName());
+  info.set_memory_bytes(host.memory_bytes);
+  info.set_threads(host.cores);
+  info.set_version(ZEROD_VERSION);
+  return offer;
+}
+
+std::string DefaultWorkerName() {
+  return absl::StrFormat("%s-%d-%04x", HostName(), getpid(), std::random_device()() & 0xffff);
+}
+
+}  // namespace zerod

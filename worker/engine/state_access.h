@@ -1,0 +1,19 @@
+#ifndef ZEROD_WORKER_ENGINE_STATE_ACCESS_H_
+#define ZEROD_WORKER_ENGINE_STATE_ACCESS_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace zerod {
+
+class EngineCore;
+struct Parameter;
+
+// Engine::ReadParameter(), for whoever has only the core.
+void ReadParameterRange(EngineCore& core, const Parameter& parameter, int64_t offset,
+                        const at::Tensor& out);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ENGINE_STATE_ACCESS_H_

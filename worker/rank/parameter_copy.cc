@@ -1,0 +1,74 @@
+#include "worker/rank/parameter_copy.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <random>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/status_macros.h"
+#include "worker/engine/engine_core.h"
+#include "worker/engine/state_access.h"
+
+namespace zerod {
+namespace {
+
+constexpr int64_t kPieceElements = int64_t{1} << 20;
+
+absl::Status NoSuchParameter(ShardedModel& model, const std::string& name) {
+  constexpr size_t kShown = 8;
+  std::vector<std::string> all;
+  std::vector<std::string> alike;
+  for (const Parameter& parameter : model.parameters()) {
+    all.push_back(parameter.name);
+    if (parameter.name.find(name) != std::string::npos) alike.push_back(parameter.name);
+  }
+  const std::vector<std::string>& shown = alike.empty() ? all : alike;
+  return absl::NotFoundError(absl::StrCat(
+      "the model has no parameter '", name, "'. It has ",
+      absl::StrJoin(std::span(shown).first(std::min(kShown, shown.size())), ", "),
+      shown.size() > kShown ? absl::StrCat(" and ", shown.size() - kShown, " more") : ""));
+}
+
+absl::StatusOr<File> NamelessFile(const std::filesystem::path& dir) {
+  ZEROD_RETURN_IF_ERROR(CreateDirectories(dir));
+  const std::filesystem::path path = dir / absl::StrCat(".tensor-", std::random_device()());
+  ZEROD_ASSIGN_OR_RETURN(File file, File::Create(path));
+  ZEROD_RETURN_IF_ERROR(RemoveAll(path));
+  return file;
+}
+
+}  // namespace
+
+absl::StatusOr<TensorCopy> CopyParameter(EngineCore& core, const std::string& name,
+                                         const std::filesystem::path& dir) {
+  const auto& parameters = core.model().parameters();
+  const auto found = std::ranges::find_if(parameters, [&name](const Parameter& parameter) {
+    return parameter.name == name || std::ranges::count(parameter.aliases, name) > 0;
+  });
+  if (found == parameters.end()) return NoSuchParameter(core.model(), name);
+
+  // After an error, rank 0 goes on with the collectives that the others expect.
+  absl::StatusOr<File> file = absl::FailedPreconditionError("only rank 0 has the copy");
+  if (core.world().is_global_zero()) file = NamelessFile(dir);
+  const int64_t size = found->range.size();
+  const at::Tensor room = at::empty(std::min(size, kPieceElements),
+                                    at::device(core.world().device()).dtype(at::kFloat));
+  for (int64_t offset = 0; offset < size; offset += kPieceElements) {
+    const at::Tensor piece = room.narrow(0, 0, std::min(size - offset, kPieceElements));
+    ReadParameterRange(core, *found, offset, piece);
+    if (!file.ok()) continue;
+    const at::Tensor values = piece.cpu();
+    const absl::Status written =
+        file->Append({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+    if (!written.ok()) file = written;
+  }
+  if (!file.ok()) return file.status();
+  return TensorCopy{*std::move(file), found->tensor.sizes().vec(), core.state().step};
+}
+
+}  // namespace zerod

@@ -1,0 +1,61 @@
+#include "worker/rank/peer_address.h"
+
+#include <netdb.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <string_view>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+namespace {
+
+bool IsLoopback(std::string_view ip) { return ip.starts_with("127.") || ip == "::1"; }
+
+// Asks the routing table: connecting a datagram socket sends nothing.
+absl::StatusOr<std::string> AddressTowards(const std::string& ip) {
+  const addrinfo wanted{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_DGRAM};
+  addrinfo* remote = nullptr;
+  if (getaddrinfo(ip.c_str(), "9", &wanted, &remote) != 0) {
+    return absl::InternalError(absl::StrCat("'", ip, "' is not an IP address"));
+  }
+  const int probe = socket(remote->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  const absl::Cleanup release = [&] {
+    freeaddrinfo(remote);
+    if (probe >= 0) close(probe);
+  };
+  sockaddr_storage storage{};
+  auto* local = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  char text[NI_MAXHOST];
+  if (probe < 0 || connect(probe, remote->ai_addr, remote->ai_addrlen) != 0 ||
+      getsockname(probe, local, &size) != 0 ||
+      getnameinfo(local, size, text, sizeof text, nullptr, 0, NI_NUMERICHOST) != 0) {
+    return absl::InternalError(absl::ErrnoToStatus(errno, "no route to " + ip).message());
+  }
+  return text;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ChoosePeerAddress(CoordinatorLink& link) {
+  const RankAssignment& assignment = link.assignment();
+  const std::string loopback = "127.0.0.1";
+  if (assignment.world_size == 1) return loopback;
+  std::string own = loopback;
+  if (!IsLoopback(assignment.coordinator_ip)) {
+    ZEROD_ASSIGN_OR_RETURN(own, AddressTowards(assignment.coordinator_ip));
+  }
+  ZEROD_RETURN_IF_ERROR(link.StoreSet(absl::StrCat("address/", assignment.rank), own));
+  for (int peer = 0; own == loopback && peer < assignment.world_size; ++peer) {
+    ZEROD_ASSIGN_OR_RETURN(const std::string other, link.StoreGet(absl::StrCat("address/", peer)));
+    if (other != loopback) return AddressTowards(other);
+  }
+  return own;
+}
+
+}  // namespace zerod

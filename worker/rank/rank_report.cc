@@ -1,0 +1,93 @@
+#include "worker/rank/rank_report.h"
+
+#include <sys/file.h>
+
+#include <cerrno>
+#include <cstdio>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Shared, since a frozen rank of an earlier generation may still have its own.
+absl::StatusOr<File> LockFolder(const fs::path& out_dir) {
+  constexpr absl::Duration kPause = absl::Milliseconds(100);
+  const fs::path path = out_dir / kLockFile;
+  if (!IsFile(path)) ZEROD_RETURN_IF_ERROR(WriteFileAtomically(path, ""));
+  ZEROD_ASSIGN_OR_RETURN(File file, File::Open(path));
+  // Somebody who is about to be refused has the lock for a moment.
+  for (absl::Duration waited; flock(file.descriptor(), LOCK_SH | LOCK_NB) != 0; waited += kPause) {
+    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, "cannot lock " + path.native());
+    if (waited > absl::Seconds(30)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--out ", out_dir.native(), ": a `zerod train` has taken it over"));
+    }
+    absl::SleepFor(kPause);
+  }
+  return file;
+}
+
+// The rank before this one may only be frozen, and add a line when it wakes. It then writes to a
+// file that no longer has a name.
+absl::Status ReplaceWithCopy(const fs::path& path,
+                             const std::function<absl::Status()>& last_check) {
+  if (!IsFile(path)) return absl::OkStatus();
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(path));
+  std::error_code error;
+  fs::copy_file(path, staged.path(), error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot copy " + path.native());
+  ZEROD_ASSIGN_OR_RETURN(const File copy, File::Open(staged.path()));
+  ZEROD_RETURN_IF_ERROR(copy.Sync());
+  ZEROD_RETURN_IF_ERROR(last_check());
+  ZEROD_RETURN_IF_ERROR(staged.Publish());
+  staged.RemoveAbandoned();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<RankReport> RankReport::Open(const fs::path& out_dir, int64_t step,
+                                            const std::function<absl::Status()>& check_current) {
+  ZEROD_ASSIGN_OR_RETURN(File lock, LockFolder(out_dir));
+  ZEROD_RETURN_IF_ERROR(ReplaceWithCopy(out_dir / kMetricsFile, check_current));
+  ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Open(out_dir));
+  ZEROD_RETURN_IF_ERROR(check_current());
+  ZEROD_RETURN_IF_ERROR(RemoveAll(out_dir / kSummaryFile));
+  ZEROD_RETURN_IF_ERROR(report.GoBack(step));
+  return RankReport(std::move(lock), std::move(report));
+}
+
+void RankReport::Add(v1::StepRecord record) {
+  unwritten_.push_back(std::move(record));
+  const bool was_failing = failed_;
+  if (const absl::Status status = Flush(); !status.ok() && !was_failing) {
+    absl::FPrintF(stderr, "warning: %s. It is tried again after each step.\n", status.message());
+  }
+}
+
+absl::Status RankReport::Flush() {
+  if (std::exchange(failed_, true)) ZEROD_RETURN_IF_ERROR(report_.GoBack(report_.steps()));
+  for (; !unwritten_.empty(); unwritten_.pop_front()) {
+    ZEROD_RETURN_IF_ERROR(report_.Add(unwritten_.front()));
+  }
+  failed_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status RankReport::Sync() {
+  ZEROD_RETURN_IF_ERROR(Flush());
+  return report_.Sync();
+}
+
+absl::Status RankReport::WriteSummary(const v1::JobStatus& status) {
+  ZEROD_RETURN_IF_ERROR(Flush());
+  return report_.WriteSummary(status);
+}
+
+}  // namespace zerod

@@ -1,0 +1,43 @@
+#ifndef ZEROD_WORKER_RANK_RANK_REPORT_H_
+#define ZEROD_WORKER_RANK_RANK_REPORT_H_
+
+#include <cstdint>
+#include <deque>
+#include <filesystem>
+#include <functional>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "storage/files.h"
+#include "worker/prepare/job_report.h"
+
+namespace zerod {
+
+// Rank 0's care of metrics.jsonl and summary.json, for a job that no `zerod train` watches.
+class RankReport {
+ public:
+  // Takes the metrics over as they were after `step`, unless `check_current` fails just before.
+  // While it exists, no `zerod train` or preparation can claim the folder.
+  static absl::StatusOr<RankReport> Open(const std::filesystem::path& out_dir, int64_t step,
+                                         const std::function<absl::Status()>& check_current);
+
+  // A step that cannot be written is kept for the next call.
+  void Add(v1::StepRecord record);
+  // A checkpoint or a result must not get ahead of the metrics, which nobody could complete.
+  absl::Status Sync();
+  absl::Status WriteSummary(const v1::JobStatus& status);
+
+ private:
+  RankReport(File lock, JobReport report) : lock_(std::move(lock)), report_(std::move(report)) {}
+
+  absl::Status Flush();
+
+  File lock_;
+  JobReport report_;
+  std::deque<v1::StepRecord> unwritten_;
+  bool failed_ = false;  // The last write did, and may have left part of a line.
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_RANK_RANK_REPORT_H_

@@ -1,0 +1,133 @@
+#include "worker/roots/confine.h"
+
+#include <fcntl.h>
+#include <link.h>
+#include <linux/landlock.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <set>
+
+#include "absl/cleanup/cleanup.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Newer than some kernel headers.
+constexpr uint64_t kRefer = uint64_t{1} << 13;     // Version 2: renaming between folders.
+constexpr uint64_t kTruncate = uint64_t{1} << 14;  // Version 3.
+
+constexpr uint64_t kRead =
+    LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
+constexpr uint64_t kOfFiles = LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_READ_FILE |
+                              LANDLOCK_ACCESS_FS_WRITE_FILE | kTruncate;
+
+// Not all of /etc or of /proc, where secrets lie: /proc/self/environ has the worker's token.
+constexpr const char* kSystemPaths[] = {"/bin",
+                                        "/lib",
+                                        "/lib64",
+                                        "/usr/bin",
+                                        "/usr/lib",
+                                        "/usr/lib64",
+                                        "/usr/share",
+                                        "/sys",
+                                        "/dev/random",
+                                        "/dev/urandom",
+                                        "/dev/zero",
+                                        "/etc/ld.so.cache",
+                                        "/etc/localtime",
+                                        "/etc/gai.conf",
+                                        "/etc/host.conf",
+                                        "/etc/hosts",
+                                        "/etc/nsswitch.conf",
+                                        "/etc/resolv.conf",
+                                        "/etc/pki/ca-trust",
+                                        "/etc/pki/tls/certs",
+                                        "/etc/ssl/cert.pem",
+                                        "/etc/ssl/certs",
+                                        "/etc/ssl/openssl.cnf",
+                                        "/proc/cpuinfo",
+                                        "/proc/meminfo",
+                                        "/proc/sys",
+                                        "/proc/self/cgroup",
+                                        "/proc/self/maps",
+                                        "/proc/self/statm",
+                                        "/proc/self/status"};
+
+int64_t LandlockVersion() {
+  return syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
+}
+
+// Libraries load others from beside themselves later on, as MKL does its kernels. An environment's
+// libcurl has its certificates in ../ssl.
+std::set<fs::path> LibraryFolders() {
+  std::set<fs::path> folders;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, size_t, void* out) {
+        const fs::path path = library->dlpi_name;
+        auto& found = *static_cast<std::set<fs::path>*>(out);
+        if (path.has_parent_path()) found.insert(path.parent_path());
+        if (path.filename().native().starts_with("libcurl.")) {
+          found.insert(path.parent_path().parent_path() / "ssl" / "cacert.pem");
+        }
+        return 0;
+      },
+      &folders);
+  return folders;
+}
+
+// A path that is missing needs no rule.
+absl::Status Allow(int ruleset, const fs::path& path, uint64_t access) {
+  const int file = open(path.c_str(), O_PATH | O_CLOEXEC);
+  if (file < 0) return absl::OkStatus();
+  // A rule is on an inode, and /proc makes a new one for a file that nobody has kept open.
+  const absl::Cleanup close_file = [&] {
+    if (!path.native().starts_with("/proc/")) close(file);
+  };
+  struct stat info{};
+  const bool is_folder = fstat(file, &info) == 0 && S_ISDIR(info.st_mode);
+  const landlock_path_beneath_attr rule{.allowed_access = is_folder ? access : access & kOfFiles,
+                                        .parent_fd = file};
+  if (syscall(SYS_landlock_add_rule, ruleset, LANDLOCK_RULE_PATH_BENEATH, &rule, 0) == 0) {
+    return absl::OkStatus();
+  }
+  return absl::ErrnoToStatus(errno, "Landlock cannot allow " + path.native());
+}
+
+}  // namespace
+
+// Version 1 would forbid the renames by which a checkpoint or a token cache is published.
+bool KernelCanConfine() { return LandlockVersion() >= 2; }
+
+absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_readable) {
+  if (!roots.limited() || !KernelCanConfine()) return absl::OkStatus();
+  const uint64_t all = (kRefer - 1) | kRefer | (LandlockVersion() >= 3 ? kTruncate : 0);
+  const landlock_ruleset_attr handled{.handled_access_fs = all};
+  const int ruleset =
+      static_cast<int>(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0));
+  if (ruleset < 0) return absl::ErrnoToStatus(errno, "Landlock cannot make a ruleset");
+  const absl::Cleanup close_ruleset = [ruleset] { close(ruleset); };
+
+  std::set<fs::path> readable = LibraryFolders();
+  readable.insert(std::begin(kSystemPaths), std::end(kSystemPaths));
+  readable.insert(roots.read_only().begin(), roots.read_only().end());
+  readable.insert(also_readable.begin(), also_readable.end());
+  for (const fs::path& path : readable) ZEROD_RETURN_IF_ERROR(Allow(ruleset, path, kRead));
+  for (const fs::path& root : roots.writable()) ZEROD_RETURN_IF_ERROR(Allow(ruleset, root, all));
+  ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/dev/null", all));
+
+  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+      syscall(SYS_landlock_restrict_self, ruleset, 0) != 0) {
+    return absl::ErrnoToStatus(errno, "Landlock cannot confine this process");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace zerod

@@ -1,0 +1,27 @@
+// Has the kernel keep a process within its roots, with Landlock.
+
+#ifndef ZEROD_WORKER_ROOTS_CONFINE_H_
+#define ZEROD_WORKER_ROOTS_CONFINE_H_
+
+#include <filesystem>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "worker/roots/roots.h"
+
+namespace zerod {
+
+// Linux 5.19 or later, with Landlock switched on and not filtered out by a container's runtime.
+bool KernelCanConfine();
+
+// From now on the calling thread, and the threads and processes that it starts, can write only
+// below the writable roots. Besides the roots and `also_readable`, they can read only the system's
+// libraries and the few files that describe the machine and its network.
+//
+// Does nothing unless the roots are limited() and KernelCanConfine().
+absl::Status Confine(const Roots& roots,
+                     const std::vector<std::filesystem::path>& also_readable = {});
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_ROOTS_CONFINE_H_

@@ -1,0 +1,150 @@
+// The tasks on what a job has written.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "storage/checkpoint/checkpoint_root.h"
+#include "storage/checkpoint/layout.h"
+#include "storage/files.h"
+#include "worker/agent/worker_log.h"
+#include "worker/models/folder/export_checkpoint.h"
+#include "worker/tasks/tasks.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+using enum Roots::Access;
+
+constexpr size_t kMostFiles = 10000;
+
+absl::Status NotHere(const fs::path& path) {
+  return absl::NotFoundError(absl::StrCat("the worker has no ", path.native()));
+}
+
+// A job's folder, as a root of its own: whoever may see one job may not see all that the worker
+// does.
+absl::StatusOr<Roots> JobFolder(const std::string& dir, TaskContext& context) {
+  ZEROD_RETURN_IF_ERROR(context.Decline(context.roots.Find(dir, kRead).status()));
+  if (!IsDirectory(dir)) return context.Decline(NotHere(dir));
+  ZEROD_ASSIGN_OR_RETURN(Roots folder, Roots::Of({dir}, {}));
+  ZEROD_RETURN_IF_ERROR(context.roots.Find(folder.writable()[0], kRead).status());
+  return folder;
+}
+
+absl::Status CheckInside(const Roots& folder, const fs::path& path) {
+  const absl::Status status = folder.Find(path, kRead).status();
+  if (!absl::IsPermissionDenied(status)) return status;
+  return absl::InvalidArgumentError(absl::StrCat(path.native(), " leads out of the job's folder"));
+}
+
+Precision PrecisionOf(v1::Precision precision) {
+  if (precision == v1::PRECISION_BF16) return Precision::kBf16;
+  return precision == v1::PRECISION_FP16 ? Precision::kFp16 : Precision::kFp32;
+}
+
+}  // namespace
+
+absl::Status TaskContext::Reach(const fs::path& path, Roots::Access access) {
+  ZEROD_RETURN_IF_ERROR(Decline(roots.CheckTree(path, access)));
+  std::error_code ignored;
+  return access == kWrite || fs::exists(path, ignored) ? absl::OkStatus() : Decline(NotHere(path));
+}
+
+absl::Status Export(const v1::ExportTask& task, TaskContext& context) {
+  ZEROD_RETURN_IF_ERROR(context.Reach(task.checkpoint(), kRead));
+  ZEROD_RETURN_IF_ERROR(context.Reach(task.out_dir(), kWrite));
+  // The folder is staged beside its place.
+  ZEROD_RETURN_IF_ERROR(
+      context.Decline(context.roots.Find(fs::path(task.out_dir()) / "..", kWrite).status()));
+  const StopSignals::Handler handler(context.signals, [] {});
+  ExportOptions options{.source = task.checkpoint(),
+                        .out = task.out_dir(),
+                        .precision = PrecisionOf(task.precision())};
+  options.cancelled = [&] { return context.signals.received() != 0; };
+  options.may_read = [&](const fs::path& dir) { return context.roots.CheckTree(dir, kRead).ok(); };
+  return ExportCheckpoint(options).status();
+}
+
+absl::Status Delete(const v1::DeleteTask& task, TaskContext& context) {
+  const fs::path checkpoint = task.checkpoint();
+  const fs::path root = checkpoint.parent_path();
+  const std::string tag = checkpoint.filename();
+  ZEROD_RETURN_IF_ERROR(CheckTag(tag));
+  ZEROD_RETURN_IF_ERROR(context.Decline(context.roots.Find(root, kWrite).status()));
+  if (!IsDirectory(root)) return context.Decline(NotHere(root));
+  FileSystem& system = FileSystem::Real();
+  const absl::StatusOr<FileSystem::Info> info = system.Examine(checkpoint);
+  if (absl::IsNotFound(info.status())) return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(info.status());
+  // Of a link, only the link goes.
+  if (!info->is_link && !IsCheckpointFolder(checkpoint, system)) {
+    return absl::FailedPreconditionError(absl::StrCat(task.checkpoint(), " is not a checkpoint"));
+  }
+  return DeleteFromRoot(root, {tag, tag}, system);
+}
+
+absl::Status Read(const v1::ReadTask& task, TaskContext& context) {
+  if (task.dir().empty() && task.path().empty()) {
+    const int64_t end = lseek(context.worker_log, 0, SEEK_END);
+    const int64_t offset = task.offset() < 0 ? end + task.offset() : task.offset();
+    return context.channel.SendFile(context.worker_log,
+                                    std::max({offset, end - WorkerLog::kKeptBytes, int64_t{0}}));
+  }
+  ZEROD_ASSIGN_OR_RETURN(const Roots folder, JobFolder(task.dir(), context));
+  const fs::path path = fs::path(task.dir()) / task.path();
+  ZEROD_RETURN_IF_ERROR(CheckInside(folder, path));
+  const absl::StatusOr<int> file = folder.Open(path, kRead);
+  if (!file.ok())
+    return absl::IsNotFound(file.status()) ? context.Decline(file.status()) : file.status();
+  const absl::Cleanup close_file = [&file] { close(*file); };
+  return context.channel.SendFile(*file, task.offset());
+}
+
+absl::Status List(const v1::ListTask& task, TaskContext& context) {
+  ZEROD_ASSIGN_OR_RETURN(const Roots folder, JobFolder(task.dir(), context));
+  const fs::path top = fs::path(task.dir()) / task.path();
+  ZEROD_RETURN_IF_ERROR(CheckInside(folder, top));
+  std::map<std::string, int64_t> sizes;
+  // A running job's files come and go, and a hidden one is not yet whole.
+  const auto add = [&](const fs::path& path) {
+    if (!CheckInside(folder, path).ok()) return;
+    std::error_code not_a_file;
+    const auto bytes = static_cast<int64_t>(fs::file_size(path, not_a_file));
+    if (!not_a_file) sizes[path.lexically_relative(task.dir()).lexically_normal()] = bytes;
+  };
+  add(top);
+  for (std::vector<fs::path> ahead = {top}; !ahead.empty() && sizes.size() <= kMostFiles;) {
+    const fs::path dir = std::move(ahead.back());
+    ahead.pop_back();
+    const absl::StatusOr<std::vector<std::string>> names =
+        IsDirectory(dir) ? FileSystem::Real().List(dir) : std::vector<std::string>();
+    if (absl::IsNotFound(names.status())) continue;
+    ZEROD_RETURN_IF_ERROR(names.status());
+    for (const std::string& name : *names) {
+      if (name.starts_with('.')) continue;
+      std::error_code gone;
+      if (fs::is_directory(fs::symlink_status(dir / name, gone))) ahead.push_back(dir / name);
+      add(dir / name);
+    }
+  }
+  if (sizes.size() > kMostFiles) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(top.native(), " has more than ", kMostFiles, " files"));
+  }
+  for (const auto& [path, bytes] : sizes) {
+    v1::FileInfo& file = *context.result.add_files();
+    file.set_path(path);
+    file.set_bytes(bytes);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace zerod
