@@ -16,6 +16,15 @@ zerod_library(zerod_coordinator HEADERS rpc
   DEPS zerod_job_machine zerod_job_store zerod_control_proto zerod_rpc absl::flat_hash_map
        absl::synchronization)
 
+# Nothing refers to it, so it is linked as an object: it registers itself for reflection.
+add_custom_command(OUTPUT health.pb.cc health.pb.h
+  COMMAND protobuf::protoc --cpp_out=. -I${CMAKE_CURRENT_SOURCE_DIR} health.proto
+  DEPENDS health.proto)
+add_library(zerod_health_proto OBJECT health.pb.cc)
+target_link_libraries(zerod_health_proto PUBLIC protobuf::libprotobuf)
+zerod_reuse_headers(zerod_health_proto rpc)
+
 zerod_program(zerod-server HEADERS rpc
   SOURCES main.cc monitor/serve_monitor.cc rpc_server.cc
-  DEPS zerod_access zerod_coordinator zerod_monitor zerod_cli11 gRPC::grpc++_reflection)
+  DEPS zerod_access zerod_coordinator zerod_health_proto zerod_monitor zerod_cli11
+       gRPC::grpc++_reflection)

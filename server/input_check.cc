@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "core/flat_json.h"
+#include "core/relaxed_json.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
 #include "server/limits.h"
@@ -117,7 +118,7 @@ absl::Status CheckRequest(const v1::JobRequest& request) {
   ZEROD_RETURN_IF_ERROR(CheckSize("flags", flag_bytes, kMaxFlagBytes));
   ZEROD_RETURN_IF_ERROR(CheckSize("the config", request.config_json().size(), kMaxConfigBytes));
   if (request.config_json().empty()) return absl::OkStatus();
-  const absl::Status parsed = FlattenJson(request.config_json()).status();
+  const absl::Status parsed = FlattenJson(StrictJson(request.config_json())).status();
   return parsed.ok() ? parsed : Invalid("the config ", parsed.message());
 }
 

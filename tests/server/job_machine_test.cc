@@ -200,6 +200,52 @@ TEST_F(JobMachineTest, ALostWorkersReplacementIsWaitedForButNotForLong) {
   EXPECT_EQ(machine_.WorkersToStart(), 1);
 }
 
+TEST_F(JobMachineTest, NoWaitMakesAJobGoOnBelowItsMinimum) {
+  Lengthen();
+  machine_.Commit(machine_.Resize(2, /*min_workers=*/2).value().value(), Instant());
+  machine_.Commit(machine_.WorkerLost(0, "is gone").value(), Instant());
+  machine_.SetPool({.free = 1});
+  machine_.Tick(absl::Hours(1));
+  EXPECT_EQ(machine_.WorkersToStart(), 0);
+}
+
+TEST_F(JobMachineTest, ARankThatHoldsUpACollectiveIsNamedOnceAndEndsNothing) {
+  Lengthen();
+  Step(Seconds(1));
+  const auto pass_ten_seconds = [&] {
+    EXPECT_TRUE(machine_.Heartbeat(Current(0), 8, "gather h.3").ok());
+    EXPECT_TRUE(machine_.Heartbeat(Current(1), 7, "gather h.2").ok());
+    return machine_.Tick(Seconds(10));
+  };
+  EXPECT_FALSE(pass_ten_seconds());
+  const JobChange change = pass_ten_seconds().value();
+  EXPECT_EQ(change.events.at(0).message(),
+            "step 2 has stalled: rank 1 on b got no further than collective 7 (gather h.2), while "
+            "rank 0 waits in collective 8 (gather h.3) (log: /out/logs/rank-1.log)");
+  machine_.Commit(change, Instant());
+  EXPECT_FALSE(pass_ten_seconds());
+  EXPECT_EQ(machine_.Straggler().value().rank, 1);
+  Step(Seconds(40));
+  EXPECT_FALSE(machine_.Straggler());
+}
+
+TEST(Pace, AStragglerIsSlowForEachMicroBatchAndNotJustBusier) {
+  for (const size_t micro_batches : {1, 2}) {
+    Pace pace(3);
+    for (int step = 0; step < 5; ++step) {
+      for (int rank = 0; rank < 3; ++rank) {
+        v1::RankUsage usage;
+        usage.set_compute_seconds(rank == 1 ? 2 : 1);
+        pace.OnReport(rank, usage, rank == 1 ? micro_batches : 1);
+      }
+      pace.OnStep(step == 0 ? 60 : 2, /*tokens=*/100);
+    }
+    EXPECT_EQ(pace.tokens_per_second(), 50);
+    EXPECT_EQ(pace.Slowest().value_or(Pace::Straggler()).rank,
+              micro_batches == 1 ? std::optional(1) : std::nullopt);
+  }
+}
+
 TEST_F(JobMachineTest, WorkersThatArriveOneByOneMakeOneResize) {
   Lengthen();
   machine_.Commit(machine_.Resize(4).value().value(), Instant());

@@ -1,8 +1,10 @@
 // A job's state machine among simulated ranks, on a simulated clock. Messages and replies are lost,
-// repeated and delayed, the coordinator restarts, and ranks outlive their generation.
+// repeated and delayed, the coordinator restarts, ranks outlive their generation, and people and
+// other jobs interfere.
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <random>
@@ -22,6 +24,7 @@ using Tally = std::map<std::string, int>;
 
 constexpr int64_t kSteps = 12;
 constexpr int kMostWorkers = 3;
+constexpr double kConfigsRate = 0.5;
 
 enum class Call { kJoin, kReport, kCommit, kSaveFailed, kLeave, kFinish, kBeat, kFail, kExit };
 
@@ -47,6 +50,7 @@ class Simulation {
     *disk_.mutable_spec() = SampleSpec(kSteps);
     disk_.mutable_spec()->set_checkpoint_every(4);
     disk_.mutable_spec()->set_checkpoint_seconds(20);
+    disk_.mutable_spec()->set_min_workers(static_cast<int>(seed % 3));
     Restart();
     disk_ = machine().job();
   }
@@ -56,6 +60,7 @@ class Simulation {
       ASSERT_LT(turn, 20000) << "the job hangs: " << disk_.status().DebugString();
       chaos_ = turn < 1500;
       if (chaos_) Disturb();
+      if (!chaos_ || OneIn(30)) Event([](JobMachine& m) { return m.Resume(); }).IgnoreError();
       Schedule();
       RanksSend();
       for (size_t n = network_.size() / 4 + 1; n > 0 && !network_.empty(); --n) DeliverOne();
@@ -65,7 +70,7 @@ class Simulation {
     ++tally_[v1::JobState_Name(disk_.status().state())];
     if (disk_.status().state() == v1::JOB_STATE_SUCCEEDED) {
       EXPECT_EQ(steps_.size(), kSteps);
-    } else {
+    } else if (disk_.status().state() == v1::JOB_STATE_FAILED) {
       EXPECT_GE(disk_.status().recoveries(), JobMachine::kTriesAtAStep - 1)
           << disk_.status().reason();
     }
@@ -109,6 +114,16 @@ class Simulation {
       EXPECT_EQ(before.stop_step(), 0);
       // Only this generation's reports, and each once.
       EXPECT_EQ(change.step->decision().loss(), 2 * Loss(before.generation(), step));
+      EXPECT_EQ(change.step->decision().lr(), rates_.at(step));
+      if (rates_.at(step) != kConfigsRate && step <= furthest_) ++tally_["rate replayed"];
+      furthest_ = std::max(furthest_, step);
+    }
+    if (change.status.state() == v1::JOB_STATE_PAUSED) ++tally_["paused"];
+    EXPECT_LE(change.status.evaluation().step(), step);
+    for (const v1::JobEvent& event : change.events) {
+      if (event.kind() == v1::JOB_EVENT_KIND_SAVE_FAILED && before.pause_wanted()) {
+        failed_save_ = event.step();
+      }
     }
     if (change.ends_generation) steps_.erase(steps_.upper_bound(step), steps_.end());
     if (change.checkpoints) *disk_.mutable_checkpoints() = *change.checkpoints;
@@ -116,7 +131,9 @@ class Simulation {
     if (step < before.step_state().step()) {
       ++tally_["went back"];
       EXPECT_GT(change.status.generation(), before.generation());
-      EXPECT_TRUE(change.status.recoveries() > before.recoveries() || change.checkpoints)
+      // A pause does not wait for a save that works.
+      EXPECT_TRUE(change.status.recoveries() > before.recoveries() || change.checkpoints ||
+                  (before.stop_step() > 0 && failed_save_ == before.stop_step()))
           << "steps were lost with no fault";
     }
     if (before.stop_step() > 0 && change.status.stop_step() == 0) {
@@ -149,6 +166,15 @@ class Simulation {
       const int size = 1 + static_cast<int>(random_() % kMostWorkers);
       Event([size](JobMachine& m) { return m.Resize(size); }).IgnoreError();
     }
+    if (OneIn(150)) Event([](JobMachine& m) { return m.Pause(); }).IgnoreError();
+    if (OneIn(5000)) Event([](JobMachine& m) { return m.Cancel(); }).IgnoreError();
+    if (OneIn(60)) ChangeRate();
+    if (OneIn(40)) {
+      v1::Evaluation evaluation;
+      evaluation.set_step(machine().step());
+      const v1::RankId id = SampleRank(0, disk_.status().generation());
+      Event([&](JobMachine& m) { return m.Evaluated(id, evaluation); }).IgnoreError();
+    }
     if (OneIn(400)) Event([](JobMachine& m) { return m.WorkerLost(0, "is gone"); }).IgnoreError();
     if (ranks_.empty() || !OneIn(100)) return;
     Rank& victim = ranks_[ranks_.size() - 1 - random_() % std::min<size_t>(ranks_.size(), 4)];
@@ -161,10 +187,25 @@ class Simulation {
     victim.alive = false;
   }
 
+  void ChangeRate() {
+    const LrJournal::Rate rate =
+        OneIn(4) ? LrJournal::Rate() : 1 / static_cast<double>(3 + random_() % 100);
+    if (!Event([&](JobMachine& m) { return m.SetLearningRate(rate); }).ok()) return;
+    std::fill(rates_.begin() + machine().step() + 1, rates_.end(), rate.value_or(kConfigsRate));
+  }
+
   void Schedule() {
     const int seated = machine().running() ? machine().status().members_size() : 0;
-    for (JobMachine& machine : machines_) machine.SetPool({.free = kMostWorkers - seated});
+    // Another job has some of the pool for a while, or waits for some of this one's workers.
+    if (!chaos_ || OneIn(50)) taken_ = OneIn(2) ? static_cast<int>(random_() % kMostWorkers) : 0;
+    const int least = disk_.status().min_workers();
+    const JobMachine::Pool pool{
+        .free = std::max(kMostWorkers - seated - taken_, 0),
+        .surplus = least > 0 && seated > least && seated + taken_ > kMostWorkers ? 1 : 0};
+    if (pool.surplus > 0) ++tally_["asked to shrink"];
+    for (JobMachine& machine : machines_) machine.SetPool(pool);
     const std::vector<v1::WorkerId> workers(machine().WorkersToStart());
+    EXPECT_TRUE(workers.empty() || std::ssize(workers) >= least);
     if (workers.empty() || !Event([&](JobMachine& m) { return Outcome(m.Start(workers)); }).ok())
       return;
     const int world = static_cast<int>(workers.size());
@@ -282,6 +323,10 @@ class Simulation {
   std::map<int64_t, v1::StepRecord> steps_;  // On the disk too.
   std::set<std::pair<int64_t, int64_t>> decided_;
   std::map<std::pair<int64_t, int64_t>, v1::StepRecord> history_;  // What the ranks were told.
+  std::vector<double> rates_ = std::vector<double>(kSteps + 1, kConfigsRate);  // Wanted, by step.
+  int64_t furthest_ = 0;     // The latest step that any generation decided.
+  int64_t failed_save_ = 0;  // The latest that failed while a pause was wanted.
+  int taken_ = 0;
   std::deque<Rank> ranks_;
   std::vector<Message> network_;
   std::vector<Message> late_;
@@ -293,7 +338,8 @@ TEST(JobSimulation, NoStepHasTwoDecisionsAndNoStaleGenerationChangesAnything) {
     SCOPED_TRACE(seed);
     Simulation(seed, tally).Run();
   }
-  for (const char* happened : {"restart", "stale", "went back", "stopped", "went on"}) {
+  for (const char* happened : {"restart", "stale", "went back", "stopped", "went on", "paused",
+                               "rate replayed", "asked to shrink"}) {
     EXPECT_GT(tally[happened], 30) << happened;
   }
   EXPECT_GT(tally["JOB_STATE_SUCCEEDED"], 250);

@@ -112,10 +112,30 @@ TEST_F(StoredFormat, Format1StillOpens) {
             v1::STEP_ACTION_SKIP_OVERFLOW);
 }
 
+TEST_F(StoredFormat, WritingRaisesTheFormatSoThatAnOlderZerodKeepsOut) {
+  ASSERT_TRUE(JobStore::Open(dir_.path(), Mode::kReadOnly).ok());
+  EXPECT_EQ(ReadFile(dir_ / "FORMAT").value(), "zerod job store 1\n");
+  ASSERT_TRUE(JobStore::Open(dir_.path(), Mode::kReadWrite).ok());
+  EXPECT_EQ(ReadFile(dir_ / "FORMAT").value(), "zerod job store 2\n");
+}
+
+// The fixture has a request that was prepared, given a rate and then cancelled.
+TEST(JobStore, Format2StillOpens) {
+  const std::unique_ptr<JobStore> store =
+      JobStore::Open(ZEROD_SOURCE_DIR "/tests/fixtures/job_store_v2", Mode::kReadOnly).value();
+  const v1::Job job = store->ReadJobs().value().at(0);
+  EXPECT_EQ(job.name(), "sample");
+  EXPECT_EQ(job.request().model(), "/model");
+  EXPECT_EQ(job.spec().steps(), 3);
+  EXPECT_EQ(job.status().state(), v1::JOB_STATE_CANCELLED);
+  EXPECT_EQ(job.status().lr_journal(), "1=0.25");
+  EXPECT_EQ(store->ReadEvents(job.id(), 1, 1).value().at(0).value(), 0.25);
+}
+
 TEST_F(StoredFormat, ANewerOneIsRefusedAndLeftUntouched) {
-  dir_.Write("FORMAT", "zerod job store 2\n");
+  dir_.Write("FORMAT", "zerod job store 3\n");
   const auto before = Snapshot(dir_.path());
-  EXPECT_TRUE(FailsWith(JobStore::Open(dir_.path(), Mode::kReadWrite).status(), "format 2",
+  EXPECT_TRUE(FailsWith(JobStore::Open(dir_.path(), Mode::kReadWrite).status(), "format 3",
                         absl::StatusCode::kFailedPrecondition));
   EXPECT_EQ(Snapshot(dir_.path()), before);
 }

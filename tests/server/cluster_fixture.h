@@ -1,0 +1,185 @@
+// A coordinator with its real store, called directly: a call's whole effect is there on its return.
+
+#ifndef ZEROD_TESTS_SERVER_CLUSTER_FIXTURE_H_
+#define ZEROD_TESTS_SERVER_CLUSTER_FIXTURE_H_
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "google/protobuf/text_format.h"
+#include "server/coordinator.h"
+#include "tests/server/sample_job.h"
+#include "tests/support/temp_dir.h"
+
+namespace zerod {
+
+// Becomes whichever message it is passed as.
+struct Text {
+  template <typename... Parts>
+  explicit Text(const Parts&... parts) : text(absl::StrCat(parts...)) {}
+
+  template <typename Message>
+    requires std::is_base_of_v<google::protobuf::Message, Message>
+  operator Message() const {  // NOLINT(google-explicit-constructor)
+    Message message;
+    EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message)) << text;
+    return message;
+  }
+
+  std::string text;
+};
+
+// The answer to a call that may wait.
+template <typename Response>
+class Answer {
+ public:
+  Reply<Response> reply() const {
+    return [slot = slot_](absl::StatusOr<Response> answer) {
+      EXPECT_FALSE(slot->has_value()) << "answered twice";
+      *slot = std::move(answer);
+    };
+  }
+  bool came() const { return slot_->has_value(); }
+  absl::Status status() const { return slot_->value().status(); }
+  const Response& value() const { return slot_->value().value(); }
+
+ private:
+  std::shared_ptr<std::optional<absl::StatusOr<Response>>> slot_ =
+      std::make_shared<std::optional<absl::StatusOr<Response>>>();
+};
+
+class ClusterFixture : public testing::Test {
+ protected:
+  struct Worker {
+    std::shared_ptr<WorkerSession> session;
+    Answer<v1::RegisterWorkerResponse> next;
+    v1::RegisterWorkerResponse latest;
+    absl::Status end;
+  };
+
+  ClusterFixture() { Restart(); }
+
+  void Restart(int max_queue = kDefaultMaxQueue) {
+    workers_.clear();
+    coordinator_.reset();
+    coordinator_ =
+        Coordinator::Create(JobStore::Open(dir_ / "db", JobStore::Mode::kReadWrite).value(),
+                            Lease{absl::Milliseconds(10)}, max_queue)
+            .value();
+  }
+
+  void Join(const std::string& name, const std::string& info = "") {
+    const v1::RegisterWorkerRequest request =
+        Text("worker { name: '", name, "' } info { ", info, " }");
+    Worker& worker = workers_[name] = {.session = coordinator_->Open(request).value()};
+    coordinator_->Next(worker.session, worker.next.reply());
+  }
+
+  void Lose(const std::string& name) {
+    coordinator_->Close(*workers_.at(name).session);
+    workers_.erase(name);
+  }
+
+  // What the worker was last told.
+  const v1::RegisterWorkerResponse& Orders(const std::string& name) {
+    Worker& worker = workers_.at(name);
+    while (worker.end.ok() && worker.next.came()) {
+      worker.end = worker.next.status();
+      if (!worker.end.ok()) break;
+      worker.latest = worker.next.value();
+      worker.next = {};
+      coordinator_->Next(worker.session, worker.next.reply());
+    }
+    return worker.latest;
+  }
+
+  // The workers keep their leases. Nothing here ticks otherwise.
+  void TickUntil(const std::function<bool()>& done) {
+    for (int tick = 0; !done(); ++tick) {
+      ASSERT_LT(tick, 1000);
+      for (const auto& [name, worker] : workers_) {
+        coordinator_->Heartbeat(Text("worker { name: '", name, "' }")).IgnoreError();
+      }
+      absl::SleepFor(absl::Milliseconds(2));
+      coordinator_->Tick();
+    }
+  }
+
+  v1::SubmitJobRequest WithSpec(int least, int greatest) {
+    v1::SubmitJobRequest request;
+    request.set_request_id(absl::StrCat("request ", ++requests_));
+    v1::JobSpec& spec = *request.mutable_spec() = SampleSpec(100);
+    spec.set_out_dir(absl::StrCat("/out/", requests_));
+    spec.set_min_workers(least);
+    spec.set_workers(greatest);
+    return request;
+  }
+
+  std::string Submit(int least, int greatest) {
+    return coordinator_->SubmitJob(WithSpec(least, greatest)).value().job().id();
+  }
+
+  v1::Job Job(const std::string& id) { return coordinator_->GetJob(Id(id)).value().job(); }
+  v1::JobStatus Status(const std::string& id) { return Job(id).status(); }
+  static Text Id(const std::string& id) { return Text("job_id: '", id, "'"); }
+
+  std::string Rank(const std::string& id, int rank) {
+    return absl::StrCat("rank { job_id: '", id, "' generation: ", Status(id).generation(),
+                        " rank: ", rank, " } ");
+  }
+
+  // The job's ranks take a step and obey its orders.
+  v1::ReportStepResponse Step(const std::string& id) {
+    const v1::Job job = Job(id);
+    const int world = job.status().members_size();
+    const int64_t step = job.status().step_state().step() + 1;
+    std::vector<Answer<v1::ReportStepResponse>> answers(world);
+    for (int rank = 0; rank < world; ++rank) {
+      StepReport report{.step = step, .tokens = 10};
+      for (int i = rank; i < 2; i += world) report.losses.push_back({i, static_cast<double>(step)});
+      v1::ReportStepRequest request =
+          Text(Rank(id, rank), "usage { memory_bytes: ", 100 + rank, " }");
+      *request.mutable_report() = ToProto(report);
+      EXPECT_EQ(coordinator_->ReportStep(request, answers[rank].reply()), absl::OkStatus());
+    }
+    const v1::StepOrders& orders = answers.at(0).value().orders();
+    if (orders.save()) {
+      EXPECT_TRUE(
+          coordinator_
+              ->CommitCheckpoint(Text(Rank(id, 0), "step: ", step, " path: '", job.spec().out_dir(),
+                                      "/checkpoints/step-", step, "'"))
+              .ok());
+    }
+    for (int rank = 0; orders.stop() && rank < world; ++rank) {
+      EXPECT_TRUE(coordinator_
+                      ->LeaveGeneration(Text(Rank(id, rank), "step: ", step),
+                                        Answer<v1::LeaveGenerationResponse>().reply())
+                      .ok());
+    }
+    return answers[0].value();
+  }
+
+  void StepAndSave(const std::string& id) {
+    ASSERT_TRUE(coordinator_->SaveJob(Id(id)).ok());
+    Step(id);
+  }
+
+  const TempDir dir_;
+  std::unique_ptr<Coordinator> coordinator_;
+  std::map<std::string, Worker> workers_;
+  int requests_ = 0;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_TESTS_SERVER_CLUSTER_FIXTURE_H_

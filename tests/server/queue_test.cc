@@ -1,0 +1,274 @@
+// Several jobs on one pool, and what people ask of them.
+
+#include <gmock/gmock.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "tests/server/cluster_fixture.h"
+#include "tests/support/fails_with.h"
+
+namespace zerod {
+namespace {
+
+using absl::StatusCode;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class QueueTest : public ClusterFixture {
+ protected:
+  void JoinAll(const std::vector<std::string>& names) {
+    for (const std::string& name : names) Join(name);
+  }
+  absl::Status SetRate(const std::string& change) {
+    return coordinator_->SetLearningRate(Text("job_id: '1' ", change)).status();
+  }
+  std::vector<double> Rates(int steps) {
+    std::vector<double> rates(steps);
+    for (double& rate : rates) rate = Step("1").decision().lr();
+    return rates;
+  }
+};
+
+TEST_F(QueueTest, AnElasticJobMakesRoomAndGrowsBackWithNoStepLost) {
+  JoinAll({"a", "b", "c"});
+  EXPECT_EQ(Status(Submit(1, 3)).members_size(), 3);
+  EXPECT_EQ(Status(Submit(2, 2)).reason(),
+            "waiting for workers: it needs 2, and the pool has 0 free; 3 taken by job 1");
+  EXPECT_TRUE(Step("1").orders().stop());
+  EXPECT_EQ(Status("1").members_size(), 1);
+  EXPECT_EQ(Orders("c").assignment().rank().job_id(), "2");
+  EXPECT_FALSE(Step("1").orders().stop());
+
+  ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
+  EXPECT_FALSE(Orders("c").has_assignment());
+  Step("1");
+  EXPECT_EQ(Status("1").members_size(), 3);
+  EXPECT_EQ(Status("1").step_state().step(), 3);
+  EXPECT_EQ(Status("1").recoveries(), 0);
+}
+
+TEST_F(QueueTest, AJobGetsOnlyWorkersThatCanRunItAndNamesWhatTheOthersLack) {
+  Join("a", "roots: '/outside' roots: '/model' roots: '/tokens'");
+  EXPECT_THAT(Status(Submit(2, 2)).reason(),
+              HasSubstr("1 cannot run it: a has no --root that holds /out/1"));
+  Join("b", "only_registered: true");
+  Join("c", "read_roots: '/' roots: '/elsewhere'");
+  Join("d", "read_roots: '/' roots: '/out/' host: 'one'");
+  EXPECT_THAT(Status("1").reason(), HasSubstr("has 1 free; 3 cannot run it"));
+  Join("e", "host: 'two'");
+  EXPECT_EQ(Status("1").members(0).name(), "d");
+  EXPECT_EQ(coordinator_->JoinGeneration(Text(Rank("1", 1))).value().local_rank(), 0);
+
+  // The worker has the last word, and that is no fault.
+  ASSERT_TRUE(
+      coordinator_->ReportRankExit(Text(Rank("1", 1), "declined: true how: 'did not start'")).ok());
+  EXPECT_THAT(Status("1").reason(), HasSubstr("it needs 2, and the pool has 1 free; 4 cannot"));
+  EXPECT_EQ(Status("1").recoveries(), 0);
+}
+
+TEST_F(QueueTest, OneJobsFailureHarmsNeitherTheOthersNorItsWorkers) {
+  JoinAll({"a", "b"});
+  for (int i = 0; i < 3; ++i) Submit(1, 1);
+  Step("2");
+  ASSERT_TRUE(coordinator_->FailRank(Text(Rank("1", 0), "code: 3 message: 'a bad row'")).ok());
+  EXPECT_EQ(Status("1").state(), v1::JOB_STATE_FAILED);
+  EXPECT_GE(Status("1").end_time(), Status("1").start_time());
+  EXPECT_GT(Status("1").start_time(), 0);
+  EXPECT_EQ(Orders("a").assignment().rank().job_id(), "3");
+  EXPECT_EQ(Step("2").decision().next().step(), 2);
+  EXPECT_EQ(Status("2").generation(), 1);
+}
+
+TEST_F(QueueTest, AJobBelowItsMinimumLetsOthersUseItsWorkersAfterAWhile) {
+  JoinAll({"a", "b"});
+  Submit(2, 2);
+  Submit(1, 1);
+  Lose("b");
+  EXPECT_EQ(Status("2").state(), v1::JOB_STATE_QUEUED);
+  TickUntil([&] { return Status("2").state() == v1::JOB_STATE_RUNNING; });
+  EXPECT_THAT(Status("1").reason(), HasSubstr("it needs 2"));
+}
+
+TEST_F(QueueTest, APauseFreesTheWorkersAndKeepsTheJobsPlace) {
+  JoinAll({"a", "b"});
+  for (int i = 0; i < 3; ++i) Submit(2, 2);
+  Step("1");
+  ASSERT_TRUE(coordinator_->PauseJob(Id("1")).ok());
+  Step("1");
+  EXPECT_EQ(Status("1").state(), v1::JOB_STATE_PAUSED);
+  EXPECT_EQ(Status("2").state(), v1::JOB_STATE_RUNNING);
+  ASSERT_TRUE(coordinator_->ResizeJob(Text("job_id: '1' workers: 1")).ok());
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    EXPECT_EQ(coordinator_->ResumeJob(Id("1")).value().status().state(), v1::JOB_STATE_QUEUED);
+  }
+  for (int repeat = 0; repeat < 2; ++repeat) ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
+  EXPECT_EQ(Status("1").members_size(), 1);
+  EXPECT_EQ(Step("1").decision().next().step(), 3);
+  EXPECT_EQ(Status("3").state(), v1::JOB_STATE_QUEUED);
+  EXPECT_TRUE(absl::IsFailedPrecondition(coordinator_->ResumeJob(Id("2")).status()));
+}
+
+TEST_F(QueueTest, ADrainedWorkerLeavesOnceItsJobHasSaved) {
+  JoinAll({"a", "b"});
+  Submit(1, 2);
+  EXPECT_TRUE(absl::IsNotFound(coordinator_->DrainWorker(Text("name: 'c'")).status()));
+  ASSERT_TRUE(coordinator_->DrainWorker(Text("name: 'a'")).ok());
+  EXPECT_TRUE(Orders("a").draining() && Orders("a").has_assignment());
+  EXPECT_TRUE(coordinator_->ListWorkers({}).value().workers(0).draining());
+  Step("1");
+  Orders("a");
+  EXPECT_EQ(workers_["a"].end, EndOfStream());
+  EXPECT_EQ(Status("1").members(0).name(), "b");
+  EXPECT_EQ(Status("1").checkpoint_step(), 1);
+  EXPECT_EQ(Status("1").recoveries(), 0);
+}
+
+TEST_F(QueueTest, ANewRateComesAtTheSameStepAfterGoingBackAndIsSavedOnlyOnceReached) {
+  JoinAll({"a", "b"});
+  Submit(2, 2);
+  EXPECT_THAT(Rates(2), ElementsAre(0.5, 0.5));
+  ASSERT_TRUE(SetRate("lr: 0.1").ok());
+  EXPECT_THAT(Rates(1), ElementsAre(0.1));
+  ASSERT_TRUE(SetRate("follow_schedule: true").ok());
+  const int64_t events = Status("1").events();
+  ASSERT_TRUE(SetRate("follow_schedule: true").ok());
+  EXPECT_EQ(Status("1").events(), events);
+  ASSERT_TRUE(coordinator_->FailRank(Text(Rank("1", 0))).ok());
+  Restart();
+
+  EXPECT_THAT(Rates(2), ElementsAre(0.5, 0.5));
+  ASSERT_TRUE(coordinator_->SaveJob(Id("1")).ok());
+  const v1::ReportStepResponse third = Step("1");
+  EXPECT_EQ(third.decision().lr(), 0.1);
+  EXPECT_EQ(third.orders().lr_journal(), "3=0.1");
+  EXPECT_THAT(Rates(1), ElementsAre(0.5));
+  for (const char* wrong : {"", "lr: -1", "lr: nan", "lr: inf", "follow_schedule: false"}) {
+    EXPECT_TRUE(FailsWith(SetRate(wrong), "lr")) << wrong;
+  }
+}
+
+TEST_F(QueueTest, AJobInheritsItsRateToTheBit) {
+  JoinAll({"a", "b"});
+  v1::SubmitJobRequest request = WithSpec(2, 2);
+  request.mutable_inheritance()->set_lr_journal("2=0.3,1=0.2");
+  EXPECT_TRUE(FailsWith(coordinator_->SubmitJob(request).status(), "lr_journal"));
+  LrJournal journal;
+  journal.Set(2, 1.0 / 3);
+  request.mutable_inheritance()->set_lr_journal(journal.Format());
+  ASSERT_TRUE(coordinator_->SubmitJob(request).ok());
+  EXPECT_THAT(Rates(2), ElementsAre(0.5, 1.0 / 3));
+}
+
+TEST_F(QueueTest, TheStatusShowsTheLatestStepAndForgetsWhatIsVoided) {
+  JoinAll({"a", "b"});
+  EXPECT_FALSE(Status(Submit(2, 2)).progress().has_loss());
+  StepAndSave("1");
+  Step("1");
+  ASSERT_TRUE(
+      coordinator_->ReportEvaluation(Text(Rank("1", 0), "evaluation { step: 2 loss: 7 }")).ok());
+  const v1::JobStatus status = Status("1");
+  EXPECT_EQ(status.progress().loss(), 4);
+  EXPECT_EQ(status.evaluation().loss(), 7);
+  EXPECT_DOUBLE_EQ(status.progress().tokens_per_second() * status.progress().seconds_per_step(),
+                   20);
+  EXPECT_DOUBLE_EQ(status.progress().seconds_left(), 98 * status.progress().seconds_per_step());
+  EXPECT_EQ(status.ranks(1).usage().memory_bytes(), 101);
+  EXPECT_EQ(coordinator_->ListWorkers({}).value().workers(1).rank().usage().memory_bytes(), 101);
+  Lose("b");
+  EXPECT_EQ(Status("1").progress().loss(), 2);
+  EXPECT_FALSE(Status("1").has_evaluation());
+}
+
+TEST_F(QueueTest, PagesGiveEachJobOnceWhileOthersArrive) {
+  for (int i = 0; i < 5; ++i) Submit(1, 1);
+  ASSERT_TRUE(coordinator_->CancelJob(Id("4")).ok());
+  Restart();
+  std::vector<std::string> ids;
+  v1::ListJobsRequest request = Text("page_size: 2 only_active: true");
+  do {
+    const v1::ListJobsResponse page = coordinator_->ListJobs(request).value();
+    EXPECT_EQ(page.jobs_size(), 2);
+    for (const v1::Job& job : page.jobs()) ids.push_back(job.id() + job.spec().config_json());
+    request.set_page_token(page.next_page_token());
+    Submit(1, 1);
+  } while (!request.page_token().empty());
+  EXPECT_THAT(ids, ElementsAre("5", "3", "2", "1"));
+  EXPECT_EQ(coordinator_->ListJobs({}).value().jobs(3).status().state(), v1::JOB_STATE_CANCELLED);
+  EXPECT_TRUE(FailsWith(coordinator_->ListJobs(Text("page_token: '99'")).status(), "page_token"));
+}
+
+TEST_F(QueueTest, TwoJobsCannotShareAnOutFolder) {
+  Submit(1, 1);
+  v1::SubmitJobRequest request = WithSpec(1, 1);
+  for (const char* out : {"/out/1", "/out//x/../1/", "/out/1/inner", "/out"}) {
+    request.mutable_spec()->set_out_dir(out);
+    EXPECT_TRUE(FailsWith(coordinator_->SubmitJob(request).status(), "job 1 has not ended",
+                          StatusCode::kFailedPrecondition))
+        << out;
+  }
+  ASSERT_TRUE(coordinator_->CancelJob(Id("1")).ok());
+  request.mutable_spec()->set_out_dir("/out/1");
+  EXPECT_TRUE(coordinator_->SubmitJob(request).ok());
+  request = WithSpec(1, 1);
+  request.mutable_spec()->set_out_dir("/out/10");
+  EXPECT_TRUE(coordinator_->SubmitJob(request).ok());
+}
+
+TEST_F(QueueTest, EachLimitHasARefusalThatNamesIt) {
+  Restart(/*max_queue=*/1);
+  const auto submit = [&](const std::string& outer, const std::string& inner) {
+    ++requests_;
+    return coordinator_
+        ->SubmitJob(Text("request_id: 'r", requests_, "' ", outer,
+                         " request { model: 'm' data: '/d' out_dir: '/", requests_, "' ", inner,
+                         " }"))
+        .status();
+  };
+  const std::string deep = R"({"a":)" + std::string(100000, '[') + std::string(100000, ']') + "}";
+  for (const auto& [inner, part] : std::vector<std::pair<std::string, std::string>>{
+           {"config_json: '" + deep + "'", "nested too deeply"},
+           {"config_json: '" + std::string(kMaxConfigBytes + 1, ' ') + "'", "the limit is 262144"},
+           {"flags: '" + std::string(kMaxFlagBytes, 'x') + "'", "flags has"},
+           {"min_workers: 3 max_workers: 2", "min_workers is 3"},
+           {"max_workers: 2000000000", "at most 16384"},
+           {"from_checkpoint: 'step-1'", "from_checkpoint must be an absolute path"},
+           {"device: 'tpu'", "device"}}) {
+    EXPECT_TRUE(FailsWith(submit("", inner), part));
+  }
+  for (const std::string& name : std::vector<std::string>{"a\\nb", "\\033[2J", "\\xc2\\x9b",
+                                                          "\\xff", std::string(201, 'n')}) {
+    EXPECT_TRUE(FailsWith(submit("name: '" + name + "'", ""), "name")) << name;
+  }
+  EXPECT_TRUE(FailsWith(submit("spec {}", ""), "either"));
+  EXPECT_TRUE(submit("name: '../<b>é\"'", "").ok());
+  EXPECT_TRUE(FailsWith(submit("", ""), "the queue is full", StatusCode::kResourceExhausted));
+  ASSERT_TRUE(coordinator_->CancelJob(Id("1")).ok());
+  EXPECT_EQ(submit("", "config_json: '{fp16: {enabled: True,},}'"), absl::OkStatus());
+}
+
+TEST_F(QueueTest, AStoredJobThatCannotRunFailsAlone) {
+  Submit(1, 1);
+  v1::Job broken = Job(Submit(1, 1));
+  coordinator_.reset();
+  broken.mutable_spec()->set_config_json(R"({"fp61": 1})");
+  ASSERT_TRUE(JobStore::Open(dir_ / "db", JobStore::Mode::kReadWrite).value()->AddJob(broken).ok());
+  Restart();
+  EXPECT_EQ(Status("1").state(), v1::JOB_STATE_QUEUED);
+  EXPECT_EQ(Status("2").state(), v1::JOB_STATE_FAILED);
+  EXPECT_THAT(Status("2").reason(), HasSubstr("fp61"));
+}
+
+TEST_F(QueueTest, AStoreOfFormat1IsServedAndTakesNewJobs) {
+  coordinator_.reset();
+  std::filesystem::remove_all(dir_ / "db");
+  std::filesystem::copy(ZEROD_SOURCE_DIR "/tests/fixtures/job_store_v1", dir_ / "db");
+  Restart();
+  EXPECT_EQ(Status("1").progress().loss(), 1.0 / 9);
+  EXPECT_EQ(Status("1").progress().skipped_steps(), 1);
+  EXPECT_EQ(Submit(1, 1), "2");
+}
+
+}  // namespace
+}  // namespace zerod

@@ -1,0 +1,261 @@
+// What workers do for the coordinator: preparing jobs, work on files, and relayed bytes.
+
+#include <gmock/gmock.h>
+
+#include <memory>
+#include <string>
+
+#include "tests/server/cluster_fixture.h"
+#include "tests/support/fails_with.h"
+
+namespace zerod {
+namespace {
+
+using absl::StatusCode;
+using testing::HasSubstr;
+
+class TaskTest : public ClusterFixture {
+ protected:
+  void SubmitRequest(const std::string& more = "model: '/model' max_workers: 2") {
+    ++requests_;
+    ASSERT_TRUE(coordinator_
+                    ->SubmitJob(Text("request_id: 'r", requests_, "' request { data: '/data' ",
+                                     "out_dir: '/out/", requests_, "' ", more, " }"))
+                    .ok());
+  }
+
+  v1::Task TaskOf(const std::string& worker) {
+    const auto& tasks = Orders(worker).tasks();
+    EXPECT_EQ(tasks.size(), 1) << worker;
+    return tasks.empty() ? v1::Task() : tasks[0];
+  }
+
+  void Finish(uint64_t id, const std::string& result = "") {
+    ASSERT_TRUE(coordinator_->FinishTask(Text("task_id: ", id, " ", result)).ok());
+  }
+
+  void FinishPreparing(uint64_t id, const std::string& out, const std::string& more = "") {
+    v1::FinishTaskRequest request = Text("task_id: ", id, " prepared { ", more, " }");
+    (*request.mutable_prepared()->mutable_spec() = SampleSpec(100)).set_out_dir(out);
+    ASSERT_TRUE(coordinator_->FinishTask(request).ok());
+  }
+
+  // An error comes as an answer too, as it would over gRPC.
+  template <typename Request, typename Response>
+  Answer<Response> Call(absl::Status (Coordinator::*method)(const Request&, Reply<Response>),
+                        const Text& request) {
+    Answer<Response> answer;
+    const absl::Status status = (*coordinator_.*method)(request, answer.reply());
+    if (!status.ok()) answer.reply()(status);
+    return answer;
+  }
+
+  Answer<v1::RelayChunkResponse> Send(uint64_t id, int number, const std::string& more) {
+    return Call(&Coordinator::RelayChunk, Text("task_id: ", id, " number: ", number, " ", more));
+  }
+
+  template <typename Request>
+  absl::StatusOr<std::shared_ptr<Relay>> Open(const std::string& text) {
+    const Request request = Text(text);
+    return coordinator_->Open(request);
+  }
+
+  template <typename Response = v1::ReadFileResponse>
+  Answer<Response> Read(const std::shared_ptr<Relay>& relay) {
+    Answer<Response> answer;
+    coordinator_->Next(relay, answer.reply());
+    return answer;
+  }
+};
+
+TEST_F(TaskTest, AWorkerPreparesARequestOverARestartAndThenTheJobRuns) {
+  SubmitRequest();
+  EXPECT_EQ(Status("1").reason(), "waiting for a worker to prepare it: the pool has 0");
+  ASSERT_TRUE(coordinator_->SetLearningRate(Text("job_id: '1' lr: 0.25")).ok());
+  Join("a", "device: 'cpu'");
+  const v1::Task task = TaskOf("a");
+  EXPECT_EQ(task.prepare().request().min_workers(), 2);
+  EXPECT_EQ(task.prepare().workers_on_host(), 2);
+  EXPECT_TRUE(Send(task.id(), 0, "data: 'tokenising'").status().ok());
+  EXPECT_EQ(Status("1").reason(), "a is preparing it: tokenising");
+
+  Restart();
+  Join("b", "device: 'cuda'");
+  EXPECT_TRUE(Orders("b").tasks().empty());
+  Join("a", "device: 'cpu'");
+  EXPECT_EQ(TaskOf("a").id(), task.id());
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    FinishPreparing(task.id(), "/out/1",
+                    "warnings: 'w' inheritance { lr_journal: '3=0.125' checkpoints { kept { "
+                    "path: '/c' step_state { step: 5 applied: 5 loss_scale { scale: 1 } } } } }");
+  }
+  EXPECT_TRUE(Orders("a").tasks().empty());
+  EXPECT_THAT(Status("1").reason(), HasSubstr("b has no cpu"));
+  Restart();
+  Join("a", "device: 'cpu'");
+  Join("c", "device: 'cpu'");
+  EXPECT_TRUE(coordinator_->JoinGeneration(Text(Rank("1", 0))).value().writes_report());
+  EXPECT_EQ(Step("1").decision().next().step(), 6);
+  EXPECT_EQ(Status("1").lr_journal(), "3=0.125,6=0.25");
+}
+
+TEST_F(TaskTest, ARegisteredModelWaitsForAWorkerThatHasIt) {
+  Join("a");
+  SubmitRequest("model: 'registered:mine'");
+  EXPECT_THAT(Status("1").reason(), HasSubstr("a has no registered model 'mine'"));
+  Join("b", "registered_models: 'mine' only_registered: true");
+  EXPECT_TRUE(TaskOf("b").has_prepare());
+}
+
+TEST_F(TaskTest, PreparingMovesOnFromAWorkerThatIsLostDrainedOrDeclines) {
+  for (const char* name : {"a", "b", "c", "d"}) Join(name);
+  SubmitRequest();
+  Lose("a");
+  TaskOf("b");
+  ASSERT_TRUE(coordinator_->DrainWorker(Text("name: 'b'")).ok());
+  Finish(TaskOf("c").id(), "code: 5 message: 'not on c' declined: true");
+  Finish(TaskOf("d").id(), "code: 5 message: 'not on d' declined: true");
+  EXPECT_EQ(Status("1").state(), v1::JOB_STATE_FAILED);
+  EXPECT_EQ(Status("1").reason(), "not on d");
+  EXPECT_EQ(StatusCode{Status("1").error_code()}, StatusCode::kInvalidArgument);
+}
+
+TEST_F(TaskTest, ARequestThatKillsItsPreparersFailsAtLast) {
+  Join("a");
+  SubmitRequest();
+  Restart();
+  Join("b");
+  TickUntil([&] { return !Orders("b").tasks().empty(); });
+  Lose("b");
+  Join("c");
+  Lose("c");
+  EXPECT_THAT(Status("1").reason(), HasSubstr("c is gone: its connection closed. Preparing"));
+}
+
+TEST_F(TaskTest, APreparedJobIsCheckedLikeAnyOther) {
+  Join("a");
+  for (int i = 0; i < 4; ++i) SubmitRequest();
+  EXPECT_THAT(Status("2").reason(), HasSubstr("1 busy preparing"));
+  FinishPreparing(TaskOf("a").id(), "/out/4");
+  EXPECT_THAT(Status("1").reason(), HasSubstr("job 4 has not ended"));
+  FinishPreparing(TaskOf("a").id(), "relative");
+  EXPECT_THAT(Status("2").reason(), HasSubstr("out_dir must be an absolute path"));
+  FinishPreparing(TaskOf("a").id(), "/out/3", "finished { weights_hash: 'h' }");
+  EXPECT_EQ(Status("3").state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_EQ(TaskOf("a").prepare().job_id(), "4");
+  ASSERT_TRUE(coordinator_->CancelJob(Id("4")).ok());
+  EXPECT_TRUE(Orders("a").tasks().empty());
+}
+
+TEST_F(TaskTest, AFileGoesAtItsReadersPaceAndEachChunkOnce) {
+  Join("a");
+  Submit(2, 2);
+  const auto relay = Open<v1::ReadFileRequest>("job_id: '1' path: 'model/w' offset: 7").value();
+  const v1::Task task = TaskOf("a");
+  EXPECT_EQ(task.read().dir(), "/out/1");
+  EXPECT_EQ(task.read().offset(), 7);
+  const auto first = Send(task.id(), 0, "data: 'one' offset: 7");
+  const auto repeat = Send(task.id(), 0, "data: 'one' offset: 7");
+  EXPECT_TRUE(first.came());
+  EXPECT_FALSE(repeat.came());
+  EXPECT_TRUE(absl::IsFailedPrecondition(Send(task.id(), 1, "").status()));
+  EXPECT_EQ(Read(relay).value().offset(), 7);
+  EXPECT_TRUE(repeat.status().ok());
+
+  const auto second = Read(relay);
+  EXPECT_TRUE(Send(task.id(), 0, "data: 'one'").status().ok());
+  EXPECT_FALSE(second.came());
+  EXPECT_TRUE(Send(task.id(), 1, "data: 'two'").status().ok());
+  EXPECT_EQ(second.value().data(), "two");
+  Finish(task.id());
+  EXPECT_EQ(Read(relay).status(), EndOfStream());
+}
+
+TEST_F(TaskTest, ARelayEndsWhenEitherSideIsGoneOrItsReaderTakesNothing) {
+  Join("a");
+  const auto left = Open<v1::ReadLogRequest>("worker: 'a'").value();
+  auto sent = Send(TaskOf("a").id(), 0, "");
+  coordinator_->Close(*left);
+  EXPECT_TRUE(absl::IsNotFound(sent.status()));
+
+  const auto stuck = Open<v1::ReadLogRequest>("worker: 'a'").value();
+  sent = Send(TaskOf("a").id(), 0, "");
+  TickUntil([&] { return sent.came(); });
+  EXPECT_TRUE(absl::IsDeadlineExceeded(Read(stuck).status()));
+
+  const auto waiting = Read(Open<v1::ReadLogRequest>("worker: 'a'").value());
+  Lose("a");
+  EXPECT_TRUE(FailsWith(waiting.status(), "a is gone", StatusCode::kAborted));
+}
+
+TEST_F(TaskTest, OnlyAJobsResultsCanBeReadAndOnlyByAWorkerThatHasThem) {
+  Submit(9, 9);
+  for (const char* path : {"../2/x", "a/../../x", "/x", "state/db", ".//state", "a\\0", ""}) {
+    EXPECT_TRUE(FailsWith(
+        Open<v1::ReadFileRequest>(absl::StrCat("job_id: '1' path: '", path, "'")).status(), "path"))
+        << path;
+  }
+  Join("a", "roots: '/elsewhere'");
+  EXPECT_TRUE(FailsWith(Call(&Coordinator::ListFiles, Id("1")).status(),
+                        "a has no --root that holds /out/1", StatusCode::kFailedPrecondition));
+  Join("b");
+  Join("c");
+  const auto files = Call(&Coordinator::ListFiles, Id("1"));
+  const uint64_t declined = TaskOf("b").id();
+  for (int repeat = 0; repeat < 2; ++repeat) Finish(declined, "code: 5 declined: true");
+  Finish(TaskOf("c").id(), "files { path: 'state/x' } files { path: 'summary.json' }");
+  ASSERT_EQ(files.value().files_size(), 1);
+  EXPECT_EQ(files.value().files(0).path(), "summary.json");
+
+  for (size_t i = 0; i < kMaxTasks; ++i)
+    ASSERT_FALSE(Call(&Coordinator::ListFiles, Id("1")).came());
+  EXPECT_TRUE(absl::IsResourceExhausted(Call(&Coordinator::ListFiles, Id("1")).status()));
+}
+
+TEST_F(TaskTest, ACheckpointIsForgottenOnlyOnceDeletedAndNeverWhileAJobNeedsIt) {
+  Join("a");
+  Submit(1, 1);
+  StepAndSave("1");
+  StepAndSave("1");
+  const auto remove = [&](const char* tag) {
+    return Call(&Coordinator::DeleteCheckpoint, Text("job_id: '1' tag: '", tag, "'"));
+  };
+  EXPECT_TRUE(FailsWith(remove("step-2").status(), "job 1", StatusCode::kFailedPrecondition));
+  EXPECT_TRUE(FailsWith(remove("../x").status(), "it has step-1, step-2", StatusCode::kNotFound));
+  const auto failed = remove("step-1");
+  Finish(TaskOf("a").id(), "code: 7 message: 'read-only'");
+  EXPECT_TRUE(absl::IsPermissionDenied(failed.status()));
+  const auto removed = remove("step-1");
+  EXPECT_EQ(TaskOf("a").delete_checkpoint().checkpoint(), "/out/1/checkpoints/step-1");
+  Finish(TaskOf("a").id());
+  EXPECT_TRUE(removed.status().ok());
+  EXPECT_EQ(coordinator_->ListCheckpoints(Id("1")).value().checkpoints_size(), 1);
+
+  const auto exported = Call(&Coordinator::ExportCheckpoint, Id("1"));
+  Finish(TaskOf("a").id());
+  EXPECT_EQ(exported.value().out_dir(), "/out/1/exports/step-2");
+  ASSERT_TRUE(coordinator_->CancelJob(Id("1")).ok());
+  SubmitRequest("model: 'm' from_checkpoint: '/out/1/checkpoints/step-2'");
+  EXPECT_TRUE(FailsWith(remove("step-2").status(), "job 2", StatusCode::kFailedPrecondition));
+}
+
+TEST_F(TaskTest, ATensorIsOrderedWithOneStepAndEndsWithItsGeneration) {
+  const auto open = [&] { return Open<v1::GetParameterRequest>("job_id: '1' name: 'w'"); };
+  Submit(2, 2);
+  EXPECT_TRUE(FailsWith(open().status(), "is not running", StatusCode::kFailedPrecondition));
+  Join("a");
+  Join("b");
+  coordinator_->Close(*open().value());
+  const auto relay = open().value();
+  const v1::StepOrders orders = Step("1").orders();
+  ASSERT_EQ(orders.parameters_size(), 1);
+  EXPECT_EQ(orders.parameters(0).name(), "w");
+  EXPECT_EQ(Step("1").orders().parameters_size(), 0);
+  Send(orders.parameters(0).task_id(), 0, "tensor { step: 1 } data: 'half'");
+  EXPECT_EQ(Read<v1::GetParameterResponse>(relay).value().tensor().step(), 1);
+  Lose("b");
+  EXPECT_TRUE(absl::IsAborted(Read<v1::GetParameterResponse>(relay).status()));
+}
+
+}  // namespace
+}  // namespace zerod
