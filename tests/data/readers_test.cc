@@ -113,6 +113,7 @@ TEST_F(DataTest, ABrokenFileIsNamedWithItsPlace) {
       {"a.json", "[\n{\n\"text\":\n'a'}]", "a.json:4: not valid JSON, at column 1"},
       {"a.json", "[" + row + ",\n{\"text\": \"a", "a.json:2: not valid JSON"},
       {"a.json", R"(["a", "b"])", "a.json:1: a JSON string is not a row"},
+      {"a.jsonl", R"({"text": "a",})", "a comma is left over"},
       {"a.jsonl", row + row, "a.jsonl:1: not valid JSON, at column 14: something follows"},
       {"a.jsonl", R"({"text": "\ud83d"})", "half of a character"},
       {"a.jsonl", row + "\n{\"a\": " + std::string(100'000, '['), "a.jsonl:2: the row is nested"},
@@ -168,12 +169,13 @@ TEST_F(DataTest, AGlobNamesEachFileOnceInOrder) {
 TEST_F(DataTest, ADatasetsFolderGivesOnlyTheRowsOfItsSplit) {
   dir_.Write("set/README.md", "---\nlicense: mit\n---\nAbout");
   dir_.Write("set/dataset_infos.json", R"({"default": {}})");
+  dir_.Write("set/stats.json", "{\n\"rows\": 3\n}");
   dir_.Write("set/convert.py", "print()");
   dir_.Write("set/data/train-00001-of-00002.jsonl.gz", Gzip(R"({"text": "two"})"));
   dir_.Write("set/data/train-00000-of-00002.csv", "text\none");
   dir_.Write("set/data/test-00000-of-00001.jsonl", R"({"text": "test"})");
   EXPECT_EQ(TextRows(dir_ / "set"), (Lines{"one$", "two$"}));
-  EXPECT_TRUE(Warned("README.md and 1 more: skipped: it describes the data"));
+  EXPECT_TRUE(Warned("README.md and 2 more: skipped: it describes the data"));
   EXPECT_TRUE(Warned("convert.py: skipped"));
   EXPECT_TRUE(Warned("test-00000-of-00001.jsonl: skipped: not of the train split"));
   request_.held_out = true;

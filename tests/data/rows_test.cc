@@ -18,6 +18,8 @@ TEST_F(RowsTest, OnlyAnswersAreTargets) {
                     {"prompt": "[1]", "response": "b", "text": null})"),
             (Lines{"a[bc$]", "2+2=[4$]", "[1][b$]"}));
   EXPECT_EQ(warnings_, "");
+  EXPECT_EQ(Rows(R"({"prompt": null, "completion": "ab"})"), Lines{"a[b$]"});
+  EXPECT_TRUE(Warned("a.jsonl:1: its prompt is empty"));
 }
 
 TEST_F(RowsTest, ATokenThatSpansPromptAndCompletionIsATarget) {
@@ -142,6 +144,7 @@ TEST_F(RowsTest, ABadValueIsNamed) {
   const std::pair<std::string_view, std::string_view> cases[] = {
       {R"({"text": ["a"]})", "text must be a string, but its type is array"},
       {R"({"prompt": "a", "chosen": "b"})", "the row's keys (prompt, chosen) are not"},
+      {R"({"completion": "b"})", "the row has no 'prompt' (its keys: completion)"},
       {R"({"prompt": [], "completion": "b"})", "completion must be a list of messages"},
       {R"({"instruction": "i", "output": "o", "history": ["a"]})", "history must be a list of"},
       {R"({"messages": "[{'role': 'user'}]"})", "messages is a string that does not hold JSON"},

@@ -31,6 +31,7 @@ struct Candidate {
   bool has_rows = false;         // Surely: other JSON and tables may be part of a tree of text.
   bool is_card = false;          // The README of a Hugging Face dataset.
   bool is_about_data = false;    // Such as a README or a licence, if there is a dataset.
+  bool is_lone_object = false;   // JSON that is no row, such as statistics.
   Split split = Split::kNone;
 };
 
@@ -90,10 +91,13 @@ DataFormat FormatOf(const fs::path& name, std::string_view start, const ColumnNa
                                                                         : DataFormat::kText;
 }
 
-bool FirstRowHasAShape(const Source& source, const ColumnNames& columns) {
-  const absl::StatusOr<std::unique_ptr<RecordReader>> reader = OpenRecords(source, columns);
+void LookAtFirstRows(const ColumnNames& columns, Candidate& file) {
+  const absl::StatusOr<std::unique_ptr<RecordReader>> reader = OpenRecords(file.source, columns);
   Record record;
-  return reader.ok() && (*reader)->Next(record).value_or(false) && HasAShape(record, columns);
+  if (!reader.ok() || !(*reader)->Next(record).value_or(false)) return;
+  file.has_rows = HasAShape(record, columns);
+  file.is_lone_object = !file.has_rows && file.source.format == DataFormat::kJson &&
+                        !(*reader)->Next(record).value_or(true);
 }
 
 absl::StatusOr<Candidate> Examine(const fs::path& path, const DataRequest& request,
@@ -124,8 +128,8 @@ absl::StatusOr<Candidate> Examine(const fs::path& path, const DataRequest& reque
        IsOneOf(name.extension().native(), {"", ".md", ".txt", ".rst", ".cff", ".bib"}));
   if (format != DataFormat::kText && !file.is_about_data) {
     file.has_rows = request.format != DataFormat::kAuto || !request.columns.empty() ||
-                    !IsOneOf(name.extension().native(), {".json", ".csv", ".tsv", ".tab"}) ||
-                    FirstRowHasAShape(file.source, request.columns);
+                    !IsOneOf(name.extension().native(), {".json", ".csv", ".tsv", ".tab"});
+    if (!file.has_rows) LookAtFirstRows(request.columns, file);
   }
   return file;
 }
@@ -167,7 +171,10 @@ class Chooser {
       return file.source.format != DataFormat::kText && !file.is_about_data;
     });
     const bool has_card = Any([](const Candidate& file) { return file.is_card; });
-    Drop("it describes the data", [](const Candidate& file) { return file.is_about_data; });
+    const bool has_known_rows = Any([](const Candidate& file) { return file.has_rows; });
+    Drop("it describes the data", [&](const Candidate& file) {
+      return file.is_about_data || (file.is_lone_object && has_known_rows);
+    });
     Drop("not rows, in a dataset of rows", [&](const Candidate& file) {
       return has_readme && has_rows && file.source.format == DataFormat::kText &&
              file.binary_kind.empty();

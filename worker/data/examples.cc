@@ -95,6 +95,7 @@ class ExampleMaker::RowEncoder {
 
   absl::Status operator()(const CompletionRow& row) {
     if (row.completion.empty()) return Skip("its answer is empty");
+    if (row.prompt.empty()) Warn("its prompt is empty");
     Example example;
     ZEROD_RETURN_IF_ERROR(AppendTurn(row.prompt, row.completion, example));
     return Finish(std::move(example));
@@ -102,6 +103,7 @@ class ExampleMaker::RowEncoder {
 
   absl::Status operator()(const InstructionRow& row) {
     if (row.turns.back().output.empty()) return Skip("its answer is empty");
+    if (row.turns.back().instruction.empty()) Warn("its instruction is empty");
     ZEROD_RETURN_IF_ERROR(maker_.tokenizer().status());
     if (absl::IsNotFound(maker_.chat_template().status()) && request_.chat_template.empty()) {
       return AddUnderHeadings(row);

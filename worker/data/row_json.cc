@@ -56,6 +56,10 @@ std::string_view Cause(std::string_view parser_message) {
   if (absl::StrContains(parser_message, "; expected end of input")) {
     return "something follows the row. Write one row a line";
   }
+  if (absl::StrContains(parser_message, "unexpected '}'") ||
+      absl::StrContains(parser_message, "unexpected ']'")) {
+    return "a comma is left over, or a value is missing";
+  }
   return R"(a row is one object, like {"text": "..."})";
 }
 

@@ -57,6 +57,9 @@ class Columns {
     if (IsSet("prompt") && Find("completion") != nullptr) return Shape::kCompletion;
     if (IsSet("input") && Find("output") != nullptr) return Shape::kInstruction;
     if (Find("text") != nullptr) return Shape::kText;
+    // For an error that says what is missing.
+    if (IsSet("completion")) return Shape::kCompletion;
+    if (IsSet("output")) return Shape::kInstruction;
     return std::nullopt;
   }
 
@@ -241,10 +244,11 @@ absl::StatusOr<ShapedRow> Read(std::string_view text, int64_t& line, const Colum
   Columns row(json, names);
   const std::optional<Shape> shape = row.FindShape();
   if (!shape) {
-    return BadData("the row's keys (", row.Keys(),
-                   ") are not text; prompt and completion; instruction and output; messages; "
-                   "conversations; or input_ids. Name its columns, as with --text-column NAME or "
-                   "--instruction-column NAME --output-column NAME");
+    return BadData(
+        "the row's keys (", row.Keys(),
+        ") are not text; prompt and completion; instruction and output; messages; "
+        "conversations; or input_ids. Name its columns, as with --text-column NAME or "
+        "--instruction-column NAME --output-column NAME. A table must begin with its header");
   }
   for (const auto& [part, name] : names) ZEROD_RETURN_IF_ERROR(row.Require(part));
   ShapedRow shaped;
