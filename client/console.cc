@@ -90,10 +90,19 @@ void Console::ClearStatus() {
 }
 
 void Console::Doing(std::string_view what) {
+  constexpr std::chrono::seconds kLongestSilence(10);
+  const std::scoped_lock lock(mutex_);
+  const auto now = std::chrono::steady_clock::now();
   if (what.empty()) {
     ClearStatus();
-  } else {
+    silent_since_.reset();
+  } else if (is_terminal_) {
     Status(what, kAtOnce);
+  } else if (!silent_since_) {
+    silent_since_ = now;
+  } else if (now - *silent_since_ >= kLongestSilence) {
+    Line(what);
+    silent_since_ = now;
   }
 }
 

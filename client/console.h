@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -45,6 +46,8 @@ class Console : public Observer {
   std::recursive_mutex mutex_;
   size_t status_lines_ = 0;
   std::chrono::steady_clock::time_point drawn_;
+  // Since when a log has heard nothing of the work under way, if there is any.
+  std::optional<std::chrono::steady_clock::time_point> silent_since_;
   std::string announced_;  // The file being downloaded.
 };
 

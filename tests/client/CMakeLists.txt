@@ -5,6 +5,6 @@ add_dependencies(plan_test fake_rank zerod)
 
 zerod_test(client_test
   SOURCES train_failure_test.cc train_input_test.cc train_resume_test.cc train_steer_test.cc
-          train_test.cc
-  DEPS zerod_checkpoint zerod_host zerod_model_fixture zerod_test_process)
+          train_data_test.cc train_test.cc
+  DEPS zerod_checkpoint zerod_host zerod_model_fixture zerod_test_process zerod_token_cache)
 add_dependencies(client_test fake_rank zerod)

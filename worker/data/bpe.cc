@@ -151,7 +151,8 @@ void Bpe::EncodePart(std::string_view part, Workspace& workspace, Encoding& out)
     return;
   }
   if (workspace.cache_.size() >= kMaxCachedWords) {
-    workspace.cache_.clear();
+    // Unlike clear(), this keeps the table. Growing it again and again would fragment the heap.
+    workspace.cache_.erase(workspace.cache_.begin(), workspace.cache_.end());
     cached_ids.clear();
   }
   const auto first = std::ssize(out.ids);

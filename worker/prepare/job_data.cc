@@ -36,18 +36,11 @@ absl::StatusOr<PreparedData> PrepareWithProgress(const DataRequest& request, con
                                                  Observer& observer) {
   const std::string& name = request.data.native();
   absl::Time shown = absl::Now();
-  absl::Time noted = shown;
   const auto on_progress = [&](double part) {
     const absl::Time now = absl::Now();
     if (now - shown < absl::Milliseconds(250)) return;
     shown = now;
-    const std::string line =
-        absl::StrCat("Tokenizing ", name, ": ", static_cast<int>(100 * part), "%");
-    observer.Doing(line);
-    // A log shows only notes.
-    if (now - noted < absl::Seconds(30)) return;
-    noted = now;
-    observer.Note(line);
+    observer.Doing(absl::StrCat("Tokenizing ", name, ": ", static_cast<int>(100 * part), "%"));
   };
   observer.Doing(absl::StrCat("Reading ", name));
   absl::StatusOr<PreparedData> prepared = PrepareData(request, cache, {earlier_cache, on_progress});
