@@ -95,6 +95,7 @@ absl::Status AddMessage(RowJson message, bool trained, ChatRow& chat) {
     ZEROD_ASSIGN_OR_RETURN(calls, CallsIn(std::exchange(content, nullptr)));
   }
   if (content.is_null() && calls.empty()) return BadData("it has no 'content' or 'value'");
+  if (content.is_object() && role == "tool") content = content.dump();
   ZEROD_ASSIGN_OR_RETURN(std::string text, TextOf(content.is_null() ? "" : std::move(content)));
   const RowJson weight = Take(message, "weight");
   if (role == "assistant" && !weight.is_null() && weight != 0 && weight != 1) {

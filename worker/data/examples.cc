@@ -126,6 +126,7 @@ class ExampleMaker::RowEncoder {
     ZEROD_ASSIGN_OR_RETURN(ChatEncoding chat,
                            maker_.chat_template()->Encode(row.messages, row.tools));
     ZEROD_RETURN_IF_ERROR(KeepAnswers(row.trained, chat.is_target));
+    if (chat.system_left_out) Warn("the chat template leaves out its system message");
     if (chat.lost_bytes > 0) Warn(kLostBytes);
     Example example{.ids = chat.ids, .labels = std::move(chat.ids)};
     for (size_t i = 0; i < example.ids.size(); ++i) {
