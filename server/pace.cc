@@ -64,7 +64,7 @@ v1::RankStatus Pace::StatusOf(int rank) const {
   const Rank& own = ranks_[rank];
   v1::RankStatus status;
   status.set_rank(rank);
-  *status.mutable_usage() = own.usage;
+  if (own.usage.ByteSizeLong() > 0) *status.mutable_usage() = own.usage;
   status.set_collective(own.collective);
   status.set_collective_label(own.label);
   status.set_reported(own.reported);

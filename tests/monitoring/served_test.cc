@@ -1,10 +1,11 @@
-// The page and the metrics as `zerod serve` and `zerod train` serve them.
+// The page, the metrics and the event files, as `zerod serve` and `zerod train` give them.
 
 #include <gmock/gmock.h>
 
 #include <csignal>
 #include <filesystem>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -96,6 +97,25 @@ TEST_F(TrainTest, ThePageKeepsItsAddressAndItsTokenIsOnlyAViewers) {
   EXPECT_THAT(run.output(), Not(HasSubstr(token)));
   for (const auto& [name, content] : Snapshot())
     EXPECT_THAT(content, Not(HasSubstr(token))) << name;
+}
+
+TEST_F(TrainTest, TheRealRankWritesTensorBoardsEventsOrSaysWhyItCannot) {
+  Flags flags = {"--rank-program", BuiltProgram("zerod-rank"), "--steps", "3",
+                 "--set",          "tensorboard.enabled=true"};
+  const TrainRun run = Train(flags);
+  ASSERT_TRUE(Ended(run, 0));
+  const std::vector<std::filesystem::path> files(
+      std::filesystem::directory_iterator(out_ / "tensorboard/DeepSpeedJobName"), {});
+  ASSERT_EQ(files.size(), 1);
+  for (const double loss : run.Column(&StepMetrics::loss)) {
+    const auto value = static_cast<float>(loss);
+    EXPECT_THAT(Read(files[0]),
+                HasSubstr(absl::StrCat("train_loss\x15", AsBytes(std::span(&value, 1)))));
+  }
+
+  flags.insert(flags.end(), {"--set", "tensorboard.output_path=" + defaults_.at("--data")});
+  EXPECT_TRUE(
+      Ended(RunTrain(dir_ / "other", With(flags)), 2, {"tensorboard.output_path", "data.txt"}));
 }
 
 }  // namespace

@@ -120,8 +120,8 @@ def test_prometheus_scrapes_over_tls_with_the_viewers_token(cluster, tmp_path):
 
 
 def curve(browser, chart):
-    script = "return document.querySelector(arguments[0])?.getAttribute('points') ?? ''"
-    return browser.run(script, f"#{chart} .curve")
+    script = "return document.querySelector(arguments[0])?.getAttribute('points')"
+    return browser.run(script, f"#{chart} .curve") or ""
 
 
 def see_the_curves_move(browser):

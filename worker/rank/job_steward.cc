@@ -44,6 +44,7 @@ void JobSteward::OnCreated(EngineCore& core) {
   reported_ = std::chrono::steady_clock::now();
   waited_ = communicator_->progress().waited;
   if (!leads()) return;
+  if (core.config().tensorboard.enabled) OpenEventLog(core);
   for (const CheckpointRoot::Entry& entry :
        root_.List().value_or(std::vector<CheckpointRoot::Entry>())) {
     if (entry.tag == TagOf(assignment_.resume_from)) break;
@@ -82,6 +83,20 @@ void JobSteward::Resume(EngineCore& core) {
   }
 }
 
+void JobSteward::OpenEventLog(const EngineCore& core) {
+  event_log_.emplace(core.config(), assignment_.job.out_dir, core.state().step, absl::Now());
+  const absl::Status status = event_log_->Open(absl::Now());
+  ZEROD_REQUIRE(status.ok() || absl::IsResourceExhausted(status),
+                "tensorboard.output_path: ", status.message());
+  Log("TensorBoard's events go to " + event_log_->dir().native());
+}
+
+// A full disk may have room again, and the curves are not worth the job.
+void JobSteward::CheckEventLog(const absl::Status& status) {
+  if (std::exchange(event_log_fails_, !status.ok()) || status.ok()) return;
+  Log(c10::str("warning: TensorBoard's events are behind: ", status.message()));
+}
+
 StepDecision JobSteward::Decide(const StepReport& report) {
   const auto now = std::chrono::steady_clock::now();
   const absl::Duration elapsed = absl::FromChrono(now - std::exchange(reported_, now));
@@ -91,12 +106,14 @@ StepDecision JobSteward::Decide(const StepReport& report) {
   StepDecision decision =
       ValueOrThrow(link_.ReportStep(report, {.compute = elapsed - wait, .wait = wait}));
   decision_wait_ = absl::FromChrono(std::chrono::steady_clock::now() - now);
+  if (event_log_) CheckEventLog(event_log_->AddStep(decision, absl::Now()));
   return decision;
 }
 
 void JobSteward::ReportEvaluation(int64_t step, double loss, int64_t targets) {
   if (!leads()) return;
   ThrowIfError(link_.ReportEvaluation(step, loss, targets));
+  if (event_log_) CheckEventLog(event_log_->AddEvaluation(step, loss, absl::Now()));
 }
 
 void JobSteward::OnStepEnded(EngineCore& core) {

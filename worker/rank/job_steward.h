@@ -13,6 +13,7 @@
 #include "worker/engine/checkpoint_save.h"
 #include "worker/engine/step_authority.h"
 #include "worker/rank/coordinator_link.h"
+#include "worker/tensorboard/event_log.h"
 
 namespace zerod {
 
@@ -36,6 +37,8 @@ class JobSteward : public StepAuthority {
  private:
   void RequireSharedFolder(Communicator& communicator);
   void Resume(EngineCore& core);
+  void OpenEventLog(const EngineCore& core);
+  void CheckEventLog(const absl::Status& status);
   bool FirstSaveIsNear(int64_t step) const;
   void SettleSave();
   void RemoveOldCheckpoints();
@@ -60,6 +63,8 @@ class JobSteward : public StepAuthority {
   // Tags that an earlier generation published, and the coordinator never heard of.
   std::set<std::string> uncommitted_;
   std::future<void> removal_;
+  std::optional<EventLog> event_log_;  // Rank 0's, if the config asks for it.
+  bool event_log_fails_ = false;
 };
 
 }  // namespace zerod

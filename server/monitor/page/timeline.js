@@ -5,6 +5,9 @@ import * as format from "./format.js";
 
 const MOST_SHOWN = 200;
 
+// The title says all that these events' messages do.
+const SAID_BY_TITLE = ["started", "resized", "lr_changed"];
+
 // An event's tone and title, or nothing if the page shows it elsewhere.
 function describe({ kind, step, value, message }) {
   const at = `step ${format.count(step)}`;
@@ -17,7 +20,7 @@ function describe({ kind, step, value, message }) {
     case "went_back":
       return message ? ["bad", `Went back to ${at}`] : null;
     case "resized":
-      return ["warn", `Resized to ${format.counted(value, "worker")}`];
+      return ["warn", `Resized to ${message}`];
     case "lr_changed":
       return ["warn", `Learning rate ${value == null ? "by the schedule" : format.number(value)} from ${at}`];
     case "stalled":
@@ -60,9 +63,10 @@ export class Timeline {
   }
 
   items() {
-    return this.#entries.toReversed().map(({ tone, title, time, message }) => {
+    return this.#entries.toReversed().map(({ kind, tone, title, time, message }) => {
       const when = html("small", {}, format.time(time));
-      return html("li", { class: tone }, html("span", {}, title), when, message ? html("p", {}, message) : "");
+      const detail = message && !SAID_BY_TITLE.includes(kind) ? html("p", {}, message) : "";
+      return html("li", { class: tone }, html("span", {}, title), when, detail);
     });
   }
 }
