@@ -57,7 +57,7 @@ absl::Status AnswerFinder::Undecided(size_t index, std::string_view why) const {
 
 absl::StatusOr<Rendering> AnswerFinder::Run(const Chat& chat, bool prompts) const {
   std::vector<Value> messages;
-  for (const Message& message : chat.messages) {
+  for (const ChatMessage& message : chat.messages) {
     messages.push_back(message.fields.Tagged(static_cast<int>(messages.size())));
   }
   jinja::Variables variables = {{"messages", Value::List(std::move(messages))},
@@ -108,9 +108,9 @@ absl::StatusOr<AnswerFinder::Habits> AnswerFinder::Probe() const {
   Habits habits;
   if (template_.has_generation_tag()) return habits;
   const std::string mark = UnusedMark("");
-  const Message question = Message::Plain("user", "?");
-  const Message answer = Message::Plain("assistant", mark);
-  const Message messages[] = {question, answer, question, answer};
+  const ChatMessage question = ChatMessage::Plain("user", "?");
+  const ChatMessage answer = ChatMessage::Plain("assistant", mark);
+  const ChatMessage messages[] = {question, answer, question, answer};
   Chat chat{messages, Value::None()};
   if (!Run(chat, /*prompts=*/false).ok()) chat.tools = Value::List({});  // It is one for tools.
   ZEROD_ASSIGN_OR_RETURN(const Layout layout, LayOut(chat));
@@ -183,8 +183,8 @@ size_t AnswerFinder::FindEnd(std::string_view text, Span answer) const {
 
 absl::Status AnswerFinder::CheckPlaces(const Chat& chat, RenderedChat& result) const {
   const std::string mark = UnusedMark(result.text);
-  std::vector<Message> marked;
-  for (const Message& message : chat.messages) {
+  std::vector<ChatMessage> marked;
+  for (const ChatMessage& message : chat.messages) {
     const std::string_view content = message.content();
     marked.push_back(content.empty()
                          ? message
@@ -209,7 +209,7 @@ absl::Status AnswerFinder::CheckPlaces(const Chat& chat, RenderedChat& result) c
   }
 
   for (size_t i = 0; i < marked.size(); ++i) {
-    const Message& message = chat.messages[i];
+    const ChatMessage& message = chat.messages[i];
     const std::string_view place =
         layout.turns[i].has_value() ? Part(text, *layout.turns[i]) : text;
     for (const std::string& tool : message.called_tools) {
@@ -228,7 +228,7 @@ absl::Status AnswerFinder::CheckPlaces(const Chat& chat, RenderedChat& result) c
   return absl::OkStatus();
 }
 
-absl::StatusOr<RenderedChat> AnswerFinder::Render(std::span<const Message> messages,
+absl::StatusOr<RenderedChat> AnswerFinder::Render(std::span<const ChatMessage> messages,
                                                   const Value& tools) const {
   const Chat chat{messages, tools};
   ZEROD_ASSIGN_OR_RETURN(Layout layout, LayOut(chat));

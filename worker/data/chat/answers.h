@@ -34,12 +34,12 @@ class AnswerFinder {
   // `special_tokens` are the template's variables such as bos_token; their names must outlive this.
   AnswerFinder(jinja::Template chat_template, jinja::Variables special_tokens);
 
-  absl::StatusOr<RenderedChat> Render(std::span<const Message> messages,
+  absl::StatusOr<RenderedChat> Render(std::span<const ChatMessage> messages,
                                       const jinja::Value& tools) const;
 
  private:
   struct Chat {
-    std::span<const Message> messages;
+    std::span<const ChatMessage> messages;
     jinja::Value tools;
 
     Chat First(size_t count) const { return {messages.first(count), tools}; }

@@ -61,7 +61,7 @@ absl::StatusOr<ChatEncoding> ChatTemplate::Encode(const nlohmann::ordered_json& 
                                                   const nlohmann::ordered_json& tools) const {
   RenderedChat chat;
   try {
-    ZEROD_ASSIGN_OR_RETURN(const std::vector<Message> checked, ReadMessages(messages));
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<ChatMessage> checked, ReadMessages(messages));
     ZEROD_ASSIGN_OR_RETURN(Value offered, jinja::FromJson(tools));
     if (!offered.is_absent() && !offered.is_list()) {
       return absl::InvalidArgumentError("the tools are not a list");

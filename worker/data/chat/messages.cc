@@ -29,11 +29,11 @@ absl::StatusOr<std::vector<std::string>> NamesOf(const Value& calls) {
   return names;
 }
 
-absl::StatusOr<Message> ReadMessage(const Value& given) {
+absl::StatusOr<ChatMessage> ReadMessage(const Value& given) {
   const std::string* role = StringAt(given, "role");
   if (role == nullptr) return absl::InvalidArgumentError("is not an object with a role");
   const bool is_result = *role == "tool" || *role == "ipython";  // That may be any JSON.
-  Message message{.role = *role, .fields = given};
+  ChatMessage message{.role = *role, .fields = given};
   if (const Value* calls = given.Find("tool_calls"); calls != nullptr && calls->IsTrue()) {
     ZEROD_ASSIGN_OR_RETURN(message.called_tools, NamesOf(*calls));
   }
@@ -49,30 +49,30 @@ absl::StatusOr<Message> ReadMessage(const Value& given) {
 
 }  // namespace
 
-Message Message::Plain(std::string_view role, std::string_view content) {
+ChatMessage ChatMessage::Plain(std::string_view role, std::string_view content) {
   return {.role = std::string(role),
           .fields = Value::Dict({Value::Text("role"), Value::Text("content")},
                                 {Value::Text(role), Value::Text(content)})};
 }
 
-std::string_view Message::content() const {
+std::string_view ChatMessage::content() const {
   const std::string* text = StringAt(fields, "content");
   return text != nullptr ? std::string_view(*text) : "";
 }
 
-Message Message::WithContent(std::string text) const {
+ChatMessage ChatMessage::WithContent(std::string text) const {
   jinja::DictBuilder changed{fields.keys(), fields.items()};
   changed.Set(Value::Text("content"), Value::String(std::move(text)));
   return {role, changed.Finish(), called_tools};
 }
 
-absl::StatusOr<std::vector<Message>> ReadMessages(const nlohmann::ordered_json& messages) {
+absl::StatusOr<std::vector<ChatMessage>> ReadMessages(const nlohmann::ordered_json& messages) {
   ZEROD_ASSIGN_OR_RETURN(const Value all, jinja::FromJson(messages));
   if (!all.is_list()) return absl::InvalidArgumentError("the messages are not a list");
   if (all.items().empty()) return absl::InvalidArgumentError("the chat has no messages");
-  std::vector<Message> result;
+  std::vector<ChatMessage> result;
   for (const Value& given : all.items()) {
-    absl::StatusOr<Message> message = ReadMessage(given);
+    absl::StatusOr<ChatMessage> message = ReadMessage(given);
     if (!message.ok()) {
       return absl::InvalidArgumentError(
           absl::StrCat("message ", result.size() + 1, " ", message.status().message()));

@@ -11,13 +11,13 @@
 
 namespace zerod {
 
-struct Message {
-  static Message Plain(std::string_view role, std::string_view content);
+struct ChatMessage {
+  static ChatMessage Plain(std::string_view role, std::string_view content);
 
   bool is_answer() const { return role == "assistant"; }
   // Empty unless the content is a string.
   std::string_view content() const;
-  Message WithContent(std::string text) const;
+  ChatMessage WithContent(std::string text) const;
 
   std::string role;
   jinja::Value fields;  // What the template sees.
@@ -25,7 +25,7 @@ struct Message {
 };
 
 // InvalidArgument, naming the message, if one has no role or nothing to say.
-absl::StatusOr<std::vector<Message>> ReadMessages(const nlohmann::ordered_json& messages);
+absl::StatusOr<std::vector<ChatMessage>> ReadMessages(const nlohmann::ordered_json& messages);
 
 }  // namespace zerod
 
