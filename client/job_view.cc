@@ -171,7 +171,8 @@ Span DescribeEvent(const v1::JobEvent& event) {
           "From step ", step, " the learning rate ",
           event.has_value() ? absl::StrCat("is ", event.value()) : "follows the schedule")};
     case v1::JOB_EVENT_KIND_EVALUATED:
-      return {absl::StrFormat("Evaluation after step %d: loss %.4f", step, event.value()),
+      return {absl::StrFormat("Evaluation after step %d: loss %.4f, perplexity %.2f", step,
+                              event.value(), std::exp(event.value())),
               Style::kBold};
     case v1::JOB_EVENT_KIND_CHECKPOINT_DELETED:
       return {"Deleted " + message};

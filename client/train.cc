@@ -39,6 +39,9 @@ class TrainCommand {
     if (out_->HoldsResultOf(now)) {
       ZEROD_RETURN_IF_ERROR(out_->CompleteSummary());
       console_.Line(absl::StrCat("This job has already finished. The model is in ", ModelPath()));
+      if (options_.eval_data && earlier.stored && !earlier.stored->status().has_evaluation()) {
+        console_.Note("--eval-data has no effect: no step is left to evaluate");
+      }
       return absl::OkStatus();
     }
     ZEROD_ASSIGN_OR_RETURN(report_, out_->OpenReport());

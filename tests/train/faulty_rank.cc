@@ -83,6 +83,7 @@ void Train(Job& job) {
         });
   }
 
+  trainer.EvaluateIfDue();
   while (!trainer.done()) {
     const at::Tensor state = faults.empty() ? at::Tensor() : StateBits(engine);
     trainer.ComputeGradients();
@@ -94,6 +95,7 @@ void Train(Job& job) {
     }
     ZEROD_REQUIRE(faults.empty() || StateBits(engine).equal(state) == result.skipped, "step ",
                   result.step, result.skipped ? " changed the state" : " changed nothing");
+    trainer.EvaluateIfDue();
   }
   trainer.WriteResult();
 }

@@ -41,12 +41,16 @@ class TinyJob {
  public:
   explicit TinyJob(const ModelFixture& model, const std::vector<Row>& rows = UnevenRows(40)) {
     model.Write(model_dir());
+    WriteRows("data.jsonl", rows);
+  }
+
+  std::string WriteRows(const std::string& name, const std::vector<Row>& rows) {
     std::string lines;
     for (const Row& row : rows) {
       absl::StrAppend(&lines, R"({"input_ids": [)", absl::StrJoin(row.ids, ","),
                       R"(], "labels": [)", absl::StrJoin(row.labels, ","), "]}\n");
     }
-    dir_.Write("data.jsonl", lines);
+    return dir_.Write(name, lines);
   }
 
   std::filesystem::path model_dir() const { return dir_ / "model"; }

@@ -11,6 +11,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "core/lora_layout.h"
 #include "core/memory_fit.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
@@ -110,12 +111,13 @@ std::string DescribePlan(const std::string& name, const JobSpec& job, const Trai
                          const ModelSpec& model, const TokenCache& data) {
   const double tokens = static_cast<double>(config.batch.rows * config.batch.micro_batches) *
                         static_cast<double>(data.tokens()) / static_cast<double>(data.rows());
+  const int64_t adapters = CountAdapterParameters(model, config.lora).value_or(0);
   return absl::StrFormat(
-      "Training %s (%s parameters%s): ZeRO stage %d, %s%s, %s of %s, %s of %s%.0f tokens", name,
+      "Training %s (%s parameters%s%s): ZeRO stage %d, %s%s, %s of %s, %s of %s%.0f tokens", name,
       ShortCount(CountParameters(model)), job.from_scratch ? ", from scratch" : "",
-      config.zero.stage, PrecisionName(config.precision),
-      config.fp8.enabled ? " with FP8 (emulated on CPUs)" : "", Counted(job.workers, "worker"),
-      Counted(job.threads, "thread"), Counted(job.steps, "step"),
+      adapters > 0 ? absl::StrCat(", LoRA of ", ShortCount(adapters)) : "", config.zero.stage,
+      PrecisionName(config.precision), config.fp8.enabled ? " with FP8 (emulated on CPUs)" : "",
+      Counted(job.workers, "worker"), Counted(job.threads, "thread"), Counted(job.steps, "step"),
       data.tokens() == data.rows() * data.longest_row() ? "" : "about ", tokens);
 }
 

@@ -8,9 +8,11 @@ namespace {
 
 void Train(zerod::Job& job) {
   zerod::Trainer trainer(job);
+  trainer.EvaluateIfDue();
   while (!trainer.done()) {
     trainer.ComputeGradients();
     trainer.engine().Step();
+    trainer.EvaluateIfDue();
   }
   trainer.WriteResult();
 }

@@ -12,6 +12,7 @@
 #include "worker/models/folder/folder_layout.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/models/random_weights.h"
+#include "worker/rank/evaluation.h"
 #include "worker/rank/micro_batch.h"
 #include "zerod/construction.h"
 #include "zerod/lora.h"
@@ -43,6 +44,9 @@ Trainer::Trainer(Job& job)
       plan_{config_.batch, data_.rows(), job.spec().shuffle, config_.seed.value_or(kDefaultSeed),
             job.spec().row_limit},
       engine_(MakeEngine()) {
+  if (!job.spec().eval_cache.empty()) {
+    held_out_ = ValueOrThrow(TokenCache::Open(job.spec().eval_cache));
+  }
   if (config_.fp8.enabled) {
     std::cerr << "FP8 is " << (Fp8IsNative(job.world().device()) ? "native" : "emulated") << " on "
               << job.world().device() << '\n';
@@ -84,6 +88,14 @@ void Trainer::ComputeGradients() {
     engine_.Backward(
         engine_.Forward(batch.ids.to(device), batch.targets.to(device), batch.examples), targets);
   }
+}
+
+void Trainer::EvaluateIfDue() {
+  const int64_t every = job_.spec().eval_every;
+  const bool due = done() || (every > 0 && engine_.steps() % every == 0);
+  if (!held_out_ || !due) return;
+  const EvaluationLoss loss = Evaluate(engine_, *held_out_);
+  job_.ReportEvaluation(engine_.steps(), loss.mean, loss.targets);
 }
 
 void Trainer::WriteResult() {

@@ -25,6 +25,9 @@ class Trainer {
   bool done() const { return engine_.steps() >= job_.steps(); }
   // Forward and backward for this rank's micro-batches of the next step.
   void ComputeGradients();
+  // Call it before the first step and after each. The first call also makes up for an evaluation
+  // that the job's last ranks did not get to.
+  void EvaluateIfDue();
   // Hashes the weights; rank 0 also writes them out.
   void WriteResult();
 
@@ -39,6 +42,7 @@ class Trainer {
   std::vector<LoraLayer> adapters_;
   WeightReader stored_;  // The model's files. Null from scratch.
   TokenCache data_;
+  std::optional<TokenCache> held_out_;
   BatchPlan plan_;
   Engine<CausalLm> engine_;
 };
