@@ -15,6 +15,7 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "proto/rpc.h"
+#include "server/strand.h"
 #include "zerod/v1/control.grpc.pb.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
@@ -28,34 +29,49 @@ using Unary = grpc::ServerUnaryReactor;
 template <typename Place, typename Response>
 class StreamReactor final : public grpc::ServerWriteReactor<Response> {
  public:
-  StreamReactor(Coordinator& coordinator, absl::StatusOr<std::shared_ptr<Place>> place)
-      : coordinator_(coordinator) {
-    if (!place.ok()) {
-      this->Finish(ToGrpc(place.status()));
+  template <typename Request>
+  StreamReactor(Coordinator& coordinator, Strand& strand, const absl::Status& allowed,
+                const Request* request)
+      : coordinator_(coordinator), strand_(strand) {
+    if (!allowed.ok()) {
+      this->Finish(ToGrpc(allowed));
       return;
     }
-    place_ = *std::move(place);
-    AskForNext();
+    strand_.Run([this, request] {
+      absl::StatusOr<std::shared_ptr<Place>> place = coordinator_.Open(*request);
+      if (!place.ok()) {
+        this->Finish(ToGrpc(place.status()));
+        return;
+      }
+      place_ = *std::move(place);
+      AskForNext();
+    });
   }
 
   void OnWriteDone(bool ok) override {
     if (ok) {
-      AskForNext();
+      strand_.Run([this] { AskForNext(); });
     } else {
       this->Finish(grpc::Status::CANCELLED);
     }
   }
 
   void OnCancel() override {
-    if (place_) coordinator_.Close(*place_);
+    strand_.Run([this] { Close(); });
   }
 
   void OnDone() override {
-    if (place_) coordinator_.Close(*place_);
-    delete this;
+    strand_.Run([this] {
+      Close();
+      delete this;
+    });
   }
 
  private:
+  void Close() {
+    if (place_) coordinator_.Close(*place_);
+  }
+
   void AskForNext() {
     Reply<Response> write = [this](absl::StatusOr<Response> next) {
       if (next.ok()) {
@@ -71,6 +87,7 @@ class StreamReactor final : public grpc::ServerWriteReactor<Response> {
   }
 
   Coordinator& coordinator_;
+  Strand& strand_;
   std::shared_ptr<Place> place_;
   Response message_;
 };
@@ -84,31 +101,39 @@ class Gate {
   template <typename Request, typename Response>
   Unary* Call(Context* context, Role role, const Request* request, Response* response,
               absl::StatusOr<Response> (Coordinator::*method)(const Request&)) const {
-    const absl::Status allowed = Check(*context, role);
-    Unary* reactor = context->DefaultReactor();
-    ReplyTo(reactor, response)(allowed.ok() ? (coordinator_.*method)(*request) : allowed);
-    return reactor;
+    return Admit(context, role, [this, request, response, method](Unary* reactor) {
+      ReplyTo(reactor, response)((coordinator_.*method)(*request));
+    });
   }
 
   template <typename Request, typename Response>
   Unary* Call(Context* context, Role role, const Request* request, Response* response,
               absl::Status (Coordinator::*method)(const Request&, Reply<Response>)) const {
-    absl::Status status = Check(*context, role);
-    Unary* reactor = context->DefaultReactor();
-    if (status.ok()) status = (coordinator_.*method)(*request, ReplyTo(reactor, response));
-    if (!status.ok()) reactor->Finish(ToGrpc(status));
-    return reactor;
+    return Admit(context, role, [this, request, response, method](Unary* reactor) {
+      const absl::Status status = (coordinator_.*method)(*request, ReplyTo(reactor, response));
+      if (!status.ok()) reactor->Finish(ToGrpc(status));
+    });
   }
 
   template <typename Place, typename Response, typename Request>
   grpc::ServerWriteReactor<Response>* Stream(Context* context, Role role,
                                              const Request* request) const {
-    const absl::Status allowed = Check(*context, role);
-    return new StreamReactor<Place, Response>(coordinator_,
-                                              allowed.ok() ? coordinator_.Open(*request) : allowed);
+    return new StreamReactor<Place, Response>(coordinator_, strand_, Check(*context, role),
+                                              request);
   }
 
  private:
+  template <typename Work>
+  Unary* Admit(Context* context, Role role, const Work& work) const {
+    Unary* reactor = context->DefaultReactor();
+    if (const absl::Status allowed = Check(*context, role); allowed.ok()) {
+      strand_.Run([work, reactor] { work(reactor); });
+    } else {
+      reactor->Finish(ToGrpc(allowed));
+    }
+    return reactor;
+  }
+
   absl::Status Check(const Context& context, Role role) const {
     const auto header = context.client_metadata().find(kAuthorizationHeader);
     return access_.CheckHeader(header == context.client_metadata().end()
@@ -128,6 +153,7 @@ class Gate {
 
   Coordinator& coordinator_;
   const Access& access_;
+  mutable Strand strand_;
 };
 
 #define ZEROD_UNARY_HANDLER(Name, role)                                                         \
@@ -236,6 +262,7 @@ absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const Address
   if (!listen.loopback) {
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 6 * kKeepaliveMilliseconds);
   }
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   builder.RegisterService(&services->control);
   builder.RegisterService(&services->worker);
   services->server = builder.BuildAndStart();

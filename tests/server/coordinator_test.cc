@@ -133,8 +133,8 @@ TEST_F(CoordinatorTest, AWrongJobIsRefusedByName) {
   EXPECT_TRUE(FailsWith(client_->Submit(Request(3, "\n")).status(), "request_id"));
   EXPECT_TRUE(FailsWith(client_->Submit(Request(0)).status(), "steps"));
   v1::SubmitJobRequest request = Request(3);
-  request.mutable_spec()->set_config_json(R"({"train_batch_size": 2, "fp61": {"enabled": true}})");
-  EXPECT_TRUE(FailsWith(client_->Submit(request).status(), "fp61"));
+  request.mutable_spec()->set_config_json(R"({"train_batch_size": "two"})");
+  EXPECT_TRUE(FailsWith(client_->Submit(request).status(), "train_batch_size"));
   request.mutable_spec()->set_out_dir("relative");
   EXPECT_TRUE(FailsWith(client_->Submit(request).status(), "out_dir"));
   EXPECT_TRUE(absl::IsNotFound(client_->Get("1").status()));

@@ -252,12 +252,12 @@ TEST_F(QueueTest, AStoredJobThatCannotRunFailsAlone) {
   Submit(1, 1);
   v1::Job broken = Job(Submit(1, 1));
   coordinator_.reset();
-  broken.mutable_spec()->set_config_json(R"({"fp61": 1})");
+  broken.mutable_spec()->set_config_json(R"({"train_batch_size": "two"})");
   ASSERT_TRUE(JobStore::Open(dir_ / "db", JobStore::Mode::kReadWrite).value()->AddJob(broken).ok());
   Restart();
   EXPECT_EQ(Status("1").state(), v1::JOB_STATE_QUEUED);
   EXPECT_EQ(Status("2").state(), v1::JOB_STATE_FAILED);
-  EXPECT_THAT(Status("2").reason(), HasSubstr("fp61"));
+  EXPECT_THAT(Status("2").reason(), HasSubstr("train_batch_size"));
 }
 
 TEST_F(QueueTest, AStoreOfFormat1IsServedAndTakesNewJobs) {
