@@ -64,7 +64,7 @@ void Console::Note(std::string_view text) {
 }
 
 void Console::Status(std::string_view text, Urgency urgency) {
-  Status(Page{Row{Span{std::string(text)}}}, urgency);
+  Status(Page{Row{Phrase{std::string(text)}}}, urgency);
 }
 
 void Console::Status(const Page& page, Urgency urgency) {

@@ -6,23 +6,19 @@
 #include <cerrno>
 #include <csignal>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "client/cluster_commands.h"
 #include "client/console.h"
+#include "client/worker_group.h"
 #include "worker/agent/subprocess.h"
 
 namespace zerod {
 namespace {
 
 using Words = std::vector<std::string>;
-
-bool HasFlag(const Words& words, const std::string& flag) {
-  return std::ranges::any_of(
-      words, [&](const std::string& word) { return word == flag || word.starts_with(flag + "="); });
-}
 
 // Returns only if it cannot.
 int Become(const std::string& program, Words words) {
@@ -39,13 +35,25 @@ int Become(const std::string& program, Words words) {
 
 int Serve(const Words& words, StopSignals& /*signals*/) { return Become("zerod-server", words); }
 
-int Work(const Words& words, StopSignals& /*signals*/) {
-  if (HasFlag(words, "--help") || HasFlag(words, "-h")) return Become("zerod-worker", words);
-  // With none, zerod-worker would let a job use any path, as the workers of `train` do.
-  if (!HasFlag(words, "--root")) {
-    Console().Note("--root is required: a folder in which jobs may read and write.");
-    return kExitBadInput;
+// Nothing if zerod-worker finds a flag wrong, which it then says itself.
+Words ListDevices(Words words) {
+  words.insert(words.begin(), {SiblingProgram("zerod-worker"), "--list-devices"});
+  const auto process = Subprocess::Start({.argv = std::move(words), .pipe_stdout = true});
+  Words devices;
+  while (process.ok()) {
+    absl::StatusOr<std::string> line = (*process)->ReadLine(absl::InfiniteDuration());
+    if (!line.ok()) break;
+    devices.push_back(*std::move(line));
   }
+  return devices;
+}
+
+int Work(const Words& words, StopSignals& signals) {
+  const auto only_prints = [](const std::string& word) {
+    return word == "--help" || word == "-h" || word == "--list-devices";
+  };
+  const Words devices = std::ranges::any_of(words, only_prints) ? Words() : ListDevices(words);
+  if (devices.size() > 1) return RunWorkerGroup(words, devices, signals);
   return Become("zerod-worker", words);
 }
 

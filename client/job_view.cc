@@ -52,7 +52,7 @@ Page Facts(const v1::Job& job) {
   };
   add("job", job.name().empty() ? job.id() : absl::StrCat(job.id(), " (", job.name(), ")"),
       Style::kBold);
-  Span state = StateName(status.state());
+  Phrase state = StateName(status.state());
   if (status.state() == v1::JOB_STATE_RUNNING) {
     absl::StrAppend(&state.text, " on ", Counted(status.members_size(), "worker"));
     if (status.members_size() != status.wanted_workers()) {
@@ -95,7 +95,7 @@ Page Facts(const v1::Job& job) {
 
 }  // namespace
 
-Span StateName(v1::JobState state) {
+Phrase StateName(v1::JobState state) {
   Style style = Style::kWarning;
   if (state == v1::JOB_STATE_RUNNING || state == v1::JOB_STATE_SUCCEEDED) style = Style::kGood;
   if (state == v1::JOB_STATE_FAILED) style = Style::kBad;
@@ -133,11 +133,11 @@ Page JobPage(const v1::Job& job) {
   Page ranks = {Heading({"RANK", "WORKER", "MEMORY", "COMPUTE", "WAITING"})};
   for (const v1::RankStatus& rank : status.ranks()) {
     Row& row = ranks.emplace_back(UsageCells(rank.usage()));
-    row.insert(row.begin(), {Span{absl::StrCat(rank.rank())}, Span{rank.worker()}});
+    row.insert(row.begin(), {Phrase{absl::StrCat(rank.rank())}, Phrase{rank.worker()}});
     if (rank.worker() == status.straggler()) row.push_back({"<- straggler", Style::kWarning});
   }
   // Above the table, which a small window may cut short.
-  if (!status.straggler().empty()) {
+  if (!status.straggler_reason().empty()) {
     page.push_back({{"straggler   ", Style::kDim}, {status.straggler_reason(), Style::kWarning}});
   }
   page.emplace_back();
@@ -145,7 +145,7 @@ Page JobPage(const v1::Job& job) {
   return page;
 }
 
-Span DescribeEvent(const v1::JobEvent& event) {
+Phrase DescribeEvent(const v1::JobEvent& event) {
   const int64_t step = event.step();
   const std::string& message = event.message();
   switch (event.kind()) {

@@ -11,7 +11,7 @@
 
 namespace zerod {
 
-Span StateName(v1::JobState state);
+Phrase StateName(v1::JobState state);
 bool HasEnded(v1::JobState state);
 // "2 workers", "1 to 4 workers".
 std::string WorkerRange(const v1::JobStatus& status);
@@ -22,7 +22,7 @@ Page JobPage(const v1::Job& job);
 // A rank's memory, compute and waiting, as three cells.
 Row UsageCells(const v1::RankUsage& usage);
 // One sentence; none for an event that says nothing new.
-Span DescribeEvent(const v1::JobEvent& event);
+Phrase DescribeEvent(const v1::JobEvent& event);
 
 nlohmann::ordered_json JobJson(const v1::Job& job);
 nlohmann::ordered_json RankJson(const v1::RankStatus& rank);

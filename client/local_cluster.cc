@@ -181,7 +181,8 @@ absl::Status LocalCluster::ReplaceTheDead() {
     if (!worker.process) continue;
     const std::optional<ExitStatus> exit = worker.process->Wait(absl::ZeroDuration());
     if (!exit) continue;
-    if (worker.retired || exit->signal == SIGTERM) {
+    const bool drained = exit->signal == 0 && exit->code == 0;
+    if (worker.retired || drained || exit->signal == SIGTERM) {
       worker = {};
       continue;
     }

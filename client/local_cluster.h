@@ -23,8 +23,8 @@
 
 namespace zerod {
 
-// It replaces a process that dies or stays stopped, but not a worker that leaves on SIGTERM, and
-// starts and retires workers when the job is resized.
+// It replaces a process that dies or stays stopped, but not a worker that is drained or gets
+// SIGTERM, and starts and retires workers when the job is resized.
 class LocalCluster {
  public:
   struct Options {

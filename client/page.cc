@@ -74,12 +74,12 @@ std::string Printable(std::string_view text) {
 
 std::string Render(const Row& row, bool colour, int width) {
   std::string line;
-  for (Span span : row) {
-    width -= Fit(span.text, width);
-    if (colour && span.style != Style::kPlain && !span.text.empty()) {
-      absl::StrAppend(&line, "\033[", Code(span.style), "m", span.text, "\033[0m");
+  for (Phrase phrase : row) {
+    width -= Fit(phrase.text, width);
+    if (colour && phrase.style != Style::kPlain && !phrase.text.empty()) {
+      absl::StrAppend(&line, "\033[", Code(phrase.style), "m", phrase.text, "\033[0m");
     } else {
-      line += span.text;
+      line += phrase.text;
     }
   }
   return line;

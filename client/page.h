@@ -17,17 +17,17 @@ std::string Printable(std::string_view text);
 
 enum class Style { kPlain, kBold, kDim, kGood, kWarning, kBad };
 
-struct Span {
+struct Phrase {
   std::string text;
   Style style = Style::kPlain;
 };
-using Row = std::vector<Span>;
+using Row = std::vector<Phrase>;
 using Page = std::vector<Row>;
 
 // One printable line, with no newline, of at most `width` columns.
 std::string Render(const Row& row, bool colour, int width = std::numeric_limits<int>::max());
 
-// Each span of `rows` is a cell. `alignment` has a letter a column: l or r.
+// Each phrase of `rows` is a cell. `alignment` has a letter a column: l or r.
 Page Tabulate(const Page& rows, std::string_view alignment);
 // A table's first row.
 Row Heading(const std::vector<std::string>& titles);

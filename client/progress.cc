@@ -69,7 +69,7 @@ void Progress::Add(const v1::JobEvent& event) {
     default:
       break;
   }
-  const Span line = DescribeEvent(event);
+  const Phrase line = DescribeEvent(event);
   if (line.style == Style::kWarning) {
     console_.Note(line.text);
   } else if (!line.text.empty()) {

@@ -60,9 +60,9 @@ absl::Status Jobs(const JobsOptions& options, const Session& session) {
   return absl::OkStatus();
 }
 
-Span WorkerState(const v1::Worker& worker) {
+Phrase WorkerState(const v1::Worker& worker) {
   if (worker.draining()) return {"draining", Style::kWarning};
-  return worker.job_id().empty() ? Span{"free"} : Span{"busy", Style::kGood};
+  return worker.job_id().empty() ? Phrase{"free"} : Phrase{"busy", Style::kGood};
 }
 
 Json List(const google::protobuf::RepeatedPtrField<std::string>& texts) {
@@ -95,8 +95,8 @@ Row WorkerRow(const v1::Worker& worker) {
   const v1::WorkerInfo& info = worker.info();
   Row row = UsageCells(worker.rank().usage());
   row.insert(row.begin(),
-             {Span{worker.id().name(), Style::kBold}, Span{info.host()}, Span{info.device()},
-              WorkerState(worker), Span{worker.job_id().empty() ? "-" : worker.job_id()}});
+             {Phrase{worker.id().name(), Style::kBold}, Phrase{info.host()}, Phrase{info.device()},
+              WorkerState(worker), Phrase{worker.job_id().empty() ? "-" : worker.job_id()}});
   row.push_back({info.roots().empty() ? "any" : absl::StrJoin(info.roots(), " "), Style::kDim});
   return row;
 }

@@ -2,8 +2,8 @@
 #define ZEROD_CLIENT_TRAIN_H_
 
 #include "client/commands.h"
-#include "worker/prepare/train_options.h"
 #include "worker/agent/stop_signals.h"
+#include "worker/prepare/train_options.h"
 
 namespace zerod {
 

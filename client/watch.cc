@@ -12,6 +12,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "client/cluster_commands.h"
@@ -88,10 +89,12 @@ class Viewer {
   void Show(const v1::JobEvent& event) const {
     if (options_.json) {
       session_.Print({{"event", EventJson(event)}});
-    } else if (const Span text = DescribeEvent(event); !text.text.empty()) {
+    } else if (const Phrase text = DescribeEvent(event); !text.text.empty()) {
       const absl::Time time = absl::UnixEpoch() + absl::Seconds(event.time());
-      const Span when{absl::FormatTime("%H:%M:%S  ", time, absl::LocalTimeZone()), Style::kDim};
-      session_.console.Lines({Row{when, text}});
+      const Phrase when{absl::FormatTime("%H:%M:%S  ", time, absl::LocalTimeZone()), Style::kDim};
+      for (const std::string_view line : absl::StrSplit(text.text, '\n')) {
+        session_.console.Lines({Row{when, Phrase{std::string(line), text.style}}});
+      }
     }
   }
 

@@ -49,8 +49,8 @@ void BecomeChild(const SubprocessOptions& options, pid_t parent, int output, int
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
   const int input = open("/dev/null", O_RDONLY | O_CLOEXEC);
-  if (dup2(input, STDIN_FILENO) < 0 || dup2(output, STDOUT_FILENO) < 0 ||
-      dup2(log, STDERR_FILENO) < 0) {
+  if (dup2(input, STDIN_FILENO) < 0) return;
+  if (!options.share_output && (dup2(output, STDOUT_FILENO) < 0 || dup2(log, STDERR_FILENO) < 0)) {
     return;
   }
   for (const int descriptor : options.descriptors) {

@@ -37,7 +37,8 @@ struct SubprocessOptions {
   std::map<std::string, std::string> environment;  // On top of this process's.
   // Standard error is appended to it. If empty, only ExitStatus::last_line is kept.
   std::filesystem::path log;
-  bool pipe_stdout = false;  // For ReadLine(); otherwise to the log.
+  bool pipe_stdout = false;   // For ReadLine(); otherwise to the log.
+  bool share_output = false;  // It writes where this process does, in place of either.
   // Left to the parent: a terminal or a service manager signals a whole process group.
   std::vector<int> ignored_signals;
   bool own_process_group = false;
