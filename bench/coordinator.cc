@@ -107,7 +107,7 @@ int64_t ThreadsOf(pid_t pid) {
   return std::distance(fs::directory_iterator(absl::StrCat("/proc/", pid, "/task")), {});
 }
 
-absl::Status Measure(int workers, int64_t history, int steps) {
+absl::Status Measure(int workers, int64_t history, int steps, int sharing) {
   const TempDir dir;
   ZEROD_RETURN_IF_ERROR(MakeStore(dir / "db", workers, history));
   Endpoint endpoint;
@@ -120,7 +120,7 @@ absl::Status Measure(int workers, int64_t history, int steps) {
                          .pipe_stdout = true}));
   ZEROD_ASSIGN_OR_RETURN(endpoint.address, server->ReadLine(absl::Minutes(2)));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<SimulatedWorkers> pool,
-                         SimulatedWorkers::Start(endpoint, workers));
+                         SimulatedWorkers::Start(endpoint, workers, sharing));
   ZEROD_ASSIGN_OR_RETURN(const Connection connection, Connection::Open(endpoint));
   const auto control = v1::ControlService::NewStub(connection.channel());
   const auto count_reports = [&]() -> absl::StatusOr<int64_t> {
@@ -170,7 +170,8 @@ absl::Status Measure(int workers, int64_t history, int steps) {
 int main(int argc, char** argv) {
   std::vector<int> sizes = {8, 64, 1024};
   int64_t history = 1'000'000;
-  int steps = 500;
+  int steps = 300;
+  int sharing = 1;
   CLI::App app("Times a coordinator with simulated workers, over gRPC on loopback.");
   app.add_option("--workers", sizes, "A row for each")
       ->check(CLI::Range(1, 16384))
@@ -179,6 +180,9 @@ int main(int argc, char** argv) {
       ->check(CLI::NonNegativeNumber)
       ->capture_default_str();
   app.add_option("--steps", steps, "Samples a column")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  app.add_option("--sharing", sharing, "Workers on each connection; real ones share none")
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   CLI11_PARSE(app, argc, argv);
@@ -193,9 +197,9 @@ int main(int argc, char** argv) {
   absl::PrintF("workers   history   %s   %s   %s  threads\n", columns, columns, columns);
   absl::Status status;
   for (const int workers : sizes) {
-    if (status.ok()) status = zerod::Measure(workers, 0, steps);
+    if (status.ok()) status = zerod::Measure(workers, 0, steps, sharing);
   }
-  if (status.ok() && history > 0) status = zerod::Measure(sizes[0], history, steps);
+  if (status.ok() && history > 0) status = zerod::Measure(sizes[0], history, steps, sharing);
   if (!status.ok()) absl::FPrintF(stderr, "coordinator_bench: %s\n", status.ToString());
   return status.ok() ? 0 : 1;
 }

@@ -17,14 +17,12 @@ constexpr absl::Duration kDeadline = absl::Minutes(2);
 
 struct Link {
   static absl::StatusOr<Link> Open(const Endpoint& endpoint) {
-    ZEROD_ASSIGN_OR_RETURN(Connection connection, Connection::Open(endpoint));
-    std::unique_ptr<v1::WorkerService::Stub> stub =
-        v1::WorkerService::NewStub(connection.channel());
-    return Link{std::move(connection), std::move(stub)};
+    ZEROD_ASSIGN_OR_RETURN(const Connection connection, Connection::Open(endpoint));
+    return Link{connection, v1::WorkerService::NewStub(connection.channel())};
   }
 
   Connection connection;
-  std::unique_ptr<v1::WorkerService::Stub> stub;
+  std::shared_ptr<v1::WorkerService::Stub> stub;
 };
 
 template <typename Request, typename Response>
@@ -61,9 +59,10 @@ struct SimulatedWorkers::Worker {
 SimulatedWorkers::SimulatedWorkers(int count) : workers_(count) {}
 
 absl::StatusOr<std::unique_ptr<SimulatedWorkers>> SimulatedWorkers::Start(const Endpoint& endpoint,
-                                                                          int count) {
+                                                                          int count, int sharing) {
   std::unique_ptr<SimulatedWorkers> all(new SimulatedWorkers(count));
-  for (int i = 0; i < count; ++i) ZEROD_RETURN_IF_ERROR(all->Register(endpoint, i));
+  for (int i = 0; i < count; ++i)
+    ZEROD_RETURN_IF_ERROR(all->Register(endpoint, i, i % sharing != 0));
   for (const std::unique_ptr<Worker>& worker : all->workers_) {
     while (!worker->latest.has_assignment()) ZEROD_RETURN_IF_ERROR(worker->ReadOrders());
     worker->rank = worker->latest.assignment().rank();
@@ -72,11 +71,16 @@ absl::StatusOr<std::unique_ptr<SimulatedWorkers>> SimulatedWorkers::Start(const 
   return all;
 }
 
-absl::Status SimulatedWorkers::Register(const Endpoint& endpoint, int number) {
+absl::Status SimulatedWorkers::Register(const Endpoint& endpoint, int number, bool shares) {
   workers_[number] = std::make_unique<Worker>();
   Worker& worker = *workers_[number];
-  ZEROD_ASSIGN_OR_RETURN(worker.own, Link::Open(endpoint));
-  ZEROD_ASSIGN_OR_RETURN(worker.of_rank, Link::Open(endpoint));
+  if (shares) {
+    worker.own = workers_[number - 1]->own;
+    worker.of_rank = workers_[number - 1]->of_rank;
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(worker.own, Link::Open(endpoint));
+    ZEROD_ASSIGN_OR_RETURN(worker.of_rank, Link::Open(endpoint));
+  }
   worker.id.set_name(absl::StrCat("worker-", number));
   v1::RegisterWorkerRequest request;
   *request.mutable_worker() = worker.id;

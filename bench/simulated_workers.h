@@ -21,9 +21,10 @@ using BenchClock = std::chrono::steady_clock;
 // itself and one for its rank, and sends heartbeats on both.
 class SimulatedWorkers {
  public:
-  // Returns once all have a rank in the coordinator's one job.
+  // Returns once all have a rank in the coordinator's one job. `sharing` workers use each pair of
+  // connections.
   static absl::StatusOr<std::unique_ptr<SimulatedWorkers>> Start(const Endpoint& endpoint,
-                                                                 int count);
+                                                                 int count, int sharing);
   ~SimulatedWorkers();
 
   // Sends the rank's report, and does not wait.
@@ -35,7 +36,7 @@ class SimulatedWorkers {
   struct Worker;
 
   explicit SimulatedWorkers(int count);
-  absl::Status Register(const Endpoint& endpoint, int number);
+  absl::Status Register(const Endpoint& endpoint, int number, bool shares);
   void Beat(absl::Duration interval);
 
   std::vector<std::unique_ptr<Worker>> workers_;  // By rank.
