@@ -9,18 +9,18 @@ import time
 from pathlib import Path
 
 import torch.distributed as dist
-from peers import deepspeed_engine, deepspeed_step, load_model, micro_batch
+from peers import deepspeed_engine, deepspeed_step, micro_batch
 from workload import WORKERS, Workload
 
 
 def main() -> None:
-    workload, stage, saves = Workload(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])
+    workload, stage, saves = Workload.load(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])
     checkpoints, report = workload.dir / "deepspeed", workload.dir / "peer.json"
     restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
     # torchrun's own store would still hold the addresses of the ranks that died.
     store = dist.FileStore(str(workload.dir / f"store-{restarts}"), WORKERS)
     dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=WORKERS)
-    engine = deepspeed_engine(load_model(workload), stage)
+    engine = deepspeed_engine(workload, stage)
 
     if restarts != "0":
         engine.load_checkpoint(checkpoints)

@@ -1,4 +1,4 @@
-"""One rank of DeepSpeed or FSDP2 on the workload: peers.py DIR PEER STEPS, under torchrun."""
+"""One rank of DeepSpeed, FSDP2 or DDP on the workload: peers.py DIR PEER STEPS, under torchrun."""
 
 import json
 import re
@@ -12,27 +12,27 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from workload import BATCH, CLIPPING, MICRO_BATCH, OPTIMIZER, WORKERS, Workload, deepspeed_config
+from workload import BATCH, CLIPPING, MICRO_BATCH, OPTIMIZER, WORKERS, Workload
 
 # Trains on a micro-batch, and returns its loss.
 Step = Callable[[Any], Any]
 
 
 def load_model(workload: Workload) -> Any:
-    model = transformers.GPT2LMHeadModel.from_pretrained(
-        workload.model,
-        attn_implementation="sdpa",
-        use_cache=False,
+    config = transformers.AutoConfig.from_pretrained(workload.model, use_cache=False)
+    if config.model_type == "gpt2":
         # The same function as the default, in one kernel and not eight.
-        activation_function="gelu_pytorch_tanh",
+        config.activation_function = "gelu_pytorch_tanh"
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        workload.model, config=config, attn_implementation="sdpa"
     )
     return model.train()
 
 
-def deepspeed_engine(model: Any, stage: int) -> Any:
+def deepspeed_engine(workload: Workload, stage: int) -> Any:
     import deepspeed
 
-    config = deepspeed_config(stage)
+    model, config = load_model(workload), workload.deepspeed_config(stage)
     # The default buckets are 500 million elements, several times this model.
     config["zero_optimization"] |= {"reduce_bucket_size": 5e7, "allgather_bucket_size": 5e7}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **OPTIMIZER)
@@ -49,15 +49,35 @@ def deepspeed_step(engine: Any) -> Step:
     return step
 
 
-def fsdp_step(model: Any, reshard: bool) -> Step:
+def fsdp_step(workload: Workload, reshard: bool, compiled: bool) -> Step:
+    model = load_model(workload)
+    body = model.base_model
+    blocks = body.h if model.config.model_type == "gpt2" else body.layers
+    if compiled:
+        # Block by block, and the loss, as torchtitan does it.
+        for block in blocks:
+            block.compile()
+        model.loss_function = torch.compile(model.loss_function)
     mesh = dist.init_device_mesh("cpu", (WORKERS,))
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
-    for module in [*model.transformer.h, model]:
+    policy = MixedPrecisionPolicy(torch.bfloat16 if workload.precision == "bf16" else None)
+    for module in [*blocks, model]:
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    return plain_step(model, autocast=False)
+
+
+def ddp_step(workload: Workload) -> Step:
+    model = torch.nn.parallel.DistributedDataParallel(
+        load_model(workload), gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+    return plain_step(model, autocast=workload.precision == "bf16")
+
+
+def plain_step(model: Any, autocast: bool) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **OPTIMIZER)
 
     def step(ids: Any) -> Any:
-        loss = model(input_ids=ids, labels=ids).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING)
         optimizer.step()
@@ -77,13 +97,14 @@ def peak_rss_bytes() -> int:
 
 
 def main() -> None:
-    workload, peer, steps = Workload(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+    workload, peer, steps = Workload.load(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
     dist.init_process_group("gloo")
-    model = load_model(workload)
     if peer.startswith("deepspeed"):
-        step = deepspeed_step(deepspeed_engine(model, stage=int(peer[-1])))
+        step = deepspeed_step(deepspeed_engine(workload, stage=int(peer[-1])))
+    elif peer == "ddp":
+        step = ddp_step(workload)
     else:
-        step = fsdp_step(model, reshard=peer == "fsdp2-reshard")
+        step = fsdp_step(workload, reshard="reshard" in peer, compiled="compiled" in peer)
 
     rows = workload.rows()
     lines = []
@@ -91,7 +112,8 @@ def main() -> None:
         start = time.perf_counter()
         loss = step(micro_batch(rows, number)).detach().float()
         dist.all_reduce(loss)
-        lines.append({"seconds": time.perf_counter() - start, "loss": loss.item() / WORKERS})
+        seconds = time.perf_counter() - start
+        lines.append({"seconds": seconds, "end": time.time(), "loss": loss.item() / WORKERS})
 
     peak = torch.tensor(peak_rss_bytes())
     dist.all_reduce(peak, dist.ReduceOp.MAX)

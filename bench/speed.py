@@ -1,88 +1,104 @@
-"""Runs zerod, DeepSpeed and FSDP2 in turn, and prints step time and peak memory as ratios."""
+"""Runs zerod, DeepSpeed, FSDP2 and DDP in turn, and prints time and memory as ratios."""
 
 import argparse
-import json
-import shutil
-import statistics
+import itertools
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from workload import Workload, cpu_name, read_lines, run
+from trainers import WARM_UP_STEPS, Result, measure_adams, measure_floor, run_peer, run_zerod
+from workload import MODELS, Workload, cpu_name
 
-WARM_UP_STEPS = 2
-LOSS_TOLERANCE = 0.02  # bf16 has 8 bits, and the losses are near 10.
+LOSS_TOLERANCE = {"bf16": 0.02, "fp32": 0.002}  # bf16 has 8 bits, and the losses are near 10.
 
-# For each of zerod's stages, the peers that shard the same things.
+# Each peer's title, and the stages of zerod that it is held against.
 PEERS = {
-    2: {"deepspeed-2": "DeepSpeed, stage 2", "fsdp2": "FSDP2, no resharding"},
-    3: {"deepspeed-3": "DeepSpeed, stage 3", "fsdp2-reshard": "FSDP2, resharding"},
+    "deepspeed-2": ("DeepSpeed, stage 2", [2]),
+    "fsdp2": ("FSDP2, no resharding", [2]),
+    "fsdp2-compiled": ("FSDP2, no resharding, compiled", [2]),
+    "deepspeed-3": ("DeepSpeed, stage 3", [3]),
+    "fsdp2-reshard": ("FSDP2, resharding", [3]),
+    "fsdp2-reshard-compiled": ("FSDP2, resharding, compiled", [3]),
+    "ddp": ("DDP", [2, 3]),
 }
 
 
-@dataclass(frozen=True)
-class Result:
-    steps: list[dict[str, Any]]
-    peak_rss_bytes: int  # Of the largest worker.
-
-    @property
-    def times(self) -> list[float]:
-        return [step["seconds"] for step in self.steps[WARM_UP_STEPS:]]
-
-    @property
-    def seconds(self) -> float:
-        return statistics.median(self.times)
-
-
-def run_zerod(workload: Workload, stage: int, steps: int) -> Result:
-    out = workload.dir / "out"
-    run(workload.zerod_command(stage, steps, out))
-    summary = json.loads((out / "summary.json").read_text())
-    result = Result(read_lines(out / "metrics.jsonl"), max(summary["peak_rss_bytes"]))
-    shutil.rmtree(out)
-    return result
-
-
-def run_peer(workload: Workload, peer: str, steps: int) -> Result:
-    run(workload.peer_command("peers.py", peer, str(steps)))
-    return Result(**json.loads((workload.dir / "peer.json").read_text()))
-
-
-def print_row(name: str, result: Result, zerod: Result) -> float:
+def print_row(name: str, result: Result, floor: float, zerod: Result) -> float:
     """Returns the largest difference between the two runs' losses."""
     pairs = zip(result.steps, zerod.steps, strict=True)
     difference: float = max(abs(a["loss"] - b["loss"]) for a, b in pairs)
     print(
         f"| {name} | {result.seconds:.2f} ({min(result.times):.2f} to {max(result.times):.2f})"
-        f" | {result.seconds / zerod.seconds:.2f} | {result.peak_rss_bytes / 2**30:.2f}"
-        f" | {result.peak_rss_bytes / zerod.peak_rss_bytes:.2f} | {difference:.4f} |",
+        f" | {result.seconds - floor:.2f} | {result.peak_rss_bytes / 2**30:.2f}"
+        f" | {result.first_step_seconds:.1f} | {difference:.4f} |",
         flush=True,
     )
     return difference
 
 
+def print_ratios(stage: int, zerod: Result, peers: list[Result], floor: float) -> None:
+    fastest = min(peers, key=lambda peer: peer.seconds)
+    overhead = [(time - floor) / (fastest.seconds - floor) for time in zerod.times]
+    print(
+        f"| {stage} | {zerod.seconds / fastest.seconds:.2f}"
+        f" | {(zerod.seconds - floor) / (fastest.seconds - floor):.2f}"
+        f" ({min(overhead):.2f} to {max(overhead):.2f})"
+        f" | {zerod.peak_rss_bytes / min(peer.peak_rss_bytes for peer in peers):.2f}"
+        f" | {zerod.first_step_seconds / min(peer.first_step_seconds for peer in peers):.2f}"
+        f" | {zerod.traced_seconds('cat', 'coordinator') / zerod.seconds:.2%} |"
+    )
+
+
+def compare(workload: Workload, peers: list[str], steps: int) -> bool:
+    """Returns whether the losses agree."""
+    floor = measure_floor(workload)
+    print(f"\n{workload.name} in {workload.precision}. The floor is {floor:.2f} s.\n")
+    print("| | step, s | overhead, s | peak RSS, GiB | to the first step, s | loss differs by |")
+    print("|---|---|---|---|---|---|")
+    zerod, others, differences = {}, {}, []
+    for stage, flags in itertools.product((2, 3), ([], ["--reproducible"])):
+        result = run_zerod(workload, stage, steps, *flags)
+        if not flags:
+            zerod[stage] = result
+        name = " ".join([f"zerod, stage {stage}", *flags])
+        differences.append(print_row(name, result, floor, zerod[2]))
+    for peer in peers:
+        others[peer] = run_peer(workload, peer, steps)
+        differences.append(print_row(PEERS[peer][0], others[peer], floor, zerod[2]))
+
+    print("\n| zerod / best peer, at stage | step | overhead | memory | first step | coordinator |")
+    print("|---|---|---|---|---|---|")
+    for stage, result in zerod.items():
+        if rivals := [others[peer] for peer in peers if stage in PEERS[peer][1]]:
+            print_ratios(stage, result, rivals, floor)
+    # At stage 3 the update has no collective in it.
+    update = zerod[3].traced_seconds("name", "update")
+    print(f"\nzerod's Adam takes {update:.3f} s.")
+    for name, seconds in measure_adams(workload).items():
+        print(f"- {name}: {seconds:.3f} s, or {seconds / update:.2f} of that")
+    print(f"\nThe loss went from {result.steps[0]['loss']:.2f} to {result.steps[-1]['loss']:.2f}.")
+    return all(difference <= LOSS_TOLERANCE[workload.precision] for difference in differences)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10, help="timed steps for each trainer")
-    steps = WARM_UP_STEPS + parser.parse_args().steps
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "llama"])
+    parser.add_argument("--precisions", nargs="+", choices=LOSS_TOLERANCE, default=LOSS_TOLERANCE)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--row-tokens", type=int, default=Workload.row_tokens)
+    arguments = parser.parse_args()
+    steps = WARM_UP_STEPS + arguments.steps
 
-    differences = []
-    with tempfile.TemporaryDirectory(prefix="zerod-bench-") as folder:
-        workload = Workload(Path(folder))
-        workload.write(steps)
-        print(f"GPT-2 124M in bf16, two workers of one thread, on {cpu_name()}\n")
-        print("| | step, s | × zerod | peak RSS a worker, GiB | × zerod | loss differs by |")
-        print("|---|---|---|---|---|---|")
-        for stage, peers in PEERS.items():
-            zerod = run_zerod(workload, stage, steps)
-            print_row(f"zerod, stage {stage}", zerod, zerod)
-            for peer, name in peers.items():
-                differences.append(print_row(name, run_peer(workload, peer, steps), zerod))
-    print(f"\nThe loss went from {zerod.steps[0]['loss']:.2f} to {zerod.steps[-1]['loss']:.2f}.")
-    if not all(difference <= LOSS_TOLERANCE for difference in differences):
-        sys.exit(f"The losses differ by more than {LOSS_TOLERANCE}: the ratios mean nothing.")
+    print(f"Two workers of one thread, on {cpu_name()}")
+    agree = True
+    for name, precision in itertools.product(arguments.models, arguments.precisions):
+        with tempfile.TemporaryDirectory(prefix="zerod-bench-") as folder:
+            workload = Workload(Path(folder), name, precision, arguments.row_tokens)
+            workload.write(steps)
+            agree &= compare(workload, arguments.peers, steps)
+    if not agree:
+        sys.exit(f"Losses differ by more than {LOSS_TOLERANCE}: their ratios mean nothing.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What every trainer is given: GPT-2 124M in bf16, its rows and its config."""
+"""What every trainer is given: a model, its rows and its config."""
 
 import json
 import os
@@ -10,21 +10,28 @@ from pathlib import Path
 from typing import Any
 
 WORKERS = 2
-ROW_TOKENS = 256
 MICRO_BATCH = 2
 BATCH = WORKERS * MICRO_BATCH
 OPTIMIZER = {"lr": 1e-4, "weight_decay": 0.0}
 CLIPPING = 1.0
 
-
-def deepspeed_config(stage: int) -> dict[str, Any]:
-    return {
-        "train_batch_size": BATCH,
-        "train_micro_batch_size_per_gpu": MICRO_BATCH,
-        "bf16": {"enabled": True},
-        "gradient_clipping": CLIPPING,
-        "zero_optimization": {"stage": stage},
-    }
+NO_DROPOUT = {"model_type": "gpt2", "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+MODELS: dict[str, dict[str, Any]] = {
+    "gpt2": NO_DROPOUT,
+    # Ten times its parameters.
+    "gpt2-1.2b": NO_DROPOUT | {"n_embd": 1792, "n_head": 28, "n_layer": 30},
+    # SmolLM2-135M's shape.
+    "llama": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
+}
 
 
 def cpu_name() -> str:
@@ -38,6 +45,14 @@ def cpu_name() -> str:
 @dataclass(frozen=True)
 class Workload:
     dir: Path
+    name: str = "gpt2"
+    precision: str = "bf16"
+    row_tokens: int = 256
+
+    @staticmethod
+    def load(dir: Path) -> "Workload":
+        """The one that was written there."""
+        return Workload(dir, *json.loads((dir / "workload.json").read_text()))
 
     @property
     def model(self) -> Path:
@@ -53,14 +68,26 @@ class Workload:
 
         transformers.logging.disable_progress_bar()
         torch.manual_seed(0)
-        config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-        transformers.GPT2LMHeadModel(config).save_pretrained(self.model)
+        settings = [self.name, self.precision, self.row_tokens]
+        (self.dir / "workload.json").write_text(json.dumps(settings))
+        config = transformers.AutoConfig.for_model(**MODELS[self.name])
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(self.model)
         # Few distinct tokens, so that the loss falls fast and a wrong update would show.
         generator = random.Random(0)
         tokens = generator.sample(range(config.vocab_size), 500)
         with self.data.open("w") as rows:
             for _ in range(steps * BATCH):
-                print(json.dumps({"input_ids": generator.choices(tokens, k=ROW_TOKENS)}), file=rows)
+                ids = generator.choices(tokens, k=self.row_tokens)
+                print(json.dumps({"input_ids": ids}), file=rows)
+
+    def deepspeed_config(self, stage: int) -> dict[str, Any]:
+        return {
+            "train_batch_size": BATCH,
+            "train_micro_batch_size_per_gpu": MICRO_BATCH,
+            "bf16": {"enabled": self.precision == "bf16"},
+            "gradient_clipping": CLIPPING,
+            "zero_optimization": {"stage": stage},
+        }
 
     def rows(self) -> list[list[int]]:
         return [json.loads(line)["input_ids"] for line in self.data.read_text().splitlines()]
@@ -68,7 +95,7 @@ class Workload:
     def zerod_command(self, stage: int, steps: int, out: Path) -> list[str]:
         config = self.dir / "config.json"
         optimizer = {"optimizer": {"type": "AdamW", "params": OPTIMIZER}}
-        config.write_text(json.dumps(deepspeed_config(stage) | optimizer))
+        config.write_text(json.dumps(self.deepspeed_config(stage) | optimizer))
         flags = {"model": self.model, "data": self.data, "config": config, "out": out}
         numbers = {"steps": steps, "workers": WORKERS, "threads": 1}
         words = [f"--{name}={value}" for name, value in (flags | numbers).items()]
@@ -84,6 +111,7 @@ class Workload:
 def run(command: list[str]) -> None:
     """Shows the command's output only if it fails."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    environment["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for PyTorch's tensors, as zerod has.
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
