@@ -6,8 +6,12 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 zerod_library(zerod_host SOURCES host/host.cc DEPS absl::status absl::statusor absl::strings)
 
-zerod_library(zerod_vector_loops HEADERS none SOURCES kernels/cpu/vector_loops.cc DEPS zerod_core hwy::hwy)
-zerod_library(zerod_kernels HEADERS none SOURCES kernels/cpu/kernels.cc DEPS zerod_vector_loops libtorch)
+zerod_library(zerod_vector_loops HEADERS none
+  SOURCES kernels/cpu/layer_loops.cc kernels/cpu/vector_loops.cc
+  DEPS zerod_core hwy::hwy)
+zerod_library(zerod_kernels HEADERS none
+  SOURCES kernels/cpu/kernels.cc kernels/cpu/layer_kernels.cc
+  DEPS zerod_vector_loops libtorch)
 target_link_libraries(zerod_kernels PRIVATE OpenMP::OpenMP_CXX)
 
 # The library of include/zerod/.
@@ -20,7 +24,8 @@ zerod_library(zerod_engine HEADERS torch
     engine/engine_core.cc engine/fused_optimizer.cc engine/gradient_reducer.cc
     engine/hidden_parameter.cc engine/scheduler.cc engine/sharded_model.cc engine/state_access.cc
     engine/tensor_heap.cc engine/user_optimizer.cc
-    nn/fp8.cc nn/linear.cc nn/lora.cc nn/recompute.cc nn/tiled_linear.cc
+    kernels/products.cc
+    nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/recompute.cc nn/tiled_linear.cc
   DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup absl::time
        Threads::Threads)
 target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)

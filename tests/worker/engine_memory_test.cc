@@ -3,9 +3,11 @@
 #include <malloc.h>
 
 #include <fstream>
+#include <random>
 
 #include "tests/worker/ranks.h"
 #include "tests/worker/training.h"
+#include "worker/engine/tensor_heap.h"
 
 namespace zerod {
 namespace {
@@ -119,6 +121,38 @@ TEST(EngineMemory, ASteadyStepTakesNoNewBuffers) {
       EXPECT_EQ(engine.memory().device_bytes, before.device_bytes) << settings;
       EXPECT_EQ(engine.memory().offloaded_bytes, before.offloaded_bytes) << settings;
     }
+  });
+}
+
+TEST(TensorHeap, JoinsWhatWasFreedAndNeverLendsMemoryTwice) {
+  RunProcesses(1, [](int) {
+    InstallTensorHeap();
+    const void* const start = at::empty(1 << 20).data_ptr();
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+    std::vector<at::Tensor> held(20);
+    for (int turn = 0; turn < 500; ++turn) {
+      const auto slot = static_cast<int64_t>(random() % held.size());
+      ASSERT_TRUE(!held[slot].defined() || (held[slot] == slot).all().item<bool>());
+      held[slot] = at::full(static_cast<int64_t>(random() % 100000), slot, at::kFloat);
+    }
+    held.clear();
+    EXPECT_EQ(at::empty(1 << 26).data_ptr(), start);
+  });
+}
+
+TEST(TensorHeap, LetsGradientsComeAndGoWithTheSameBitsAndNoNewMemory) {
+  RunOnRanks(2, [](const World& world) {
+    const Settings settings{.stage = 3};
+    const auto before = Train(world, Maker<Deep>(6), settings, 3);
+    InstallTensorHeap();
+    ExpectSame(Train(world, Maker<Deep>(6), settings, 3), before, 0);
+
+    Engine engine(Maker<Deep>(6)(), world, settings.Json());
+    EXPECT_EQ(engine.memory().device_bytes / (6 * kUnit), (4 + 8) / 2);
+    Train(engine, 2);
+    const void* const after_two = at::empty(1 << 26).data_ptr();
+    Train(engine, 3);
+    EXPECT_EQ(at::empty(1 << 26).data_ptr(), after_two);
   });
 }
 

@@ -71,10 +71,6 @@ void RunOnRanks(int size, const std::function<void(const World&)>& body) {
   if (size > 1 && !testing::Test::HasFailure()) Run(size, Way::kLate, body);
 }
 
-void RunInSharedMemory(int size, const std::function<void(const World&)>& body) {
-  Run(size, Way::kSharedMemory, body);
-}
-
 void RunOnGloo(int size, const std::function<void(const World&)>& body) {
   Run(size, Way::kGloo, body);
 }

@@ -17,7 +17,6 @@ void RunProcesses(int size, const std::function<void(int rank)>& body);
 
 // Runs `body` on real ranks twice: in shared memory, and then over Gloo and the late transport.
 void RunOnRanks(int size, const std::function<void(const World&)>& body);
-void RunInSharedMemory(int size, const std::function<void(const World&)>& body);
 // Over Gloo only, for tests of memory: malloc does not count shared memory, and the late transport
 // makes copies.
 void RunOnGloo(int size, const std::function<void(const World&)>& body);

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "worker/kernels/kernels.h"
+#include "worker/kernels/products.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
@@ -66,8 +67,8 @@ at::Tensor ForEachChunk(const at::Tensor& hidden, const at::Tensor& weight,
   const at::Tensor room = hidden.new_empty({length, weight.size(0)});
   for (const at::Tensor& chunk : positions.split(length)) {
     const at::Tensor rows = hidden.index_select(0, chunk);
-    at::Tensor logits = room.narrow(0, 0, chunk.numel());
-    at::mm_out(logits, rows, weight.t());
+    const at::Tensor logits = room.narrow(0, 0, chunk.numel());
+    kernels::MultiplyInto(logits, rows, weight.t(), /*add=*/false);
     loss += kernels::CrossEntropy(logits, targets.index_select(0, chunk), gradient_scale)
                 .sum(at::kDouble);
     use(chunk, rows, logits);
@@ -97,13 +98,10 @@ struct LateLoss : torch::autograd::Function<LateLoss> {
         saved[0], weight, saved[2], context->saved_data["chunk_elements"].toInt(),
         gradients[0].item<float>(),
         [&](const at::Tensor& chunk, const at::Tensor& rows, const at::Tensor& logit_gradient) {
-          hidden_gradient.index_copy_(0, chunk, at::mm(logit_gradient, weight));
+          hidden_gradient.index_copy_(0, chunk, kernels::Multiply(logit_gradient, weight));
           if (!target) return;
-          if (std::exchange(target->buffer.is_empty, false)) {
-            at::mm_out(target->buffer.tensor, logit_gradient.t(), rows);
-          } else {
-            target->buffer.tensor.addmm_(logit_gradient.t(), rows);
-          }
+          kernels::MultiplyInto(target->buffer.tensor, logit_gradient.t(), rows,
+                                /*add=*/!std::exchange(target->buffer.is_empty, false));
         }));
     if (target && target->buffer.is_empty) target->buffer.tensor.zero_();
     return {hidden_gradient, target ? target->for_autograd : at::Tensor(), {}, {}};

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "worker/comm/check.h"
+#include "worker/kernels/products.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
@@ -30,12 +31,8 @@ at::Tensor WeightGradient(const at::Tensor& weight, WeightLayout layout, const a
   const at::Tensor& right = in_out ? output_gradient : rows;
   const bool direct = !at::GradMode::is_enabled() && weight.dtype() == rows.dtype();
   std::optional<GradientBuffer> buffer = direct ? ClaimGradientBuffer(weight) : std::nullopt;
-  if (!buffer) return at::mm(left, right);
-  if (buffer->is_empty) {
-    at::mm_out(buffer->tensor, left, right);
-  } else {
-    buffer->tensor.addmm_(left, right);
-  }
+  if (!buffer) return kernels::Multiply(left, right);
+  kernels::MultiplyInto(buffer->tensor, left, right, /*add=*/!buffer->is_empty);
   return {};
 }
 
@@ -49,7 +46,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     context->saved_data["layout"] = static_cast<int64_t>(layout);
     context->saved_data["has_bias"] = bias.has_value();
     const at::Tensor right = InOut(weight.to(rows.scalar_type()), layout);
-    return bias ? at::addmm(*bias, rows, right) : at::mm(rows, right);
+    return kernels::Multiply(rows, right, bias.value_or(at::Tensor()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -60,7 +57,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     const auto layout = static_cast<WeightLayout>(context->saved_data["layout"].toInt());
     variable_list result(4);
     if (context->needs_input_grad(0)) {
-      result[0] = at::mm(gradient, InOut(weight.to(gradient.scalar_type()), layout).t());
+      result[0] = kernels::Multiply(gradient, InOut(weight.to(gradient.scalar_type()), layout).t());
     }
     if (context->needs_input_grad(1)) {
       result[1] = WeightGradient(weight, layout, saved[0], gradient);

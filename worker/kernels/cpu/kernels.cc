@@ -2,41 +2,20 @@
 
 #include "worker/kernels/kernels.h"
 
-#include <ATen/ATen.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 
 #include <cmath>
 #include <mutex>
 #include <vector>
 
+#include "worker/kernels/cpu/arrays.h"
 #include "worker/kernels/cpu/vector_loops.h"
-
-#ifndef _OPENMP
-#error "at::parallel_for uses one thread unless this file is compiled with OpenMP"
-#endif
 
 namespace zerod::kernels {
 namespace {
 
 constexpr int64_t kBlocksWorthAThread = 256;
-
-Precision TypeOf(const at::Tensor& tensor) {
-  if (tensor.scalar_type() == at::kBFloat16) return Precision::kBf16;
-  if (tensor.scalar_type() == at::kHalf) return Precision::kFp16;
-  TORCH_CHECK(tensor.scalar_type() == at::kFloat, "no kernel for ", tensor.dtype());
-  return Precision::kFp32;
-}
-
-void* Data(const at::Tensor& tensor, int64_t numel) {
-  if (!tensor.defined()) return nullptr;
-  TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous() && tensor.numel() == numel);
-  return tensor.data_ptr();
-}
-
-float* Floats(const at::Tensor& tensor, int64_t numel) {
-  TORCH_CHECK(!tensor.defined() || tensor.scalar_type() == at::kFloat);
-  return static_cast<float*>(Data(tensor, numel));
-}
 
 template <typename Function>
 void ForBlocks(int64_t numel, const Function& function) {

@@ -5,9 +5,7 @@
 #include <limits>
 #include <type_traits>
 
-// SVE's vectors have no operators, so Arm uses NEON. The others would add build time and no speed.
-#define HWY_DISABLED_TARGETS \
-  (HWY_ALL_SVE | HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
+#include "worker/kernels/cpu/targets.h"
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/cpu/vector_loops.cc"
 #include <hwy/foreach_target.h>
@@ -19,10 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace zerod::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
-constexpr int64_t kLanes = hn::MaxLanes(Floats());
+#include "worker/kernels/cpu/vectors-inl.h"
 
 HWY_INLINE Vector Sign(Vector values) {
   return hn::IfThenZeroElse(hn::Eq(values, hn::Zero(Floats())),
@@ -36,34 +31,6 @@ HWY_INLINE Vector Sign(Vector values) {
 struct Splat {
   HWY_INLINE Vector operator()(float value) const { return hn::Set(Floats(), value); }
 };
-
-template <typename T>
-HWY_INLINE Vector Load(const T* from) {
-  if constexpr (std::is_same_v<T, float>) {
-    return hn::LoadU(Floats(), from);
-  } else {
-    return hn::PromoteTo(Floats(), hn::LoadU(hn::Rebind<T, Floats>(), from));
-  }
-}
-
-HWY_INLINE void Store(Vector values, float* to) { hn::StoreU(values, Floats(), to); }
-
-HWY_INLINE void Store(Vector values, hwy::float16_t* to) {
-  const hn::Rebind<hwy::float16_t, Floats> halves;
-  hn::StoreU(hn::DemoteTo(halves, values), halves, to);
-}
-
-// Rounds by integer arithmetic, since x86's own instruction flushes subnormals to zero.
-HWY_INLINE void Store(Vector values, hwy::bfloat16_t* to) {
-  const hn::RebindToUnsigned<Floats> words;
-  const hn::Rebind<uint16_t, Floats> halves;
-  const auto bits = hn::BitCast(words, values);
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-  const auto rounded =
-      hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(values)), hn::Set(words, 0x7fc0),
-                     hn::ShiftRight<16>(bits + odd + hn::Set(words, 0x7fff)));
-  hn::StoreU(hn::TruncateTo(halves, rounded), halves, reinterpret_cast<uint16_t*>(to));
-}
 
 template <typename T>
 int64_t FindNonFinite(const SumArrays& arrays, int64_t begin) {
@@ -200,11 +167,6 @@ float RoundToFp8Of(const Fp8Arrays arrays, Range range) {
   return hn::ReduceMax(Floats(), maximum) + hn::ReduceSum(Floats(), zero_or_nan);
 }
 
-#define ZEROD_BY_TYPE(type, function, ...)                               \
-  ((type) == Precision::kFp32   ? function<float>(__VA_ARGS__)           \
-   : (type) == Precision::kBf16 ? function<hwy::bfloat16_t>(__VA_ARGS__) \
-                                : function<hwy::float16_t>(__VA_ARGS__))
-
 int64_t AddInOrderLoop(const SumArrays& arrays, Range range) {
   return ZEROD_BY_TYPE(arrays.source_type, AddInOrderOf, arrays, range);
 }
@@ -237,8 +199,6 @@ float CrossEntropyLoop(const LogitRow& row) { return ZEROD_BY_TYPE(row.type, Cro
 float RoundToFp8Loop(const Fp8Arrays& arrays, Range range) {
   return ZEROD_BY_TYPE(arrays.source_type, RoundToFp8Of, arrays, range);
 }
-
-#undef ZEROD_BY_TYPE
 
 }  // namespace
 }  // namespace zerod::kernels::cpu::HWY_NAMESPACE

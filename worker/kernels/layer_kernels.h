@@ -1,0 +1,49 @@
+// Fused kernels for the layers between the matrix products. Each reads and writes its tensors
+// once, and computes in fp32. Tensors are contiguous, of any size, and of one floating type.
+// No result depends on the number of threads.
+
+#ifndef ZEROD_WORKER_KERNELS_LAYER_KERNELS_H_
+#define ZEROD_WORKER_KERNELS_LAYER_KERNELS_H_
+
+#include <ATen/core/Tensor.h>
+
+#include "worker/kernels/sigmoid_unit.h"
+
+namespace zerod::kernels {
+
+struct Normalized {
+  at::Tensor output;
+  at::Tensor moments;  // For backward: each row's mean and inverse deviation, in fp32.
+};
+
+// Over the last dimension: LayerNorm with a bias, and RMSNorm with none.
+Normalized Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     float eps);
+
+struct NormGradients {
+  at::Tensor input;
+  at::Tensor weight;
+  at::Tensor bias;
+};
+
+NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& input,
+                                const at::Tensor& weight, const at::Tensor& moments, bool has_bias);
+
+// unit(input), times `factor` if that is defined.
+at::Tensor Activate(SigmoidUnit unit, const at::Tensor& input, const at::Tensor& factor);
+
+struct ActivationGradients {
+  at::Tensor input;
+  at::Tensor factor;
+};
+
+ActivationGradients ActivateBackward(SigmoidUnit unit, const at::Tensor& gradient,
+                                     const at::Tensor& input, const at::Tensor& factor);
+
+// Turns element i of each head with element i + width / 2. `heads` is [tokens, heads, width], and
+// `turns` is fp32 [tokens, width]: a token's cosines, and then its sines. Backward is the inverse.
+at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns, bool inverse);
+
+}  // namespace zerod::kernels
+
+#endif  // ZEROD_WORKER_KERNELS_LAYER_KERNELS_H_

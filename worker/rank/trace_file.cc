@@ -1,0 +1,82 @@
+#include "worker/rank/trace_file.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "worker/comm/check.h"
+
+namespace zerod {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::string_view kStart = "{\"traceEvents\": [\n";
+constexpr std::string_view kEnd = "\n]}\n";
+constexpr const char* kCategories[] = {"compute", "collective", "wait", "coordinator"};
+
+// A trace that was cut off in a write has no such end, and is begun anew.
+bool IsWhole(std::fstream& file) {
+  std::string end(kEnd.size(), '\0');
+  file.seekg(-std::ssize(kEnd), std::ios::end).read(end.data(), std::ssize(end));
+  return file.good() && end == kEnd;
+}
+
+}  // namespace
+
+TraceFile::TraceFile(const std::filesystem::path& path, Communicator& communicator, bool resumes)
+    : communicator_(communicator), path_(path) {
+  communicator.timeline().Enable();
+  if (communicator.rank() != 0) return;
+  if (resumes) file_.open(path, std::ios::in | std::ios::out);
+  is_empty_ = !IsWhole(file_);
+  if (is_empty_) file_ = std::fstream(path, std::ios::out | std::ios::trunc);
+  ZEROD_REQUIRE(file_.is_open(), "--trace ", path.string(), ": ", std::strerror(errno));
+}
+
+void TraceFile::EndStep(int64_t step) {
+  const int rank = communicator_.rank();
+  std::string own;
+  const auto add = [&](json event) {
+    event["pid"] = event["tid"] = rank + 1;  // Perfetto takes 0 for the idle task.
+    absl::StrAppend(&own, own.empty() ? "" : ",\n",
+                    event.dump(-1, ' ', false, json::error_handler_t::replace));
+  };
+  add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", absl::StrCat("worker ", rank)}}}});
+  for (const auto& [kind, name, begin, end] : communicator_.timeline().Take()) {
+    json event = {{"ph", "X"},
+                  {"cat", kCategories[static_cast<int>(kind)]},
+                  {"name", name},
+                  {"ts", absl::ToUnixMicros(begin)},
+                  {"args", {{"step", step}}}};
+    if (kind == Timeline::Kind::kCollective) {
+      event["id2"] = {{"local", absl::StrCat(getpid(), ".", ++collectives_)}};
+      event["ph"] = "b";
+      add(event);
+      event["ph"] = "e";
+      event["ts"] = absl::ToUnixMicros(end);
+    } else {
+      event["dur"] = absl::ToUnixMicros(end) - absl::ToUnixMicros(begin);
+    }
+    add(std::move(event));
+  }
+
+  const std::string all = absl::StrJoin(communicator_.GatherStrings("share the trace", own), ",\n");
+  if (!file_.is_open()) return;
+  if (!is_empty_) file_.seekp(-std::ssize(kEnd), std::ios::end);
+  file_ << (std::exchange(is_empty_, false) ? kStart : ",\n") << all << kEnd << std::flush;
+  if (file_.good()) return;
+  std::cerr << absl::StrCat("the trace ends at step ", step, ": ", path_.string(), ": ",
+                            std::strerror(errno), "\n");
+  file_.close();
+}
+
+}  // namespace zerod
