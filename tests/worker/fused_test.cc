@@ -99,6 +99,33 @@ TEST(Fused, RotationIsMultiplicationByAComplexNumber) {
   });
 }
 
+TEST(Fused, WidenedAttentionMatchesThePlainOneWithFewerKeysAndAMask) {
+  RunProcesses(1, [](int) {
+    at::manual_seed(1);
+    const at::Tensor causal = at::ones({37, 37}, at::kBool).tril();
+    for (const std::optional<at::Tensor>& mask : {{}, std::optional(causal.triu(-5))}) {
+      const auto heads = [](int64_t count) {
+        return at::randn({2, 37, count, 8}).transpose(1, 2).to(at::kHalf);
+      };
+      const Tensors inputs = {heads(6), heads(2), heads(2)};
+      const at::Tensor seed = heads(6);
+      const Tensors expected = Differentiate(
+          [&](const Tensors& t) {
+            const at::Tensor scores = t[0].matmul(t[1].repeat_interleave(3, 1).mT()) * 0.3;
+            return scores.masked_fill(~mask.value_or(causal), -INFINITY)
+                .softmax(-1)
+                .matmul(t[2].repeat_interleave(3, 1));
+          },
+          inputs, seed, at::kDouble);
+      const Tensors actual = Differentiate(
+          [&](const Tensors& t) { return fused::WidenedAttention(t[0], t[1], t[2], mask, 0.3); },
+          inputs, seed, at::kHalf);
+      // Backward reads the rounded output, so there is more than one rounding.
+      for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(Near(actual[i], expected[i], 0x1p-9));
+    }
+  });
+}
+
 TEST(Fused, AnInputThatIsNotFiniteStaysSo) {
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
     const at::Tensor x = at::tensor({1.0f, bad, 2.0f});

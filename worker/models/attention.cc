@@ -7,8 +7,10 @@
 #include <optional>
 #include <vector>
 
+#include "worker/kernels/products.h"
 #include "worker/models/examples.h"
 #include "worker/models/layers.h"
+#include "worker/nn/fused.h"
 
 namespace zerod {
 namespace {
@@ -18,10 +20,15 @@ namespace {
 // With no mask, it is causal.
 at::Tensor Attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                   const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
-  return at::scaled_dot_product_attention(queries.transpose(1, 2), keys.transpose(1, 2),
-                                          values.transpose(1, 2), mask, options.dropout,
-                                          /*is_causal=*/!mask, options.scale,
-                                          /*enable_gqa=*/keys.size(2) != queries.size(2))
+  const at::Tensor q = queries.transpose(1, 2);
+  const at::Tensor k = keys.transpose(1, 2);
+  const at::Tensor v = values.transpose(1, 2);
+  // With dropout, LibTorch widens by itself.
+  if (kernels::ShouldWiden(q) && options.dropout == 0) {
+    return fused::WidenedAttention(q, k, v, mask, options.scale).transpose(1, 2);
+  }
+  return at::scaled_dot_product_attention(q, k, v, mask, options.dropout, /*is_causal=*/!mask,
+                                          options.scale, /*enable_gqa=*/k.size(1) != q.size(1))
       .transpose(1, 2);
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "worker/nn/fused.h"
 #include "zerod/fp8.h"
 
 namespace zerod {
@@ -18,11 +19,13 @@ std::shared_ptr<LinearImpl> AddProjection(torch::nn::Module& parent, const std::
                         : std::make_shared<LinearImpl>(shape, layout));
 }
 
-at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x) {
+at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x,
+                    const at::Tensor& factor) {
   using enum ModelSpec::Activation;
-  if (activation == kRelu) return at::relu(x);
-  if (activation == kSilu) return at::silu(x);
-  return at::gelu(x, activation == kGeluTanh ? "tanh" : "none");
+  if (activation == kSilu) return fused::Activate(kernels::kSilu, x, factor);
+  if (activation == kGeluTanh) return fused::Activate(kernels::kGeluTanh, x, factor);
+  const at::Tensor value = activation == kRelu ? at::relu(x) : at::gelu(x);
+  return factor.defined() ? value * factor : value;
 }
 
 at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) {
@@ -36,9 +39,6 @@ Norm::Norm(const ModelSpec& spec, int64_t width)
   }
 }
 
-at::Tensor Norm::forward(const at::Tensor& x) {
-  return bias_.defined() ? at::layer_norm(x, weight_.sizes(), weight_, bias_, eps_)
-                         : at::rms_norm(x, weight_.sizes(), weight_, eps_);
-}
+at::Tensor Norm::forward(const at::Tensor& x) { return fused::Normalize(x, weight_, bias_, eps_); }
 
 }  // namespace zerod

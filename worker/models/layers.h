@@ -24,7 +24,9 @@ std::shared_ptr<LinearImpl> AddProjection(torch::nn::Module& parent, const std::
                                           const torch::nn::LinearOptions& shape,
                                           WeightLayout layout, const ModelOptions& options);
 
-at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x);
+// Times `factor`, if that is defined.
+at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x,
+                    const at::Tensor& factor = {});
 
 // [tokens, heads * width] to [tokens, heads, width].
 at::Tensor SplitHeads(const at::Tensor& x, int64_t heads);

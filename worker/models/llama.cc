@@ -7,35 +7,22 @@
 #include "worker/models/families.h"
 #include "worker/models/layers.h"
 #include "worker/models/vocabulary.h"
+#include "worker/nn/fused.h"
 #include "zerod/recompute.h"
 #include "zerod/unit.h"
 
 namespace zerod {
 namespace {
 
-// Rotary position embedding. Element i of a head turns with element i + width / 2.
-class Rotation {
- public:
-  Rotation(const ModelSpec& spec, const at::Tensor& positions, const at::TensorOptions& options) {
-    const at::TensorOptions fp32 = options.dtype(at::kFloat);
-    const at::Tensor frequencies =
-        1 / at::pow(spec.rope_theta, at::arange(0, spec.head_dim, 2, fp32) / spec.head_dim) *
-        at::tensor(spec.rope_scales).to(fp32);
-    const at::Tensor angles = at::outer(positions.to(fp32), frequencies).unsqueeze(1);
-    const at::Tensor sin = angles.sin() * spec.rope_gain;
-    cos_ = (angles.cos() * spec.rope_gain).repeat({1, 1, 2}).to(options);
-    signed_sin_ = at::cat({-sin, sin}, -1).to(options);
-  }
-
-  // Takes [tokens, heads, width].
-  at::Tensor Apply(const at::Tensor& heads) const {
-    return at::addcmul(heads * cos_, heads.roll(heads.size(-1) / 2, -1), signed_sin_);
-  }
-
- private:
-  at::Tensor cos_;
-  at::Tensor signed_sin_;
-};
+// Rotary position embedding: each token's cosines and sines, for fused::Rotate().
+at::Tensor Turns(const ModelSpec& spec, const at::Tensor& positions) {
+  const at::TensorOptions fp32 = positions.options().dtype(at::kFloat);
+  const at::Tensor frequencies =
+      1 / at::pow(spec.rope_theta, at::arange(0, spec.head_dim, 2, fp32) / spec.head_dim) *
+      at::tensor(spec.rope_scales).to(fp32);
+  const at::Tensor angles = at::outer(positions.to(fp32), frequencies);
+  return at::cat({angles.cos(), angles.sin()}, 1) * spec.rope_gain;
+}
 
 class Block : public torch::nn::Module {
  public:
@@ -65,22 +52,22 @@ class Block : public torch::nn::Module {
     mlp_norm_ = register_module("post_attention_layernorm", std::make_shared<Norm>(spec));
   }
 
-  at::Tensor forward(const at::Tensor& x, const Examples& examples, const Rotation& rotation) {
-    if (!recompute_) return Compute(x, examples, rotation);
-    return Recompute([this, examples, rotation](
-                         const at::Tensor& input) { return Compute(input, examples, rotation); },
+  at::Tensor forward(const at::Tensor& x, const Examples& examples, const at::Tensor& turns) {
+    if (!recompute_) return Compute(x, examples, turns);
+    return Recompute([this, examples,
+                      turns](const at::Tensor& input) { return Compute(input, examples, turns); },
                      x);
   }
 
  private:
-  at::Tensor Compute(at::Tensor x, const Examples& examples, const Rotation& rotation) {
-    x = x + attention_out_->forward(Attend(attention_norm_->forward(x), examples, rotation));
+  at::Tensor Compute(at::Tensor x, const Examples& examples, const at::Tensor& turns) {
+    x = x + attention_out_->forward(Attend(attention_norm_->forward(x), examples, turns));
     const at::Tensor normed = mlp_norm_->forward(x);
-    const at::Tensor gate = Activate(spec_.activation, gate_->forward(normed));
-    return x + down_->forward(gate * up_->forward(normed));
+    const at::Tensor gate = gate_->forward(normed);
+    return x + down_->forward(Activate(spec_.activation, gate, up_->forward(normed)));
   }
 
-  at::Tensor Attend(const at::Tensor& x, const Examples& examples, const Rotation& rotation) {
+  at::Tensor Attend(const at::Tensor& x, const Examples& examples, const at::Tensor& turns) {
     at::Tensor queries = SplitHeads(query_->forward(x), spec_.heads);
     at::Tensor keys = SplitHeads(key_->forward(x), spec_.kv_heads);
     const at::Tensor values = SplitHeads(value_->forward(x), spec_.kv_heads);
@@ -89,7 +76,7 @@ class Block : public torch::nn::Module {
       keys = key_norm_->forward(keys);
     }
     return CausalAttention(
-        rotation.Apply(queries), rotation.Apply(keys), values, examples,
+        fused::Rotate(queries, turns), fused::Rotate(keys, turns), values, examples,
         {1 / std::sqrt(spec_.head_dim), is_training() ? spec_.attention_dropout : 0, window_});
   }
 
@@ -116,8 +103,8 @@ class Llama : public CausalLm {
  private:
   at::Tensor Hidden(const at::Tensor& ids, const Examples& examples) override {
     at::Tensor x = ends_.Embed(ids);
-    const Rotation rotation(spec_, examples.Positions(ids.device()), x.options());
-    for (const auto& block : blocks_) x = block->forward(x, examples, rotation);
+    const at::Tensor turns = Turns(spec_, examples.Positions(ids.device()));
+    for (const auto& block : blocks_) x = block->forward(x, examples, turns);
     return norm_->forward(x);
   }
 

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <limits>
 #include <optional>
 
 #include "worker/kernels/layer_kernels.h"
@@ -75,6 +76,37 @@ struct RotationFunction : torch::autograd::Function<RotationFunction> {
   }
 };
 
+struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
+  static at::Tensor Wide(const at::Tensor& tensor) { return tensor.to(at::kFloat); }
+
+  static std::optional<at::Tensor> Additive(const at::Tensor& mask) {
+    if (!mask.defined()) return std::nullopt;
+    return at::full(mask.sizes(), -std::numeric_limits<float>::infinity()).masked_fill_(mask, 0);
+  }
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& queries,
+                            const at::Tensor& keys, const at::Tensor& values,
+                            const std::optional<at::Tensor>& mask, double scale) {
+    const auto [wide, log_sums] = at::_scaled_dot_product_flash_attention_for_cpu(
+        Wide(queries), Wide(keys), Wide(values), 0, /*is_causal=*/!mask,
+        Additive(mask.value_or(at::Tensor())), scale);
+    at::Tensor output = wide.to(queries.scalar_type());
+    context->save_for_backward(
+        {queries, keys, values, output, log_sums, mask.value_or(at::Tensor())});
+    context->saved_data["scale"] = scale;
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const auto [queries, keys, values] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+        Wide(gradients[0]), Wide(saved[0]), Wide(saved[1]), Wide(saved[2]), Wide(saved[3]),
+        saved[4], 0, /*is_causal=*/!saved[5].defined(), Additive(saved[5]),
+        context->saved_data["scale"].toDouble());
+    return {queries, keys, values, {}, {}};  // Autograd rounds them.
+  }
+};
+
 }  // namespace
 
 at::Tensor Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
@@ -88,6 +120,12 @@ at::Tensor Activate(kernels::SigmoidUnit unit, const at::Tensor& input, const at
 
 at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns) {
   return RotationFunction::apply(heads.contiguous(), turns);
+}
+
+at::Tensor WidenedAttention(const at::Tensor& queries, const at::Tensor& keys,
+                            const at::Tensor& values, const std::optional<at::Tensor>& mask,
+                            double scale) {
+  return AttentionFunction::apply(queries, keys, values, mask, scale);
 }
 
 }  // namespace zerod::fused
