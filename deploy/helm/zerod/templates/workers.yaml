@@ -1,0 +1,76 @@
+{{- $claim := required "set shared.claimName to a ReadWriteMany claim for the jobs' files" .Values.shared.claimName }}
+{{- range $name, $set := .Values.workers }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $.Release.Name }}-worker-{{ $name }}
+  labels: {{- include "zerod.selector" $ | nindent 4 }}
+spec:
+  replicas: {{ $set.replicas }}
+  # A new pod may need the GPU that an old one holds.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels: {{- include "zerod.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: worker
+      zerod/worker-set: {{ $name }}
+  template:
+    metadata:
+      labels: {{- include "zerod.selector" $ | nindent 8 }}
+        app.kubernetes.io/component: worker
+        zerod/worker-set: {{ $name }}
+    spec:
+      {{- include "zerod.pod" $ | nindent 6 }}
+      terminationGracePeriodSeconds: {{ $.Values.drainSeconds }}
+      nodeSelector: {{ toJson ($set.nodeSelector | default dict) }}
+      tolerations: {{ toJson ($set.tolerations | default list) }}
+      containers:
+        - name: worker
+          image: {{ include "zerod.image" $ }}{{ $set.imageSuffix }}
+          {{- include "zerod.container" $ | nindent 10 }}
+          args:
+            - worker
+            - --coordinator={{ $.Release.Name }}-coordinator:7070
+            - --credentials=/secrets/worker
+            - --root={{ $.Values.shared.mountPath }}
+            - --device={{ $set.device | default "auto" }}
+            - --name=$(POD_NAME)
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: HOME, value: /tmp}
+            # Every certificate has this name.
+            - {name: ZEROD_SERVER_NAME, value: localhost}
+            {{- range $set.env }}
+            - {{ toJson . }}
+            {{- end }}
+          resources: {{ toJson ($set.resources | default dict) }}
+          volumeMounts:
+            - {name: shared, mountPath: {{ $.Values.shared.mountPath }}}
+            - {name: worker, mountPath: /secrets/worker, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: shared
+          persistentVolumeClaim: {claimName: {{ $claim }}}
+        - name: worker
+          secret: {secretName: {{ $.Values.secrets.worker }}, defaultMode: 288}
+        - {name: tmp, emptyDir: {}}
+{{- end }}
+{{- if .Values.networkPolicy }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-workers
+  labels: {{- include "zerod.selector" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "zerod.selector" . | nindent 6 }}
+      app.kubernetes.io/component: worker
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "zerod.selector" . | nindent 14 }}
+              app.kubernetes.io/component: worker
+{{- end }}

@@ -1,0 +1,55 @@
+image:
+  # Where you pushed the image of deploy/Dockerfile.
+  repository: zerod
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Secrets that exist, each made from the folder of that name of `zerod credentials`.
+secrets:
+  coordinator: zerod-coordinator
+  worker: zerod-worker
+  # For the coordinator's probes.
+  viewer: zerod-viewer
+
+# A ReadWriteMany claim that exists. It is the workers' root: models, data and results.
+shared:
+  claimName: ""
+  mountPath: /shared
+
+coordinator:
+  storage:
+    size: 10Gi
+    # Empty: the cluster's default.
+    className: ""
+  serviceType: ClusterIP
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+# The time that a worker gets, when its pod is to end, to finish a step and save.
+drainSeconds: 600
+
+# Only workers may connect to workers, since the traffic between them has no token.
+networkPolicy: true
+
+# Each set is a Deployment. A pod has one worker for each of its GPUs, or one on the CPU.
+workers:
+  cpu:
+    replicas: 2
+    device: cpu
+    resources:
+      requests: {cpu: "2", memory: 8Gi}
+      limits: {cpu: "2", memory: 8Gi}
+  gpu:
+    replicas: 0
+    device: cuda
+    imageSuffix: -cuda
+    resources:
+      requests: {cpu: "8", memory: 64Gi}
+      limits: {memory: 64Gi, nvidia.com/gpu: 1}
+    tolerations:
+      - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    # A set also takes nodeSelector, and env (for HF_TOKEN, say).

@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# sbatch --nodes N deploy/slurm/train.sbatch FLAG...
+#
+# Runs one job on an allocation, with the FLAGs of `zerod submit`: a coordinator on the first node,
+# and a `zerod worker` for each task. Five minutes before the time limit it saves and requeues
+# itself, and then goes on from that checkpoint. `zerod` must be on PATH, and the job's files below
+# ZEROD_ROOT (default: the folder of the sbatch command).
+#SBATCH --job-name=zerod
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+host=$(hostname)
+# Every node must see the credentials.
+run=$(mktemp -d "${ZEROD_RUN_DIR:-$HOME}/.zerod-$SLURM_JOB_ID-XXXXXX")
+children=()
+finish() {
+  kill "${children[@]}" 2>/dev/null || true
+  rm -rf "$run"
+}
+trap finish EXIT
+
+zerod credentials "$run/secrets" --host "$host" >/dev/null
+exec {addresses}< <(exec zerod serve --credentials "$run/secrets/coordinator" --state "$run/state" \
+  --listen 0.0.0.0:0 --http off)
+children+=($!)
+read -r -u "$addresses" address
+export ZEROD_COORDINATOR=$host:${address##*:} ZEROD_CREDENTIALS=$run/secrets/operator
+unset ZEROD_TOKEN
+
+worker=(zerod worker --credentials "$run/secrets/worker" --root "${ZEROD_ROOT:-$SLURM_SUBMIT_DIR}")
+# Each task has as many workers as it has devices.
+workers=$(srun "${worker[@]}" --list-devices | wc -l)
+srun --kill-on-bad-exit=0 --wait=0 "${worker[@]}" &
+pool=$!
+children+=("$pool")
+
+[[ " $* " == *" --workers"[\ =]* ]] || set -- --workers "$workers" "$@"
+job=$(zerod submit "$@")
+echo "To steer it: ZEROD_COORDINATOR=$ZEROD_COORDINATOR ZEROD_CREDENTIALS=$ZEROD_CREDENTIALS zerod status $job"
+
+requeue() {
+  zerod pause "$job" || return 0
+  until [[ $(zerod status "$job" --json) =~ \"state\":\ *\"(paused|succeeded|failed|cancelled)\" ]]; do
+    sleep 1
+  done
+  [[ ${BASH_REMATCH[1]} == paused ]] || return 0
+  scontrol requeue "$SLURM_JOB_ID"
+  exit
+}
+trap requeue USR1
+
+zerod watch "$job" &
+watcher=$!
+children+=("$watcher")
+while kill -0 "$watcher" 2>/dev/null; do
+  kill -0 "$pool" 2>/dev/null || { echo "every worker has ended" >&2 && exit 1; }
+  sleep 1
+done
+wait "$watcher"
