@@ -138,10 +138,9 @@ double BlockBytes(const ModelSpec& model, double element, double tokens) {
     const double masks = model.residual_dropout > 0 ? 2 * hidden : 0;
     return attention + element * (4 * hidden + 2 * wide + masks);
   }
-  // An RMSNorm keeps its input and the normalized input in fp32, and the next layer its output. The
-  // MLP keeps the gate, its activation, the other half and their product.
+  // Both sides of two norms, the input of the heads' norms, and the MLP's halves and their product.
   const double heads = model.qk_norm ? Real((model.heads + model.kv_heads) * model.head_dim) : 0;
-  return attention + 2 * kFp32 * (2 * hidden + heads) + element * (2 * hidden + 4 * wide);
+  return attention + element * (4 * hidden + heads + 3 * wide);
 }
 
 // With dropout, an adapter keeps the mask and its own copy of the input.

@@ -10,5 +10,5 @@ zerod_torch_test(models_test
   DEPS zerod_model_fixture zerod_test_process zerod_trainer)
 add_dependencies(models_test zerod zerod-rank faulty_rank)
 
-zerod_test(faults_test SOURCES faults_test.cc DEPS zerod_model_fixture zerod_test_process)
-add_dependencies(faults_test zerod faulty_rank)
+zerod_test(faults_test SOURCES faults_test.cc trace_test.cc DEPS zerod_model_fixture zerod_test_process)
+add_dependencies(faults_test zerod zerod-rank faulty_rank)

@@ -237,6 +237,11 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
   spec.eval_every = EvalInterval(options, spec.steps);
   if (options.checkpoint_seconds) spec.checkpoint_seconds = *options.checkpoint_seconds;
   if (options.keep_checkpoints) spec.keep_checkpoints = *options.keep_checkpoints;
+  if (options.trace) {
+    std::error_code error;
+    spec.trace_file = fs::absolute(*options.trace, error).lexically_normal();
+    if (error) return BadPath("--trace", *options.trace, error.value(), "Name a file.");
+  }
   if (options.threads && *options.threads != spec.threads) {
     job.warnings.push_back(absl::StrCat("--threads ", *options.threads,
                                         " has no effect: a job keeps the ",

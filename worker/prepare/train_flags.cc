@@ -99,6 +99,7 @@ void AddOutputFlags(CLI::App& app, TrainOptions& options) {
   AddSeconds(app, "--checkpoint-seconds", options.checkpoint_seconds,
              "Most time between saves; 0: no limit (default: 600)");
   AddWhole(app, "--keep-checkpoints", options.keep_checkpoints, 1, "How many stay (default: 2)");
+  AddPath(app, "--trace", options.trace, "FILE", "Write a timeline of the steps, for Perfetto");
 }
 
 void AddWorkerFlags(CLI::App& app, TrainOptions& options) {

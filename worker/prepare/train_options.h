@@ -51,6 +51,7 @@ struct TrainOptions {
   std::optional<int64_t> checkpoint_every;
   std::optional<double> checkpoint_seconds;
   std::optional<int> keep_checkpoints;
+  std::optional<std::string> trace;
   // Those that share the cores. By default all of `workers`, as with `zerod train`.
   std::optional<int> workers_on_host;
   std::string rank_program;

@@ -7,7 +7,7 @@ zerod_library(zerod_coordinator_link HEADERS rpc
 
 # The library of zerod/job.h and zerod/program.h.
 zerod_library(zerod_job HEADERS torch
-  SOURCES job.cc job_steward.cc parameter_copy.cc program.cc
+  SOURCES job.cc job_steward.cc parameter_copy.cc program.cc trace_file.cc
   DEPS zerod_coordinator_link zerod_tensorboard zerod_engine zerod_model_folder absl::time)
 add_library(zerod::job ALIAS zerod_job)
 

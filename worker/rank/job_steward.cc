@@ -41,6 +41,10 @@ void JobSteward::OnCreated(EngineCore& core) {
   if (!assignment_.resume_from.empty()) Resume(core);
   Log(c10::str("training from step ", core.state().step));
   communicator_ = &core.resources().communicator;
+  if (const std::string& file = assignment_.job.trace_file; !file.empty()) {
+    trace_.emplace(file, core.resources().communicator,
+                   /*resumes=*/!assignment_.resume_from.empty());
+  }
   reported_ = std::chrono::steady_clock::now();
   waited_ = communicator_->progress().waited;
   if (!leads()) return;
@@ -117,6 +121,7 @@ void JobSteward::ReportEvaluation(int64_t step, double loss, int64_t targets) {
 }
 
 void JobSteward::OnStepEnded(EngineCore& core) {
+  if (trace_) trace_->EndStep(core.state().step);
   const StepOrders orders = link_.orders();
   const bool pauses = orders.stop || core.state().step >= assignment_.job.steps;
   for (const ParameterOrder& order : orders.parameters) {

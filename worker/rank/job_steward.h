@@ -13,6 +13,7 @@
 #include "worker/engine/checkpoint_save.h"
 #include "worker/engine/step_authority.h"
 #include "worker/rank/coordinator_link.h"
+#include "worker/rank/trace_file.h"
 #include "worker/tensorboard/event_log.h"
 
 namespace zerod {
@@ -58,6 +59,7 @@ class JobSteward : public StepAuthority {
   absl::Duration waited_;
   absl::Duration decision_wait_;
   bool anticipated_ = false;
+  std::optional<TraceFile> trace_;
   std::optional<CheckpointSave> save_;
   absl::Duration stall_;  // What `save_` has cost the training so far.
   // Tags that an earlier generation published, and the coordinator never heard of.

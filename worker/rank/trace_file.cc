@@ -36,6 +36,8 @@ TraceFile::TraceFile(const std::filesystem::path& path, Communicator& communicat
     : communicator_(communicator), path_(path) {
   communicator.timeline().Enable();
   if (communicator.rank() != 0) return;
+  std::error_code shown_by_the_open;
+  std::filesystem::create_directories(path.parent_path(), shown_by_the_open);
   if (resumes) file_.open(path, std::ios::in | std::ios::out);
   is_empty_ = !IsWhole(file_);
   if (is_empty_) file_ = std::fstream(path, std::ios::out | std::ios::trunc);
