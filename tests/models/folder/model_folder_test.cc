@@ -125,6 +125,8 @@ TEST_F(ModelFolderTest, SaysWhyTheWeightsCannotBeRead) {
   dir_.Write("source/model.safetensors.index.json", R"({"weight_map": {"a": "../1.safetensors"}})");
   EXPECT_TRUE(FailsWith(Open(), "in the same folder"));
   EXPECT_TRUE(FailsWith(ReadModelSpec(dir_.path()).status(), "has no config.json"));
+  dir_.Write("adapter_config.json", "{}");
+  EXPECT_TRUE(FailsWith(ReadModelSpec(dir_.path()).status(), "is a PEFT adapter"));
 }
 
 TEST_F(ModelFolderTest, RefusesAHeaderThatDoesNotDescribeItsFile) {
