@@ -35,6 +35,13 @@ void Coerce(const ConfigKey& key, JsonLeaf& leaf) {
   if (key.type == Type::kBool) {
     const std::string& text = leaf.kind == Kind::kString ? leaf.string : leaf.text;
     if (absl::SimpleAtob(text, &flag)) Replace(leaf, JsonLeaf::Bool(flag));
+  } else if (key.type == Type::kBetas && leaf.items.size() == 2 &&
+             leaf.items[0].kind == Kind::kString) {
+    double second = 0;
+    if (absl::SimpleAtod(leaf.items[0].string, &number) &&
+        absl::SimpleAtod(leaf.items[1].string, &second)) {
+      Replace(leaf, JsonLeaf::Pair(number, second));
+    }
   } else if (leaf.kind != Kind::kString || key.type == Type::kText) {
     return;
   } else if (key.type == Type::kNames) {

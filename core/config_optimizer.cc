@@ -1,6 +1,7 @@
 // The sections `optimizer` and `scheduler`.
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -88,11 +89,15 @@ absl::Status ReadWarmup(ConfigSection& params, std::string_view type, ScheduleCo
   return absl::OkStatus();
 }
 
+// The user's own optimizer may have.
+bool HasBetas(const TrainConfig& config) {
+  const std::optional<OptimizerConfig>& optimizer = config.optimizer;
+  return !optimizer ||
+         (optimizer->kind != Optimizer::kSgd && optimizer->kind != Optimizer::kAdagrad);
+}
+
 void ReadCycledMomentum(ConfigSection& params, TrainConfig& config) {
   const std::optional<OptimizerConfig>& optimizer = config.optimizer;
-  const bool has_betas =
-      !optimizer || (optimizer->kind != Optimizer::kSgd && optimizer->kind != Optimizer::kAdagrad);
-  if (!has_betas) return;
   CycleConfig& cycle = config.schedule.cycle;
   cycle.cycle_momentum = params.Flag("cycle_momentum", true);
   cycle.min_momentum = params.Number("cycle_min_mom", cycle.min_momentum);
@@ -128,7 +133,7 @@ absl::Status ReadOneCycle(ConfigSection& params, TrainConfig& config) {
   cycle.stairs_down = params.Whole("cycle_second_stair_count", cycle.stairs_up);
   cycle.decay_steps = params.Whole("decay_step_size", 0);
   cycle.lr_decay = params.Number("decay_lr_rate", 0);
-  ReadCycledMomentum(params, config);
+  if (HasBetas(config)) ReadCycledMomentum(params, config);
   return absl::OkStatus();
 }
 
@@ -213,7 +218,8 @@ absl::Status ReadSchedule(FlatJson& values, TrainConfig& config) {
                                            " has no effect: ", type, " goes by ",
                                            DescribeValue(*rate, *FindLeaf(values, *rate))));
   }
-  params.DropUnread(type, config.warnings);
+  params.DropUnread(type == "OneCycle" && !HasBetas(config) ? "OneCycle with this optimizer" : type,
+                    config.warnings);
   return absl::OkStatus();
 }
 

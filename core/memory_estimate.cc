@@ -143,12 +143,18 @@ double BlockBytes(const ModelSpec& model, double element, double tokens) {
   return attention + element * (4 * hidden + heads + 3 * wide);
 }
 
-// With dropout, an adapter keeps the mask and its own copy of the input.
+// What BlockBytes() keeps only for the gradients of the block's own weights: the inputs of its
+// linear layers.
+double BytesForWeightGradients(const ModelSpec& model, double element) {
+  return element * Real(2 * model.hidden + model.intermediate);
+}
+
+// An adapter keeps its input, and with dropout the mask too.
 double AdapterBytes(const std::vector<LoraLayer>& adapters, const LoraConfig& lora,
                     double element) {
   double elements = 0;
   for (const LoraLayer& layer : adapters) {
-    elements += Real(lora.rank) + (lora.dropout > 0 ? 2 * Real(layer.a.shape[1]) : 0);
+    elements += Real(lora.rank) + Real(layer.a.shape[1]) * (lora.dropout > 0 ? 2 : 1);
   }
   return element * elements;
 }
@@ -158,8 +164,11 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
   const double element = ElementBytes(config.precision);
   const double layers = Real(model.layers);
   const double stream = element * Real(model.hidden);
-  const double block =
-      BlockBytes(model, element, tokens) + AdapterBytes(adapters, config.lora, element) / layers;
+  double block = BlockBytes(model, element, tokens);
+  if (!adapters.empty()) {
+    block += AdapterBytes(adapters, config.lora, element) / layers -
+             BytesForWeightGradients(model, element);
+  }
   const double kept = config.recompute ? layers * stream + block : layers * block;
   const double gradients = block;  // Of the block whose backward is running.
   const double all_tokens = tokens * Real(config.batch.rows);

@@ -251,7 +251,7 @@ TEST(Config, MeansTheSameHoweverItWasTypedOrSaved) {
        {plain, "\xef\xbb\xbf" + absl::StrReplaceAll(plain, {{"\n", "\r\n"}}), little_endian,
         big_endian, std::string(R"({  # Python's.
             'zero_optimization': {'stage': '2',}, 'bf16': {'enabled': True}, 'fp16': None,
-            'optimizer': {'type': 'adam', 'params': {'lr': "5e-1", 'betas': [0.25, 0.5,],},},
+            'optimizer': {'type': 'adam', 'params': {'lr': "5e-1", 'betas': ['0.25', '0.5',],},},
             'tensorboard': {'job_name': 'it\'s #1, // "é",}'},  // A last comma.
         })"),
         std::string(R"(// Hjson's.

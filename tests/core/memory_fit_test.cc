@@ -129,7 +129,8 @@ TEST(MemoryFit, ARefusalHasTheNumbersAndFlagsThatWork) {
   request.flags.stage = 2;
   EXPECT_EQ(refusal(request), "");
 
-  request = Llama({.stage = 3, .micro_batch_size = 1, .worker_memory_gib = 18});
+  request = Llama({.stage = 3, .micro_batch_size = 1});
+  request.flags.worker_memory_gib = static_cast<double>(FitOf(request).needed.total()) / kGiB - 0.5;
   EXPECT_TRUE(Says(refusal(request), {"would fit with --recompute."}));
   request.flags.recompute = true;
   EXPECT_EQ(refusal(request), "");
