@@ -79,8 +79,8 @@ def cluster(tmp_path):
         flags = [*job_flags(tmp_path), "--steps", 10**6, "--checkpoint-every", 100]
         job = operate("submit", *flags, "--name", NAME)
         yield SimpleNamespace(keys=keys, page=page, job=job, operate=operate, worker=worker)
-    token = (keys / "viewer/token").read_text().strip()
-    assert [log for log in tmp_path.rglob("*.log") if token in log.read_text()] == []
+    token = (keys / "viewer/token").read_bytes().strip()
+    assert [log for log in tmp_path.rglob("*.log") if token in log.read_bytes()] == []
 
 
 def test_prometheus_scrapes_over_tls_with_the_viewers_token(cluster, tmp_path):
