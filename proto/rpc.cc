@@ -1,5 +1,7 @@
 #include "proto/rpc.h"
 
+#include <openssl/crypto.h>
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
@@ -8,6 +10,10 @@
 
 namespace zerod {
 namespace {
+
+// OpenSSL's clean-up at exit races with gRPC's threads as they end, and now and then crashes a
+// process that has used TLS. Only its first initialisation can turn that off.
+[[maybe_unused]] const int kNoCleanUp = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const Endpoint& endpoint,
                                                                       const Address& address) {
