@@ -74,7 +74,8 @@ int main(int argc, char** argv) {
       ->capture_default_str();
   app.add_option("--credentials", options.credentials,
                  "The folder of its certificate, key and tokens. Without it there is no TLS, and "
-                 "ZEROD_TOKEN has every role");
+                 "ZEROD_TOKEN has every role")
+      ->envname(zerod::kCredentialsVariable);
   app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
   app.add_option("--lease", options.lease_seconds,
                  "Seconds of silence after which a process is frozen")

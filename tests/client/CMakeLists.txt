@@ -8,3 +8,8 @@ zerod_test(client_test
           train_data_test.cc train_test.cc
   DEPS zerod_checkpoint zerod_host zerod_model_fixture zerod_test_process zerod_token_cache)
 add_dependencies(client_test fake_rank zerod)
+
+zerod_test(client_library_test HEADERS rpc_test
+  SOURCES library_test.cc page_test.cc
+  DEPS zerod_client zerod_page zerod_test_process)
+add_dependencies(client_library_test zerod)

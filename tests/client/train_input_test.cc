@@ -136,9 +136,9 @@ TEST_F(OutFolderTest, ASecondTrainIsRefusedAndHarmsNothing) {
 
 TEST_F(OutFolderTest, ANewerStoreIsRefusedAndLeftAlone) {
   ASSERT_TRUE(Ended(Train({}, {{"FAKE_EVENTS", "0:2:kill"}}), 1));
-  dir_.Write(out_ / "state/db/FORMAT", "zerod job store 2\n");
+  dir_.Write(out_ / "state/db/FORMAT", "zerod job store 999\n");
   const auto before = Snapshot();
-  EXPECT_TRUE(Ended(Train({}), 2, {"format 2"}));
+  EXPECT_TRUE(Ended(Train({}), 2, {"format 999"}));
   EXPECT_EQ(Snapshot(), before);
 }
 

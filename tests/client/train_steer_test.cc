@@ -1,4 +1,4 @@
-// Saving and resizing a running `train`, and workers that join and leave it.
+// Steering a running `train`, and workers that join and leave it.
 
 #include <csignal>
 
@@ -23,6 +23,41 @@ TEST_F(SteerTest, SaveWaitsForTheCheckpointOfTheNextStep) {
   Release();
   EXPECT_TRUE(Ended(second->Wait(), 1, {"step 4 was not saved: the disk is full"}));
   EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5));
+}
+
+TEST_F(SteerTest, TrainWaitsOutAPauseAndTakesANewRate) {
+  const std::unique_ptr<Process> train = StartHeld();
+  const std::unique_ptr<Process> pause = Steer({"pause", "1"});
+  pause->WaitForLine("will pause");
+  Release();
+  EXPECT_TRUE(Ended(pause->Wait(), 0, {"paused after step 3"}));
+  train->WaitForLine("`zerod resume 1` goes on");
+  EXPECT_TRUE(Ended(Steer({"status", "1"})->Wait(), 0, {"paused", "step 3 of 5", "0.1111"}));
+  EXPECT_TRUE(Ended(Steer({"fetch", "1", "--out", dir_ / "copy"})->Wait(), 0, {"metrics.jsonl"}));
+  EXPECT_TRUE(Ended(Steer({"logs", "1", "--rank", "1"})->Wait(), 0, {"it has met its peer"}));
+  EXPECT_TRUE(Ended(Steer({"set", "1", "lr=0.25"})->Wait(), 0, {"0.25 from step 4"}));
+  EXPECT_TRUE(Ended(Steer({"resume", "1"})->Wait(), 0));
+  const TrainRun run = FinishTrain(*train, out_);
+  ASSERT_TRUE(Completed(run, 5, {"From step 4 the learning rate is 0.25"}));
+  EXPECT_NE(run.metrics[2].lr, 0.25);
+  EXPECT_EQ(run.metrics[4].lr, 0.25);
+}
+
+TEST_F(SteerTest, ASignalEndsAPausedTrain) {
+  const std::unique_ptr<Process> train = StartHeld();
+  ASSERT_TRUE(Ended(Steer({"pause", "1", "--no-wait"})->Wait(), 0));
+  Release();
+  train->WaitForLine("Paused after step 3");
+  train->Signal(SIGINT);
+  EXPECT_TRUE(Ended(FinishTrain(*train, out_), 128 + SIGINT, {"resumes after step 3"}));
+}
+
+TEST_F(SteerTest, ACancelledTrainEndsAndCanBeRunAgain) {
+  const std::unique_ptr<Process> train = StartHeld({"--checkpoint-every", "2"});
+  train->WaitForLine("Saved step 2");
+  EXPECT_TRUE(Ended(Steer({"cancel", "1"})->Wait(), 0, {"step 2 stays"}));
+  EXPECT_TRUE(Ended(FinishTrain(*train, out_), 1, {"cancelled after 2 steps"}));
+  EXPECT_TRUE(Completed(Train({"--steps", "5"}), 5, {"Resuming after step 2"}));
 }
 
 TEST_F(SteerTest, WrongCommandsAreNamedAndHarmNothing) {
@@ -69,9 +104,9 @@ TEST_F(SteerTest, AResizeWhoseSaveFailsLosesNoStep) {
   EXPECT_FALSE(absl::StrContains(run.out, "Going on"));
 }
 
-TEST_F(SteerTest, AWorkerLeavesOnSigtermAndTheLastOneStopsTheJob) {
+TEST_F(SteerTest, AWorkerLeavesWhenDrainedOrOnSigtermAndTheLastOneStopsTheJob) {
   const std::unique_ptr<Process> train = StartHeld({}, "0:4:hold");
-  kill(Find(*train, "--name worker-0"), SIGTERM);
+  ASSERT_TRUE(Ended(Steer({"drain", "worker-0", "--no-wait"})->Wait(), 0));
   WaitForText("logs/server.log", "worker-0 wants to retire");
   Release(3);
   train->WaitForLine("Going on after step 3 with 1 worker");
