@@ -35,6 +35,7 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
                            .logs = out_.logs(),
                            .workers = request_.spec().workers(),
                            .rank_program = options_.rank_program,
+                           .registered = options_.registered.has_value(),
                            .lease = options_.lease,
                            .on_note = [this](const std::string& note) { console_.Note(note); },
                            .on_deserted =

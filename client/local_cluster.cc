@@ -113,10 +113,17 @@ absl::StatusOr<LocalCluster::Addresses> LocalCluster::StartServer(const Addresse
 }
 
 absl::Status LocalCluster::StartWorker(const std::string& name) {
-  return Launch(workers_[name], name,
-                {SiblingProgram("zerod-worker"), "--coordinator", endpoint_.address, "--name", name,
-                 "--any-path", "--rank-program", options_.rank_program},
-                {SIGINT});
+  std::vector<std::string> argv = {SiblingProgram("zerod-worker"),
+                                   "--coordinator",
+                                   endpoint_.address,
+                                   "--name",
+                                   name,
+                                   "--any-path",
+                                   "--rank-program",
+                                   options_.rank_program};
+  // Asking would load LibTorch once more before the first step.
+  if (!options_.registered) argv.emplace_back("--no-query");
+  return Launch(workers_[name], name, std::move(argv), {SIGINT});
 }
 
 void LocalCluster::Supervise() {

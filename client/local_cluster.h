@@ -32,6 +32,7 @@ class LocalCluster {
     std::filesystem::path logs;
     int workers = 1;
     std::string rank_program;
+    bool registered = false;  // Whether the job's model is one that the program has registered.
     Lease lease;
     // These are called on the cluster's own thread.
     std::function<void(const std::string&)> on_note;

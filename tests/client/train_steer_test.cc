@@ -137,11 +137,14 @@ TEST_F(SteerTest, AGuestWorkerIsTakenOnAndItsDeathLeavesTheJobShortHanded) {
 
 TEST_F(SteerTest, AWorkerRunsNoJobOutsideItsRoots) {
   const std::unique_ptr<Process> train = StartHeld();
-  const std::unique_ptr<Process> guest = Steer({"worker", "--root", out_});
+  const std::unique_ptr<Process> guest =
+      Steer({"worker", "--root", out_, "--rank-program", BuiltProgram("fake_rank")});
   guest->WaitForLine("joined");
   ASSERT_TRUE(Ended(Steer({"resize", "1", "3"})->Wait(), 0));
   Release();
-  EXPECT_TRUE(Ended(FinishTrain(*train, out_), 1, {"gpt2 is in no --root"}));
+  const TrainRun run = FinishTrain(*train, out_);
+  EXPECT_TRUE(Completed(run, 5));
+  EXPECT_EQ(run.Column(&StepMetrics::workers), Sizes(5, 2));
   guest->Signal(SIGINT);
   EXPECT_EQ(guest->Wait().signal, SIGINT);
 }

@@ -50,6 +50,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
       ->type_name("auto|cpu|cuda|cuda:N");
   app.add_option("--rank-program", flags.offer.rank_program, "Run this in place of zerod-rank")
       ->type_name("PATH");
+  app.add_flag("--no-query", flags.offer.no_query,
+               "Do not ask it what it offers: built-in models, on a CPU");
   app.add_flag("--list-devices", flags.list_devices, "Print those that --device allows, and exit");
 }
 

@@ -79,7 +79,7 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
 
   info.set_rank_program(fs::absolute(flags.rank_program).native());
   Catalog catalog;
-  if (offer.roots.limited()) {
+  if (!flags.no_query) {
     absl::StatusOr<Catalog> answer = QueryProgram(info.rank_program(), {}, offer.environment);
     if (!answer.ok()) return absl::InvalidArgumentError(answer.status().message());
     catalog = *std::move(answer);

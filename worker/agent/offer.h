@@ -19,10 +19,11 @@ struct OfferFlags {
   std::vector<std::string> read_roots;
   std::string rank_program;
   std::string device = "auto";  // Or cpu, cuda, cuda:N.
+  bool no_query = false;
 };
 
 struct Offer {
-  // Runs the rank program to ask it, unless there are no roots: `zerod train` knows its own.
+  // Runs the rank program to ask it, unless `no_query`.
   static absl::StatusOr<Offer> Make(const OfferFlags& flags);
 
   v1::WorkerInfo info;
