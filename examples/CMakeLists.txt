@@ -4,5 +4,5 @@ foreach(name autoencoder distill)
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launch 2 $<TARGET_FILE:${name}>)
 endforeach()
 
-# A rank program. tests/agent runs it on a cluster.
+# A rank program. tests/cluster runs it on a cluster.
 zerod_executable(spirals HEADERS torch SOURCES spirals.cc DEPS zerod::job)
