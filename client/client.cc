@@ -92,17 +92,18 @@ class GrpcClient final : public Client {
       if (news.has_status()) last = news.status();
       return watcher(news);
     };
-    ZEROD_RETURN_IF_ERROR(caller_.Try(kNoLimit, kNoLimit, [&](grpc::ClientContext& context) {
-      auto request = About<v1::WatchJobRequest>(place.job_id);
-      request.set_after_step(place.after_step);
-      request.set_after_event(place.after_event);
-      Caller::Outcome outcome = ReadAll(context, stub_.WatchJob(&context, request), take);
-      if (options_.on_lost && outcome.advanced && !outcome.final && !outcome.status.ok() &&
-          Sleep(absl::ZeroDuration()).ok()) {
-        options_.on_lost(outcome.status);
-      }
-      return outcome;
-    }));
+    ZEROD_RETURN_IF_ERROR(
+        caller_.Try(kNoLimit, options_.watch_patience, [&](grpc::ClientContext& context) {
+          auto request = About<v1::WatchJobRequest>(place.job_id);
+          request.set_after_step(place.after_step);
+          request.set_after_event(place.after_event);
+          Caller::Outcome outcome = ReadAll(context, stub_.WatchJob(&context, request), take);
+          if (options_.on_lost && outcome.advanced && !outcome.final && !outcome.status.ok() &&
+              Sleep(absl::ZeroDuration()).ok()) {
+            options_.on_lost(outcome.status);
+          }
+          return outcome;
+        }));
     return last;
   }
 

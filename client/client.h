@@ -26,9 +26,10 @@ namespace zerod {
 struct ClientOptions {
   // For one try of a call that the coordinator answers by itself.
   absl::Duration deadline = absl::Seconds(30);
-  // For how long a call is tried again while the coordinator is down. A watch that has begun waits
-  // for it with no limit.
+  // For how long a call is tried again while the coordinator is down.
   absl::Duration patience = absl::Seconds(10);
+  // The same for a watch that has begun: enough for a machine to restart.
+  absl::Duration watch_patience = absl::Minutes(10);
   // Called when a watch that has begun breaks, with the cause.
   std::function<void(const absl::Status&)> on_lost;
 };

@@ -54,7 +54,8 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
     // The cluster replaces a coordinator that is lost, or says that it cannot.
     ZEROD_ASSIGN_OR_RETURN(
         const std::shared_ptr<Client> client,
-        Client::Connect(cluster->endpoint(), {.patience = absl::InfiniteDuration()}));
+        Client::Connect(cluster->endpoint(), {.patience = absl::InfiniteDuration(),
+                                              .watch_patience = absl::InfiniteDuration()}));
     {
       const absl::MutexLock lock(mutex_);
       ZEROD_RETURN_IF_ERROR(error_);

@@ -25,7 +25,9 @@ absl::StatusOr<std::unique_ptr<Client>> Connect(const RemoteOptions& options, Co
   ZEROD_ASSIGN_OR_RETURN(const Endpoint endpoint,
                          EndpointFromEnvironment(options.coordinator, options.credentials));
   ClientOptions client;
-  if (options.connect_timeout) client.patience = absl::Seconds(*options.connect_timeout);
+  if (options.connect_timeout) {
+    client.patience = client.watch_patience = absl::Seconds(*options.connect_timeout);
+  }
   client.on_lost = [&console](const absl::Status& cause) {
     console.Note(absl::StrCat("lost the coordinator (", cause.message(), "). Waiting for it."));
   };
@@ -50,7 +52,7 @@ void AddRemoteFlags(CLI::App& app, RemoteOptions& options, RemoteFlags flags) {
           "Your role's folder (default: ZEROD_CREDENTIALS)")
       ->group(group);
   AddSeconds(app, "--connect-timeout", options.connect_timeout,
-             "How long to wait if it is down (default: 10)")
+             "How long to wait if it is down (default: 10, or 600 while following a job)")
       ->group(group);
   app.footer("For a running `zerod train`, `. OUT/state/coordinator.env` sets all that is needed.");
 }

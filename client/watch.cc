@@ -78,8 +78,16 @@ class Viewer {
   const v1::Job& job() const { return job_; }
 
   void Take(const v1::WatchJobResponse& news) {
-    for (const v1::JobEvent& event : news.events()) Show(event);
-    for (const v1::StepRecord& record : news.steps()) Show(record);
+    // Events come first in a message, but a history reads better in the order of time.
+    auto step = news.steps().begin();
+    for (const v1::JobEvent& event : news.events()) {
+      while (step != news.steps().end() && step->time() <= event.time() &&
+             step->decision().next().step() <= event.step()) {
+        Show(*step++);
+      }
+      Show(event);
+    }
+    while (step != news.steps().end()) Show(*step++);
     if (!news.has_status()) return;
     *job_.mutable_status() = news.status();
     ShowStatus();

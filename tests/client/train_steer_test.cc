@@ -43,6 +43,16 @@ TEST_F(SteerTest, TrainWaitsOutAPauseAndTakesANewRate) {
   EXPECT_EQ(run.metrics[4].lr, 0.25);
 }
 
+TEST_F(SteerTest, WatchNamesTheWorkerThatHoldsUpAStep) {
+  const std::unique_ptr<Process> train = StartHeld({"--lease", "2"});
+  const std::unique_ptr<Process> watch = Steer({"watch", "1", "--history"});
+  EXPECT_TRUE(absl::StrContains(watch->WaitForLine("<- straggler"), "0  worker-0"));
+  EXPECT_TRUE(Ended(Steer({"status", "1", "--json"})->Wait(), 0, {R"("straggler":"worker-0")"}));
+  Release();
+  EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5, {"step 3 has stalled"}));
+  EXPECT_TRUE(Ended(watch->Wait(), 0, {"Succeeded"}));
+}
+
 TEST_F(SteerTest, ASignalEndsAPausedTrain) {
   const std::unique_ptr<Process> train = StartHeld();
   ASSERT_TRUE(Ended(Steer({"pause", "1", "--no-wait"})->Wait(), 0));

@@ -69,7 +69,10 @@ TEST_F(PoolTest, TheQueueAndAWatchOutliveTheCoordinator) {
   watch->WaitForLine("step 2  loss 0.1667");
   const Words second = {"--steps", "2", "--request-id", "once"};
   EXPECT_EQ(Submit("second", second), "2");
+  const std::unique_ptr<Process> hasty = Start({"watch", first, "--connect-timeout", "0"});
+  hasty->WaitForLine("running on 1 worker");
   StopServer();
+  EXPECT_TRUE(Ended(hasty->Wait(), 1, {"cannot reach the coordinator"}));
   EXPECT_TRUE(Ended(Try({"jobs", "--connect-timeout", "0"}), 1,
                     {"cannot reach the coordinator at " + address_}));
   StartServer();
@@ -83,6 +86,8 @@ TEST_F(PoolTest, TheQueueAndAWatchOutliveTheCoordinator) {
     if (line.starts_with("step ")) steps += line[5];
   }
   EXPECT_EQ(steps, "1234");
+  EXPECT_THAT(Do({"watch", first, "--history"}),
+              testing::ContainsRegex("Running from step 1.*step 4  loss.*Saved step 4"));
   EXPECT_EQ(Report({"wait", "2"})["recoveries"], 0);
   EXPECT_EQ(Report({"jobs"}).size(), 2);
   EXPECT_EQ(Report({"jobs", "--limit", "1"})[0]["id"], "2");
