@@ -130,6 +130,54 @@ TEST_F(RowsTest, OverlongAndEmptyRowsAreCounted) {
       FailsWith(Try(R"({"prompt": "abcd", "completion": "e"})"), "has no row with a target; "));
 }
 
+TEST_F(RowsTest, ATextWithItsOwnEndTokenGetsNoSecondOne) {
+  EXPECT_EQ(Rows(R"({"text": "ab<|endoftext|>"}
+                    {"prompt": "a<|endoftext|>", "completion": "b<|endoftext|>"})"),
+            (Lines{"a[b$]", "a$[b$]"}));
+  dir_.Write("docs/a", "A<|endoftext|>");
+  dir_.Write("docs/b", "B");
+  EXPECT_EQ(TextRows(dir_ / "docs"), Lines{"A$B$"});
+}
+
+TEST_F(RowsTest, AChatWithOnlyEmptyAnswersToTrainOnIsSkipped) {
+  AddChatTemplate();
+  const std::string_view ask = R"({"messages": [{"role": "user", "content": "u"}, )";
+  const std::string_view empty = R"({"role": "assistant", "content": ""}]})";
+  const std::string_view answer = R"({"role": "assistant", "content": "a")";
+  EXPECT_EQ(Rows(absl::StrCat(ask, empty, "\n", ask, answer, R"(, "weight": 0}, )", empty, "\n",
+                              ask, answer, "}]}")),
+            Lines{"user: u$assistant: [a$]"});
+  EXPECT_TRUE(Warned(":1 and 1 more: skipped: it has no answer from the assistant"));
+}
+
+TEST_F(RowsTest, AFileOfStatisticsIsNoRowWhateverTheFlags) {
+  dir_.Write("set/train.jsonl", R"({"body": "ab"})");
+  dir_.Write("set/more.json", R"({"body": "cd"})");
+  dir_.Write("set/stats.json", R"({"rows": 1})");
+  request_.columns = {{"text", "body"}};
+  for (const DataFormat format : {DataFormat::kAuto, DataFormat::kJson}) {
+    request_.format = format;
+    EXPECT_EQ(TextRows(dir_ / "set"), (Lines{"cd$", "ab$"}));
+    EXPECT_TRUE(Warned("stats.json: skipped: it describes the data"));
+  }
+  request_.columns = {{"text", "typo"}};
+  EXPECT_TRUE(FailsWith(Prepare(dir_ / "set"), "the row has no 'typo'"));
+}
+
+TEST_F(RowsTest, AFolderOfTextInSplitsGivesOnlyItsSplit) {
+  dir_.Write("set/README.md", "R");
+  dir_.Write("set/train.txt", "A");
+  dir_.Write("set/valid.txt", "B");
+  dir_.Write("set/test.txt", "C");
+  EXPECT_EQ(TextRows(dir_ / "set"), Lines{"A$"});
+  EXPECT_TRUE(Warned("skipped: not of the train split"));
+  EXPECT_EQ(TextRows(dir_ / "set/*.txt"), Lines{"C$A$B$"});
+  request_.held_out = true;
+  EXPECT_EQ(TextRows(dir_ / "set"), Lines{"B$"});
+  std::filesystem::rename(dir_ / "set/README.md", dir_ / "set/notes.md");
+  EXPECT_EQ(TextRows(dir_ / "set"), Lines{"R$C$A$B$"});
+}
+
 TEST_F(RowsTest, RowsOfIdsAreNeverPacked) {
   request_.pack = true;
   EXPECT_EQ(Rows(R"({"input_ids": [97, 98]}

@@ -127,9 +127,11 @@ absl::StatusOr<Candidate> Examine(const fs::path& path, const DataRequest& reque
       (IsOneOf(name.stem().native(), {"readme", "license", "licence", "notice", "citation"}) &&
        IsOneOf(name.extension().native(), {"", ".md", ".txt", ".rst", ".cff", ".bib"}));
   if (format != DataFormat::kText && !file.is_about_data) {
-    file.has_rows = request.format != DataFormat::kAuto || !request.columns.empty() ||
-                    !IsOneOf(name.extension().native(), {".json", ".csv", ".tsv", ".tab"});
+    file.has_rows = !IsOneOf(name.extension().native(), {".json", ".csv", ".tsv", ".tab"});
     if (!file.has_rows) LookAtFirstRows(request.columns, file);
+    // Flags say that there are rows, so a file that they do not fit is to be an error.
+    const bool flagged = request.format != DataFormat::kAuto || !request.columns.empty();
+    if (flagged && !file.is_lone_object) file.has_rows = true;
   }
   return file;
 }
@@ -181,6 +183,13 @@ class Chooser {
     });
     Drop("a dataset's script",
          [&](const Candidate& file) { return has_card && file.source.path.extension() == ".py"; });
+  }
+
+  bool IsAllInSplits(const fs::path& folder) const {
+    return !Any([&folder](const Candidate& file) {
+      return file.binary_kind.empty() && !file.is_about_data &&
+             SplitOf(file.source.path.lexically_relative(folder)) == Split::kNone;
+    });
   }
 
   void KeepSplit(const fs::path& folder, bool held_out) {
@@ -256,13 +265,16 @@ absl::StatusOr<std::vector<Source>> ChooseSources(const DataRequest& request, Wa
   }
 
   Chooser chooser(std::move(files), warnings);
-  if (alone || request.format == DataFormat::kText) return chooser.Finish();
-  if (!chooser.IsDataset()) {
+  if (alone) return chooser.Finish();
+  const bool is_folder = listed.kind == DataFiles::Kind::kFolder;
+  if (request.format == DataFormat::kText || !chooser.IsDataset()) {
+    if (is_folder && chooser.IsAllInSplits(request.data))
+      chooser.KeepSplit(request.data, request.held_out);
     chooser.KeepTextTree();
     return chooser.Finish();
   }
   chooser.KeepDataset();
-  if (listed.kind == DataFiles::Kind::kFolder) chooser.KeepSplit(request.data, request.held_out);
+  if (is_folder) chooser.KeepSplit(request.data, request.held_out);
   return chooser.Finish();
 }
 

@@ -25,11 +25,25 @@ absl::Status CheckVocabulary(std::span<const int32_t> ids, int64_t vocab) {
                  ". tokenizer.json or eos_token_id does not fit the model");
 }
 
+// A text that has its own end token gets no second one.
 void AppendEnd(const Tokenizer& tokenizer, std::optional<int64_t> eos, std::vector<int32_t>& ids) {
   const std::vector<int32_t>& trailing = tokenizer.trailing_ids();
-  ids.insert(ids.end(), trailing.begin(), trailing.end());
-  if (eos && (trailing.empty() || trailing.back() != *eos))
-    ids.push_back(static_cast<int32_t>(*eos));
+  const auto has_ended = [&] { return !ids.empty() && ids.back() == eos; };
+  for (const int32_t id : trailing) {
+    if (id != eos || !has_ended()) ids.push_back(id);
+  }
+  if (eos && !has_ended()) ids.push_back(static_cast<int32_t>(*eos));
+}
+
+bool HasAnswerToTrainOn(const ChatRow& chat) {
+  size_t answer = 0;
+  for (const RowJson& message : chat.messages) {
+    if (message.at("role") != "assistant" || !chat.trained[answer++]) continue;
+    if (!message.at("content").get_ref<const std::string&>().empty() ||
+        message.contains("tool_calls"))
+      return true;
+  }
+  return false;
 }
 
 bool HasTarget(const Example& example) {
@@ -119,7 +133,7 @@ class ExampleMaker::RowEncoder {
   }
 
   absl::Status operator()(const ChatRow& row) {
-    if (std::ranges::find(row.trained, true) == row.trained.end()) {
+    if (!HasAnswerToTrainOn(row)) {
       return Skip("it has no answer from the assistant to train on");
     }
     ZEROD_RETURN_IF_ERROR(maker_.chat_template().status());

@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it whenever the same files and flags come to give other rows.
-constexpr int kRulesVersion = 1;
+constexpr int kRulesVersion = 2;
 // A cache's note is its key, its summary and its warnings, with this between them.
 constexpr std::string_view kNoteSeparator("\0", 1);
 

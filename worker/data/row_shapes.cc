@@ -270,7 +270,11 @@ absl::StatusOr<ShapedRow> ShapeRow(const Record& record, const std::filesystem::
 bool HasAShape(const Record& record, const ColumnNames& columns) {
   int64_t line = 0;
   const absl::StatusOr<RowJson> json = ParseRowJson(record.json, line);
-  return json.ok() && json->is_object() && Columns(*json, columns).FindShape().has_value();
+  if (!json.ok() || !json->is_object()) return false;
+  // With the flags, FindShape() would give their shape to any object.
+  const auto is_in_row = [&json](const auto& flag) { return json->contains(flag.second); };
+  return Columns(*json, ColumnNames()).FindShape().has_value() ||
+         std::ranges::any_of(columns, is_in_row);
 }
 
 std::vector<std::string> KnownColumns(const ColumnNames& columns) {
