@@ -304,8 +304,8 @@ bool ShapesTheTraining(std::string_view path) {
        {"zero_optimization", "activation_checkpointing", "tensorboard", "tensor_parallel"}) {
     if (IsUnder(path, section)) return false;
   }
-  for (const std::string_view key :
-       {"sequence_parallel_size", "zerod.recompute", "zerod.worker_memory_gib"}) {
+  for (const std::string_view key : {"sequence_parallel_size", "zerod.max_consecutive_skips",
+                                     "zerod.recompute", "zerod.worker_memory_gib"}) {
     if (path == key) return false;
   }
   const ConfigKey* key = FindKey(path);

@@ -20,6 +20,7 @@ constexpr double kFineTuningRate = 5e-5;
 constexpr double kLoraRate = 2e-4;
 constexpr double kFromScratchRate = 6e-4;
 constexpr int64_t kStepsPerWarmupStep = 20;
+constexpr int64_t kShortestWarmup = 2;  // DeepSpeed's schedules allow no less.
 // The state's size depends on the stage and the workers, which the default micro-batch may not. So
 // activations get a fixed part of the memory, small enough for several workers to share a machine.
 constexpr int64_t kMemoryPerActivationByte = 8;
@@ -84,7 +85,11 @@ void FillGaps(FlatJson& values) {
     FillMissing(values, "optimizer.type", JsonLeaf::String("AdamW"));
     FillMissing(values, kRateKey, JsonLeaf::String("auto"));
   }
-  if (values.contains(kWarmupKey) && !values.contains("scheduler.type")) {
+  const JsonLeaf* warmup =
+      values.contains("scheduler.type") ? nullptr : FindLeaf(values, kWarmupKey);
+  if (warmup != nullptr && !IsAuto(*warmup) && warmup->number == 0) {
+    values.erase(std::string(kWarmupKey));
+  } else if (warmup != nullptr) {
     FillMissing(values, "scheduler.type", JsonLeaf::String("WarmupLR"));
     FillMissing(values, "scheduler.params.warmup_type", JsonLeaf::String("linear"));
   }
@@ -144,15 +149,15 @@ bool IsReproducible(const FlatJson& values) {
   return flag != nullptr && flag->is_true();
 }
 
-// The largest that fits, divides `batch`, and leaves work for a second worker. It ignores
+// The largest that fits, divides `batch`, and leaves work for each of `workers`. It ignores
 // --recompute, which must not change the result.
 int64_t DefaultMicroBatch(const ConfigRequest& request, const FlatJson& values, Precision precision,
-                          int64_t batch) {
+                          int64_t batch, int workers) {
   const JsonLeaf* stated = FindLeaf(values, "zerod.worker_memory_gib");
   const int64_t memory = stated != nullptr ? static_cast<int64_t>(stated->number * 0x1p30)
                                            : request.device_memory_bytes;
   const int64_t row_bytes = EstimateRowActivations(request.model, precision, request.longest_row);
-  int64_t limit = batch / 2;
+  int64_t limit = batch / workers;
   if (memory > 0 && row_bytes > 0) {
     limit = std::min(limit, memory / kMemoryPerActivationByte / row_bytes);
   }
@@ -185,7 +190,11 @@ void ResolveBatch(const ConfigRequest& request, Precision precision, FlatJson& v
   if (batch != nullptr && accumulates) return;
 
   int64_t total = batch != nullptr ? batch->whole() : kDefaultBatch;
-  int64_t rows = DefaultMicroBatch(request, values, precision, total);
+  // A batch that grows with the workers has work for them all. Reproducible bits must not depend on
+  // their number.
+  const bool grows = batch == nullptr && (accumulates || auto_micro_batch);
+  const int workers = grows || IsReproducible(values) ? 2 : std::max(2, BatchWorkers(request));
+  int64_t rows = DefaultMicroBatch(request, values, precision, total, workers);
   if (batch == nullptr && !accumulates) {
     if (auto_micro_batch) total = AutoBatch(request, values, rows);
     FillMissing(values, kBatchKey, JsonLeaf::Whole(total));
@@ -203,7 +212,8 @@ void FitSchedule(const ConfigRequest& request, int64_t steps, FlatJson& values) 
   FillAuto(values, kTotalKey, JsonLeaf::Whole(steps));
   const JsonLeaf* total = FindLeaf(values, kTotalKey);
   const int64_t length = total != nullptr ? total->whole() : steps;
-  FillAuto(values, kWarmupKey, JsonLeaf::Whole(std::max<int64_t>(2, length / kStepsPerWarmupStep)));
+  FillAuto(values, kWarmupKey,
+           JsonLeaf::Whole(std::max(kShortestWarmup, length / kStepsPerWarmupStep)));
   const JsonLeaf* peak = FindLeaf(values, kPeakRateKey);
   if (request.config_text || peak == nullptr) return;
   // Both ends of the schedule. From 0, the first two steps would change nothing.
@@ -223,6 +233,20 @@ void WarnOfTheRun(const ConfigRequest& request, ResolvedConfig& resolved) {
     resolved.warnings.push_back(absl::StrCat(kTotalKey, " = ", schedule.total_steps,
                                              " ends the schedule before the run's ", resolved.steps,
                                              " steps: the rest are at its lowest rate"));
+  }
+  using enum ScheduleConfig::Kind;
+  const bool warms_up =
+      schedule.kind == kWarmup || schedule.kind == kWarmupDecay || schedule.kind == kWarmupCosine;
+  if (warms_up && schedule.warmup_steps > kShortestWarmup &&
+      schedule.warmup_steps >= resolved.steps) {
+    resolved.warnings.push_back(absl::StrCat(
+        kWarmupKey, " = ", schedule.warmup_steps, " covers all of the run's ", resolved.steps,
+        " step(s), so the rate never reaches its peak: lower --warmup-steps"));
+  }
+  if (request.from_scratch && config.lora.rank > 0) {
+    resolved.warnings.emplace_back(
+        "--from-scratch with LoRA trains only adapters, on random weights that stay frozen. "
+        "The adapter fits no other model: use the merged one");
   }
   if (ScheduledBetas(schedule, resolved.steps - 1).value_or(Betas()).beta1 >= 1) {
     resolved.warnings.emplace_back(

@@ -104,6 +104,20 @@ TEST(ResolveConfig, AReproducibleMicroBatchFollowsTheMemoryAndNothingElse) {
   }
 }
 
+TEST(ResolveConfig, TheDefaultMicroBatchLeavesNoWorkerIdle) {
+  EXPECT_EQ(ShapeOf({.workers = 4}), Shape(2, 4));
+  EXPECT_EQ(ShapeOf({.flags = {.batch_size = 32}, .workers = 8}), Shape(4, 8));
+  EXPECT_EQ(ShapeOf({.workers = 4, .earlier_batch = BatchShape{4, 2}}), Shape(4, 2));
+  EXPECT_EQ(ShapeOf({.overrides = {"gradient_accumulation_steps=1"}, .workers = 4}), Shape(4, 4));
+}
+
+TEST(ResolveConfig, NoWarmupAddsNoScheduler) {
+  const ScheduleConfig schedule =
+      ConfigOf({.config_text = "{}", .flags = {.warmup_steps = 0}}).schedule;
+  EXPECT_EQ(schedule.kind, ScheduleConfig::Kind::kConstant);
+  EXPECT_EQ(LearningRate(schedule, 0), 5e-5);
+}
+
 TEST(ResolveConfig, OneBatchFlagLeavesTheOtherToTheDefaults) {
   EXPECT_EQ(ShapeOf({.flags = {.batch_size = 9}, .workers = 2}), Shape(3, 3));
   EXPECT_EQ(ShapeOf({.flags = {.batch_size = 1}}), Shape(1, 1));
@@ -120,7 +134,7 @@ TEST(ResolveConfig, AConfigKeepsDeepSpeedsDefaultsButGainsAnOptimizer) {
   EXPECT_EQ(ShapeOf(request), Shape(6, 2));
   EXPECT_TRUE(Says(WarningsOf(request), {"no optimizer", "AdamW", "5e-05"}));
   EXPECT_EQ(ConfigOf({.config_text = R"({"optimizer": {"type": "Adam"}})"}).schedule.max_lr, 1e-3);
-  EXPECT_EQ(ShapeOf({.config_text = "{}", .workers = 3}), Shape(4, 2));
+  EXPECT_EQ(ShapeOf({.config_text = "{}", .workers = 3}), Shape(2, 4));
 }
 
 TEST(ResolveConfig, TheResultMeansTheSameOnAnyNumberOfWorkers) {
@@ -283,7 +297,13 @@ TEST(ResolveConfig, AFaultNamesTheFlagThatItCameFrom) {
 }
 
 TEST(ResolveConfig, WarnsOfARunThatWillDisappoint) {
-  EXPECT_TRUE(Says(WarningsOf({.workers = 3}), {"2 micro-batch(es) for 3 workers"}));
+  EXPECT_TRUE(Says(WarningsOf({.workers = 9}), {"8 micro-batch(es) for 9 workers"}));
+  EXPECT_TRUE(Says(WarningsOf({.flags = {.warmup_steps = 50}, .steps = 50}),
+                   {"warmup_num_steps = 50", "never reaches"}));
+  EXPECT_EQ(WarningsOf({.flags = {.warmup_steps = 10}, .steps = 50}), "");
+  EXPECT_EQ(WarningsOf({.steps = 2}), "");
+  EXPECT_TRUE(Says(WarningsOf({.flags = {.lora_rank = 4}, .from_scratch = true}),
+                   {"--from-scratch with LoRA"}));
   EXPECT_TRUE(Says(WarningsOf({.overrides = {"scheduler.params.total_num_steps=10"}, .steps = 50}),
                    {"total_num_steps = 10", "50 steps"}));
   EXPECT_TRUE(Says(
