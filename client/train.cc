@@ -39,9 +39,7 @@ class TrainCommand {
     if (out_->HoldsResultOf(now)) {
       ZEROD_RETURN_IF_ERROR(out_->CompleteSummary());
       console_.Line(absl::StrCat("This job has already finished. The model is in ", ModelPath()));
-      if (options_.eval_data && earlier.stored && !earlier.stored->status().has_evaluation()) {
-        console_.Note("--eval-data has no effect: no step is left to evaluate");
-      }
+      out_->NoteUnusedEvalData(prepared_.spec, console_);
       return absl::OkStatus();
     }
     ZEROD_ASSIGN_OR_RETURN(report_, out_->OpenReport());
@@ -79,8 +77,7 @@ class TrainCommand {
     if (earlier.step() == 0) return;
     console_.Line(absl::StrCat("Resuming after step ", earlier.step(), " from ",
                                earlier.inheritance.checkpoints().kept().rbegin()->path()));
-    for (const std::string& note :
-         earlier.ResumeNotes(prepared_.spec.config_json, report_->steps())) {
+    for (const std::string& note : earlier.ResumeNotes(prepared_.spec, report_->steps())) {
       console_.Note(note);
     }
   }

@@ -1,3 +1,4 @@
+#include "storage/checkpoint/checkpoint_root.h"
 #include "tests/client/train_fixture.h"
 #include "worker/data/token_cache.h"
 
@@ -41,6 +42,30 @@ TEST_F(TrainTest, TheDataFlagsShapeTheRowsAndASecondRunReusesThem) {
   EXPECT_EQ(TokenCache::Open(out_ / "state/tokens").value().rows(), 4);
 }
 
+TEST_F(TrainTest, AChatTemplateTravelsWithTheJob) {
+  const std::string text = "{{ messages }}\n";
+  ASSERT_TRUE(
+      Completed(Train({"--steps", "1", "--chat-template", dir_.Write("t.jinja", text)}), 1));
+  const Checkpoint saved = CheckpointRoot(out_ / "checkpoints").Open("step-1").value();
+  EXPECT_EQ(saved.header().job.at("chat_template"), text);
+}
+
+TEST_F(TrainTest, AFinishedJobSaysThatItDoesNotEvaluateOtherData) {
+  const auto train = [this](const std::string& held_out) {
+    return Train({"--steps", "1", "--eval-data", dir_.Write("held-out.txt", held_out)});
+  };
+  ASSERT_TRUE(Completed(train("some words"), 1));
+  const TrainRun same = train("some words");
+  EXPECT_TRUE(Ended(same, 0, {"already finished"}));
+  EXPECT_FALSE(absl::StrContains(same.output(), "no effect")) << same.output();
+  EXPECT_TRUE(Ended(train("other words"), 0, {"already finished", "--eval-data has no effect"}));
+}
+
+TEST_F(TrainTest, ASmallFileMayBeReadForVeryManyEpochs) {
+  EXPECT_TRUE(
+      Ended(Train({"--epochs", "2000000"}, {{"FAKE_EVENTS", "0:2:invalid"}}), 2, {"step 1/"}));
+}
+
 TEST_F(TrainTest, AWrongDataFlagIsNamedAndLeavesNothing) {
   const std::pair<Flags, std::string> cases[] = {
       {{"--eval-data", dir_ / "*.csv"}, "--eval-data: no file matches"},
@@ -48,6 +73,7 @@ TEST_F(TrainTest, AWrongDataFlagIsNamedAndLeavesNothing) {
       {{"--eval-every", "2"}, "--eval-data"},
       {{"--data-format", "xml"}, "'xml' is not text"},
       {{"--chat-template", dir_ / "absent.jinja"}, "absent.jinja"},
+      {{"--chat-template", dir_.Write("latin.jinja", "\xff")}, "is not UTF-8"},
       {{"--text-column", "a", "--prompt-column", "b"}, "different kinds of row"}};
   for (const auto& [flags, problem] : cases) {
     EXPECT_TRUE(Ended(Train(flags), 2, {problem}));

@@ -73,6 +73,7 @@ TEST_F(ResumeTest, DefaultsStayThoseOfTheMachineThatBeganTheJob) {
   const Checkpoint saved = root.Open("step-4").value();
   header = saved.header();
   header.job["fast_bf16"] = was_bf16 ? "false" : "true";
+  header.job["device_memory_bytes"] = "1024";  // Older manifests have this key.
   const CheckpointTensor& tensor = header.tensors.at(0);
   std::vector<char> bytes(tensor.numel() * ElementBytes(tensor.slots.at(kValueSlot)));
   ASSERT_TRUE(saved.Read(tensor.name, kValueSlot, 0, bytes).ok());
@@ -188,6 +189,20 @@ TEST_F(ResumeTest, MoreStepsContinueAFinishedJobAndStretchItsSchedule) {
   EXPECT_TRUE(Ended(Train({"--steps", "3"}), 2, {"has reached step 6"}));
   fs::remove_all(out_ / "checkpoints");
   EXPECT_TRUE(Ended(Train({"--steps", "7"}), 2, {"no checkpoint to go on from"}));
+}
+
+TEST_F(ResumeTest, RowsPassedOverAfterAShortStepAreCounted) {
+  std::string rows;
+  for (int i = 0; i < 11; ++i) rows += "{\"input_ids\": [1, 2]}\n";
+  const std::string data = dir_.Write("rows.jsonl", rows);
+  ASSERT_TRUE(Completed(Train({"--data", data, "--epochs", "1"}), 2));
+  EXPECT_TRUE(Completed(Train({"--data", data, "--epochs", "2"}), 3, {"passes over 5 rows"}));
+}
+
+TEST_F(ResumeTest, MoreSkipsMayBeAllowedOnResuming) {
+  FailInStepSix();
+  EXPECT_TRUE(Completed(Train({"--steps", "9", "--set", "zerod.max_consecutive_skips=99"}), 9,
+                        {"Resuming after step 4"}));
 }
 
 TEST_F(ResumeTest, AFinishedJobIsKnownWithoutItsStoreAndALostModelIsWrittenAgain) {

@@ -12,6 +12,7 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/job_store.h"
 #include "worker/prepare/job_report.h"
+#include "worker/prepare/observer.h"
 
 namespace zerod {
 namespace {
@@ -75,6 +76,14 @@ absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
   return absl::OkStatus();
 }
 
+// How many rows short of whole batches the job is after `step`.
+int64_t RowsLacking(const JobDescription& job, int64_t step) {
+  const absl::StatusOr<TrainConfig> config = ParseConfig(job.config_json, 1);
+  if (!job.row_limit || !config.ok()) return 0;
+  return std::max<int64_t>(
+      0, step * config->batch.rows * config->batch.micro_batches - *job.row_limit);
+}
+
 }  // namespace
 
 absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::path& checkpoints,
@@ -109,15 +118,19 @@ int64_t EarlierJob::step() const {
   return kept.empty() ? 0 : kept.rbegin()->step_state().step();
 }
 
-std::vector<std::string> EarlierJob::ResumeNotes(const std::string& config_json,
-                                                 int64_t reported) const {
+std::vector<std::string> EarlierJob::ResumeNotes(const JobSpec& now, int64_t reported) const {
   std::vector<std::string> notes;
   if (!description || step() == 0) return notes;
   const std::vector<std::string> stretched =
-      ConfigDifferences(description->config_json, config_json);
+      ConfigDifferences(description->config_json, now.config_json);
   if (!stretched.empty()) {
     notes.push_back(absl::StrCat("the schedule is stretched to the new length: ",
                                  absl::StrJoin(stretched, "; ")));
+  }
+  if (const int64_t rows = RowsLacking(*description, step()); rows > 0 && now.steps > step()) {
+    notes.push_back(absl::StrCat("step ", step(),
+                                 " ended an epoch and was short, so the next epoch passes over ",
+                                 Counted(rows, "row"), " that would have filled it"));
   }
   if (reported < step()) {
     notes.push_back(

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/job_spec.h"
 #include "worker/prepare/job_description.h"
 #include "zerod/v1/records.pb.h"
 
@@ -32,8 +33,8 @@ struct EarlierJob {
   // Why the job `now` cannot follow this one, if it cannot. `now` has its config as it would be at
   // this job's length.
   std::optional<std::string> Obstacle(const JobDescription& now) const;
-  // What to tell whoever resumes it with that config, and with metrics up to that step.
-  std::vector<std::string> ResumeNotes(const std::string& config_json, int64_t reported) const;
+  // What to tell whoever resumes it as `now`, and with metrics up to that step.
+  std::vector<std::string> ResumeNotes(const JobSpec& now, int64_t reported) const;
 
   std::optional<v1::Job> stored;
   std::optional<JobDescription> description;  // If it has a checkpoint, or has finished.

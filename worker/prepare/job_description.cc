@@ -28,7 +28,6 @@ void VisitFields(Description& job, const Visitor& visit) {
   visit("threads", job.threads);
   visit("batch_workers", job.batch_workers);
   visit("fast_bf16", job.fast_bf16);
-  visit("device_memory_bytes", job.device_memory_bytes);
 }
 
 std::string Write(const std::string& value) { return value; }

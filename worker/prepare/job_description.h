@@ -40,9 +40,8 @@ struct JobDescription {
   std::optional<int64_t> row_limit;
   int threads = 1;
   int batch_workers = 1;  // The number of workers with which the config gave the batch's shape.
-  // What the defaults were chosen for. The job keeps them on any other machine.
+  // What the default precision was chosen for. The job keeps it on any other machine.
   bool fast_bf16 = false;
-  int64_t device_memory_bytes = 0;
 };
 
 // A phrase for each way in which `now` trains something else than `before`. Its length, where its

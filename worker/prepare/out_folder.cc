@@ -16,6 +16,7 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "worker/agent/rank_environment.h"
+#include "worker/data/token_cache.h"
 #include "worker/models/folder/folder_layout.h"
 #include "worker/prepare/job_data.h"
 #include "worker/prepare/job_report.h"
@@ -50,6 +51,12 @@ absl::Status MoveAside(const fs::path& dir, Observer& observer) {
   observer.Note(
       absl::StrCat("moved the earlier ", dir.filename().native(), "/ to ", aside.native()));
   return absl::OkStatus();
+}
+
+bool HaveSameRows(const fs::path& a, const fs::path& b) {
+  const absl::StatusOr<TokenCache> first = TokenCache::Open(a);
+  const absl::StatusOr<TokenCache> second = TokenCache::Open(b);
+  return first.ok() && second.ok() && first->fingerprint() == second->fingerprint();
 }
 
 absl::Status WriteSecret(const fs::path& path, std::string_view text) {
@@ -145,6 +152,21 @@ absl::Status OutFolder::CompleteSummary() const {
   if (!earlier_.stored || IsFile(path_ / kSummaryFile)) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const JobReport report, OpenReport());
   return report.WriteSummary(earlier_.stored->status());
+}
+
+void OutFolder::NoteUnusedEvalData(const JobSpec& now, Observer& observer) const {
+  const auto name = now.description.find(kRegisteredEvalKey);
+  const bool registered = name != now.description.end();
+  if (!registered && now.eval_cache.empty()) return;
+  if (const std::optional<v1::Job>& job = earlier_.stored; job && job->status().has_evaluation()) {
+    const auto& before = job->spec().description();
+    const bool same = registered
+                          ? before.contains(name->first) && before.at(name->first) == name->second
+                          : HaveSameRows(EvalCacheOf(new_tokens()), EvalCacheOf(tokens()));
+    if (same) return;
+  }
+  observer.Note(
+      "--eval-data has no effect: no step is left to evaluate, and the summary stays as it was");
 }
 
 absl::StatusOr<JobReport> OutFolder::OpenReport() const {

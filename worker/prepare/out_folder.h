@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/job_spec.h"
 #include "proto/endpoint.h"
 #include "worker/prepare/earlier_job.h"
 #include "worker/prepare/job_report.h"
@@ -37,6 +38,8 @@ class OutFolder {
   bool HoldsResultOf(const JobDescription& now) const;
   // For such a job. `train` may have been killed between the job's end and its summary.
   absl::Status CompleteSummary() const;
+  // For such a job: says so if `now` has other --eval-data than the result was evaluated on.
+  void NoteUnusedEvalData(const JobSpec& now, Observer& observer) const;
   // With all the steps of the earlier job. Call it before Begin().
   absl::StatusOr<JobReport> OpenReport() const;
 

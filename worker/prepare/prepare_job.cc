@@ -15,9 +15,12 @@
 #include "core/memory_fit.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
+#include "worker/data/chat/template_files.h"
 #include "worker/data/token_cache.h"
+#include "worker/data/unicode.h"
 #include "worker/host/host.h"
 #include "worker/models/folder/hub.h"
+#include "worker/models/folder/job_files.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/prepare/job_data.h"
 #include "worker/prepare/registered_job.h"
@@ -89,12 +92,26 @@ absl::StatusOr<ResolvedConfig> ResolveLike(const std::optional<JobDescription>& 
 // Finds a wrong key, or a model that would not fit with any rows, before the weights are fetched
 // and the data is read.
 absl::Status TryWithoutData(const std::optional<JobDescription>& earlier, ConfigRequest request) {
-  request.dataset_rows = 1 << 20;
+  // A long run, but never too long for any --epochs that some data would allow.
+  constexpr int64_t kRowsInAll = 1 << 20;
+  request.dataset_rows =
+      kRowsInAll / std::clamp<int64_t>(request.epochs.value_or(1), 1, kRowsInAll);
   ZEROD_ASSIGN_OR_RETURN(const ResolvedConfig resolved, ResolveLike(earlier, request));
   ConfigRequest shortest = request;
   shortest.longest_row = 1;
   if (MeasureFit(shortest, resolved.config).fits()) return absl::OkStatus();
   return RequireFit(request, resolved.config);
+}
+
+// For the job's description, which travels in messages and in every manifest.
+absl::StatusOr<std::string> ReadOwnTemplate(const std::string& path) {
+  constexpr size_t kLargest = 256 << 10;
+  ZEROD_ASSIGN_OR_RETURN(TemplateSource source, ReadTemplateFile(path));
+  if (source.text.size() > kLargest || ValidUtf8Length(source.text) != source.text.size()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--chat-template ", path, " is over 256 KiB, or is not UTF-8. Name a Jinja template."));
+  }
+  return std::move(source.text);
 }
 
 void Describe(const JobSpec& spec, JobDescription& description) {
@@ -185,6 +202,10 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
 
   request.longest_row = data_request.text_row_tokens;
   ZEROD_RETURN_IF_ERROR(TryWithoutData(earlier, request));
+  std::optional<std::string> own_template;
+  if (options.chat_template) {
+    ZEROD_ASSIGN_OR_RETURN(own_template, ReadOwnTemplate(*options.chat_template));
+  }
 
   PreparedJob job;
   JobDescription& description = job.comparable;
@@ -206,6 +227,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   description.model_dir = dir;
   ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ResolveJob(options, request, earlier, job));
+  if (own_template) job.spec.description[kChatTemplateKey] = *std::move(own_template);
   job.spec.token_cache = tokens;
   if (options.eval_data) job.spec.eval_cache = EvalCacheOf(tokens);
   job.plan = DescribePlan(options.model, job.spec, config, model, data);
@@ -250,7 +272,6 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
 
   description.batch_workers = request.batch_workers.value_or(workers);
   description.fast_bf16 = request.fastest_precision == Precision::kBf16;
-  description.device_memory_bytes = request.device_memory_bytes;
   Describe(spec, description);
   spec.description = description.ToMap();
   if (earlier && earlier->steps != spec.steps) {

@@ -5,11 +5,14 @@
 #include <filesystem>
 #include <functional>
 #include <iostream>
+#include <map>
+#include <string>
 
 #include "core/job_spec.h"
 #include "worker/comm/check.h"
 #include "worker/models/folder/export_adapter.h"
 #include "worker/models/folder/folder_layout.h"
+#include "worker/models/folder/job_files.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/models/random_weights.h"
 #include "worker/rank/evaluation.h"
@@ -24,6 +27,10 @@ WeightReader StoredWeights(const JobSpec& job, const ModelSpec& spec) {
   if (job.from_scratch) return nullptr;
   return std::bind_front(&ModelWeights::Read,
                          ValueOrThrow(ModelWeights::Open(job.model_dir, spec)));
+}
+
+std::map<std::string, std::string> FilesToExport(const JobSpec& job) {
+  return WithJobsChatTemplate(ValueOrThrow(ReadModelFiles(job.model_dir)), job.description);
 }
 
 Initializer InitializerFrom(const WeightReader& read) {
@@ -111,13 +118,14 @@ void Trainer::WriteResult() {
   const bool writes = job_.world().is_global_zero();
   if (!adapters_.empty()) {
     const Adapter adapter{config_.lora, adapters_, read};
-    ThrowIfError(writes ? ExportAdapter(spec_, adapter, job.model_dir, out / kAdapterDir)
+    const std::string base = job.from_scratch ? "" : job.model_dir;
+    ThrowIfError(writes ? ExportAdapter(spec_, adapter, base, out / kAdapterDir)
                         : ReadThroughAdapter(adapter));
     // The engine's copy of the base may be rounded.
     read = MergeAdapter(spec_, adapter, stored_ ? stored_ : read);
   }
   job_.set_weights_hash(ValueOrThrow(
-      writes ? ExportModel(spec_, read, job.model_dir, job.export_precision, out / "model")
+      writes ? ExportModel(spec_, read, FilesToExport(job), job.export_precision, out / "model")
              : HashWeights(spec_, read)));
 }
 

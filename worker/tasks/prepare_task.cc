@@ -177,6 +177,7 @@ class Preparation : public Observer {
       return out_->Refuse(*obstacle);
     } else if (out_->HoldsResultOf(job_.comparable)) {
       ZEROD_RETURN_IF_ERROR(out_->CompleteSummary());
+      out_->NoteUnusedEvalData(job_.spec, *this);
       ZEROD_ASSIGN_OR_RETURN(*result().mutable_finished(), ReadResult(out_->path()));
       return absl::OkStatus();
     }
@@ -185,7 +186,7 @@ class Preparation : public Observer {
     ZEROD_RETURN_IF_ERROR(out_->Begin(job_.spec.model_dir, *this));
     ZEROD_RETURN_IF_ERROR(report.GoBack(step));
     if (borrowed_) return absl::OkStatus();
-    for (const std::string& note : earlier.ResumeNotes(job_.spec.config_json, report.steps())) {
+    for (const std::string& note : earlier.ResumeNotes(job_.spec, report.steps())) {
       Note(note);
     }
     return absl::OkStatus();

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "core/lora_layout.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
@@ -40,7 +41,9 @@ class ExportTest : public testing::Test {
   // Every slot holds the start of `values_`. Workers 0 and 1 have the weights, and 2 the moments.
   void Save(int64_t step, const std::function<void(CheckpointHeader&)>& edit = [](auto&) {}) {
     CheckpointHeader header{.step_state = {step}, .job = {{kModelConfigKey, model_.ConfigJson()}}};
-    const std::vector<ParameterSpec> parameters = ListParameters(model_.Spec());
+    std::vector<ParameterSpec> parameters = ListParameters(model_.Spec());
+    for (const LoraLayer& layer : adapters_)
+      parameters.insert(parameters.end(), {layer.a, layer.b});
     values_.resize(std::ranges::max(parameters, {}, &ParameterSpec::numel).numel());
     FillPseudoRandom({.name = absl::StrCat(step)}, values_);
     std::vector<ShardPiece> shards[3];
@@ -90,6 +93,7 @@ class ExportTest : public testing::Test {
 
   TempDir dir_;
   ModelFixture model_ = ModelFixture::Llama();
+  std::vector<LoraLayer> adapters_;
   std::vector<float> values_;
   const CheckpointRoot root_{dir_ / "run/checkpoints"};
   const fs::path out_ = dir_ / "out";
@@ -107,6 +111,31 @@ TEST_F(ExportTest, ACheckpointARootOrARunBecomesAModelWithNoModelFolder) {
                                                             "config.json", "tokenizer.json"}));
   EXPECT_TRUE(Ended(Export(root_.dir(), "bf16"), 0, HashOfLastSave()));
   EXPECT_EQ(ReadSafetensorsHeader(File::Open(out_ / kWeightsFile).value())->at(0).dtype, "BF16");
+}
+
+TEST_F(ExportTest, TheJobsChatTemplateReplacesTheModels) {
+  Save(1, [](CheckpointHeader& header) { header.job["chat_template"] = "{{ own }}"; });
+  ASSERT_TRUE(Ended(Export(root_.dir()), 0, "step 1"));
+  EXPECT_EQ(ListModelFiles(out_),
+            (std::vector<std::string>{"chat_template.jinja", "config.json", "tokenizer.json"}));
+  EXPECT_EQ(ReadFile(out_ / "chat_template.jinja").value(), "{{ own }}");
+}
+
+TEST_F(ExportTest, AnAdapterOnRandomWeightsNamesNoBase) {
+  const std::string config = R"({"train_batch_size": 1, "zerod": {"lora": {"rank": 2}}})";
+  adapters_ = ListLoraLayers(model_.Spec(), ParseConfig(config, 1).value().lora).value();
+  for (const bool from_scratch : {false, true}) {
+    Save(from_scratch ? 2 : 1, [&](CheckpointHeader& header) {
+      header.config_json = config;
+      header.job["model_dir"] = "/base";
+      header.job["from_scratch"] = from_scratch ? "true" : "false";
+    });
+    fs::remove_all(out_);
+    ASSERT_TRUE(Ended(Export(root_.dir()), 0, "step"));
+    EXPECT_TRUE(absl::StrContains(
+        ReadFile(out_ / kAdapterDir / kAdapterConfigFile).value(),
+        absl::StrCat(R"("base_model_name_or_path": )", from_scratch ? "null" : R"("/base")")));
+  }
 }
 
 TEST_F(ExportTest, ADamagedLatestIsPassedOverWithAReason) {

@@ -1,5 +1,5 @@
 zerod_library(zerod_model_folder
-  SOURCES export_adapter.cc export_model.cc folder_layout.cc model_folder.cc
+  SOURCES export_adapter.cc export_model.cc folder_layout.cc job_files.cc model_folder.cc
   DEPS zerod_core zerod_files absl::flat_hash_map)
 
 zerod_library(zerod_export_checkpoint

@@ -119,6 +119,7 @@ std::string AdapterConfig(const ModelSpec& spec, const Adapter& adapter, const f
                            {"bias", "none"},
                            {"inference_mode", true}};
   if (lora.alpha == std::floor(lora.alpha)) config["lora_alpha"] = static_cast<int64_t>(lora.alpha);
+  if (base_dir.empty()) config["base_model_name_or_path"] = nullptr;
   // A model in the hub's cache goes by its id, which means something on other machines too.
   const std::string repository = base_dir.parent_path().parent_path().filename();
   if (repository.starts_with("models--") && base_dir.parent_path().filename() == "snapshots") {

@@ -24,7 +24,7 @@ struct Adapter {
 WeightReader MergeAdapter(const ModelSpec& spec, Adapter adapter, WeightReader base);
 
 // Writes PEFT's two files into `dir`, in fp32, each whole or not at all. `base_dir` is the folder
-// of the model that was adapted.
+// of the model that was adapted, or empty if no folder has its weights.
 absl::Status ExportAdapter(const ModelSpec& spec, const Adapter& adapter,
                            const std::filesystem::path& base_dir, const std::filesystem::path& dir);
 // Makes exactly the calls of `adapter.read` that ExportAdapter() does.

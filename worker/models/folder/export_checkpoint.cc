@@ -16,6 +16,7 @@
 #include "storage/safetensors.h"
 #include "worker/models/folder/export_adapter.h"
 #include "worker/models/folder/folder_layout.h"
+#include "worker/models/folder/job_files.h"
 #include "worker/models/folder/model_folder.h"
 
 namespace zerod {
@@ -32,6 +33,10 @@ absl::Status CannotExport(const Checkpoint& checkpoint, std::string_view why) {
 std::string JobEntry(const Checkpoint& checkpoint, const std::string& key) {
   const auto found = checkpoint.header().job.find(key);
   return found == checkpoint.header().job.end() ? "" : found->second;
+}
+
+bool IsFromScratch(const Checkpoint& checkpoint) {
+  return JobEntry(checkpoint, "from_scratch") == "true";
 }
 
 // With no layers if the job had no LoRA.
@@ -79,7 +84,7 @@ absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const Mod
   };
   const auto& slots = checkpoint.Find(adapter.layers.front().name + ".weight")->slots;
   const bool is_fp32 = slots.contains(kValueSlot) && slots.at(kValueSlot) == "F32";
-  if (!is_fp32 && JobEntry(checkpoint, "from_scratch") != "true") {
+  if (!is_fp32 && !IsFromScratch(checkpoint)) {
     const absl::StatusOr<WeightReader> base =
         UnroundedBase(JobEntry(checkpoint, "model_dir"), spec, adapter.read, options);
     absl::StatusOr<std::string> hash = base.ok() ? write(*base) : base.status();
@@ -145,6 +150,7 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
   const absl::StatusOr<ModelSpec> spec = ParseModelSpec(config->second);
   if (!spec.ok()) return CannotExport(checkpoint, spec.status().message());
   ZEROD_ASSIGN_OR_RETURN(auto files, checkpoint.ReadModelFiles());
+  files = WithJobsChatTemplate(std::move(files), checkpoint.header().job);
   files[std::string(kConfigFile)] = config->second;
 
   const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
@@ -162,8 +168,8 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
     ZEROD_ASSIGN_OR_RETURN(result.weights_hash,
                            ExportMerged(checkpoint, *spec, adapter, files, options));
     result.adapter = options.out / kAdapterDir;
-    ZEROD_RETURN_IF_ERROR(
-        ExportAdapter(*spec, adapter, JobEntry(checkpoint, "model_dir"), result.adapter));
+    const std::string base = IsFromScratch(checkpoint) ? "" : JobEntry(checkpoint, "model_dir");
+    ZEROD_RETURN_IF_ERROR(ExportAdapter(*spec, adapter, base, result.adapter));
   }
   if (!files.contains("tokenizer.json") && !files.contains("tokenizer.model") &&
       !files.contains("vocab.json")) {

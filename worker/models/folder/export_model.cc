@@ -11,6 +11,7 @@
 #include "storage/hasher.h"
 #include "storage/safetensors.h"
 #include "worker/models/folder/folder_layout.h"
+#include "worker/models/folder/job_files.h"
 
 namespace zerod {
 namespace {
@@ -183,10 +184,7 @@ absl::StatusOr<std::string> HashTensors(std::span<const ParameterSpec> tensors,
 absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
                                         const fs::path& source_dir, Precision precision,
                                         const fs::path& dir, int64_t max_file_bytes) {
-  SourceFiles files;
-  for (const std::string& name : ListModelFiles(source_dir)) {
-    ZEROD_ASSIGN_OR_RETURN(files[name], ReadFile(source_dir / name));
-  }
+  ZEROD_ASSIGN_OR_RETURN(const SourceFiles files, ReadModelFiles(source_dir));
   return ExportModel(spec, read, files, precision, dir, max_file_bytes);
 }
 

@@ -1,0 +1,31 @@
+#include "worker/models/folder/job_files.h"
+
+#include "core/status_macros.h"
+#include "storage/files.h"
+#include "worker/models/folder/folder_layout.h"
+
+namespace zerod {
+
+absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(
+    const std::filesystem::path& dir) {
+  std::map<std::string, std::string> files;
+  for (const std::string& name : ListModelFiles(dir)) {
+    ZEROD_ASSIGN_OR_RETURN(files[name], ReadFile(dir / name));
+  }
+  return files;
+}
+
+std::map<std::string, std::string> WithJobsChatTemplate(
+    std::map<std::string, std::string> files,
+    const std::map<std::string, std::string>& description) {
+  const auto own = description.find(kChatTemplateKey);
+  if (own == description.end()) return files;
+  // One in tokenizer_config.json may stay, since transformers prefers the file.
+  std::erase_if(files, [](const auto& file) {
+    return file.first == "chat_template.json" || file.first.starts_with(kChatTemplatesDir);
+  });
+  files["chat_template.jinja"] = own->second;
+  return files;
+}
+
+}  // namespace zerod
