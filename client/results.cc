@@ -133,7 +133,10 @@ absl::StatusOr<std::vector<Item>> FindItems(const FetchOptions& options, Client&
       if (IsBelow(file.path(), path)) continue;
       return absl::DataLossError(absl::StrCat("the worker lists '", file.path(), "' in ", name));
     }
-    if (files->empty()) continue;
+    if (files->empty()) {
+      if (options.paths.empty()) continue;
+      return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no file in ", name));
+    }
     const fs::path target = options.out / path;
     if (!options.force && FileSystem::Real().Examine(target).ok()) {
       return absl::AlreadyExistsError(

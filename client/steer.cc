@@ -36,19 +36,30 @@ absl::Status Say(const SteerOptions& options, const Session& session, const Part
 
 absl::Status Pause(const SteerOptions& options, const Session& session) {
   ZEROD_ASSIGN_OR_RETURN(v1::JobStatus status, session.client.Pause(options.job_id));
+  std::optional<v1::JobEvent> unsaved;
   if (status.state() != v1::JOB_STATE_PAUSED) {
     ZEROD_RETURN_IF_ERROR(Say(options, session, "will pause after its next step"));
     if (options.no_wait) return absl::OkStatus();
-    const auto settled = [](const v1::WatchJobResponse& news) {
+    const auto settled = [&unsaved](const v1::WatchJobResponse& news) {
+      for (const v1::JobEvent& event : news.events()) {
+        if (event.kind() == v1::JOB_EVENT_KIND_SAVE_FAILED) unsaved = event;
+        if (event.kind() == v1::JOB_EVENT_KIND_SAVED) unsaved.reset();
+      }
       return news.has_status() &&
              (news.status().state() == v1::JOB_STATE_PAUSED || !news.status().pause_wanted());
     };
     ZEROD_ASSIGN_OR_RETURN(
         status, WatchUntil(session.client, Client::Place::Now(options.job_id, status), settled));
   }
-  if (status.state() == v1::JOB_STATE_PAUSED) {
-    return Say(options, session, "is paused after step ", status.step_state().step());
+  const bool paused = status.state() == v1::JOB_STATE_PAUSED;
+  if (unsaved && (paused || status.state() == v1::JOB_STATE_RUNNING)) {
+    return absl::AbortedError(absl::StrCat(
+        "job ", options.job_id,
+        paused ? absl::StrCat(" is paused, but back at step ", status.step_state().step())
+               : " did not pause, and runs on",
+        ": step ", unsaved->step(), " was not saved: ", unsaved->message()));
   }
+  if (paused) return Say(options, session, "is paused after step ", status.step_state().step());
   if (status.state() == v1::JOB_STATE_SUCCEEDED) return Say(options, session, "finished first");
   return absl::AbortedError(absl::StrCat("job ", options.job_id, " did not pause: its state is ",
                                          StateName(status.state()).text));

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "core/one_line.h"
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "server/input_check.h"
@@ -151,7 +152,8 @@ absl::StatusOr<v1::SubmitJobResponse> Coordinator::SubmitJob(const v1::SubmitJob
   const int64_t sequence = jobs_.empty() ? 1 : jobs_.back()->machine.job().sequence() + 1;
   ZEROD_ASSIGN_OR_RETURN(JobMachine machine,
                          JobMachine::Create(NewJob(request, sequence, WallTime()), lease_, Now()));
-  ZEROD_RETURN_IF_ERROR(CheckOutDirIsFree(OutDirOf(machine.job()), nullptr));
+  ZEROD_RETURN_IF_ERROR(request.has_spec() ? CheckOutputsAreFree(request.spec(), nullptr)
+                                           : CheckOutDirIsFree(OutDirOf(machine.job()), nullptr));
   DieUnlessStored(store_->AddJob(machine.job()));
   const JobEntry& entry = Add(std::move(machine));
   Schedule();
@@ -161,13 +163,21 @@ absl::StatusOr<v1::SubmitJobResponse> Coordinator::SubmitJob(const v1::SubmitJob
 
 absl::Status Coordinator::CheckOutDirIsFree(const std::string& out_dir, const JobEntry* own) const {
   for (const JobEntry* entry : active_) {
-    const std::string& other = OutDirOf(entry->machine.job());
-    if (entry == own || !(IsWithin(out_dir, other) || IsWithin(other, out_dir))) continue;
-    return absl::FailedPreconditionError(absl::StrCat("job ", entry->machine.job().id(),
-                                                      " has not ended and writes to ", other,
-                                                      ", so no other job can use ", out_dir));
+    if (entry == own) continue;
+    const v1::Job& job = entry->machine.job();
+    for (const std::string* other : {&OutDirOf(job), &job.spec().trace_file()}) {
+      if (other->empty() || !(IsWithin(out_dir, *other) || IsWithin(*other, out_dir))) continue;
+      return absl::FailedPreconditionError(absl::StrCat("job ", job.id(),
+                                                        " has not ended and writes to ", *other,
+                                                        ", so no other job can use ", out_dir));
+    }
   }
   return absl::OkStatus();
+}
+
+absl::Status Coordinator::CheckOutputsAreFree(const v1::JobSpec& spec, const JobEntry* own) const {
+  ZEROD_RETURN_IF_ERROR(CheckOutDirIsFree(spec.out_dir(), own));
+  return spec.trace_file().empty() ? absl::OkStatus() : CheckOutDirIsFree(spec.trace_file(), own);
 }
 
 template <typename Response>
@@ -248,11 +258,16 @@ void Coordinator::Commit(JobEntry& entry, JobChange change, Instant now) {
   Stamp(change, WallTime());
   DieUnlessStored(store_->Update(machine.job().id(), change));
   const bool same_state = change.status.state() == machine.status().state();
+  // To prepare is other work than to train, and whoever resumes a job may have mended something.
+  if (change.spec || (!same_state && machine.status().state() == v1::JOB_STATE_PAUSED)) {
+    entry.refusals.clear();
+    entry.refusal_terms.clear();
+  }
   machine.Commit(change, now);
   if (change.step) entry.last_step = *change.step;
   for (const v1::JobEvent& event : change.events) {
     absl::FPrintF(stderr, "job %s, step %d: %s %s\n", machine.job().id(), event.step(),
-                  v1::JobEventKind_Name(event.kind()), event.message());
+                  v1::JobEventKind_Name(event.kind()), OneLine(event.message()));
   }
   if (change.ends_generation) {
     entry.rendezvous.clear();

@@ -123,6 +123,7 @@ class Coordinator {
   // Unless a job that has not ended, other than `own`, writes there.
   absl::Status CheckOutDirIsFree(const std::string& out_dir,
                                  const JobEntry* own) const ZEROD_LOCKED;
+  absl::Status CheckOutputsAreFree(const v1::JobSpec& spec, const JobEntry* own) const ZEROD_LOCKED;
   template <typename Response>
   absl::StatusOr<Response> Wish(
       const std::string& job_id,
@@ -151,6 +152,7 @@ class Coordinator {
   void TellWorkers() ZEROD_LOCKED;
   void Tell(WorkerSession& session) ZEROD_LOCKED;
   void EndSession(WorkerSession& session, absl::Status end) ZEROD_LOCKED;
+  // The caller then calls Schedule().
   void Remove(WorkerSession& session, absl::StatusCode code, std::string_view how) ZEROD_LOCKED;
 
   // The queue, in coordinator_queue.cc.
@@ -159,6 +161,7 @@ class Coordinator {
   // Returns whether a job started, which changes the others' shares.
   bool ShareOutWorkers() ZEROD_LOCKED;
   void Prepare(JobEntry& entry) ZEROD_LOCKED;
+  void NoteRefusal(JobEntry& entry, const v1::WorkerId& worker, std::string_view why) const;
   void AddPrepareTask(JobEntry& entry) ZEROD_LOCKED;
   void EndPreparing(const TaskEntry& task, const absl::Status& status,
                     const v1::FinishTaskRequest* result) ZEROD_LOCKED;
@@ -181,6 +184,8 @@ class Coordinator {
   void TickTasks(absl::Duration listened) ZEROD_LOCKED;
 
   // Files and tensors, in coordinator_files.cc.
+  // Unless a job that has not ended reads its model or its data from in there.
+  absl::Status CheckNobodyReads(const std::string& folder) const ZEROD_LOCKED;
   absl::StatusOr<std::shared_ptr<Relay>> StartRelay(TaskEntry task) ZEROD_LOCKED;
 
   const Lease lease_;

@@ -96,6 +96,21 @@ absl::Status Coordinator::DeleteCheckpoint(const v1::DeleteCheckpointRequest& re
   return StartTask(std::move(task));
 }
 
+absl::Status Coordinator::CheckNobodyReads(const std::string& folder) const {
+  for (const JobEntry* entry : active_) {
+    const v1::Job& job = entry->machine.job();
+    std::vector<std::string> inputs = Needs::Of(job).reads;
+    inputs.insert(inputs.end(), {job.spec().model_dir(), job.request().model()});
+    for (const std::string& input : inputs) {
+      if (!IsWithin(input, folder)) continue;
+      return absl::FailedPreconditionError(absl::StrCat("job ", job.id(),
+                                                        " has not ended and reads ", input,
+                                                        ", so no export can replace ", folder));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Coordinator::ExportCheckpoint(const v1::ExportCheckpointRequest& request,
                                            Reply<v1::ExportCheckpointResponse> reply) {
   if (!request.out_dir().empty()) {
@@ -115,6 +130,7 @@ absl::Status Coordinator::ExportCheckpoint(const v1::ExportCheckpointRequest& re
                            : request.out_dir());
   if (!request.out_dir().empty())
     ZEROD_RETURN_IF_ERROR(CheckOutDirIsFree(request.out_dir(), entry));
+  ZEROD_RETURN_IF_ERROR(CheckNobodyReads(response.out_dir()));
 
   TaskEntry task{.needs = {.reads = {checkpoint.path()}, .writes = {response.out_dir()}}};
   v1::ExportTask& work = *task.order.mutable_export_checkpoint();
@@ -164,14 +180,20 @@ absl::StatusOr<std::shared_ptr<Relay>> Coordinator::Open(const v1::ReadLogReques
     return absl::InvalidArgumentError("give either a worker, or a job and a rank of 0 or more");
   }
   const absl::MutexLock lock(mutex_);
+  if (TasksWhere([](const TaskEntry& task) { return task.reads_log; }).size() >= kMaxLogReads) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(kMaxLogReads, " logs are being read already, which is the limit"));
+  }
+  TaskEntry task;
   if (request.worker().empty()) {
     ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, Find(request.job_id()));
-    return StartRelay(
-        ReadTask(entry->machine.job(), JobMachine::LogFile(request.rank()), request.offset()));
+    task = ReadTask(entry->machine.job(), JobMachine::LogFile(request.rank()), request.offset());
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(const WorkerSession* const session, FindSession(request.worker()));
+    task.worker = session->worker;
+    task.order.mutable_read()->set_offset(request.offset());
   }
-  ZEROD_ASSIGN_OR_RETURN(const WorkerSession* const session, FindSession(request.worker()));
-  TaskEntry task{.worker = session->worker};
-  task.order.mutable_read()->set_offset(request.offset());
+  task.reads_log = true;
   return StartRelay(std::move(task));
 }
 

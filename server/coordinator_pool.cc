@@ -53,7 +53,9 @@ void Coordinator::Next(const std::shared_ptr<WorkerSession>& session,
 
 void Coordinator::Close(WorkerSession& session) {
   const absl::MutexLock lock(mutex_);
+  if (!session.end.ok()) return;
   Remove(session, absl::StatusCode::kCancelled, "is gone: its connection closed");
+  Schedule();
 }
 
 absl::StatusOr<v1::HeartbeatResponse> Coordinator::Heartbeat(const v1::HeartbeatRequest& request) {
@@ -140,6 +142,10 @@ void Coordinator::Tick() {
         absl::StrCat("is frozen: it sent no heartbeat for ", absl::FormatDuration(lease_.length)));
   }
   for (JobEntry* entry : std::vector<JobEntry*>(active_)) {
+    for (auto& [worker, term] : entry->refusal_terms) {
+      term.left -= listened;
+      if (term.left < absl::ZeroDuration()) entry->refusals.erase(worker);
+    }
     Apply(*entry, entry->machine.Tick(listened));
   }
   TickTasks(listened);
@@ -209,16 +215,37 @@ void Coordinator::EndSession(WorkerSession& session, absl::Status end) {
 }
 
 void Coordinator::Remove(WorkerSession& session, absl::StatusCode code, std::string_view how) {
-  if (!session.end.ok()) return;
   const std::string what = absl::StrCat(session.worker.name(), " ", how);
   absl::FPrintF(stderr, "%s\n", what);
   const Seat* const seated = SeatOf(session);
   const Seat seat = seated == nullptr ? Seat() : *seated;
   const std::set<uint64_t> tasks = session.tasks;
+  // A host's workers are found dead one by one, and a job may be sent to each in turn. One that was
+  // in the pool at the job's last loss, and has given no sign of its work, may have died then.
+  // There are only so many of those, so to forgive them makes no endless loop.
+  const auto was_there = [joined = session.join_time](const JobEntry& entry) {
+    return joined < entry.last_loss_time;
+  };
   EndSession(session, absl::Status(code, what));
-  for (const uint64_t id : tasks) EndTask(id, absl::AbortedError(what));
-  if (seat.entry != nullptr) Apply(*seat.entry, seat.entry->machine.WorkerLost(seat.rank, how));
-  Schedule();
+  for (const uint64_t id : tasks) {
+    if (JobEntry* const entry = tasks_.at(id).job) {  // It prepares that job.
+      if (was_there(*entry) && entry->preparer_says.empty()) {
+        UnlistTask(id);
+        Commit(*entry, entry->machine.StopPreparing());
+        continue;
+      }
+      entry->last_loss_time = WallTime();
+    }
+    EndTask(id, absl::AbortedError(what));
+  }
+  if (seat.entry == nullptr) return;
+  JobEntry& entry = *seat.entry;
+  if (Outcome change = entry.machine.WorkerLost(seat.rank, how, was_there(entry))) {
+    if (change->status.recoveries() > entry.machine.status().recoveries()) {
+      entry.last_loss_time = WallTime();
+    }
+    Commit(entry, *std::move(change));
+  }
 }
 
 }  // namespace zerod

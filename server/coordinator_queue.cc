@@ -175,6 +175,17 @@ void Coordinator::Prepare(JobEntry& entry) {
                    pool.DescribeUnusable(entry, usable));
 }
 
+// The cause may pass, as a full disk does. But to ask again restarts a running job, so a worker
+// that goes on refusing is asked ever more rarely.
+void Coordinator::NoteRefusal(JobEntry& entry, const v1::WorkerId& worker,
+                              std::string_view why) const {
+  constexpr int kGrowth = 4;
+  const Refusals::key_type key(worker.name(), worker.incarnation());
+  entry.refusals[key] = absl::InvalidArgumentError(why);
+  RefusalTerm& term = entry.refusal_terms[key];
+  term.left = term.length = kGrowth * std::max(term.length, lease_.length);
+}
+
 void Coordinator::AddPrepareTask(JobEntry& entry) {
   const JobMachine& machine = entry.machine;
   TaskEntry task{.job = &entry, .worker = machine.status().preparer()};
@@ -208,8 +219,7 @@ void Coordinator::EndPreparing(const TaskEntry& task, const absl::Status& status
   if (result == nullptr) {
     Commit(entry, machine.PreparerLost(status.message()));
   } else if (!status.ok() && result->declined()) {
-    entry.refusals[{task.worker.name(), task.worker.incarnation()}] =
-        absl::InvalidArgumentError(absl::StrCat("declined: ", status.message()));
+    NoteRefusal(entry, task.worker, absl::StrCat("declined: ", status.message()));
     if (ChooseWorker(Needs::Of(machine.job()), entry.refusals, /*to_prepare=*/false) != nullptr) {
       Commit(entry, machine.StopPreparing());
     } else {
@@ -225,7 +235,7 @@ void Coordinator::EndPreparing(const TaskEntry& task, const absl::Status& status
         machine.Prepared(result->prepared(), preparer == nullptr ? "" : preparer->info.device());
     // The worker has followed the links.
     const absl::Status free =
-        change.spec ? CheckOutDirIsFree(change.spec->out_dir(), &entry) : absl::OkStatus();
+        change.spec ? CheckOutputsAreFree(*change.spec, &entry) : absl::OkStatus();
     if (free.ok()) {
       Commit(entry, std::move(change));
     } else {

@@ -189,9 +189,7 @@ absl::StatusOr<v1::ReportRankExitResponse> Coordinator::ReportRankExit(
                                               ? machine.Declined(request.rank(), how)
                                               : machine.RankExited(request.rank(), how));
   if (outcome && request.declined()) {
-    const v1::WorkerId& worker = machine.status().members(request.rank().rank());
-    entry->refusals[{worker.name(), worker.incarnation()}] =
-        absl::InvalidArgumentError("had a rank that " + how);
+    NoteRefusal(*entry, machine.status().members(request.rank().rank()), "had a rank that " + how);
   }
   Apply(*entry, std::move(outcome));
   return v1::ReportRankExitResponse();

@@ -41,6 +41,12 @@ class Waiters {
 // started again is asked again.
 using Refusals = std::map<std::pair<std::string, uint64_t>, absl::Status>;
 
+// How long a worker's refusal of a job holds.
+struct RefusalTerm {
+  absl::Duration length;
+  absl::Duration left;
+};
+
 struct JobEntry {
   JobMachine machine;
   std::map<std::string, std::string> rendezvous;
@@ -48,6 +54,8 @@ struct JobEntry {
   Waiters ranks;
   Waiters watchers;
   Refusals refusals;
+  std::map<Refusals::key_type, RefusalTerm> refusal_terms;  // Of those that have run out, too.
+  double last_loss_time = 0;  // Of a worker whose loss counted against the job.
   std::string waits_for;
   std::string preparer_says;
 };
@@ -85,6 +93,7 @@ struct TaskEntry {
   v1::WorkerId worker;
   absl::Duration absent;  // For how long that worker has not been connected.
   std::shared_ptr<Relay> relay;
+  bool reads_log = false;
   // For a unary call that waits for it.
   std::function<void(const absl::StatusOr<v1::FinishTaskRequest>&)> on_end;
 };

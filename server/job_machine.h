@@ -124,8 +124,9 @@ class JobMachine {
   absl::StatusOr<Outcome> RankExited(const v1::RankId& id, std::string_view how);
   // The rank's worker cannot serve this job, which is no fault of the job's.
   absl::StatusOr<Outcome> Declined(const v1::RankId& id, std::string_view how) const;
-  // `how` continues a sentence that begins with the worker's name.
-  Outcome WorkerLost(int rank, std::string_view how) const;
+  // `how` continues a sentence that begins with the worker's name. If the rank never joined, the
+  // loss is no try, and no fault at all if it may be part of an `earlier_loss`.
+  Outcome WorkerLost(int rank, std::string_view how, bool earlier_loss = false) const;
   // Counts `listened` against every lease and every wait.
   Outcome Tick(absl::Duration listened);
   JobChange Failure(absl::StatusCode code, std::string_view reason) const;
@@ -178,7 +179,7 @@ class JobMachine {
 
   // Ends the generation, at the newest of `checkpoints`.
   JobChange GoBack(const v1::Checkpoints& checkpoints, std::string_view cause) const;
-  JobChange Fault(absl::StatusCode code, std::string_view cause) const;
+  JobChange Fault(absl::StatusCode code, std::string_view cause, bool is_try = true) const;
   JobChange DropCheckpoint(std::string_view cause) const;
   JobChange EchoFault() const;
   bool Stalled() const;

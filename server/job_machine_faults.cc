@@ -44,9 +44,13 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Declined(const v1::RankId& id,
   return Outcome(std::move(change));
 }
 
-JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how) const {
+JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how,
+                                           bool earlier_loss) const {
   if (!running() || ranks_[rank].phase == Rank::Phase::kFinished) return std::nullopt;
-  return Fault(absl::StatusCode::kAborted, absl::StrCat(status().members(rank).name(), " ", how));
+  const std::string cause = absl::StrCat(status().members(rank).name(), " ", how);
+  const bool joined = ranks_[rank].phase != Rank::Phase::kStarting;
+  if (!joined && earlier_loss) return GoBack(job_.checkpoints(), cause);
+  return Fault(absl::StatusCode::kAborted, cause, /*is_try=*/joined);
 }
 
 JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
@@ -116,13 +120,14 @@ JobChange JobMachine::GoBack(const v1::Checkpoints& checkpoints, std::string_vie
   return change;
 }
 
-JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause) const {
+JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause, bool is_try) const {
   v1::Fault fault = status().fault();
-  fault.set_tries(fault.step() == step() + 1 ? fault.tries() + 1 : 1);
+  const int earlier_tries = fault.step() == step() + 1 ? fault.tries() : 0;
+  fault.set_tries(earlier_tries + (is_try ? 1 : 0));
   fault.set_step(step() + 1);
   fault.set_since_checkpoint(fault.since_checkpoint() + 1);
   constexpr absl::StatusCode kEcho = absl::StatusCode::kUnavailable;
-  if (fault.tries() == 1 || (absl::StatusCode{fault.error_code()} == kEcho && code != kEcho)) {
+  if (earlier_tries == 0 || (absl::StatusCode{fault.error_code()} == kEcho && code != kEcho)) {
     fault.set_cause(cause);
     fault.set_error_code(static_cast<int>(code));
   }

@@ -111,8 +111,12 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::SaveFailed(const v1::RankId& id,
                                                            std::string_view message) const {
   ZEROD_ASSIGN_OR_RETURN(Outcome change, Settle(id, record));
   if (!change) return change;
-  // A resize can wait. Whoever pauses a job needs its processes gone.
-  if (record.orders().stop() && !status().pause_wanted()) change->status.clear_stop_step();
+  // Neither a resize nor a pause is worth the unsaved steps. But `train` pauses its job in order to
+  // exit, and needs the processes gone.
+  if (record.orders().stop() && (job_.has_request() || !status().pause_wanted())) {
+    change->status.clear_stop_step();
+    change->status.set_pause_wanted(false);
+  }
   AddEvent(*change, v1::JOB_EVENT_KIND_SAVE_FAILED, record.decision().next().step(), message);
   return change;
 }

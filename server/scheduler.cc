@@ -89,7 +89,13 @@ class Allotment {
       if (spare[holder]-- > 0) found.push_back(worker);
     }
     const int lacking = claims_[job].least - Size(job);
-    if (std::ssize(found) < lacking) return;
+    if (std::ssize(found) < lacking) {
+      // It would take and hold whichever of these came free, so they are of no use to a later job.
+      for (int worker = 0; worker < workers(); ++worker) {
+        if (claims_[job].usable[worker]) promised_[worker] = true;
+      }
+      return;
+    }
     std::ranges::stable_sort(found, {}, [&](int worker) { return -holders_[worker]; });
     for (const int worker : std::span(found).first(lacking)) {
       promised_[worker] = true;

@@ -4,8 +4,7 @@
 //    there are too few, the job holds the free ones until more come, so later jobs cannot starve
 //    it. A job for which the whole pool is too small holds nothing, and so blocks nobody.
 // 2. If running jobs can make up what it lacks from above their own least numbers, they are asked
-// to,
-//    newest first.
+//    to, newest first. They are not if an earlier job that still waits would get those workers.
 // 3. What is left goes to jobs below their greatest number, oldest first.
 
 #ifndef ZEROD_SERVER_SCHEDULER_H_

@@ -1,6 +1,7 @@
 // A worker's tasks, and its roots, as somebody who submits jobs meets them.
 
 #include <gmock/gmock.h>
+#include <sys/file.h>
 
 #include <atomic>
 #include <csignal>
@@ -70,7 +71,7 @@ class TasksTest : public ClusterTest {
     return kill(pid, 0) != 0;
   }
 
-  static Environment Hub(const HttpServer& hub, const fs::path& home) {
+  static Environment Hub(const FakeHttpServer& hub, const fs::path& home) {
     return {{"HF_ENDPOINT", hub.url()}, {"HF_HOME", home},        {"HF_HUB_CACHE", ""},
             {"HF_TOKEN", ""},           {"HF_HUB_OFFLINE", ""},   {"HF_HUB_ETAG_TIMEOUT", "600"},
             {"HF_TOKEN_PATH", ""},      {"no_proxy", "127.0.0.1"}};
@@ -103,6 +104,7 @@ TEST_F(TasksTest, NoPathOfAJobLeadsOutOfTheRoots) {
       {SubmitOn(model_, data_, "away/4"), "away/4 leads outside"},
       {SubmitOn(model_, data_, "5", {"--eval-data", secret}), "secret.txt is outside"},
       {SubmitOn(model_, data_, "6", {"--chat-template", secret}), "secret.txt is outside"},
+      {SubmitOn(model_, data_, "9", {"--trace", secret}), "secret.txt is outside"},
       {SubmitOn(model_, data_, "7", {"--from-checkpoint", root_ / "away"}), "away leads outside"},
       {SubmitOn(model_, data_, "8", {"--set", "tensorboard.enabled=true", "--set", tensorboard}),
        "is outside"}};
@@ -141,7 +143,7 @@ TEST_F(TasksTest, AWorkerThatCannotServeAJobLeavesItToOneThatCan) {
 
 TEST_F(TasksTest, APreparationThatHangsOrCrashesHarmsNothingAndCanBeCancelled) {
   std::atomic<int> requests = 0;
-  const HttpServer silent([&requests](const std::string&) {
+  const FakeHttpServer silent([&requests](const std::string&) {
     ++requests;
     return "";
   });
@@ -165,7 +167,7 @@ TEST_F(TasksTest, APreparationThatHangsOrCrashesHarmsNothingAndCanBeCancelled) {
 
 TEST_F(TasksTest, AHubModelIsKeptInTheRootsAndFetchedWithTheWorkersToken) {
   dir_.Write("home/token", "the-workers-token");
-  const HttpServer hub([this](const std::string& request) {
+  const FakeHttpServer hub([this](const std::string& request) {
     const std::vector<std::string> words = absl::StrSplit(request, ' ');
     const std::string name = fs::path(words[1]).filename();
     const absl::StatusOr<std::string> body = ReadFile(model_ / name);
@@ -218,11 +220,59 @@ TEST_F(TasksTest, NobodyTakesOverTheFolderOfARunningJob) {
   Do({"wait", id, "--step", "1"});
   fs::create_symlink("out", root_ / "alias");
   EXPECT_TRUE(Ended(Try({"wait", Submit("alias", {"--steps", "3"})}), 2, {"another job is using"}));
+  const Words traced = {"--trace", root_ / "alias/metrics.jsonl"};
+  EXPECT_TRUE(
+      Ended(Try({"wait", Submit("other", traced)}), 2, {"--trace", "another job is using"}));
   Words train = JobFlags("out", {"--rank-program", BuiltProgram("fake_rank")});
   train.insert(train.begin(), "train");
   EXPECT_TRUE(Ended(Try(train), 2, {"a submitted job"}));
   Release(2);
   Do({"wait", id});
+}
+
+TEST_F(TasksTest, APreparationWaitsForItsFolderAndSaysSo) {
+  Join("a", {"--root", root_});
+  dir_.Write(root_ / "out/state/zerod.lock", "");
+  std::string id;
+  {
+    const File lock = File::Open(root_ / "out/state/zerod.lock").value();
+    ASSERT_EQ(flock(lock.descriptor(), LOCK_SH), 0);
+    id = SubmitOn(model_, data_, "out");
+    AwaitReason(id, "Waiting for an earlier job");
+  }
+  Do({"wait", id});
+  EXPECT_TRUE(Ended(Try({"fetch", id, "model", "sumary.json", "--out", dir_ / "laptop"}), 2,
+                    {"no sumary.json"}));
+  const Words from = {"--from-checkpoint", root_ / "out/checkpoints/step-1"};
+  EXPECT_TRUE(
+      Ended(Try({"wait", SubmitOn(model_, data_, "fork", from)}), 2, {"--keep-checkpoints"}));
+}
+
+TEST_F(TasksTest, APauseThatCannotSaveFailsAndTheJobRunsOn) {
+  Join("a", {"--root", root_},
+       {{"FAKE_EVENTS", "0:2:hold,0:2:full,0:3:hold"}, {"FAKE_RELEASE", root_ / "release"}});
+  const std::string id = Submit("out", {"--steps", "4"});
+  Do({"wait", id, "--step", "1"});
+  const std::unique_ptr<Process> pause = Start({"pause", id});
+  pause->WaitForLine("will pause");
+  Release(2);
+  EXPECT_TRUE(Ended(pause->Wait(), 1, {"did not pause", "step 2 was not saved"}));
+  Release(3);
+  Do({"wait", id});
+}
+
+TEST_F(TasksTest, AJobMustFitInMemoryOnItsLeastNumberOfWorkers) {
+  Join("a", {"--root", root_});
+  Json config = Json::parse(ReadFile(model_ / "config.json").value());
+  config.update({{"n_embd", 2048}, {"n_head", 16}, {"n_layer", 24}});
+  dir_.Write(model_ / "config.json", config.dump());
+  const auto submit = [this](const char* least) {
+    return SubmitOn(
+        model_, data_, least,
+        {"--from-scratch", "--worker-memory", "8", "--workers", "64", "--min-workers", least});
+  };
+  EXPECT_TRUE(Ended(Try({"wait", submit("1")}), 2, {"--min-workers 1 is too few"}));
+  AwaitReason(submit("4"), "it needs 4");
 }
 
 TEST_F(TasksTest, AWorkerRefusesToStartOnWhatCouldNotWork) {

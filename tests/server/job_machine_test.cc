@@ -156,6 +156,7 @@ TEST_F(JobMachineTest, AFaultThatRepeatsFailsTheJobWithTheFirstCauseThatIsNoEcho
   EXPECT_TRUE(Recover(machine_.Fail(SampleRank(0), absl::UnavailableError("second")).value())
                   .starts_with("rank 1 on b lost a peer: first"));
   Recover(machine_.Fail(Current(0), absl::ResourceExhaustedError("out of memory")).value());
+  ASSERT_TRUE(machine_.Join(Current(1), Instant()).ok());
   const v1::JobStatus status = machine_.WorkerLost(1, "is gone").value().status;
   EXPECT_EQ(status.state(), v1::JOB_STATE_FAILED);
   EXPECT_TRUE(status.reason().starts_with("rank 0 on a failed: out of memory")) << status.reason();

@@ -91,6 +91,64 @@ TEST_F(QueueTest, AJobBelowItsMinimumLetsOthersUseItsWorkersAfterAWhile) {
   EXPECT_THAT(Status("1").reason(), HasSubstr("it needs 2"));
 }
 
+TEST_F(QueueTest, AHostWhoseWorkersAreFoundDeadOneByOneIsOneFault) {
+  constexpr int kOnHost = 2 * JobMachine::kTriesForACheckpoint;
+  for (int i = 0; i <= kOnHost; ++i) Join(absl::StrCat(i));
+  Submit(1, 1);
+  Step("1");
+  for (int i = 0; i < kOnHost; ++i) Lose(Status("1").members(0).name());
+  EXPECT_EQ(Status("1").state(), v1::JOB_STATE_RUNNING);
+  EXPECT_EQ(Status("1").recoveries(), 1);
+}
+
+TEST_F(QueueTest, AJobIsNotStartedOnAWorkerThatFrozeWithItsOwn) {
+  JoinAll({"a", "b", "c", "d"});
+  Submit(1, 1);
+  workers_.clear();  // They send no more heartbeats.
+  TickUntil([&] { return Status("1").state() != v1::JOB_STATE_RUNNING; });
+  EXPECT_EQ(Status("1").state(), v1::JOB_STATE_RECOVERING);
+  EXPECT_EQ(Status("1").generation(), 2);
+}
+
+TEST_F(QueueTest, WorkersThatKeepDyingBeforeTheirRanksJoinFailTheJobAtLast) {
+  Submit(1, 1);
+  for (int i = 0; i < JobMachine::kTriesForACheckpoint; ++i) {
+    Join("a");
+    ASSERT_EQ(Status("1").state(), v1::JOB_STATE_RUNNING) << i;
+    Lose("a");
+  }
+  EXPECT_THAT(Status("1").reason(), HasSubstr("10 faults with no checkpoint"));
+}
+
+TEST_F(QueueTest, AWorkerThatDeclinedIsAskedAgainEverMoreRarelyAndOnResume) {
+  Join("a");
+  Submit(1, 1);
+  const auto decline = [&] {
+    EXPECT_TRUE(coordinator_->ReportRankExit(Text(Rank("1", 0), "declined: true")).ok());
+    EXPECT_THAT(Status("1").reason(), HasSubstr("1 cannot run it"));
+  };
+  const auto ticks_until_asked = [&] {
+    decline();
+    int ticks = 0;
+    TickUntil([&] { return ++ticks > 0 && Status("1").state() == v1::JOB_STATE_RUNNING; });
+    return ticks;
+  };
+  const int first = ticks_until_asked();
+  EXPECT_GT(ticks_until_asked(), 3 * first);
+  decline();
+  ASSERT_TRUE(coordinator_->PauseJob(Id("1")).ok());
+  EXPECT_EQ(coordinator_->ResumeJob(Id("1")).value().status().state(), v1::JOB_STATE_RUNNING);
+}
+
+TEST_F(QueueTest, AJobsTextCannotForgeALineOfTheLog) {
+  Join("a");
+  Submit(1, 1);
+  testing::internal::CaptureStderr();
+  EXPECT_TRUE(
+      coordinator_->FailRank(Text(Rank("1", 0), R"(message: 'é\nb joined\033[2J\xc2\x9b.')")).ok());
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr(R"(é\nb joined\x1b[2J\xc2\x9b.)"));
+}
+
 TEST_F(QueueTest, APauseFreesTheWorkersAndKeepsTheJobsPlace) {
   JoinAll({"a", "b"});
   for (int i = 0; i < 3; ++i) Submit(2, 2);

@@ -92,6 +92,16 @@ TEST(Scheduler, NoJobShrinksInVain) {
   EXPECT_EQ(pool.restarts(), 0);
 }
 
+TEST(Scheduler, NoJobShrinksForOneThatWouldNotGetTheWorkers) {
+  Pool pool(4);
+  pool.Submit(1, 1);
+  const int elastic = pool.Submit(1, 3);
+  pool.Submit(4, 4);
+  EXPECT_EQ(pool.Size(pool.Submit(1, 1)), 0);
+  EXPECT_EQ(pool.Size(elastic), 3);
+  EXPECT_EQ(pool.restarts(), 0);
+}
+
 TEST(Scheduler, SmallJobsDoNotStarveALargeOne) {
   Pool pool(3);
   const int first = pool.Submit(1, 1);

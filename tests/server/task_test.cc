@@ -257,5 +257,77 @@ TEST_F(TaskTest, ATensorIsOrderedWithOneStepAndEndsWithItsGeneration) {
   EXPECT_TRUE(absl::IsAborted(Read<v1::GetParameterResponse>(relay).status()));
 }
 
+TEST_F(TaskTest, AHostWhoseWorkersAreFoundDeadOneByOneIsOneTryAtPreparing) {
+  for (const char* name : {"a", "b", "c", "d", "e"}) Join(name);
+  SubmitRequest();
+  for (const char* name : {"a", "b", "c", "d"}) Lose(name);
+  EXPECT_TRUE(TaskOf("e").has_prepare());
+  EXPECT_EQ(Status("1").prepare_tries(), 1);
+}
+
+TEST_F(TaskTest, AWorkerThatDeclinedToPrepareAJobMayStillTrainIt) {
+  Join("a");
+  Join("b");
+  SubmitRequest();
+  Finish(TaskOf("a").id(), "code: 5 declined: true");
+  FinishPreparing(TaskOf("b").id(), "/out/1");
+  EXPECT_EQ(Status("1").members_size(), 2);
+}
+
+TEST_F(TaskTest, APauseWhoseSaveFailsIsWithdrawnAndLosesNoStep) {
+  Join("a");
+  SubmitRequest("model: '/model'");
+  FinishPreparing(TaskOf("a").id(), "/out/1");
+  Step("1");
+  ASSERT_TRUE(coordinator_->PauseJob(Id("1")).ok());
+  v1::ReportStepRequest report = Text(Rank("1", 0));
+  *report.mutable_report() = ToProto(StepReport{.step = 2, .losses = {{0, 1}, {1, 1}}});
+  const Answer<v1::ReportStepResponse> decided;
+  ASSERT_TRUE(coordinator_->ReportStep(report, decided.reply()).ok());
+  ASSERT_TRUE(decided.value().orders().stop());
+  ASSERT_TRUE(coordinator_->ReportSaveFailure(Text(Rank("1", 0), "step: 2")).ok());
+  EXPECT_TRUE(Call(&Coordinator::LeaveGeneration, Text(Rank("1", 0), "step: 2")).status().ok());
+  EXPECT_FALSE(Status("1").pause_wanted());
+  EXPECT_FALSE(Step("1").orders().stop());
+  EXPECT_EQ(Status("1").step_state().step(), 3);
+}
+
+TEST_F(TaskTest, ReadersOfLogsLeaveRoomForOtherTasks) {
+  Join("a");
+  Submit(2, 2);
+  const auto first = Open<v1::ReadLogRequest>("worker: 'a'").value();
+  for (size_t i = 1; i < kMaxLogReads; ++i)
+    ASSERT_TRUE(Open<v1::ReadLogRequest>(Id("1").text).ok());
+  EXPECT_TRUE(absl::IsResourceExhausted(Open<v1::ReadLogRequest>("worker: 'a'").status()));
+  EXPECT_TRUE(Open<v1::ReadFileRequest>("job_id: '1' path: 'model/w'").ok());
+  coordinator_->Close(*first);
+  EXPECT_TRUE(Open<v1::ReadLogRequest>("worker: 'a'").ok());
+}
+
+TEST_F(TaskTest, NeitherAnExportNorATraceReplacesWhatAnotherJobUses) {
+  Join("a");
+  Submit(1, 1);
+  StepAndSave("1");
+  SubmitRequest("model: '/models/next'");
+  for (const char* out : {"/model", "/models/next/", "/models"}) {
+    EXPECT_TRUE(FailsWith(
+        Call(&Coordinator::ExportCheckpoint, Text("job_id: '1' out_dir: '", out, "'")).status(),
+        "has not ended and reads", StatusCode::kFailedPrecondition))
+        << out;
+  }
+  v1::FinishTaskRequest prepared = Text("task_id: ", TaskOf("a").id());
+  v1::JobSpec& spec = *prepared.mutable_prepared()->mutable_spec() = SampleSpec(100);
+  spec.set_out_dir("/out/2");
+  spec.set_trace_file("/out/1/metrics.jsonl");
+  ASSERT_TRUE(coordinator_->FinishTask(prepared).ok());
+  EXPECT_THAT(Status("2").reason(), HasSubstr("job 1 has not ended and writes to /out/1"));
+
+  for (const bool first : {true, false}) {
+    v1::SubmitJobRequest request = WithSpec(1, 1);
+    request.mutable_spec()->set_trace_file("/trace.json");
+    EXPECT_EQ(coordinator_->SubmitJob(request).ok(), first);
+  }
+}
+
 }  // namespace
 }  // namespace zerod

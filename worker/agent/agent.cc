@@ -2,8 +2,11 @@
 
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
+#include <future>
 #include <map>
 #include <memory>
 #include <optional>
@@ -34,6 +37,8 @@ namespace {
 constexpr absl::Duration kCallTimeout = absl::Seconds(5);
 // For the coordinator to notice the death of the worker that had this one's name.
 constexpr absl::Duration kNameWait = absl::Seconds(3);
+// For a killed rank to go. Giving back much memory is slow.
+constexpr int kKillSeconds = 60;
 
 std::string DescribeRankExit(const ExitStatus& status) {
   std::string how = status.Describe();
@@ -173,7 +178,7 @@ class Agent {
     std::string wanted = assignment.SerializeAsString();
     if (wanted == following_) return;
     following_ = std::move(wanted);
-    rank_.reset();
+    KillRank();
     {
       const absl::MutexLock lock(mutex_);
       exit_.reset();
@@ -184,6 +189,21 @@ class Agent {
       OnExit(assignment.rank(), absl::StrCat("did not start: ", status.message()),
              /*declined=*/options_.offer.roots.limited());
     }
+  }
+
+  // A process that is stuck in a driver or a dead file system outlasts SIGKILL, and keeps the
+  // device. The worker then leaves, so as not to look free.
+  void KillRank() {
+    if (!rank_) return;
+    const pid_t pid = rank_->pid();
+    const std::future<void> gone = std::async(std::launch::async, [this] { rank_.reset(); });
+    // Waiting in turns keeps a suspension of this process from using up the time.
+    for (int turn = 0; turn < kKillSeconds; ++turn) {
+      if (gone.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return;
+    }
+    log_->Line(absl::StrCat("exiting: the rank, process ", pid, ", is still there ", kKillSeconds,
+                            " s after SIGKILL. Check this host's device and file systems"));
+    std::_Exit(1);
   }
 
   absl::Status StartRank(const v1::Assignment& assignment) {

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "core/one_line.h"
 
 namespace zerod {
 
@@ -19,8 +20,9 @@ WorkerLog::WorkerLog() : file_(memfd_create("worker-log", MFD_CLOEXEC)) {
 WorkerLog::~WorkerLog() { close(file_); }
 
 void WorkerLog::Line(std::string_view text) const {
-  const std::string line = absl::StrCat(
-      absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()), text, "\n");
+  const std::string line =
+      absl::StrCat(absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()),
+                   OneLine(text), "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
   if (write(file_, line.data(), line.size()) < 0) return;
   // A hole frees the memory and moves no offset, so a reader that follows the log keeps its place.

@@ -72,29 +72,39 @@ absl::Status WriteSecret(const fs::path& path, std::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& out) {
-  std::unique_ptr<OutFolder> folder(new OutFolder());
-  folder->name_ = out;
-  std::error_code error;
-  folder->path_ = fs::weakly_canonical(fs::absolute(out, error), error);
-  if (error) return folder->Refuse(error.message());
-  if (!folder->path_.has_filename()) folder->path_ = folder->path_.parent_path();
-  if (Exists(folder->path_) && !IsDirectory(folder->path_))
-    return folder->Refuse("it is not a folder");
-
-  const bool was_marked = Exists(folder->lock_file());
-  if (!was_marked && Exists(folder->state()) && !fs::is_empty(folder->state(), error)) {
-    return folder->Refuse("it holds 'state', which zerod did not write");
+absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& out,
+                                                            const std::function<bool()>& wait) {
+  while (true) {
+    // Anew, since the holder may have changed or removed the folder.
+    std::unique_ptr<OutFolder> folder(new OutFolder());
+    const absl::Status status = folder->Take(out);
+    if (status.ok()) return folder;
+    if (!folder->contended_ || !wait) return status;
+    folder.reset();
+    if (!wait()) return status;
   }
-  ZEROD_RETURN_IF_ERROR(folder->Lock());
-  absl::StatusOr<EarlierJob> earlier = EarlierJob::Read(folder->store(), folder->checkpoints(),
-                                                        IsFile(folder->path_ / kSummaryFile));
-  if (!earlier.ok()) return folder->Refuse(earlier.status().message());
-  folder->earlier_ = *std::move(earlier);
-  ZEROD_RETURN_IF_ERROR(folder->CheckIsOurs(was_marked));
-  ZEROD_RETURN_IF_ERROR(Remove(folder->scratch()));
-  ZEROD_RETURN_IF_ERROR(CreateDirectories(folder->scratch()));
-  return folder;
+}
+
+absl::Status OutFolder::Take(const std::string& out) {
+  name_ = out;
+  std::error_code error;
+  path_ = fs::weakly_canonical(fs::absolute(out, error), error);
+  if (error) return Refuse(error.message());
+  if (!path_.has_filename()) path_ = path_.parent_path();
+  if (Exists(path_) && !IsDirectory(path_)) return Refuse("it is not a folder");
+
+  const bool was_marked = Exists(lock_file());
+  if (!was_marked && Exists(state()) && !fs::is_empty(state(), error)) {
+    return Refuse("it holds 'state', which zerod did not write");
+  }
+  ZEROD_RETURN_IF_ERROR(Lock());
+  absl::StatusOr<EarlierJob> earlier =
+      EarlierJob::Read(store(), checkpoints(), IsFile(path_ / kSummaryFile));
+  if (!earlier.ok()) return Refuse(earlier.status().message());
+  earlier_ = *std::move(earlier);
+  ZEROD_RETURN_IF_ERROR(CheckIsOurs(was_marked));
+  ZEROD_RETURN_IF_ERROR(Remove(scratch()));
+  return CreateDirectories(scratch());
 }
 
 absl::Status OutFolder::Lock() {
@@ -106,7 +116,10 @@ absl::Status OutFolder::Lock() {
   fs::create_directories(state(), error);
   if (error) return Refuse(absl::StrCat("it cannot be created: ", error.message()));
   lock_ = open(lock_file().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  if (lock_ < 0) return Refuse(absl::StrCat("it cannot be written: ", std::strerror(errno)));
+  if (lock_ < 0) {
+    contended_ = errno == ENOENT;  // Its holder has just abandoned it.
+    return Refuse(absl::StrCat("it cannot be written: ", std::strerror(errno)));
+  }
   const bool acquired = flock(lock_, LOCK_EX | LOCK_NB) == 0;
   if (!acquired && errno != EWOULDBLOCK) {
     return Refuse(absl::StrCat("it cannot be locked: ", std::strerror(errno)));
@@ -115,6 +128,7 @@ absl::Status OutFolder::Lock() {
   struct stat file{};
   if (!acquired || fstat(lock_, &file) != 0 || file.st_nlink == 0) {
     created_.clear();
+    contended_ = true;
     return Refuse("another `zerod train` is using it, or a submitted job");
   }
   locked_ = true;

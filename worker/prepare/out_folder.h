@@ -4,6 +4,7 @@
 #define ZEROD_WORKER_PREPARE_OUT_FOLDER_H_
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -20,8 +21,10 @@ namespace zerod {
 class OutFolder {
  public:
   // Creates and locks the folder. Refuses one that another `train` holds, or in which a job would
-  // replace something that zerod did not write.
-  static absl::StatusOr<std::unique_ptr<OutFolder>> Claim(const std::string& out);
+  // replace something that zerod did not write. While the folder is held, it tries again for as
+  // long as `wait` returns true.
+  static absl::StatusOr<std::unique_ptr<OutFolder>> Claim(const std::string& out,
+                                                          const std::function<bool()>& wait = {});
   ~OutFolder();
 
   const std::filesystem::path& path() const { return path_; }  // Absolute.
@@ -69,6 +72,7 @@ class OutFolder {
   std::filesystem::path viewer_token_file() const { return state() / "viewer.token"; }
   std::filesystem::path sign_in_file() const { return state() / "page.html"; }
 
+  absl::Status Take(const std::string& out);
   absl::Status Lock();
   absl::Status CheckIsOurs(bool was_marked) const;
 
@@ -76,6 +80,7 @@ class OutFolder {
   std::filesystem::path path_;
   int lock_ = -1;
   bool locked_ = false;
+  bool contended_ = false;                      // Lock() failed because of another process.
   std::vector<std::filesystem::path> created_;  // Innermost first.
   EarlierJob earlier_;
 };

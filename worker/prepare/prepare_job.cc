@@ -89,6 +89,33 @@ absl::StatusOr<ResolvedConfig> ResolveLike(const std::optional<JobDescription>& 
   return kept;
 }
 
+// The same job, with the same batch, after it has shrunk.
+ConfigRequest OnFewer(ConfigRequest request, int workers) {
+  request.batch_workers = request.batch_workers.value_or(request.workers);
+  request.workers = workers;
+  request.workers_per_device = std::min(request.workers_per_device, workers);
+  return request;
+}
+
+// Makes `resolved` fit on the numbers of workers at which memory is shortest: the least, which has
+// the largest shards, and the least that fills a machine. `request` becomes what gave the result.
+absl::Status FitOnFewer(int least, ConfigRequest& request, ResolvedConfig& resolved) {
+  const ConfigRequest sizes[] = {OnFewer(request, std::max(request.workers_per_device, least)),
+                                 OnFewer(request, least)};
+  for (const ConfigRequest& fewer : sizes) {
+    if (MeasureFit(fewer, resolved.config).fits()) continue;
+    request = fewer;
+    ZEROD_ASSIGN_OR_RETURN(resolved, ResolveConfig(request));
+  }
+  for (const ConfigRequest& fewer : sizes) {
+    const absl::Status fit = RequireFit(fewer, resolved.config);
+    if (fit.ok()) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("--min-workers ", least, " is too few: ", fit.message()));
+  }
+  return absl::OkStatus();
+}
+
 // Finds a wrong key, or a model that would not fit with any rows, before the weights are fetched
 // and the data is read.
 absl::Status TryWithoutData(const std::optional<JobDescription>& earlier, ConfigRequest request) {
@@ -191,7 +218,7 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
                                        const fs::path& new_tokens, const fs::path& tokens,
-                                       Observer& observer) {
+                                       Observer& observer, std::optional<int> least_workers) {
   if (options.registered) return PrepareRegisteredJob(options, std::move(request), earlier);
   ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, observer));
   ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
@@ -226,7 +253,8 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   request.longest_row = data.longest_row();
   description.model_dir = dir;
   ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
-  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ResolveJob(options, request, earlier, job));
+  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
+                         ResolveJob(options, request, earlier, job, least_workers));
   if (own_template) job.spec.description[kChatTemplateKey] = *std::move(own_template);
   job.spec.token_cache = tokens;
   if (options.eval_data) job.spec.eval_cache = EvalCacheOf(tokens);
@@ -237,11 +265,12 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
 
 absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
-                                       PreparedJob& job) {
+                                       PreparedJob& job, std::optional<int> least_workers) {
   JobDescription& description = job.comparable;
   const int workers = request.workers;
   ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveLike(earlier, request));
   ZEROD_RETURN_IF_ERROR(RequireFit(request, resolved.config));
+  if (least_workers) ZEROD_RETURN_IF_ERROR(FitOnFewer(*least_workers, request, resolved));
   job.warnings.insert(job.warnings.end(), resolved.warnings.begin(), resolved.warnings.end());
   job.spec = {.config_json = std::move(resolved.config_json),
               .model_dir = options.registered ? "" : description.model_dir,

@@ -38,17 +38,19 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 // Finds or downloads the model, writes the data's rows to `new_tokens`, and resolves the config.
 // The job reads them at `tokens`, where an earlier job's may lie, to be reused if nothing changed.
 // `request` is what CheckOptions() returned. The job keeps the threads of an `earlier` one, and its
-// batch's shape if only the number of workers would change it.
+// batch's shape if only the number of workers would change it. It must fit in memory on any number
+// of workers down to `least_workers`, if that is given.
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
                                        const std::filesystem::path& new_tokens,
-                                       const std::filesystem::path& tokens, Observer& observer);
+                                       const std::filesystem::path& tokens, Observer& observer,
+                                       std::optional<int> least_workers = {});
 
 // The part of PrepareJob() that is the same for every kind of model. `request` and `job.comparable`
 // already describe the model and the data; this fills in the rest of `job`, but for its plan.
 absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigRequest request,
                                        const std::optional<JobDescription>& earlier,
-                                       PreparedJob& job);
+                                       PreparedJob& job, std::optional<int> least_workers = {});
 
 }  // namespace zerod
 

@@ -58,8 +58,18 @@ absl::Status TaskContext::Reach(const fs::path& path, Roots::Access access) {
   return access == kWrite || fs::exists(path, ignored) ? absl::OkStatus() : Decline(NotHere(path));
 }
 
+absl::Status BlameRetention(const absl::Status& status, const fs::path& checkpoint) {
+  if (status.ok() || absl::IsPermissionDenied(status) || IsDirectory(checkpoint) ||
+      !IsDirectory(checkpoint.parent_path())) {
+    return status;
+  }
+  return absl::NotFoundError(absl::StrCat(
+      "there is no checkpoint ", checkpoint.native(),
+      ". A job that runs removes its older ones: pause it first, or raise --keep-checkpoints"));
+}
+
 absl::Status Export(const v1::ExportTask& task, TaskContext& context) {
-  ZEROD_RETURN_IF_ERROR(context.Reach(task.checkpoint(), kRead));
+  ZEROD_RETURN_IF_ERROR(BlameRetention(context.Reach(task.checkpoint(), kRead), task.checkpoint()));
   ZEROD_RETURN_IF_ERROR(context.Reach(task.out_dir(), kWrite));
   // The folder is staged beside its place.
   ZEROD_RETURN_IF_ERROR(
@@ -70,7 +80,7 @@ absl::Status Export(const v1::ExportTask& task, TaskContext& context) {
                         .precision = PrecisionOf(task.precision())};
   options.cancelled = [&] { return context.signals.received() != 0; };
   options.may_read = [&](const fs::path& dir) { return context.roots.CheckTree(dir, kRead).ok(); };
-  return ExportCheckpoint(options).status();
+  return BlameRetention(ExportCheckpoint(options).status(), task.checkpoint());
 }
 
 absl::Status Delete(const v1::DeleteTask& task, TaskContext& context) {
@@ -112,6 +122,9 @@ absl::Status List(const v1::ListTask& task, TaskContext& context) {
   ZEROD_ASSIGN_OR_RETURN(const Roots folder, JobFolder(task.dir(), context));
   const fs::path top = fs::path(task.dir()) / task.path();
   ZEROD_RETURN_IF_ERROR(CheckInside(folder, top));
+  if (absl::IsNotFound(FileSystem::Real().Examine(top).status())) {
+    return absl::NotFoundError(absl::StrCat("there is no ", task.path(), " in ", task.dir()));
+  }
   std::map<std::string, int64_t> sizes;
   // A running job's files come and go, and a hidden one is not yet whole.
   const auto add = [&](const fs::path& path) {

@@ -40,6 +40,17 @@ using enum Roots::Access;
 
 // Under the root that holds --out, unless the worker's own cache is in its roots.
 constexpr char kHubCache[] = "hub-cache";
+constexpr absl::Duration kLockWait = absl::Minutes(10);
+
+// After links.
+bool LiesIn(const fs::path& path, const fs::path& folder) {
+  std::error_code unreadable;
+  fs::path above = fs::weakly_canonical(path, unreadable);
+  for (; above.has_relative_path(); above = above.parent_path()) {
+    if (fs::equivalent(above, folder, unreadable)) return true;
+  }
+  return false;
+}
 
 class Preparation : public Observer {
  public:
@@ -55,7 +66,7 @@ class Preparation : public Observer {
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
     if (!request_.config_json().empty()) config.config_text = request_.config_json();
     config.workers_per_device = std::clamp(task_.workers_on_host(), 1, config.workers);
-    ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out));
+    ZEROD_RETURN_IF_ERROR(ClaimOut());
     ZEROD_RETURN_IF_ERROR(ReadInputs(std::move(config)));
     return Begin();
   }
@@ -98,14 +109,19 @@ class Preparation : public Observer {
 
   absl::Status ReachPaths() {
     ZEROD_RETURN_IF_ERROR(context_.Reach(options_.out, kWrite));
+    if (options_.trace) ZEROD_RETURN_IF_ERROR(context_.Reach(*options_.trace, kWrite));
     for (const std::string& busy : task_.busy_out_dirs()) {
+      if (options_.trace && LiesIn(*options_.trace, busy)) {
+        return absl::InvalidArgumentError(absl::StrCat("--trace ", *options_.trace, " is in ", busy,
+                                                       ", which another job is using"));
+      }
       std::error_code missing;
       if (!fs::equivalent(busy, options_.out, missing)) continue;
       return absl::InvalidArgumentError(
           absl::StrCat("--out ", options_.out, " is ", busy, ", which another job is using"));
     }
     if (!request_.from_checkpoint().empty()) {
-      ZEROD_RETURN_IF_ERROR(context_.Reach(request_.from_checkpoint(), kRead));
+      ZEROD_RETURN_IF_ERROR(OfCheckpoint(context_.Reach(request_.from_checkpoint(), kRead)));
     }
     if (options_.registered) return absl::OkStatus();
     ZEROD_RETURN_IF_ERROR(options_.model.starts_with('/') ? context_.Reach(options_.model, kRead)
@@ -114,6 +130,28 @@ class Preparation : public Observer {
       ZEROD_RETURN_IF_ERROR(context_.Reach(*options_.chat_template, kRead));
     if (options_.eval_data) ZEROD_RETURN_IF_ERROR(ReachData(*options_.eval_data));
     return ReachData(options_.data);
+  }
+
+  absl::Status OfCheckpoint(const absl::Status& status) const {
+    return BlameRetention(status, request_.from_checkpoint());
+  }
+
+  // The task that this one replaces, or the rank of a job that was cancelled, may still hold it.
+  absl::Status ClaimOut() {
+    constexpr absl::Duration kPause = absl::Milliseconds(100);
+    absl::Duration waited;
+    const auto wait = [&] {
+      if (waited == absl::ZeroDuration()) {
+        Doing(
+            absl::StrCat("Waiting for an earlier job or a `zerod train` to leave ", options_.out));
+      }
+      absl::SleepFor(kPause);
+      waited += kPause;
+      return waited < kLockWait;
+    };
+    ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out, wait));
+    if (waited > absl::ZeroDuration()) Doing("Reading the model and the data");
+    return absl::OkStatus();
   }
 
   absl::Status ReachData(const fs::path& data) {
@@ -149,7 +187,10 @@ class Preparation : public Observer {
     }
     if (!request_.from_checkpoint().empty()) {
       Doing("Checking " + request_.from_checkpoint());
-      ZEROD_ASSIGN_OR_RETURN(borrowed_, BorrowedCheckpoint::Open(request_.from_checkpoint()));
+      absl::StatusOr<BorrowedCheckpoint> opened =
+          BorrowedCheckpoint::Open(request_.from_checkpoint());
+      if (!opened.ok()) return OfCheckpoint(opened.status());
+      borrowed_ = *std::move(opened);
       ZEROD_ASSIGN_OR_RETURN(const bool needed, borrowed_->IsNeededBy(*out_));
       if (!needed) {
         borrowed_.reset();
@@ -160,7 +201,7 @@ class Preparation : public Observer {
     ZEROD_ASSIGN_OR_RETURN(
         job_, PrepareJob(options_, std::move(config),
                          borrowed_ ? borrowed_->description() : out_->earlier().description,
-                         out_->new_tokens(), out_->tokens(), *this));
+                         out_->new_tokens(), out_->tokens(), *this, request_.min_workers()));
     job_.spec.out_dir = out_->path();
     return context_.Decline(CheckJobPaths(job_.spec, context_.roots));
   }
@@ -172,7 +213,7 @@ class Preparation : public Observer {
     result().set_plan(job_.plan);
     for (const std::string& warning : job_.warnings) Note(warning);
     if (borrowed_) {
-      ZEROD_RETURN_IF_ERROR(Borrow());
+      ZEROD_RETURN_IF_ERROR(OfCheckpoint(Borrow()));
     } else if (const std::optional<std::string> obstacle = earlier.Obstacle(job_.comparable)) {
       return out_->Refuse(*obstacle);
     } else if (out_->HoldsResultOf(job_.comparable)) {

@@ -32,6 +32,9 @@ struct TaskContext {
   absl::Status Reach(const std::filesystem::path& path, Roots::Access access);
 };
 
+// `status`, of reading `checkpoint`. If that is gone, an error says who may have removed it.
+absl::Status BlameRetention(const absl::Status& status, const std::filesystem::path& checkpoint);
+
 // Moves the hub's cache into the roots, where the job's other workers find it too, and reads the
 // hub's token while that is allowed. It changes the environment, so call it before any thread
 // starts.

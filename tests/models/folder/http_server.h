@@ -19,11 +19,11 @@ namespace zerod {
 
 // Serves one request at a time, on a free loopback port. The handler turns the request's text into
 // the response's. If that is empty, the server stays silent until the client gives up.
-class HttpServer {
+class FakeHttpServer {
  public:
   using Handler = std::function<std::string(const std::string&)>;
 
-  explicit HttpServer(Handler handler) : handler_(std::move(handler)) {
+  explicit FakeHttpServer(Handler handler) : handler_(std::move(handler)) {
     sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     auto* generic = reinterpret_cast<sockaddr*>(&address);
     socklen_t size = sizeof(address);
@@ -32,10 +32,10 @@ class HttpServer {
       throw std::system_error(errno, std::generic_category());
     }
     url_ = absl::StrCat("http://127.0.0.1:", ntohs(address.sin_port));
-    thread_ = std::thread(&HttpServer::Serve, this);
+    thread_ = std::thread(&FakeHttpServer::Serve, this);
   }
 
-  ~HttpServer() {
+  ~FakeHttpServer() {
     shutdown(listener_, SHUT_RDWR);
     thread_.join();
     close(listener_);

@@ -118,8 +118,8 @@ class HubTest : public testing::Test {
   absl::Mutex mutex_;
   std::vector<std::string> requests_ ABSL_GUARDED_BY(mutex_);
   Fault fault_ ABSL_GUARDED_BY(mutex_);
-  HttpServer store_{std::bind_front(&HubTest::Handle, this, true)};
-  HttpServer hub_{std::bind_front(&HubTest::Handle, this, false)};
+  FakeHttpServer store_{std::bind_front(&HubTest::Handle, this, true)};
+  FakeHttpServer hub_{std::bind_front(&HubTest::Handle, this, false)};
 };
 
 TEST_F(HubTest, DownloadsOnlyWhatIsNeededAndOnlyOnce) {
