@@ -2,8 +2,7 @@
 #
 # Other people's headers take most of a file's build time, so they are precompiled, in sets that
 # targets share. HEADERS names a target's set: common (the default), rpc, torch, test (a test's
-# default), rpc_test, torch_test, or none. A file still includes what it uses: clang-tidy reads it
-# without the set.
+# default), rpc_test, torch_test, or none. A file still includes what it uses.
 
 function(zerod_configure target scope)
   cmake_parse_arguments(ARG "" "HEADERS" "SOURCES;DEPS" ${ARGN})
