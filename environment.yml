@@ -17,9 +17,7 @@ dependencies:
   - zstd=1.5.7
   - libarrow=24.0.0=*cpu
   - libparquet=24.0.0
-  - simdjson=4.6
   - cpp-httplib=0.43
-  - prometheus-cpp=1.3.0
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
   - cli11=2.7.2
