@@ -3,7 +3,10 @@ find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(utf8proc CONFIG REQUIRED)
 
-file(GLOB page_files CONFIGURE_DEPENDS page/*)
+# Not a glob, which would have every ./zerod run the build.
+set(page_files
+  app.js chart.js dom.js format.js icon.svg index.html job.js style.css timeline.js workers.js)
+list(TRANSFORM page_files PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/page/)
 add_custom_command(OUTPUT page_files.cc
   COMMAND ${CMAKE_COMMAND} "-DFILES=${page_files}" -DOUT=page_files.cc
           -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake

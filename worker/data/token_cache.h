@@ -18,8 +18,8 @@ namespace zerod {
 inline constexpr int32_t kNoTarget = -100;
 inline constexpr std::array<int32_t, 1> kOneExample = {0};
 
-// Labels follow Hugging Face: as many as ids, and the model shifts them, so the row's first label is
-// never a target.
+// Labels follow Hugging Face: as many as ids, and the model shifts them, so the row's first label
+// is never a target.
 struct TokenRow {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
