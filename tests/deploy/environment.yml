@@ -10,4 +10,3 @@ dependencies:
   - kubernetes-helm=4.2
   - kubernetes-server=1.34
   - openssl=3
-  - slurm=22.05
