@@ -64,8 +64,7 @@ std::map<std::string, std::string> EndpointVariables(const Endpoint& endpoint) {
 }
 
 absl::StatusOr<Address> ParseAddress(std::string_view address) {
-  const absl::Status wrong =
-      absl::InvalidArgumentError(absl::StrCat("'", address, "' is not HOST:PORT"));
+  absl::Status wrong = absl::InvalidArgumentError(absl::StrCat("'", address, "' is not HOST:PORT"));
   const size_t colon = address.rfind(':');
   Address parsed;
   if (colon == std::string_view::npos ||

@@ -52,7 +52,7 @@ void ExpectNear(const NamedWeights& actual, const NamedWeights& expected, double
 }
 
 ProcessResult Export(const fs::path& run, const fs::path& out) {
-  return RunProcess({ZEROD_BIN_DIR "/zerod", "export", run, "--out", out});
+  return RunProcess({BuiltProgram("zerod"), "export", run, "--out", out});
 }
 
 void ExpectPlainLora(const ModelFixture& model) {

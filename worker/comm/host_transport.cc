@@ -238,7 +238,7 @@ class HostTransport : public Transport {
     const Lock lock(monitor_->mutex);
     if (const auto offer = peer.offers.lower_bound(tag);
         offer != peer.offers.end() && offer->first == tag) {
-      if (Match(std::move(peer.offers.extract(offer).mapped()), operation)) {
+      if (Match(peer.offers.extract(offer).mapped(), operation)) {
         eventfd_write(wake_.get(), 1);
       }
     } else if (peer.in_is_open) {
@@ -250,7 +250,7 @@ class HostTransport : public Transport {
   }
 
   // With the lock held. Returns whether a copy is left for the thread.
-  bool Match(Offer offer, const std::shared_ptr<Operation>& receive) {
+  bool Match(const Offer& offer, const std::shared_ptr<Operation>& receive) {
     if (!receive->ended() && receive->data.nbytes() != offer.envelope.bytes) receive->End(false);
     if (offer.envelope.offset != kInSocket) {
       copies_.emplace_back(offer.envelope, receive);
@@ -293,7 +293,7 @@ class HostTransport : public Transport {
       const int64_t tag = offer.envelope.tag;
       if (const auto receive = peer.receives.lower_bound(tag);
           receive != peer.receives.end() && receive->first == tag) {
-        Match(std::move(offer), peer.receives.extract(receive).mapped());
+        Match(offer, peer.receives.extract(receive).mapped());
       } else {
         peer.offers.emplace(tag, std::move(offer));
       }

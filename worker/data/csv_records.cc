@@ -102,12 +102,14 @@ class CsvRecords final : public RecordReader {
       ZEROD_ASSIGN_OR_RETURN(const bool more, Reach(0));
       if (!more) break;
       size_t at = text_.window().starts_with("\xef\xbb\xbf") ? 3 : 0;
-      do {
+      for (bool goes_on = true; goes_on;) {
         if (fields.size() == kMaxRowKeys) {
           return Error(absl::StrCat("the row has more than ", kMaxRowKeys, " fields"));
         }
         ZEROD_RETURN_IF_ERROR(ReadField(at, fields.emplace_back()));
-      } while (at < text_.window().size() && text_.window()[at++] == delimiter_);
+        if (at >= text_.window().size()) break;
+        goes_on = text_.window()[at++] == delimiter_;
+      }
       text_.Skip(at);
     }
     return fields;

@@ -88,9 +88,9 @@ class GrpcLink final : public CoordinatorLink {
         assignment_.job.out_dir, assignment_.state.step, [this] { return CheckCurrent(); });
     if (report.ok()) {
       report_.emplace(*std::move(report));
-    } else if (absl::IsInvalidArgument(report.status())) {
-      Fail(report.status()).IgnoreError();
+      return absl::OkStatus();
     }
+    if (absl::IsInvalidArgument(report.status())) Fail(report.status()).IgnoreError();
     return report.status();
   }
 

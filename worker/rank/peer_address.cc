@@ -44,7 +44,7 @@ absl::StatusOr<std::string> AddressTowards(const std::string& ip) {
 
 absl::StatusOr<std::string> ChoosePeerAddress(CoordinatorLink& link) {
   const RankAssignment& assignment = link.assignment();
-  const std::string loopback = "127.0.0.1";
+  std::string loopback = "127.0.0.1";
   if (assignment.world_size == 1) return loopback;
   std::string own = loopback;
   if (!IsLoopback(assignment.coordinator_ip)) {

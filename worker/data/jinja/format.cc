@@ -205,7 +205,9 @@ std::string FormatPercent(std::string_view pattern, const std::vector<Value>& va
   std::string out;
   auto next = values.begin();
   for (size_t i = 0; i < pattern.size(); ++i) {
-    if (pattern[i] != '%' || pattern.substr(++i).starts_with('%')) {
+    const bool escapes = pattern[i] == '%';
+    if (escapes) ++i;
+    if (!escapes || pattern.substr(i).starts_with('%')) {
       out += pattern[i];
       continue;
     }

@@ -31,7 +31,7 @@ std::string_view LastCharacter(std::string_view text) {
 }
 
 void AddPart(std::string_view part, std::vector<std::string_view>& parts) {
-  CheckSize(parts.size() * sizeof(part));
+  CheckSize(parts.size() * sizeof(std::string_view));
   parts.push_back(part);
 }
 

@@ -62,8 +62,13 @@ class Merger {
   absl::Status Load(const LoraLayer& layer) {
     ZEROD_ASSIGN_OR_RETURN(std::vector<float> a, ReadWhole(adapter_, layer.a));
     ZEROD_ASSIGN_OR_RETURN(std::vector<float> b, ReadWhole(adapter_, layer.b));
-    left_ = in_out_ ? Transposed(a, layer.a.shape) : std::move(b);
-    right_ = in_out_ ? Transposed(b, layer.b.shape) : std::move(a);
+    if (in_out_) {
+      left_ = Transposed(a, layer.a.shape);
+      right_ = Transposed(b, layer.b.shape);
+    } else {
+      left_ = std::move(b);
+      right_ = std::move(a);
+    }
     loaded_ = layer.name;
     return absl::OkStatus();
   }

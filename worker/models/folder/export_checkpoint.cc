@@ -55,7 +55,7 @@ absl::StatusOr<Adapter> FindAdapter(const Checkpoint& checkpoint, const ModelSpe
 absl::StatusOr<WeightReader> UnroundedBase(const fs::path& dir, const ModelSpec& spec,
                                            const WeightReader& rounded,
                                            const ExportOptions& options) {
-  const absl::Status gone =
+  absl::Status gone =
       absl::FailedPreconditionError(absl::StrCat("the base model is no longer in ", dir.string()));
   if (!options.may_read(dir)) {
     return absl::FailedPreconditionError(absl::StrCat(dir.string(), " may not be read"));
