@@ -76,6 +76,9 @@ TEST(EngineMisuse, AGradientInTwoPartsIsRightButNotCalledReproducible) {
   RunOnRanks(2, [](const World& world) {
     ExpectSame(Train(world, Maker<Early>(), {.stage = 2}, 2), TrainPlainly(Maker<Early>(), {}, 2),
                1e-5);
+  });
+  // Of several ranks, the slower might only see that the faster has left.
+  RunOnRanks(1, [](const World& world) {
     EXPECT_TRUE(Throws([&] { Train(world, Maker<Early>(), {.stage = 2, .reproducible = true}, 1); },
                        {"last.weight", "cannot be reproducible"}));
   });
@@ -155,7 +158,8 @@ TEST(EngineMisuse, AWrongSetUpIsRefusedBeforeTheModelIsTouched) {
     const OptimizerFactory sgd = [](const auto& groups) {
       return std::make_unique<torch::optim::SGD>(groups, 0.1);
     };
-    EXPECT_TRUE(refuses({.stage = 3, .more = R"("gradient_cliping": 1)"}, {}, "gradient_clipping"));
+    EXPECT_TRUE(refuses({.stage = 3, .more = R"("sparse_attention": {"block": 16})"}, {},
+                        "sparse_attention"));
     EXPECT_TRUE(refuses({.stage = 3}, {.optimizer = sgd}, "remove one"));
     EXPECT_TRUE(refuses({.stage = 3, .more = R"("fp8": {"enabled": true})"}, {}, "no zerod::Fp8"));
     EXPECT_TRUE(refuses({.stage = 3}, {.groups = {{{model->in->bias}}, {{model->in->bias}}}},
