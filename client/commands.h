@@ -36,7 +36,7 @@ class Commands {
   // those and returns the exit status.
   template <typename Options>
   Command<Options> Add(const std::string& name, const std::string& help,
-                       std::function<int(const Options&, StopSignals&)> run) {
+                       const std::function<int(const Options&, StopSignals&)>& run) {
     const auto options = std::make_shared<Options>();
     return {AddCommand(name, help,
                        [options, run](StopSignals& signals) { return run(*options, signals); }),

@@ -123,7 +123,7 @@ absl::Status Set(const SteerOptions& options, const Session& session) {
         "'", options.setting, "' cannot be set. Only the learning rate can: lr=X or lr=schedule"));
   }
   if (value != "schedule" &&
-      !(absl::SimpleAtod(value, &lr.emplace()) && std::isfinite(*lr) && *lr >= 0)) {
+      (!absl::SimpleAtod(value, &lr.emplace()) || !std::isfinite(*lr) || *lr < 0)) {
     return absl::InvalidArgumentError(
         absl::StrCat("lr: '", value, "' is neither a number of at least 0 nor 'schedule'"));
   }

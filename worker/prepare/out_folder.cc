@@ -77,7 +77,7 @@ absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& o
   while (true) {
     // Anew, since the holder may have changed or removed the folder.
     std::unique_ptr<OutFolder> folder(new OutFolder());
-    const absl::Status status = folder->Take(out);
+    absl::Status status = folder->Take(out);
     if (status.ok()) return folder;
     if (!folder->contended_ || !wait) return status;
     folder.reset();

@@ -40,7 +40,7 @@ absl::StatusOr<Roots> JobFolder(const std::string& dir, TaskContext& context) {
 }
 
 absl::Status CheckInside(const Roots& folder, const fs::path& path) {
-  const absl::Status status = folder.Find(path, kRead).status();
+  absl::Status status = folder.Find(path, kRead).status();
   if (!absl::IsPermissionDenied(status)) return status;
   return absl::InvalidArgumentError(absl::StrCat(path.native(), " leads out of the job's folder"));
 }
