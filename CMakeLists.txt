@@ -30,6 +30,7 @@ add_subdirectory(worker/models/folder)
 add_subdirectory(worker/tensorboard)
 
 include(cmake/cli11.cmake)
+add_subdirectory(cli)
 add_subdirectory(proto)
 include(storage/job_store.cmake)
 add_subdirectory(server)

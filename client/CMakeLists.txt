@@ -8,10 +8,10 @@ zerod_library(zerod_client HEADERS rpc
 zerod_library(zerod_page SOURCES page.cc DEPS absl::str_format absl::strings utf8proc::utf8proc)
 
 zerod_program(zerod HEADERS rpc
-  SOURCES certificates.cc console.cc credentials.cc daemons.cc export.cc job_runner.cc job_view.cc
+  SOURCES certificates.cc completion_command.cc console.cc credentials.cc daemons.cc export.cc
+          job_runner.cc job_view.cc
           local_cluster.cc main.cc param.cc plan.cc progress.cc remote.cc reports.cc results.cc
           steer.cc submit.cc train.cc train_command.cc watch.cc worker_group.cc
   DEPS zerod_cli11 zerod_client zerod_export_checkpoint zerod_page zerod_prepare zerod_process
-       zerod_train_flags OpenSSL::Crypto)
-set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS ZEROD_VERSION="${PROJECT_VERSION}")
+       zerod_program_flags zerod_train_flags OpenSSL::Crypto)
 add_dependencies(zerod zerod-server zerod-worker)

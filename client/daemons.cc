@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "cli/program_flags.h"
 #include "client/cluster_commands.h"
 #include "client/console.h"
 #include "client/worker_group.h"
@@ -50,7 +51,8 @@ Words ListDevices(Words words) {
 
 int Work(const Words& words, StopSignals& signals) {
   const auto only_prints = [](const std::string& word) {
-    return word == "--help" || word == "-h" || word == "--list-devices";
+    return word == "--help" || word == "-h" || word == "--list-devices" || word == "--version" ||
+           word == kListFlagsFlag;
   };
   const Words devices = std::ranges::any_of(words, only_prints) ? Words() : ListDevices(words);
   if (devices.size() > 1) return RunWorkerGroup(words, devices, signals);

@@ -10,8 +10,10 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
+#include "cli/program_flags.h"
 #include "client/cluster_commands.h"
 #include "client/commands.h"
+#include "client/completion_command.h"
 #include "client/export.h"
 #include "client/page.h"
 #include "client/plan.h"
@@ -24,7 +26,7 @@ namespace {
 class CommandLine final : public Commands {
  public:
   CommandLine() {
-    app_.set_version_flag("--version", "zerod " ZEROD_VERSION);
+    AddProgramFlags(app_, "zerod");
     app_.get_formatter()->column_width(36);
     app_.require_subcommand(0, 1);
 
@@ -32,6 +34,7 @@ class CommandLine final : public Commands {
     AddTrainCommand(*this);
     AddPlanCommand(*this);
     AddExportCommand(*this);
+    AddCompletionCommand(*this, app_);
 
     group_ = "Running a cluster";
     AddCredentialsCommand(*this);
@@ -67,8 +70,9 @@ class CommandLine final : public Commands {
  private:
   void AddUnparsed(const std::string& name, const std::string& help, UnparsedRun run) override {
     unparsed_[name] = std::move(run);
-    AddCommand(name, help,
-               [this, name](StopSignals& signals) { return unparsed_[name]({}, signals); });
+    AddCommand(name, help, [this, name](StopSignals& signals) {
+      return unparsed_[name]({}, signals);
+    }).prefix_command();
   }
 
   CLI::App& AddCommand(const std::string& name, const std::string& help,

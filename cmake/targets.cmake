@@ -63,6 +63,7 @@ endfunction()
 function(zerod_program name)
   zerod_executable(${name} ${ARGN})
   add_dependencies(programs ${name})
+  set_property(GLOBAL APPEND PROPERTY ZEROD_PROGRAMS ${name})
 endfunction()
 
 function(zerod_test name)

@@ -27,4 +27,4 @@ zerod_reuse_headers(zerod_health_proto rpc)
 zerod_program(zerod-server HEADERS rpc
   SOURCES main.cc monitor/serve_monitor.cc rpc_server.cc
   DEPS zerod_access zerod_coordinator zerod_health_proto zerod_monitor zerod_cli11
-       gRPC::grpc++_reflection)
+       zerod_program_flags gRPC::grpc++_reflection)

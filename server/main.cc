@@ -10,6 +10,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "cli/program_flags.h"
 #include "core/status_macros.h"
 #include "proto/endpoint.h"
 #include "server/access.h"
@@ -67,7 +68,10 @@ int main(int argc, char** argv) {
   using zerod::Lease;
   zerod::Options options;
   CLI::App app("zerod's coordinator. When it is ready it prints its address, and its page's.");
-  app.add_option("--state", options.state, "The folder of its database")->required();
+  zerod::AddProgramFlags(app, "zerod-server");
+  app.add_option("--state", options.state, "The folder of its database")
+      ->type_name("DIR")
+      ->required();
   app.add_option("--listen", options.listen, "HOST:PORT; port 0 picks a free one")
       ->capture_default_str();
   app.add_option("--http", options.http, "HOST:PORT of the page and the metrics, or off")
@@ -75,6 +79,7 @@ int main(int argc, char** argv) {
   app.add_option("--credentials", options.credentials,
                  "The folder of its certificate, key and tokens. Without it there is no TLS, and "
                  "ZEROD_TOKEN has every role")
+      ->type_name("DIR")
       ->envname(zerod::kCredentialsVariable);
   app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
   app.add_option("--lease", options.lease_seconds,

@@ -4,6 +4,7 @@ zerod_header_set(rpc_test INCLUDES <gmock/gmock.h> ${ZEROD_RPC_INCLUDES}
   DEPS GTest::gmock gRPC::grpc++ protobuf::libprotobuf)
 zerod_header_set(torch_test INCLUDES <gmock/gmock.h> <torch/torch.h> DEPS GTest::gmock libtorch)
 
+add_subdirectory(cli)
 add_subdirectory(core)
 add_subdirectory(support)
 add_subdirectory(crosscheck)

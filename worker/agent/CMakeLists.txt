@@ -14,5 +14,5 @@ zerod_library(zerod_task_channel HEADERS rpc
 zerod_program(zerod-worker HEADERS rpc
   SOURCES agent.cc main.cc offer.cc task_pool.cc worker_log.cc
   DEPS zerod_cli11 zerod_heartbeat zerod_host zerod_process zerod_program_query zerod_tasks
-       absl::str_format)
+       zerod_program_flags absl::str_format)
 set_source_files_properties(offer.cc PROPERTIES COMPILE_DEFINITIONS ZEROD_VERSION="${PROJECT_VERSION}")

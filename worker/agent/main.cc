@@ -9,6 +9,7 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
+#include "cli/program_flags.h"
 #include "core/status_macros.h"
 #include "worker/agent/agent.h"
 #include "worker/agent/subprocess.h"
@@ -94,6 +95,7 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);  // It goes on when the reader of its messages has left.
   zerod::Flags flags;
   CLI::App app("Joins a coordinator, and runs its jobs on one device.");
+  zerod::AddProgramFlags(app, "zerod-worker");
   zerod::AddFlags(app, flags);
   try {
     app.parse(argc, argv);

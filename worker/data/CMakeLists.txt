@@ -19,4 +19,4 @@ zerod_library(zerod_data
 
 zerod_program(zerod-parquet
   SOURCES parquet_main.cc
-  DEPS ${PARQUET_LIBRARY} ${ARROW_LIBRARY} absl::status absl::strings)
+  DEPS zerod_version ${PARQUET_LIBRARY} ${ARROW_LIBRARY} absl::status absl::strings)

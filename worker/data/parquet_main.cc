@@ -26,6 +26,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "cli/version.h"
 #include "worker/data/bad_data.h"
 #include "worker/data/json_string.h"
 
@@ -189,6 +190,7 @@ void PrintRows(const std::string& path, std::span<char*> wanted) {
 }  // namespace zerod
 
 int main(int argc, char** argv) {
+  if (zerod::PrintVersionIfAsked("zerod-parquet", argc, argv)) return 0;
   std::ios::sync_with_stdio(false);
   try {
     if (argc < 2) throw std::runtime_error("usage: zerod-parquet FILE COLUMN...");

@@ -15,4 +15,4 @@ zerod_library(zerod_trainer HEADERS torch
   SOURCES evaluation.cc micro_batch.cc trainer.cc
   DEPS zerod_job zerod_models zerod_token_cache zerod_model_folder)
 
-zerod_program(zerod-rank HEADERS torch SOURCES main.cc DEPS zerod_trainer)
+zerod_program(zerod-rank HEADERS torch SOURCES main.cc DEPS zerod_trainer zerod_version)

@@ -1,5 +1,6 @@
 // zerod-rank: one rank of one generation of a job. A zerod-worker starts it.
 
+#include "cli/version.h"
 #include "worker/engine/tensor_heap.h"
 #include "worker/rank/trainer.h"
 #include "zerod/job.h"
@@ -19,7 +20,8 @@ void Train(zerod::Job& job) {
 
 }  // namespace
 
-int main() {
+int main(int argc, char** argv) {
+  if (zerod::PrintVersionIfAsked("zerod-rank", argc, argv)) return 0;
   zerod::InstallTensorHeap();
   return zerod::RunRank(Train);
 }
