@@ -82,7 +82,7 @@ TEST_F(RootsTest, ATreeIsCheckedThroughItsLinksAndLoops) {
 }
 
 TEST_F(RootsTest, OpensOnlyRegularFilesAndCreatesNothingOutside) {
-  close(roots_.Open(dir_ / "root/logs/new/rank.log", kWrite).value());
+  EXPECT_TRUE(roots_.Open(dir_ / "root/logs/new/rank.log", kWrite).ok());
   EXPECT_TRUE(fs::is_regular_file(dir_ / "root/logs/new/rank.log"));
   Link("root/log", dir_ / "outside/new");
   EXPECT_FALSE(roots_.Open(dir_ / "root/log", kWrite).ok());

@@ -1,7 +1,6 @@
 zerod_library(zerod_process
   SOURCES stop_signals.cc subprocess.cc
-  DEPS absl::cleanup absl::status absl::statusor absl::strings absl::synchronization absl::time
-       Threads::Threads)
+  DEPS absl::status absl::statusor absl::strings absl::synchronization absl::time Threads::Threads)
 
 zerod_library(zerod_heartbeat HEADERS rpc
   SOURCES heartbeat.cc

@@ -1,7 +1,5 @@
 #include "worker/agent/agent.h"
 
-#include <unistd.h>
-
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
@@ -15,13 +13,13 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "proto/rpc.h"
+#include "storage/descriptor.h"
 #include "worker/agent/heartbeat.h"
 #include "worker/agent/rank_environment.h"
 #include "worker/agent/subprocess.h"
@@ -48,7 +46,7 @@ std::string DescribeRankExit(const ExitStatus& status) {
 }
 
 // The rank looks further, at what these folders hold and at what its config names.
-absl::StatusOr<int> OpenLog(const v1::Assignment& assignment, const Roots& roots) {
+absl::StatusOr<Descriptor> OpenLog(const v1::Assignment& assignment, const Roots& roots) {
   for (const std::string& path : assignment.paths()) {
     if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.Find(path, Roots::Access::kRead).status());
   }
@@ -207,13 +205,12 @@ class Agent {
   }
 
   absl::Status StartRank(const v1::Assignment& assignment) {
-    ZEROD_ASSIGN_OR_RETURN(const int log, OpenLog(assignment, options_.offer.roots));
-    const absl::Cleanup close_log = [log] { close(log); };
+    ZEROD_ASSIGN_OR_RETURN(const Descriptor log, OpenLog(assignment, options_.offer.roots));
     const v1::RankId& id = assignment.rank();
     const std::string threads = absl::StrCat(assignment.threads());
     SubprocessOptions rank{.argv = {options_.offer.info.rank_program()},
                            .environment = ChildEnvironment(options_),
-                           .log = absl::StrCat("/proc/self/fd/", log),
+                           .log = absl::StrCat("/proc/self/fd/", log.get()),
                            .ignored_signals = {SIGINT, SIGTERM}};
     rank.environment.insert({{kJobVariable, id.job_id()},
                              {kGenerationVariable, absl::StrCat(id.generation())},

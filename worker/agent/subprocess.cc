@@ -14,12 +14,24 @@
 #include <future>
 #include <string_view>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 
 namespace zerod {
 namespace {
+
+struct Pipe {
+  Descriptor read_end;
+  Descriptor write_end;
+
+  bool Open() {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0) return false;
+    read_end = Descriptor(ends[0]);
+    write_end = Descriptor(ends[1]);
+    return true;
+  }
+};
 
 std::vector<std::string> MergedEnvironment(const std::map<std::string, std::string>& extra) {
   std::vector<std::string> merged;
@@ -94,23 +106,18 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(SubprocessOptions 
 }
 
 absl::Status Subprocess::Spawn() {
-  log_fd_ = options_.log.empty()
-                ? memfd_create("log", MFD_CLOEXEC)
-                : open(options_.log.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-  if (log_fd_ < 0) return absl::ErrnoToStatus(errno, "cannot write " + options_.log.native());
-  log_start_ = lseek(log_fd_, 0, SEEK_END);
+  log_ = Descriptor(options_.log.empty() ? memfd_create("log", MFD_CLOEXEC)
+                                         : open(options_.log.c_str(),
+                                                O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!log_.valid()) return absl::ErrnoToStatus(errno, "cannot write " + options_.log.native());
+  log_start_ = lseek(log_.get(), 0, SEEK_END);
 
-  int output[2] = {-1, -1};
-  int failure[2] = {-1, -1};  // Carries errno if exec fails, and closes if it works.
-  const absl::Cleanup close_pipes = [&] {
-    for (const int fd : {output[1], failure[0], failure[1]}) {
-      if (fd >= 0) close(fd);
-    }
-  };
-  if (pipe2(failure, O_CLOEXEC) != 0 || (options_.pipe_stdout && pipe2(output, O_CLOEXEC) != 0)) {
+  Pipe output;
+  Pipe failure;  // Carries errno if exec fails, and closes if it works.
+  if (!failure.Open() || (options_.pipe_stdout && !output.Open())) {
     return absl::ErrnoToStatus(errno, "cannot make a pipe");
   }
-  stdout_fd_ = output[0];
+  stdout_ = std::move(output.read_end);
 
   std::vector<std::string> arguments = options_.argv;
   std::vector<std::string> environment = MergedEnvironment(options_.environment);
@@ -120,14 +127,14 @@ absl::Status Subprocess::Spawn() {
   const pid_t pid = fork();
   if (pid < 0) return absl::ErrnoToStatus(errno, "cannot run " + arguments[0]);
   if (pid == 0) {
-    BecomeChild(options_, parent, options_.pipe_stdout ? output[1] : log_fd_, log_fd_, argv.data(),
-                envp.data());
+    BecomeChild(options_, parent, (options_.pipe_stdout ? output.write_end : log_).get(),
+                log_.get(), argv.data(), envp.data());
     const int error = errno;
-    _exit(write(failure[1], &error, sizeof error) < 0 ? 126 : 127);
+    _exit(write(failure.write_end.get(), &error, sizeof error) < 0 ? 126 : 127);
   }
-  close(std::exchange(failure[1], -1));
+  failure.write_end = Descriptor();
   int error = 0;
-  if (TEMP_FAILURE_RETRY(read(failure[0], &error, sizeof error)) > 0) {
+  if (TEMP_FAILURE_RETRY(read(failure.read_end.get(), &error, sizeof error)) > 0) {
     TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
     return absl::ErrnoToStatus(error, "cannot run " + arguments[0]);
   }
@@ -142,7 +149,7 @@ void Subprocess::Reap() {
   ExitStatus status;
   (info.si_code == CLD_EXITED ? status.code : status.signal) = info.si_status;
   if (status.code != 0 || status.signal == SIGABRT)
-    status.last_line = LastLine(log_fd_, log_start_);
+    status.last_line = LastLine(log_.get(), log_start_);
   {
     const absl::MutexLock lock(mutex_);
     TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
@@ -159,8 +166,6 @@ Subprocess::~Subprocess() {
   }
   Signal(SIGKILL);
   parent_thread_.join();
-  if (log_fd_ >= 0) close(log_fd_);
-  if (stdout_fd_ >= 0) close(stdout_fd_);
 }
 
 void Subprocess::Signal(int signal) {
@@ -188,13 +193,13 @@ absl::StatusOr<std::string> Subprocess::ReadLine(absl::Duration timeout) {
   for (size_t searched = 0; unread_.find('\n', searched) == std::string::npos;) {
     searched = unread_.size();
     if (timeout <= absl::ZeroDuration()) return absl::DeadlineExceededError("no output in time");
-    pollfd input{.fd = stdout_fd_, .events = POLLIN};
+    pollfd input{.fd = stdout_.get(), .events = POLLIN};
     if (poll(&input, 1, static_cast<int>(absl::ToInt64Milliseconds(kTurn))) <= 0) {
       timeout -= kTurn;
       continue;
     }
     char buffer[16384];
-    const ssize_t size = TEMP_FAILURE_RETRY(read(stdout_fd_, buffer, sizeof buffer));
+    const ssize_t size = TEMP_FAILURE_RETRY(read(stdout_.get(), buffer, sizeof buffer));
     if (size > 0) {
       unread_.append(buffer, size);
     } else if (unread_.empty()) {

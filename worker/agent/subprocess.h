@@ -20,6 +20,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "storage/descriptor.h"
 
 namespace zerod {
 
@@ -74,9 +75,9 @@ class Subprocess {
 
   const SubprocessOptions options_;
   pid_t pid_ = -1;
-  int log_fd_ = -1;
+  Descriptor log_;
   int64_t log_start_ = 0;
-  int stdout_fd_ = -1;
+  Descriptor stdout_;
   std::string unread_;
   absl::Mutex mutex_;
   std::optional<ExitStatus> exit_ ABSL_GUARDED_BY(mutex_);

@@ -1,16 +1,15 @@
 #include "worker/agent/task_pool.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
 #include <thread>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "core/status_macros.h"
+#include "storage/descriptor.h"
 #include "worker/agent/subprocess.h"
 #include "worker/agent/task_channel.h"
 #include "worker/tasks/run_task.h"
@@ -60,18 +59,17 @@ class TaskPool::Attendant {
 
   // An error if the process cannot have told the coordinator how the task ended.
   absl::Status RunProcess() {
-    const int file = memfd_create("task", MFD_CLOEXEC);
-    const absl::Cleanup close_file = [file] { close(file); };
-    if (file < 0 || !task_.SerializeToFileDescriptor(file)) {
+    const Descriptor file(memfd_create("task", MFD_CLOEXEC));
+    if (!file.valid() || !task_.SerializeToFileDescriptor(file.get())) {
       return absl::ErrnoToStatus(errno, "cannot start a task");
     }
     const int log = options_.log->descriptor();
     // This very program, even if its file has been replaced since.
-    SubprocessOptions launch{.argv = {"/proc/self/exe", kRunTaskFlag, absl::StrCat(file),
+    SubprocessOptions launch{.argv = {"/proc/self/exe", kRunTaskFlag, absl::StrCat(file.get()),
                                       absl::StrCat(log), options_.rank_program},
                              .environment = options_.environment,
                              .own_process_group = true,
-                             .descriptors = {file, log},
+                             .descriptors = {file.get(), log},
                              .on_exit = [this](const ExitStatus&) { Wake(); }};
     ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Subprocess> process,
                            Subprocess::Start(std::move(launch)));

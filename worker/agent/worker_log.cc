@@ -14,20 +14,18 @@
 namespace zerod {
 
 WorkerLog::WorkerLog() : file_(memfd_create("worker-log", MFD_CLOEXEC)) {
-  fcntl(file_, F_SETFL, O_APPEND);
+  fcntl(file_.get(), F_SETFL, O_APPEND);
 }
-
-WorkerLog::~WorkerLog() { close(file_); }
 
 void WorkerLog::Line(std::string_view text) const {
   const std::string line =
       absl::StrCat(absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()),
                    OneLine(text), "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
-  if (write(file_, line.data(), line.size()) < 0) return;
+  if (write(file_.get(), line.data(), line.size()) < 0) return;
   // A hole frees the memory and moves no offset, so a reader that follows the log keeps its place.
-  const int64_t old = lseek(file_, 0, SEEK_END) - 2 * kKeptBytes;
-  if (old > 0) fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, old);
+  const int64_t old = lseek(file_.get(), 0, SEEK_END) - 2 * kKeptBytes;
+  if (old > 0) fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, old);
 }
 
 }  // namespace zerod

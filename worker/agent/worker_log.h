@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "storage/descriptor.h"
+
 namespace zerod {
 
 // What a worker says goes to standard error, which is its service manager's. The end of it is also
@@ -14,15 +16,12 @@ class WorkerLog {
   static constexpr int64_t kKeptBytes = 1 << 20;
 
   WorkerLog();
-  WorkerLog(const WorkerLog&) = delete;
-  WorkerLog& operator=(const WorkerLog&) = delete;
-  ~WorkerLog();
 
   void Line(std::string_view text) const;
-  int descriptor() const { return file_; }
+  int descriptor() const { return file_.get(); }
 
  private:
-  int file_;
+  const Descriptor file_;
 };
 
 }  // namespace zerod

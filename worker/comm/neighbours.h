@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "worker/comm/descriptor.h"
+#include "storage/descriptor.h"
 #include "worker/comm/transport.h"
 
 namespace zerod {

@@ -13,7 +13,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "worker/comm/descriptor.h"
+#include "storage/descriptor.h"
 
 namespace zerod {
 

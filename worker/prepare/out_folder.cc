@@ -62,11 +62,11 @@ bool HaveSameRows(const fs::path& a, const fs::path& b) {
 absl::Status WriteSecret(const fs::path& path, std::string_view text) {
   const fs::path staged = fs::path(path).concat(".new");
   ZEROD_RETURN_IF_ERROR(Remove(staged));
-  const int file = open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-  const bool written = file >= 0 && write(file, text.data(), text.size()) == std::ssize(text);
-  const int error = errno != 0 ? errno : ENOSPC;
-  if (file >= 0) close(file);
-  if (!written) return absl::ErrnoToStatus(error, "cannot write " + staged.native());
+  const Descriptor file(open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  const ssize_t written = file.valid() ? write(file.get(), text.data(), text.size()) : -1;
+  if (written != std::ssize(text)) {
+    return absl::ErrnoToStatus(written < 0 ? errno : ENOSPC, "cannot write " + staged.native());
+  }
   return Rename(staged, path);
 }
 
@@ -115,18 +115,18 @@ absl::Status OutFolder::Lock() {
   std::error_code error;
   fs::create_directories(state(), error);
   if (error) return Refuse(absl::StrCat("it cannot be created: ", error.message()));
-  lock_ = open(lock_file().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  if (lock_ < 0) {
+  lock_ = Descriptor(open(lock_file().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock_.valid()) {
     contended_ = errno == ENOENT;  // Its holder has just abandoned it.
     return Refuse(absl::StrCat("it cannot be written: ", std::strerror(errno)));
   }
-  const bool acquired = flock(lock_, LOCK_EX | LOCK_NB) == 0;
+  const bool acquired = flock(lock_.get(), LOCK_EX | LOCK_NB) == 0;
   if (!acquired && errno != EWOULDBLOCK) {
     return Refuse(absl::StrCat("it cannot be locked: ", std::strerror(errno)));
   }
   // A file with no name was abandoned by its holder after it was opened here.
   struct stat file{};
-  if (!acquired || fstat(lock_, &file) != 0 || file.st_nlink == 0) {
+  if (!acquired || fstat(lock_.get(), &file) != 0 || file.st_nlink == 0) {
     created_.clear();
     contended_ = true;
     return Refuse("another `zerod train` is using it, or a submitted job");
@@ -254,10 +254,7 @@ void OutFolder::Abandon() const {
   for (const fs::path& path : created_) fs::remove(path, ignored);  // Only if it is empty.
 }
 
-OutFolder::~OutFolder() {
-  Abandon();
-  if (lock_ >= 0) close(lock_);
-}
+OutFolder::~OutFolder() { Abandon(); }
 
 absl::Status OutFolder::Refuse(std::string_view why) const {
   return absl::InvalidArgumentError(

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "core/job_spec.h"
 #include "proto/endpoint.h"
+#include "storage/descriptor.h"
 #include "worker/prepare/earlier_job.h"
 #include "worker/prepare/job_report.h"
 #include "worker/prepare/observer.h"
@@ -78,7 +79,7 @@ class OutFolder {
 
   std::string name_;  // As typed.
   std::filesystem::path path_;
-  int lock_ = -1;
+  Descriptor lock_;
   bool locked_ = false;
   bool contended_ = false;                      // Lock() failed because of another process.
   std::vector<std::filesystem::path> created_;  // Innermost first.

@@ -2,7 +2,6 @@
 
 #include <netdb.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <string_view>
@@ -10,6 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "storage/descriptor.h"
 
 namespace zerod {
 namespace {
@@ -23,17 +23,14 @@ absl::StatusOr<std::string> AddressTowards(const std::string& ip) {
   if (getaddrinfo(ip.c_str(), "9", &wanted, &remote) != 0) {
     return absl::InternalError(absl::StrCat("'", ip, "' is not an IP address"));
   }
-  const int probe = socket(remote->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  const absl::Cleanup release = [&] {
-    freeaddrinfo(remote);
-    if (probe >= 0) close(probe);
-  };
+  const absl::Cleanup release = [remote] { freeaddrinfo(remote); };
+  const Descriptor probe(socket(remote->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   sockaddr_storage storage{};
   auto* local = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
   char text[NI_MAXHOST];
-  if (probe < 0 || connect(probe, remote->ai_addr, remote->ai_addrlen) != 0 ||
-      getsockname(probe, local, &size) != 0 ||
+  if (!probe.valid() || connect(probe.get(), remote->ai_addr, remote->ai_addrlen) != 0 ||
+      getsockname(probe.get(), local, &size) != 0 ||
       getnameinfo(local, size, text, sizeof text, nullptr, 0, NI_NUMERICHOST) != 0) {
     return absl::InternalError(absl::ErrnoToStatus(errno, "no route to " + ip).message());
   }

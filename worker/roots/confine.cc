@@ -12,8 +12,8 @@
 #include <cstdint>
 #include <set>
 
-#include "absl/cleanup/cleanup.h"
 #include "core/status_macros.h"
+#include "storage/descriptor.h"
 
 namespace zerod {
 namespace {
@@ -84,18 +84,16 @@ std::set<fs::path> LibraryFolders() {
 }
 
 // A path that is missing needs no rule.
-absl::Status Allow(int ruleset, const fs::path& path, uint64_t access) {
-  const int file = open(path.c_str(), O_PATH | O_CLOEXEC);
-  if (file < 0) return absl::OkStatus();
+absl::Status Allow(const Descriptor& ruleset, const fs::path& path, uint64_t access) {
+  Descriptor opened(open(path.c_str(), O_PATH | O_CLOEXEC));
+  if (!opened.valid()) return absl::OkStatus();
   // A rule is on an inode, and /proc makes a new one for a file that nobody has kept open.
-  const absl::Cleanup close_file = [&] {
-    if (!path.native().starts_with("/proc/")) close(file);
-  };
+  const int file = path.native().starts_with("/proc/") ? opened.Release() : opened.get();
   struct stat info{};
   const bool is_folder = fstat(file, &info) == 0 && S_ISDIR(info.st_mode);
   const landlock_path_beneath_attr rule{.allowed_access = is_folder ? access : access & kOfFiles,
                                         .parent_fd = file};
-  if (syscall(SYS_landlock_add_rule, ruleset, LANDLOCK_RULE_PATH_BENEATH, &rule, 0) == 0) {
+  if (syscall(SYS_landlock_add_rule, ruleset.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0) == 0) {
     return absl::OkStatus();
   }
   return absl::ErrnoToStatus(errno, "Landlock cannot allow " + path.native());
@@ -110,10 +108,9 @@ absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_reada
   if (!roots.limited() || !KernelCanConfine()) return absl::OkStatus();
   const uint64_t all = (kRefer - 1) | kRefer | (LandlockVersion() >= 3 ? kTruncate : 0);
   const landlock_ruleset_attr handled{.handled_access_fs = all};
-  const int ruleset =
-      static_cast<int>(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0));
-  if (ruleset < 0) return absl::ErrnoToStatus(errno, "Landlock cannot make a ruleset");
-  const absl::Cleanup close_ruleset = [ruleset] { close(ruleset); };
+  const Descriptor ruleset(
+      static_cast<int>(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0)));
+  if (!ruleset.valid()) return absl::ErrnoToStatus(errno, "Landlock cannot make a ruleset");
 
   std::set<fs::path> readable = LibraryFolders();
   readable.insert(std::begin(kSystemPaths), std::end(kSystemPaths));
@@ -124,7 +121,7 @@ absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_reada
   ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/dev/null", all));
 
   if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
-      syscall(SYS_landlock_restrict_self, ruleset, 0) != 0) {
+      syscall(SYS_landlock_restrict_self, ruleset.get(), 0) != 0) {
     return absl::ErrnoToStatus(errno, "Landlock cannot confine this process");
   }
   return absl::OkStatus();

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -11,7 +10,6 @@
 #include <set>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -149,32 +147,30 @@ absl::Status Roots::CheckTree(const fs::path& path, Access access) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> Roots::Open(const fs::path& path, Access access) const {
+absl::StatusOr<Descriptor> Roots::Open(const fs::path& path, Access access) const {
   const bool writes = access == Access::kWrite;
   const std::string cannot = absl::StrCat("cannot ", writes ? "write " : "read ", path.native());
   ZEROD_RETURN_IF_ERROR(Find(path, access).status());
   ZEROD_ASSIGN_OR_RETURN(const fs::path real, Resolve(path));
   ZEROD_ASSIGN_OR_RETURN(const fs::path root, Find(real, access));
   // From the root down, a name at a time, and through no link.
-  int at = open(root.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
-  if (at < 0) return absl::ErrnoToStatus(errno, cannot);
-  const absl::Cleanup close_last = [&at] { close(at); };
+  Descriptor at(open(root.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  if (!at.valid()) return absl::ErrnoToStatus(errno, cannot);
   const fs::path below = real.lexically_relative(root);
   if (below.empty() || *below.begin() == "..") return absl::PermissionDeniedError(cannot);
   for (const fs::path& name : below.parent_path()) {
-    if (writes) mkdirat(at, name.c_str(), 0777);
-    const int next = openat(at, name.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (next < 0) return absl::ErrnoToStatus(errno, cannot);
-    close(std::exchange(at, next));
+    if (writes) mkdirat(at.get(), name.c_str(), 0777);
+    Descriptor next(openat(at.get(), name.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+    if (!next.valid()) return absl::ErrnoToStatus(errno, cannot);
+    at = std::move(next);
   }
   // O_NONBLOCK, or a named pipe would wait for its other end.
-  const int file =
-      openat(at, below.filename().c_str(),
-             (writes ? O_RDWR | O_CREAT : O_RDONLY) | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0666);
-  if (file < 0) return absl::ErrnoToStatus(errno, cannot);
+  Descriptor file(
+      openat(at.get(), below.filename().c_str(),
+             (writes ? O_RDWR | O_CREAT : O_RDONLY) | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0666));
+  if (!file.valid()) return absl::ErrnoToStatus(errno, cannot);
   struct stat info{};
-  if (fstat(file, &info) == 0 && S_ISREG(info.st_mode)) return file;
-  close(file);
+  if (fstat(file.get(), &info) == 0 && S_ISREG(info.st_mode)) return file;
   return absl::InvalidArgumentError(absl::StrCat(cannot, ": it is not a regular file"));
 }
 

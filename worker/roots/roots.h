@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "storage/descriptor.h"
 
 namespace zerod {
 
@@ -43,8 +44,8 @@ class Roots {
   absl::Status CheckTree(const std::filesystem::path& path, Access access) const;
 
   // Opens a regular file that no change of links can move outside meanwhile. With kWrite it is
-  // created, and the folders above it. The caller closes the descriptor.
-  absl::StatusOr<int> Open(const std::filesystem::path& path, Access access) const;
+  // created, and the folders above it.
+  absl::StatusOr<Descriptor> Open(const std::filesystem::path& path, Access access) const;
 
  private:
   std::vector<std::filesystem::path> writable_;

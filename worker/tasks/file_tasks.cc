@@ -7,11 +7,11 @@
 #include <filesystem>
 #include <map>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
+#include "storage/descriptor.h"
 #include "storage/files.h"
 #include "worker/agent/worker_log.h"
 #include "worker/models/folder/export_checkpoint.h"
@@ -111,11 +111,10 @@ absl::Status Read(const v1::ReadTask& task, TaskContext& context) {
   ZEROD_ASSIGN_OR_RETURN(const Roots folder, JobFolder(task.dir(), context));
   const fs::path path = fs::path(task.dir()) / task.path();
   ZEROD_RETURN_IF_ERROR(CheckInside(folder, path));
-  const absl::StatusOr<int> file = folder.Open(path, kRead);
+  const absl::StatusOr<Descriptor> file = folder.Open(path, kRead);
   if (!file.ok())
     return absl::IsNotFound(file.status()) ? context.Decline(file.status()) : file.status();
-  const absl::Cleanup close_file = [&file] { close(*file); };
-  return context.channel.SendFile(*file, task.offset());
+  return context.channel.SendFile(file->get(), task.offset());
 }
 
 absl::Status List(const v1::ListTask& task, TaskContext& context) {

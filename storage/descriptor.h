@@ -1,5 +1,5 @@
-#ifndef ZEROD_WORKER_COMM_DESCRIPTOR_H_
-#define ZEROD_WORKER_COMM_DESCRIPTOR_H_
+#ifndef ZEROD_STORAGE_DESCRIPTOR_H_
+#define ZEROD_STORAGE_DESCRIPTOR_H_
 
 #include <unistd.h>
 
@@ -22,6 +22,8 @@ class Descriptor {
 
   bool valid() const { return number_ >= 0; }
   int get() const { return number_; }
+  // Leaves it open.
+  int Release() { return std::exchange(number_, -1); }
 
  private:
   int number_;
@@ -29,4 +31,4 @@ class Descriptor {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_COMM_DESCRIPTOR_H_
+#endif  // ZEROD_STORAGE_DESCRIPTOR_H_
