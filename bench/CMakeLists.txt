@@ -1,3 +1,7 @@
+if(ZEROD_ENGINE_ONLY)
+  return()
+endif()
+
 zerod_executable(coordinator_bench HEADERS rpc
   SOURCES coordinator.cc simulated_workers.cc
   DEPS zerod_cli11 zerod_control_proto zerod_job_machine zerod_job_store zerod_process zerod_rpc)

@@ -3,13 +3,56 @@
 # Progress goes to standard error, so standard output stays the program's own.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
-ENV_DIR=$ROOT/build/env
-BUILD_DIR=$ROOT/build/cpu
+CPU_ENV_DIR=$ROOT/build/env
+CUDA_ENV_DIR=$ROOT/build/cuda-env
+# CUDA 13 needs this driver, and the kernels this compute capability.
+LEAST_DRIVER=580
+LEAST_CAPABILITY=8
 
 say() { printf 'zerod: %s\n' "$*" >&2; }
 die() {
   say "$*"
   exit 1
+}
+
+# environment.yml, with the packages of environment-cuda.yml in place of those of the same name.
+cuda_environment() {
+  awk -F '[ =]+' 'NR == FNR { if ($2 == "-") { own[$3]; lines = lines $0 "\n" }; next }
+    !/^#/ && !($3 in own); END { printf "%s", lines }' "$ROOT"/environment{-cuda,}.yml
+}
+
+# use_device cpu|cuda: sets DEVICE, ENV_FILE, ENV_DIR and BUILD_DIR, for all that follows.
+use_device() {
+  DEVICE=${1%%:*}
+  BUILD_DIR=$ROOT/build/$DEVICE
+  case $DEVICE in
+    cpu) ENV_FILE=$ROOT/environment.yml ENV_DIR=$CPU_ENV_DIR ;;
+    cuda)
+      ENV_FILE=$ROOT/build/cuda-environment.yml ENV_DIR=$CUDA_ENV_DIR
+      [[ -f $ENV_FILE && $(<"$ENV_FILE") == "$(cuda_environment)" ]] && return
+      mkdir -p "$ROOT/build" && cuda_environment >"$ENV_FILE.$$" && mv "$ENV_FILE.$$" "$ENV_FILE"
+      ;;
+    *) die "ZEROD_DEVICE is '$1', but must be auto, cpu or cuda" ;;
+  esac
+}
+
+# Prints cuda if this machine has an NVIDIA driver and a GPU that will do. Otherwise it prints cpu,
+# and says why if there is a driver.
+detect_device() {
+  local gpus why
+  command -v nvidia-smi >/dev/null || { echo cpu && return; }
+  if ! gpus=$(timeout 60 nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>&1) ||
+    [[ ! $gpus =~ ^([0-9]+)[0-9.]* ]]; then
+    why="nvidia-smi finds no GPU (${gpus%%$'\n'*})"
+  elif ((BASH_REMATCH[1] < LEAST_DRIVER)); then
+    why="the NVIDIA driver is too old: it is ${BASH_REMATCH[0]}, and CUDA 13 needs $LEAST_DRIVER or later"
+  else
+    gpus=$(timeout 60 nvidia-smi --query-gpu=compute_cap --format=csv,noheader | sort -n | tail -n 1)
+    [[ $gpus =~ ^([0-9]+) ]] && ((BASH_REMATCH[1] >= LEAST_CAPABILITY)) && echo cuda && return
+    why="the GPU is too old: its compute capability is $gpus, and zerod needs $LEAST_CAPABILITY.0"
+  fi
+  say "$why. Using the build for CPUs; ZEROD_DEVICE=cpu chooses that without this message."
+  echo cpu
 }
 
 # Runs a command while no other set-up runs in this checkout.
@@ -42,6 +85,8 @@ create_env() {
   say "installing ${file#"$ROOT"/} in ${dir#"$ROOT"/} with ${installer##*/}"
   rm -rf "$dir"
   [[ $dir != "$ENV_DIR" ]] || rm -rf "$BUILD_DIR"
+  # A machine that only builds has no driver to say which CUDA it serves.
+  CONDA_OVERRIDE_CUDA=$(sed -n 's/^ *- cuda-version=//p' "$file") \
   CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
     "$installer" env create --prefix "$dir" --file "$file" >&2 </dev/null ||
     die "could not install ${file#"$ROOT"/}: see the messages above, then run the command again"
@@ -67,14 +112,45 @@ build_jobs() {
   echo $((by_memory < 1 ? 1 : by_memory < cores ? by_memory : cores))
 }
 
+# Whether the two environments compile alike: the same packages but for LibTorch, and the same
+# headers of that but for its build's description and a line for Windows. See scripts/twin-ccache.
+environments_are_twins() {
+  local package folder
+  env_is_current "$ROOT/environment.yml" "$CPU_ENV_DIR" || return
+  for package in "$CPU_ENV_DIR"/conda-meta/*.json; do
+    [[ ${package##*/} == libtorch-* || -f $CUDA_ENV_DIR/conda-meta/${package##*/} ]] || return
+  done
+  # shellcheck disable=SC2143  # diff fails whenever it prints.
+  for folder in ATen c10 caffe2 torch; do
+    [[ -z $(diff -rq {"$CPU_ENV_DIR","$CUDA_ENV_DIR"}/include/"$folder" 2>&1 | grep -vF \
+      -e "Only in $CUDA_ENV_DIR" -e caffe2/core/macros.h -e dynamo/compiled_autograd.h) ]] || return
+  done
+}
+
+# use_nvcc DIR: adds to CMAKE_OPTIONS what compiles the .cu files with that environment's nvcc.
+use_nvcc() {
+  CMAKE_OPTIONS+=("-DCMAKE_CUDA_COMPILER=$1/bin/nvcc" "-DCMAKE_CUDA_HOST_COMPILER=$ENV_DIR/bin/g++"
+    "-DCUDAToolkit_ROOT=$1/targets/$(uname -m | sed s/aarch64/sbsa/)-linux"
+    -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+}
+
+# More for CMake, when it first configures BUILD_DIR.
+CMAKE_OPTIONS=()
+
 build_targets() {
+  if [[ $DEVICE == cuda ]]; then
+    use_nvcc "$ENV_DIR"
+    CMAKE_OPTIONS+=(-DZEROD_DEVICE=cuda "-DCMAKE_CXX_COMPILER_LAUNCHER=$ROOT/scripts/twin-ccache")
+    ZEROD_TWINS=$(environments_are_twins && echo yes || echo no)
+    export ZEROD_TWINS
+  fi
   if [[ ! -f $BUILD_DIR/build.ninja ]]; then
     say "configuring"
     with_toolchain cmake -S "$ROOT" -B "$BUILD_DIR" -G Ninja --log-level=WARNING \
       -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" \
       -DCMAKE_PREFIX_PATH="$ENV_DIR" -DCMAKE_C_COMPILER="$ENV_DIR/bin/gcc" \
       -DCMAKE_CXX_COMPILER="$ENV_DIR/bin/g++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
-      -DCMAKE_LINKER_TYPE=MOLD >&2 ||
+      -DCMAKE_LINKER_TYPE=MOLD "${CMAKE_OPTIONS[@]}" >&2 ||
       die "CMake failed: see the messages above"
   fi
   say "building"
@@ -84,7 +160,10 @@ build_targets() {
 
 # ensure_built TARGET...
 ensure_built() {
-  ensure_env "$ROOT/environment.yml" "$ENV_DIR" || return
+  ensure_env "$ENV_FILE" "$ENV_DIR" || return
   [[ $("$ENV_DIR/bin/ninja" -C "$BUILD_DIR" -n "$@" 2>/dev/null) == *"no work to do"* ]] ||
     locked build_targets "$@"
 }
+
+# Only ./zerod looks for a GPU by itself.
+if [[ ${ZEROD_DEVICE:-auto} == auto ]]; then use_device cpu; else use_device "$ZEROD_DEVICE"; fi

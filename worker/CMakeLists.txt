@@ -5,6 +5,7 @@ find_package(hwy CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 zerod_library(zerod_host SOURCES host/host.cc DEPS absl::status absl::statusor absl::strings)
+add_subdirectory(device)
 
 zerod_library(zerod_vector_loops HEADERS none
   SOURCES kernels/cpu/layer_loops.cc kernels/cpu/vector_loops.cc
@@ -26,8 +27,8 @@ zerod_library(zerod_engine HEADERS torch
     engine/tensor_heap.cc engine/user_optimizer.cc
     kernels/products.cc
     nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/recompute.cc nn/tiled_linear.cc
-  DEPS zerod_checkpoint zerod_core zerod_host zerod_kernels libtorch absl::cleanup absl::time
-       Threads::Threads)
+  DEPS zerod_checkpoint zerod_core zerod_device zerod_host zerod_kernels libtorch absl::cleanup
+       absl::time Threads::Threads)
 target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)
 add_library(zerod::zerod ALIAS zerod_engine)
 

@@ -2,6 +2,10 @@ zerod_library(zerod_process
   SOURCES stop_signals.cc subprocess.cc
   DEPS absl::status absl::statusor absl::strings absl::synchronization absl::time Threads::Threads)
 
+if(ZEROD_ENGINE_ONLY)
+  return()
+endif()
+
 zerod_library(zerod_heartbeat HEADERS rpc
   SOURCES heartbeat.cc
   DEPS zerod_rpc zerod_worker_proto absl::synchronization Threads::Threads)

@@ -6,6 +6,10 @@ zerod_library(zerod_export_checkpoint
   SOURCES export_checkpoint.cc
   DEPS zerod_checkpoint zerod_model_folder)
 
+if(ZEROD_ENGINE_ONLY)
+  return()
+endif()
+
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 

@@ -1,0 +1,22 @@
+#include "worker/device/device.h"
+#include "worker/device/gpu_runtime.h"
+#include "zerod/error.h"
+
+namespace zerod {
+namespace {
+
+constexpr char kNoCuda[] = "this build has no CUDA";
+
+}  // namespace
+
+GpuList ListGpus() { return {.why_none = kNoCuda}; }
+
+std::string DescribeGpuLibraries() { return ""; }
+
+c10::DataPtr gpu_runtime::AllocatePinned(int64_t /*bytes*/, c10::Device /*device*/) {
+  throw UsageError(kNoCuda);
+}
+
+std::optional<std::string> gpu_runtime::StickyError(c10::Device /*device*/) { return kNoCuda; }
+
+}  // namespace zerod
