@@ -81,6 +81,7 @@ TEST(World, APeerThatLeftOverADisagreementDoesNotHideIt) {
     };
     EXPECT_TRUE(
         Throws(disagree, {"worker 0 wants to prefetch", "worker 1 wants to pass a barrier"}));
+    EXPECT_TRUE(Throws([&] { world.Barrier(); }, {"disagree"}));
   });
 }
 

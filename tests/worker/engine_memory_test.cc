@@ -7,6 +7,7 @@
 
 #include "tests/worker/ranks.h"
 #include "tests/worker/training.h"
+#include "worker/comm/communicator.h"
 #include "worker/engine/tensor_heap.h"
 
 namespace zerod {
@@ -108,6 +109,28 @@ TEST(EngineMemory, APrefetchThatIsNotUsedGivesItsBufferBack) {
     engine.Run([&] { return model->layers[0]->forward(at::ones(kSide)); });
     const GatherScope gathered(engine, {model->layers[2]->weight, model->layers[3]->weight});
     EXPECT_EQ(engine.memory().device_bytes - at_rest, 2 * kUnit * 4);
+  });
+}
+
+// A root as large as 65 of its blocks.
+struct TopHeavy : Deep {
+  TopHeavy() : Deep(2), table(register_parameter("table", at::randn({65 * kSide, kSide}))) {}
+  at::Tensor forward(const at::Tensor& x, int64_t micro_batch) override {
+    return Deep::forward(x, micro_batch) * table.narrow(1, micro_batch, kWidth).sin().mean(0);
+  }
+  at::Tensor table;
+};
+
+TEST(EngineMemory, AnOutsizeUnitIsGatheredOnceARoundAndReducedInTiles) {
+  RunOnGloo(2, [](const World& world) {
+    const Settings settings{.stage = 3, .micro_batches = 2};
+    Engine engine(Maker<TopHeavy>()(), world, settings.Json());
+    ExpectSame(Train(engine, 1), TrainPlainly(Maker<TopHeavy>(), settings, 1), 1e-5);
+
+    const int64_t before = world.communicator().progress().collectives;
+    RunRounds(engine);
+    // Gathers: the root's, and two of each block. Reductions: three tiles, and the blocks.
+    EXPECT_EQ(world.communicator().progress().collectives - before, (1 + 2 * 2) + (3 + 2));
   });
 }
 

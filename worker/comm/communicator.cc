@@ -47,17 +47,17 @@ Collective Communicator::AllGather(std::string_view label, const at::Tensor& who
   return Start(label, whole, std::move(sends), std::move(receives));
 }
 
-Collective Communicator::AllToAll(std::string_view label, const at::Tensor& whole,
+Collective Communicator::AllToAll(std::string_view label, const at::Tensor& rows,
                                   const at::Tensor& received) {
   const PlainOps plain;
   std::vector<Message> sends;
   std::vector<Message> receives;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank()) continue;
-    sends.push_back({peer, Part(whole, peer, size())});
+    sends.push_back({peer, rows[peer]});
     receives.push_back({peer, Part(received, peer < rank() ? peer : peer - 1, size() - 1)});
   }
-  return Start(label, whole, std::move(sends), std::move(receives));
+  return Start(label, rows, std::move(sends), std::move(receives));
 }
 
 Collective Communicator::Broadcast(std::string_view label, const at::Tensor& tensor, int root) {
@@ -150,10 +150,7 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
   } catch (const PeerLostError&) {
     // The peer may have left because of a disagreement that this rank has yet to look at.
     failure_ = std::current_exception();
-    for (const Announcement& announcement : std::exchange(unchecked_, {})) {
-      announcement.transfer->Wait();
-      RequireAgreement(announcement);
-    }
+    RequireAgreementUpTo(number);
     throw;
   }
   return collective;
@@ -162,13 +159,9 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
 void Communicator::Finish(const Collective& collective, Transfer& transfer) {
   if (failure_) std::rethrow_exception(failure_);
   const PlainOps plain;
-  const int64_t number = collective.number_;
   const absl::Time start = absl::Now();
+  RequireAgreementUpTo(collective.number_);
   try {
-    for (; !unchecked_.empty() && unchecked_.front().number <= number; unchecked_.pop_front()) {
-      unchecked_.front().transfer->Wait();
-      RequireAgreement(unchecked_.front());
-    }
     transfer.Wait();
   } catch (const Error&) {
     failure_ = std::current_exception();
@@ -177,6 +170,18 @@ void Communicator::Finish(const Collective& collective, Transfer& transfer) {
   waited_nanoseconds_ += absl::ToInt64Nanoseconds(absl::Now() - start);
   timeline_.Record(Timeline::Kind::kWait, "wait to " + collective.label_, start);
   timeline_.Record(Timeline::Kind::kCollective, collective.label_, collective.start_);
+}
+
+void Communicator::RequireAgreementUpTo(int64_t number) {
+  try {
+    for (; !unchecked_.empty() && unchecked_.front().number <= number; unchecked_.pop_front()) {
+      unchecked_.front().transfer->Wait();
+      RequireAgreement(unchecked_.front());
+    }
+  } catch (const Error&) {
+    failure_ = std::current_exception();
+    throw;
+  }
 }
 
 void Communicator::RequireAgreement(const Announcement& announcement) const {

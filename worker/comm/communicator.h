@@ -70,9 +70,9 @@ class Communicator {
 
   // `whole` is size() equal parts, and this rank's is already in its place.
   Collective AllGather(std::string_view label, const at::Tensor& whole);
-  // Sends part r of `whole` to rank r. `received` gets the size() - 1 parts that are meant for this
-  // rank, in rank order; its own stays where it is.
-  Collective AllToAll(std::string_view label, const at::Tensor& whole, const at::Tensor& received);
+  // Sends row r of `rows`, which may lie apart, to rank r. `received` gets the size() - 1 rows that
+  // are meant for this rank, in rank order; its own stays where it is.
+  Collective AllToAll(std::string_view label, const at::Tensor& rows, const at::Tensor& received);
   Collective Broadcast(std::string_view label, const at::Tensor& tensor, int root);
 
   // These wait. The first returns the ranks' tensors, stacked.
@@ -93,6 +93,7 @@ class Communicator {
   Collective Start(std::string_view label, const at::Tensor& tensor, std::vector<Message> sends,
                    std::vector<Message> receives);
   void Finish(const Collective& collective, Transfer& transfer);
+  void RequireAgreementUpTo(int64_t number);
   void RequireAgreement(const Announcement& announcement) const;
 
   std::unique_ptr<Transport> transport_;

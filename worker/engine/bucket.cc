@@ -86,10 +86,10 @@ void Bucket::Pin() {
   if (pins_++ == 0 && sharded_) SetVisible(true);
 }
 
-void Bucket::Unpin() {
+void Bucket::Unpin(bool stay_prefetched) {
   if (--pins_ > 0 || !sharded_) return;
   SetVisible(false);
-  whole_.reset();
+  if (!stay_prefetched) whole_.reset();
 }
 
 void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& write) {

@@ -98,7 +98,7 @@ class Bucket {
   void Prefetch();
   void CancelPrefetch();
   void Pin();
-  void Unpin();
+  void Unpin(bool stay_prefetched = false);
 
   // To change weights: change values() on `part` inside `write`, which must also copy the result to
   // its argument if that is defined; then Publish(), which is collective, and AwaitWeights().

@@ -55,6 +55,26 @@ std::string NameAt(const Bucket& bucket, int64_t index) {
   return found == bucket.parameters().end() ? bucket.name() : (*found)->name;
 }
 
+// The usual bucket goes in one piece, so that all of it overlaps the next one's backward.
+int64_t LargestTile(std::vector<Bucket*> buckets) {
+  constexpr int64_t kLeastReductionTile = int64_t{1} << 22;
+  const auto shard = [](const Bucket* bucket) { return bucket->layout().Shard(0).size(); };
+  std::ranges::sort(buckets, {}, shard);
+  return std::max(kLeastReductionTile, shard(buckets[buckets.size() / 2]));
+}
+
+// At least one, of whole blocks and nearly equal, so that they take turns with one buffer.
+std::vector<Range> Tiles(Range shard, int64_t largest) {
+  const int64_t blocks = shard.size() / kBlock;
+  const int64_t count = std::max<int64_t>(1, DivideUp(shard.size(), largest));
+  std::vector<Range> tiles(count);
+  for (int64_t i = 0; i < count; ++i) {
+    tiles[i] = {shard.begin + blocks * i / count * kBlock,
+                shard.begin + blocks * (i + 1) / count * kBlock};
+  }
+  return tiles;
+}
+
 }  // namespace
 
 bool IsCollected(const at::Tensor& parameter) {
@@ -79,6 +99,7 @@ GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buck
                                  bool reproducible)
     : resources_(resources),
       order_(std::move(buckets)),
+      largest_tile_(LargestTile(order_)),
       reproducible_(reproducible),
       each_round_(reproducible || resources.zero.stage >= 2),
       sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
@@ -209,15 +230,23 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     ranks = communicator.size();
   }
 
-  FinishReduction();
-  const at::Tensor received = resources_.device.Borrow(
-      bucket.layout().Shard(0).size() * (communicator.size() - 1), sent.scalar_type());
-  in_flight_ = {&bucket,
-                sent,
-                received,
-                ranks,
-                !std::exchange(gradients.has_sum, true),
-                communicator.AllToAll("reduce the gradients of " + bucket.name(), sent, received)};
+  const bool overwrite = !std::exchange(gradients.has_sum, true);
+  const Range shard = bucket.layout().Shard(rank());
+  const at::Tensor shards = sent.view({communicator.size(), shard.size()});
+  for (const Range tile : Tiles(shard, largest_tile_)) {
+    FinishReduction();
+    const at::Tensor rows = shards.narrow(1, tile.begin - shard.begin, tile.size());
+    const at::Tensor received =
+        resources_.device.Borrow(tile.size() * (communicator.size() - 1), sent.scalar_type());
+    in_flight_ = {
+        &bucket,
+        tile,
+        rows[rank()],
+        received,
+        ranks,
+        overwrite,
+        communicator.AllToAll("reduce the gradients of " + bucket.name(), rows, received)};
+  }
 }
 
 void GradientReducer::FinishReduction() {
@@ -226,23 +255,24 @@ void GradientReducer::FinishReduction() {
   reduction.collective.Wait();
 
   const Bucket& bucket = *reduction.bucket;
-  const Range shard = bucket.layout().Shard(rank());
+  const Range tile = reduction.tile;
   std::vector<at::Tensor> sources;
   for (int peer = 0; peer < reduction.ranks; ++peer) {
     const int slot = peer < rank() ? peer : peer - 1;
     at::Tensor source = peer == rank()
-                            ? Slice(reduction.sent, bucket.layout().whole(), shard)
-                            : reduction.received.narrow(0, slot * shard.size(), shard.size());
+                            ? reduction.own
+                            : reduction.received.narrow(0, slot * tile.size(), tile.size());
     if (resources_.zero.offload_optimizer) {
-      source = resources_.host.Borrow(shard.size(), source.scalar_type()).copy_(source);
+      source = resources_.host.Borrow(tile.size(), source.scalar_type()).copy_(source);
     }
     sources.push_back(std::move(source));
   }
   at::Tensor& sum = gradients_.at(&bucket).sum;
-  if (!sum.defined()) sum = at::empty(shard.size(), reduction.sent.options().dtype(at::kFloat));
+  if (!sum.defined())
+    sum = at::empty(bucket.owned().size(), reduction.own.options().dtype(at::kFloat));
   const std::optional<kernels::NonFinite> bad =
-      kernels::AddInOrder(Slice(sum, bucket.owned(), shard), sources, reduction.overwrite);
-  if (bad && !fault_) fault_ = {bad->source, NameAt(bucket, shard.begin + bad->index)};
+      kernels::AddInOrder(Slice(sum, bucket.owned(), tile), sources, reduction.overwrite);
+  if (bad && !fault_) fault_ = {bad->source, NameAt(bucket, tile.begin + bad->index)};
 }
 
 void GradientReducer::ShareSums() {

@@ -9,7 +9,8 @@
 //          reduction to the step's end: its memory serves the first micro-batch's activations too.
 //
 // A reduction is an all-to-all and then a sum in rank order, which is micro-batch order. Buckets go
-// in one order on every rank, so ranks that run different branches still agree.
+// in one order on every rank, so ranks that run different branches still agree. An outsize bucket,
+// such as an embedding, goes a tile of each shard at a time.
 
 #ifndef ZEROD_WORKER_ENGINE_GRADIENT_REDUCER_H_
 #define ZEROD_WORKER_ENGINE_GRADIENT_REDUCER_H_
@@ -64,7 +65,8 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
   struct Reduction {
     Bucket* bucket;
-    at::Tensor sent;
+    Range tile;
+    at::Tensor own;  // This rank's term.
     at::Tensor received;
     int ranks;  // How many count.
     bool overwrite;
@@ -82,6 +84,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
   Resources& resources_;
   std::vector<Bucket*> order_;
+  int64_t largest_tile_;
   bool order_agreed_ = false;
   bool reproducible_;
   bool each_round_;

@@ -129,6 +129,8 @@ void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&
   if (outermost && tracing_ && !replay) {
     predicted_ = trace_;
     CancelPrefetch();
+    // Backward begins in the root, so unless that is the whole model, its buffer waits for it.
+    if (at::GradMode::is_enabled() && units_.size() > 1) prefetched_ = kRootUnit;
   }
 }
 
@@ -187,7 +189,7 @@ void Scheduler::Pin(int unit, int prefetch) {
 }
 
 void Scheduler::Unpin(int unit) {
-  for (Bucket* bucket : units_[unit]) bucket->Unpin();
+  for (Bucket* bucket : units_[unit]) bucket->Unpin(unit == prefetched_);
 }
 
 void Scheduler::CancelPrefetch() {
@@ -240,7 +242,7 @@ void Scheduler::CloseAfter(int64_t tick) {
 
 void Scheduler::RunBackward(const std::function<void()>& backward,
                             std::function<void(int64_t)> on_progress) {
-  Settle();
+  if (prefetched_ != kRootUnit) Settle();
   end_is_watched_ = true;
   on_progress_ = std::move(on_progress);
   const absl::Cleanup end = [this] { on_progress_ = nullptr; };
