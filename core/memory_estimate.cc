@@ -19,6 +19,7 @@ namespace {
 constexpr double kFp32 = 4;
 constexpr double kRankHeapBytes = 55 << 20;  // With the matrix library's scratch space.
 constexpr double kLogitsAtATime = 1 << 24;   // Vocabulary::chunk_elements.
+constexpr double kReductionTile = 1 << 22;   // Of an outsize bucket's shard, in GradientReducer.
 
 double Real(int64_t n) { return static_cast<double>(n); }
 int64_t Bytes(double n) { return static_cast<int64_t>(std::min(n, 0x1p59)); }
@@ -114,8 +115,9 @@ void AddBuckets(const Likeness& like, double all, double largest, const TrainCon
   // The gradient being computed, the last one while it is sent, and what the others send.
   const double sent = each_round ? element : kFp32;
   add(memory.buffers, largest * element * (is_block && each_round ? 2 : 1));
-  add(memory.buffers, largest * sent * (workers - 1) / workers);
-  if (zero.offload_optimizer) add(memory.buffers, largest * sent, /*offloaded=*/true);
+  const double tile = is_block ? largest / workers : std::min(largest / workers, kReductionTile);
+  add(memory.buffers, tile * sent * (workers - 1));
+  if (zero.offload_optimizer) add(memory.buffers, tile * sent * workers, /*offloaded=*/true);
 }
 
 // Activations: the bytes that autograd keeps of one token, in a row of `tokens`.
@@ -134,27 +136,26 @@ double BlockBytes(const ModelSpec& model, double element, double tokens) {
   const double wide = Real(model.intermediate);
   const double attention = AttentionBytes(model, element, tokens);
   if (model.family == ModelSpec::Family::kGpt2) {
-    // Both sides of two norms and of the activation, and two dropout masks.
+    // The inputs of two norms and of the activation, and two dropout masks.
     const double masks = model.residual_dropout > 0 ? 2 * hidden : 0;
-    return attention + element * (4 * hidden + 2 * wide + masks);
+    return attention + element * (2 * hidden + wide + masks);
   }
-  // Both sides of two norms, the input of the heads' norms, and the MLP's halves and their product.
+  // The inputs of two norms and of the heads' norms, and the MLP's halves.
   const double heads = model.qk_norm ? Real((model.heads + model.kv_heads) * model.head_dim) : 0;
-  return attention + element * (4 * hidden + heads + 3 * wide);
+  return attention + element * (2 * hidden + heads + 2 * wide);
 }
 
-// What BlockBytes() keeps only for the gradients of the block's own weights: the inputs of its
-// linear layers.
-double BytesForWeightGradients(const ModelSpec& model, double element) {
+// The inputs of a block's linear layers, which ApplyToRemade() holds for one block at a time.
+double RemadeBytes(const ModelSpec& model, double element) {
   return element * Real(2 * model.hidden + model.intermediate);
 }
 
-// An adapter keeps its input, and with dropout the mask too.
+// With dropout, an adapter keeps an input of its own, and the mask.
 double AdapterBytes(const std::vector<LoraLayer>& adapters, const LoraConfig& lora,
                     double element) {
   double elements = 0;
   for (const LoraLayer& layer : adapters) {
-    elements += Real(lora.rank) + Real(layer.a.shape[1]) * (lora.dropout > 0 ? 2 : 1);
+    elements += Real(lora.rank) + Real(layer.a.shape[1]) * (lora.dropout > 0 ? 2 : 0);
   }
   return element * elements;
 }
@@ -164,13 +165,11 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
   const double element = ElementBytes(config.precision);
   const double layers = Real(model.layers);
   const double stream = element * Real(model.hidden);
-  double block = BlockBytes(model, element, tokens);
-  if (!adapters.empty()) {
-    block += AdapterBytes(adapters, config.lora, element) / layers -
-             BytesForWeightGradients(model, element);
-  }
+  const double block =
+      BlockBytes(model, element, tokens) + AdapterBytes(adapters, config.lora, element) / layers;
   const double kept = config.recompute ? layers * stream + block : layers * block;
-  const double gradients = block;  // Of the block whose backward is running.
+  // Of the block whose backward is running.
+  const double gradients = block + RemadeBytes(model, element);
   const double all_tokens = tokens * Real(config.batch.rows);
   const double logits = element * std::min(kLogitsAtATime, all_tokens * Real(model.vocab));
   return all_tokens * (kept + gradients) + logits;

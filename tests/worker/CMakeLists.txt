@@ -11,7 +11,8 @@ zerod_torch_test(optimizer_test SOURCES optimizer_test.cc)
 zerod_torch_test(worker_test
   SOURCES checkpoint_test.cc comm_test.cc engine_access_test.cc engine_memory_test.cc engine_misuse_test.cc
     engine_training_test.cc fp8_test.cc fused_test.cc
-    host_transport_test.cc kernels_test.cc layers_test.cc recompute_test.cc vocabulary_test.cc
+    host_transport_test.cc kernels_test.cc layers_test.cc recompute_test.cc remade_input_test.cc
+    vocabulary_test.cc
   DEPS zerod_models)
 
 zerod_torch_test(lora_test SOURCES lora_test.cc)

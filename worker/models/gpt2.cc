@@ -7,6 +7,7 @@
 #include "worker/models/families.h"
 #include "worker/models/layers.h"
 #include "worker/models/vocabulary.h"
+#include "worker/nn/remade_input.h"
 #include "zerod/recompute.h"
 #include "zerod/unit.h"
 
@@ -41,13 +42,16 @@ class Block : public torch::nn::Module {
 
  private:
   at::Tensor Compute(at::Tensor x, const Examples& examples) {
-    x = x + Dropout(attention_out_->forward(Attend(attention_norm_->forward(x), examples)));
-    return x +
-           Dropout(down_->forward(Activate(spec_.activation, up_->forward(mlp_norm_->forward(x)))));
+    x = x + Dropout(attention_out_->forward(Attend(x, examples)));
+    const at::Tensor up = ApplyToRemade([this, x] { return mlp_norm_->forward(x); }, {&*up_})[0];
+    return x + Dropout(ApplyToRemade([this, up] { return Activate(spec_.activation, up); },
+                                     {&*down_})[0]);
   }
 
   at::Tensor Attend(const at::Tensor& x, const Examples& examples) {
-    const std::vector<at::Tensor> qkv = qkv_->forward(x).split(spec_.hidden, -1);
+    const std::vector<at::Tensor> qkv =
+        ApplyToRemade([this, x] { return attention_norm_->forward(x); }, {&*qkv_})[0].split(
+            spec_.hidden, -1);
     return CausalAttention(SplitHeads(qkv[0], spec_.heads), SplitHeads(qkv[1], spec_.heads),
                            SplitHeads(qkv[2], spec_.heads), examples,
                            {attention_scale_, is_training() ? spec_.attention_dropout : 0});

@@ -8,6 +8,7 @@
 #include "worker/models/layers.h"
 #include "worker/models/vocabulary.h"
 #include "worker/nn/fused.h"
+#include "worker/nn/remade_input.h"
 #include "zerod/recompute.h"
 #include "zerod/unit.h"
 
@@ -61,16 +62,20 @@ class Block : public torch::nn::Module {
 
  private:
   at::Tensor Compute(at::Tensor x, const Examples& examples, const at::Tensor& turns) {
-    x = x + attention_out_->forward(Attend(attention_norm_->forward(x), examples, turns));
-    const at::Tensor normed = mlp_norm_->forward(x);
-    const at::Tensor gate = gate_->forward(normed);
-    return x + down_->forward(Activate(spec_.activation, gate, up_->forward(normed)));
+    x = x + attention_out_->forward(Attend(x, examples, turns));
+    const std::vector<at::Tensor> halves =
+        ApplyToRemade([this, x] { return mlp_norm_->forward(x); }, {&*gate_, &*up_});
+    return x + ApplyToRemade(
+                   [this, halves] { return Activate(spec_.activation, halves[0], halves[1]); },
+                   {&*down_})[0];
   }
 
   at::Tensor Attend(const at::Tensor& x, const Examples& examples, const at::Tensor& turns) {
-    at::Tensor queries = SplitHeads(query_->forward(x), spec_.heads);
-    at::Tensor keys = SplitHeads(key_->forward(x), spec_.kv_heads);
-    const at::Tensor values = SplitHeads(value_->forward(x), spec_.kv_heads);
+    const std::vector<at::Tensor> qkv = ApplyToRemade(
+        [this, x] { return attention_norm_->forward(x); }, {&*query_, &*key_, &*value_});
+    at::Tensor queries = SplitHeads(qkv[0], spec_.heads);
+    at::Tensor keys = SplitHeads(qkv[1], spec_.kv_heads);
+    const at::Tensor values = SplitHeads(qkv[2], spec_.kv_heads);
     if (spec_.qk_norm) {
       queries = query_norm_->forward(queries);
       keys = key_norm_->forward(keys);
