@@ -36,7 +36,9 @@ def print_row(name: str, result: Result, floor: float, zerod: Result) -> float:
     return difference
 
 
-def print_ratios(stage: int, zerod: Result, peers: list[Result], floor: float) -> None:
+def print_ratios(
+    stage: int, zerod: Result, reproducible: Result, peers: list[Result], floor: float
+) -> None:
     fastest = min(peers, key=lambda peer: peer.seconds)
     overhead = [(time - floor) / (fastest.seconds - floor) for time in zerod.times]
     print(
@@ -45,6 +47,7 @@ def print_ratios(stage: int, zerod: Result, peers: list[Result], floor: float) -
         f" ({min(overhead):.2f} to {max(overhead):.2f})"
         f" | {zerod.peak_rss_bytes / min(peer.peak_rss_bytes for peer in peers):.2f}"
         f" | {zerod.first_step_seconds / min(peer.first_step_seconds for peer in peers):.2f}"
+        f" | {reproducible.seconds / zerod.seconds - 1:+.1%}"
         f" | {zerod.traced_seconds('cat', 'coordinator') / zerod.seconds:.2%} |"
     )
 
@@ -55,22 +58,25 @@ def compare(workload: Workload, peers: list[str], steps: int) -> bool:
     print(f"\n{workload.name} in {workload.precision}. The floor is {floor:.2f} s.\n")
     print("| | step, s | overhead, s | peak RSS, GiB | to the first step, s | loss differs by |")
     print("|---|---|---|---|---|---|")
-    zerod, others, differences = {}, {}, []
+    zerod: dict[int, Result] = {}
+    reproducible: dict[int, Result] = {}
+    others, differences = {}, []
     for stage, flags in itertools.product((2, 3), ([], ["--reproducible"])):
         result = run_zerod(workload, stage, steps, *flags)
-        if not flags:
-            zerod[stage] = result
+        (reproducible if flags else zerod)[stage] = result
         name = " ".join([f"zerod, stage {stage}", *flags])
         differences.append(print_row(name, result, floor, zerod[2]))
     for peer in peers:
         others[peer] = run_peer(workload, peer, steps)
         differences.append(print_row(PEERS[peer][0], others[peer], floor, zerod[2]))
 
-    print("\n| zerod / best peer, at stage | step | overhead | memory | first step | coordinator |")
-    print("|---|---|---|---|---|---|")
+    print(
+        "\n| zerod / best peer, at stage | step | overhead | memory | first step"
+        " | cost of --reproducible | coordinator |\n|---|---|---|---|---|---|---|"
+    )
     for stage, result in zerod.items():
         if rivals := [others[peer] for peer in peers if stage in PEERS[peer][1]]:
-            print_ratios(stage, result, rivals, floor)
+            print_ratios(stage, result, reproducible[stage], rivals, floor)
     # At stage 3 the update has no collective in it.
     update = zerod[3].traced_seconds("name", "update")
     print(f"\nzerod's Adam takes {update:.3f} s.")

@@ -62,7 +62,7 @@ class Workload:
     def data(self) -> Path:
         return self.dir / "rows.jsonl"
 
-    def write(self, steps: int) -> None:
+    def write(self, steps: int, weights: bool = True) -> None:
         import torch
         import transformers
 
@@ -71,7 +71,8 @@ class Workload:
         settings = [self.name, self.precision, self.row_tokens]
         (self.dir / "workload.json").write_text(json.dumps(settings))
         config = transformers.AutoConfig.for_model(**MODELS[self.name])
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(self.model)
+        source = transformers.AutoModelForCausalLM.from_config(config) if weights else config
+        source.save_pretrained(self.model)
         # Few distinct tokens, so that the loss falls fast and a wrong update would show.
         generator = random.Random(0)
         tokens = generator.sample(range(config.vocab_size), 500)
@@ -111,6 +112,7 @@ class Workload:
 def run(command: list[str]) -> None:
     """Shows the command's output only if it fails."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    os.sync()  # Or the last run's files would be written out during this one.
     environment["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for PyTorch's tensors, as zerod has.
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode != 0:
