@@ -18,7 +18,7 @@ namespace {
 
 constexpr double kFp32 = 4;
 constexpr double kRankHeapBytes = 55 << 20;  // With the matrix library's scratch space.
-constexpr double kLogitsAtATime = 1 << 24;   // Vocabulary::chunk_elements.
+constexpr double kLogitsAtATime = 1 << 24;   // Vocabulary::chunking.
 constexpr double kReductionTile = 1 << 22;   // Of an outsize bucket's shard, in GradientReducer.
 
 double Real(int64_t n) { return static_cast<double>(n); }

@@ -7,13 +7,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 zerod_library(zerod_host SOURCES host/host.cc DEPS absl::status absl::statusor absl::strings)
 add_subdirectory(device)
 
-zerod_library(zerod_vector_loops HEADERS none
-  SOURCES kernels/cpu/layer_loops.cc kernels/cpu/vector_loops.cc
-  DEPS zerod_core hwy::hwy)
-zerod_library(zerod_kernels HEADERS none
-  SOURCES kernels/cpu/kernels.cc kernels/cpu/layer_kernels.cc
-  DEPS zerod_vector_loops libtorch)
-target_link_libraries(zerod_kernels PRIVATE OpenMP::OpenMP_CXX)
+add_subdirectory(kernels)
 
 # The library of include/zerod/.
 zerod_library(zerod_engine HEADERS torch

@@ -33,13 +33,28 @@ void OnEveryTarget(bool same_bits, const std::function<at::Tensor()>& test) {
   });
 }
 
+std::optional<NonFinite> AddAndFind(const at::Tensor& sum, std::span<const at::Tensor> sources,
+                                    bool overwrite) {
+  const at::Tensor fault = at::zeros(1, at::kLong);
+  AddInOrder(sum, sources, overwrite, fault);
+  return ReadFault(fault.item<int64_t>());
+}
+
+ExactSum SumOfSquares(const std::vector<at::Tensor>& parts) {
+  const at::Tensor squares = at::zeros(kSquareWords, at::kLong);
+  for (const at::Tensor& part : parts) AddSquares(part, squares);
+  return ReadSquares(squares);
+}
+
+at::Tensor Fp32(double value) { return at::scalar_tensor(value, at::kFloat); }
+
 TEST(Kernels, AddInOrderRoundsAsOneAdditionAfterAnother) {
   OnEveryTarget(true, [] {
     const at::Tensor sum = at::full(kLength, NAN, at::kFloat);
     at::Tensor expected;
     for (const at::ScalarType type : kTypes) {
       const std::vector<at::Tensor> sources = (at::randn({3, kLength}) * 100).to(type).unbind();
-      EXPECT_FALSE(AddInOrder(sum, sources, /*overwrite=*/!expected.defined()));
+      EXPECT_FALSE(AddAndFind(sum, sources, /*overwrite=*/!expected.defined()));
       for (const at::Tensor& source : sources) {
         expected = expected.defined() ? expected + source.to(at::kFloat) : source.to(at::kFloat);
       }
@@ -56,7 +71,7 @@ TEST(Kernels, AddInOrderFindsTheFirstValueThatIsNotFiniteEvenInPlace) {
       sources[2][70001] = bad;
       sources[0][70002] = bad;
       sources[1][kLength - 1] = bad;
-      const NonFinite found = AddInOrder(sources[0], sources, true).value();
+      const NonFinite found = AddAndFind(sources[0], sources, true).value();
       EXPECT_EQ(found.source, 2);
       EXPECT_EQ(found.index, 70001);
     }
@@ -64,23 +79,48 @@ TEST(Kernels, AddInOrderFindsTheFirstValueThatIsNotFiniteEvenInPlace) {
   });
 }
 
+TEST(Kernels, AddInOrderTakesAnyNumberOfSourcesAndTheSumMayBeALateOne) {
+  const std::vector<at::Tensor> sources = at::randn({150, kBlock}).unbind();
+  at::Tensor expected = at::zeros(kBlock);
+  for (const at::Tensor& source : sources) expected = expected + source;
+  EXPECT_FALSE(AddAndFind(sources[140], sources, true));
+  EXPECT_TRUE(sources[140].equal(expected));
+  sources[3][9] = NAN;
+  sources[149][8] = NAN;
+  const NonFinite found = AddAndFind(sources[140], sources, true).value();
+  EXPECT_EQ(found.source, 149);
+  EXPECT_EQ(found.index, 8);
+}
+
+TEST(Kernels, BlocksOfSquaresAreAddedExactlyFromTheLeastFloatToTheLargest) {
+  ExactSum expected;
+  std::vector<at::Tensor> blocks;
+  for (int exponent = -149; exponent < 128; ++exponent) {
+    const float value = std::ldexp(std::nextafter(2.0f, 0.0f), exponent);
+    for (const int64_t count : {int64_t{1}, kBlock}) {
+      blocks.push_back(at::zeros(kBlock));
+      // Each of a block's partial sums is exact: it has at most 16 equal terms of 48 bits.
+      blocks.back().narrow(0, 0, count).fill_(value);
+      expected.Add(static_cast<double>(value) * value * static_cast<double>(count));
+    }
+  }
+  blocks.push_back(at::full(kBlock, 0x1p-149f));
+  expected.Add(0x1p-291);
+  EXPECT_EQ(SumOfSquares(blocks), expected);
+}
+
 TEST(Kernels, SquaresDoNotDependOnHowBlocksAreGrouped) {
   OnEveryTarget(true, [] {
     // Squares of these would overflow and underflow in fp32.
     const at::Tensor values =
         at::randn(kLength) * at::pow(10, at::randint(-30, 30, {kLength}, at::kFloat));
-    ExactSum whole;
-    AddSquares(values, whole);
+    const ExactSum whole = SumOfSquares({values});
     EXPECT_NEAR(whole.Value() / values.to(at::kDouble).square().sum().item<double>(), 1, 1e-13);
-    ExactSum parts;
-    for (const at::Tensor& part : values.split(77 * kBlock)) AddSquares(part, parts);
-    EXPECT_EQ(parts, whole);
+    EXPECT_EQ(SumOfSquares(values.split(77 * kBlock)), whole);
 
     for (const float bad : {INFINITY, -INFINITY, NAN}) {
       values[kLength - 1] = bad;
-      ExactSum sum;
-      AddSquares(values, sum);
-      EXPECT_FALSE(sum.finite());
+      EXPECT_FALSE(SumOfSquares({values}).finite());
     }
     return at::scalar_tensor(whole.Value(), at::kDouble);
   });
@@ -138,8 +178,8 @@ TEST(Kernels, CrossEntropyMatchesAutogradForAnyLengthOfRow) {
         const at::Tensor exact = logits.to(at::kDouble).requires_grad_();
         const at::Tensor losses = at::cross_entropy_loss(exact, targets, {}, at::Reduction::None);
         (3 * losses.sum()).backward();
-        EXPECT_TRUE(Near(CrossEntropy(logits, targets, std::nullopt), losses, 2e-6));
-        EXPECT_TRUE(Near(CrossEntropy(logits, targets, 3), losses, 2e-6));
+        EXPECT_TRUE(Near(CrossEntropy(logits, targets), losses, 2e-6));
+        EXPECT_TRUE(Near(CrossEntropy(logits, targets, Fp32(3)), losses, 2e-6));
         EXPECT_TRUE(Near(logits, exact.grad(), tolerance));
       }
     }
@@ -153,11 +193,12 @@ TEST(Kernels, CrossEntropyDoesNotHideAnOverflow) {
       for (const int64_t place : {3, 99}) {
         const at::Tensor logits = at::randn({1, 100});
         logits[0][place] = bad;
-        EXPECT_FALSE(std::isfinite(CrossEntropy(logits, at::zeros(1, at::kLong), 1).item<float>()));
+        EXPECT_FALSE(
+            std::isfinite(CrossEntropy(logits, at::zeros(1, at::kLong), Fp32(1)).item<float>()));
         EXPECT_FALSE(logits.isfinite().all().item<bool>());
       }
     }
-    EXPECT_TRUE(Throws([] { CrossEntropy(at::ones({1, 4}), at::full(1, 4, at::kLong), 1); },
+    EXPECT_TRUE(Throws([] { CrossEntropy(at::ones({1, 4}), at::full(1, 4, at::kLong)); },
                        {"target 4 is not one of the 4 classes"}));
     return at::Tensor();
   });
@@ -168,15 +209,20 @@ TEST(Kernels, RoundToFp8AgreesWithLibTorchOnEveryHalfPrecisionNumber) {
     const at::Tensor all = at::arange(-32768, 32768, at::kInt).to(at::kShort).view(at::kHalf);
     const at::Tensor finite = all.masked_select(all.isfinite()).slice(0, 5);  // With a tail.
     for (const at::ScalarType type : {at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
-      for (const float scale : {1.0f, 0.3f}) {
-        const float largest = LargestFp8(type);
-        const RoundedToFp8 rounded = RoundToFp8(finite, scale, type);
+      const float largest = type == at::kFloat8_e4m3fn ? 448 : 57344;
+      for (const float past : {largest, largest / 0.3f, 0.0f}) {
+        const float scale = largest / (past > 0 ? past : 65504);
+        const RoundedToFp8 rounded = RoundToFp8(finite.unsqueeze(0), Fp32(past), type);
         const at::Tensor scaled = (finite.to(at::kFloat) * scale).clamp(-largest, largest);
-        EXPECT_TRUE(rounded.values.equal(scaled.to(type).to(at::kFloat)));
-        EXPECT_EQ(rounded.maximum, 65504);
-      }
-      for (const float bad : {INFINITY, NAN}) {
-        EXPECT_TRUE(std::isnan(RoundToFp8(at::tensor({1.0f, bad, 2.0f}), 1, type).maximum));
+        EXPECT_TRUE(rounded.values[0].equal(scaled.to(type).to(at::kFloat)));
+        EXPECT_EQ(rounded.maximum.item<float>(), 65504);
+        EXPECT_EQ(rounded.inverse_scale.item<float>(), 1 / scale);
+        for (const float bad : {INFINITY, NAN}) {
+          const RoundedToFp8 lost =
+              RoundToFp8(at::tensor({1.0f, bad, 2.0f}).unsqueeze(0), Fp32(past), type);
+          EXPECT_TRUE(std::isnan(lost.maximum.item<float>()));
+          EXPECT_TRUE(std::isnan(lost.inverse_scale.item<float>()));
+        }
       }
     }
     return at::Tensor();

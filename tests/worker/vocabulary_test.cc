@@ -22,9 +22,10 @@ TEST(Vocabulary, ChunksGiveTheLossAndGradientsOfTheWholeLogits) {
           at::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {}, at::Reduction::Sum);
       expected.backward();
 
-      for (const int64_t rows_in_chunk : {1, 4, 100}) {
+      for (const auto& [rows_in_chunk, alignment] :
+           {std::pair<int64_t, int64_t>(1, 1), {4, 1}, {100, 1}, {9, 8}, {100, 64}}) {
         const auto table = std::make_shared<Vocabulary>(37, 8, 2);
-        table->chunk_elements = 37 * rows_in_chunk;
+        table->chunking = {37 * rows_in_chunk, alignment};
         const at::Tensor parameter = table->parameters()[0];
         parameter.data().copy_(weight);
         const auto loss = [&] { return table->NextTokenLoss(table->forward(ids).tanh(), targets); };
@@ -42,6 +43,15 @@ TEST(Vocabulary, ChunksGiveTheLossAndGradientsOfTheWholeLogits) {
       }
     }
   });
+}
+
+// On a GPU either would be a failed assertion in a kernel, which ends the process's use of it.
+TEST(Vocabulary, RefusesAnIdOrATargetThatIsNotInTheTable) {
+  Vocabulary table(37, 8);
+  const auto one = [](int64_t id) { return at::full(1, id, at::kLong); };
+  EXPECT_TRUE(Throws([&] { table.forward(one(37)); }, {"id 37 is not one of the table's 37"}));
+  EXPECT_TRUE(Throws([&] { table.forward(one(-1)); }, {"id -1"}));
+  EXPECT_TRUE(Throws([&] { table.NextTokenLoss(at::ones({1, 8}), one(37)); }, {"target 37"}));
 }
 
 TEST(RandomWeights, DependOnSeedAndNameButNotOnTheRangeAskedFor) {

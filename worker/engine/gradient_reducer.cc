@@ -270,8 +270,9 @@ void GradientReducer::FinishReduction() {
   at::Tensor& sum = gradients_.at(&bucket).sum;
   if (!sum.defined())
     sum = at::empty(bucket.owned().size(), reduction.own.options().dtype(at::kFloat));
-  const std::optional<kernels::NonFinite> bad =
-      kernels::AddInOrder(Slice(sum, bucket.owned(), tile), sources, reduction.overwrite);
+  const at::Tensor fault = at::zeros(1, sum.options().dtype(at::kLong));
+  kernels::AddInOrder(Slice(sum, bucket.owned(), tile), sources, reduction.overwrite, fault);
+  const std::optional<kernels::NonFinite> bad = kernels::ReadFault(fault.item<int64_t>());
   if (bad && !fault_) fault_ = {bad->source, NameAt(bucket, tile.begin + bad->index)};
 }
 
@@ -289,7 +290,9 @@ void GradientReducer::Report(StepReport& report) const {
   for (const Bucket* bucket : order_) {
     const Range shard = bucket->layout().Shard(rank());
     const at::Tensor values = Slice(sum(*bucket), bucket->owned(), shard);
-    kernels::AddSquares(values, report.squared_norm);
+    const at::Tensor squares = at::zeros(kernels::kSquareWords, values.options().dtype(at::kLong));
+    kernels::AddSquares(values, squares);
+    report.squared_norm.Add(kernels::ReadSquares(squares.cpu()));
     if (report.squared_norm.finite()) continue;
     // With no fault on the way in, the sum itself overflowed, or was set.
     report.fault = fault_;

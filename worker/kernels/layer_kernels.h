@@ -1,11 +1,14 @@
 // Fused kernels for the layers between the matrix products. Each reads and writes its tensors
 // once, and computes in fp32. Tensors are contiguous, of any size, and of one floating type.
-// No result depends on the number of threads.
+// No result depends on the number of threads. They run where kernels.h says.
 
 #ifndef ZEROD_WORKER_KERNELS_LAYER_KERNELS_H_
 #define ZEROD_WORKER_KERNELS_LAYER_KERNELS_H_
 
 #include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <span>
 
 #include "worker/kernels/sigmoid_unit.h"
 
@@ -43,6 +46,11 @@ ActivationGradients ActivateBackward(SigmoidUnit unit, const at::Tensor& gradien
 // Turns element i of each head with element i + width / 2. `heads` is [tokens, heads, width], and
 // `turns` is fp32 [tokens, width]: a token's cosines, and then its sines. Backward is the inverse.
 at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns, bool inverse);
+
+// An embedding's gradient: adds terms[i] to table[rows[i]], unless that is `skipped_row`. A row's
+// terms are summed in their order, and it is rounded once, to the same bits on any device.
+void AddRows(const at::Tensor& table, const at::Tensor& terms, std::span<const int64_t> rows,
+             int64_t skipped_row);
 
 }  // namespace zerod::kernels
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "worker/kernels/products.h"
+#include "worker/kernels/upload.h"
 #include "worker/models/examples.h"
 #include "worker/models/layers.h"
 #include "worker/nn/fused.h"
@@ -64,7 +65,7 @@ at::Tensor Examples::Positions(at::Device device) const {
     positions.resize(positions.size() + length);
     std::iota(positions.end() - length, positions.end(), 0);
   }
-  return at::tensor(positions).to(device);
+  return kernels::Upload<int64_t>(positions, device);
 }
 
 at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,

@@ -26,8 +26,9 @@ struct ModelOptions {
 // Its parameters are those of ListParameters().
 class CausalLm : public torch::nn::Module {
  public:
-  // `ids` and `targets` are vectors. A target is the token that should follow, or negative.
-  // Returns the sum of the targets' cross-entropies; see NextTokenLoss() for when it is there.
+  // `ids` and `targets` are vectors on the host, wherever the model is. A target is the token that
+  // should follow, or negative. Returns the sum of the targets' cross-entropies; see
+  // NextTokenLoss() for when it is there.
   at::Tensor forward(const at::Tensor& ids, const at::Tensor& targets, const Examples& examples) {
     return ends_.Loss(Hidden(ids, examples), targets);
   }

@@ -85,7 +85,7 @@ class Gpt2 : public CausalLm {
 
  private:
   at::Tensor Hidden(const at::Tensor& ids, const Examples& examples) override {
-    at::Tensor x = ends_.Embed(ids) + positions_->forward(examples.Positions(ids.device()));
+    at::Tensor x = ends_.Embed(ids) + positions_->forward(examples.Positions(at::kCPU));
     x = at::dropout(x, dropout_, is_training());
     for (const auto& block : blocks_) x = block->forward(x, examples);
     return norm_->forward(x);

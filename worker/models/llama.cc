@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/kernels/upload.h"
 #include "worker/models/families.h"
 #include "worker/models/layers.h"
 #include "worker/models/vocabulary.h"
@@ -17,11 +18,14 @@ namespace {
 
 // Rotary position embedding: each token's cosines and sines, for fused::Rotate().
 at::Tensor Turns(const ModelSpec& spec, const at::Tensor& positions) {
-  const at::TensorOptions fp32 = positions.options().dtype(at::kFloat);
+  const at::TensorOptions fp32 = at::kFloat;
   const at::Tensor frequencies =
       1 / at::pow(spec.rope_theta, at::arange(0, spec.head_dim, 2, fp32) / spec.head_dim) *
       at::tensor(spec.rope_scales).to(fp32);
-  const at::Tensor angles = at::outer(positions.to(fp32), frequencies);
+  const at::Tensor angles = at::outer(
+      positions.to(at::kFloat), kernels::Upload<float>({frequencies.const_data_ptr<float>(),
+                                                        static_cast<size_t>(frequencies.numel())},
+                                                       positions.device()));
   return at::cat({angles.cos(), angles.sin()}, 1) * spec.rope_gain;
 }
 
@@ -108,7 +112,7 @@ class Llama : public CausalLm {
  private:
   at::Tensor Hidden(const at::Tensor& ids, const Examples& examples) override {
     at::Tensor x = ends_.Embed(ids);
-    const at::Tensor turns = Turns(spec_, examples.Positions(ids.device()));
+    const at::Tensor turns = Turns(spec_, examples.Positions(x.device()));
     for (const auto& block : blocks_) x = block->forward(x, examples, turns);
     return norm_->forward(x);
   }

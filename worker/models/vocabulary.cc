@@ -5,9 +5,14 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
+#include <utility>
+#include <vector>
 
 #include "worker/kernels/kernels.h"
+#include "worker/kernels/layer_kernels.h"
 #include "worker/kernels/products.h"
+#include "worker/kernels/upload.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
@@ -15,6 +20,19 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+
+using Chunking = Vocabulary::Chunking;
+
+// A GPU needs thousands of rows to fill its cores, and to make up for each chunk's pass over the
+// table's gradient. With an odd side, such as GPT-2's 50257, cuBLAS cannot use its fastest kernels.
+constexpr Chunking kOnCpu{int64_t{1} << 24, 1};
+constexpr Chunking kOnGpu{int64_t{1} << 28, 64};
+
+at::Tensor OnHost(const at::Tensor& ids) { return ids.to(at::kCPU, at::kLong).contiguous(); }
+
+std::span<const int64_t> Numbers(const at::Tensor& on_host) {
+  return {on_host.const_data_ptr<int64_t>(), static_cast<size_t>(on_host.numel())};
+}
 
 // The engine's buffer for a gradient, or else a new tensor for autograd.
 struct GradientTarget {
@@ -31,47 +49,72 @@ struct GradientTarget {
 struct Lookup : torch::autograd::Function<Lookup> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& weight,
                             const at::Tensor& ids, int64_t padding) {
+    for (const int64_t id : Numbers(ids)) {
+      TORCH_CHECK(id >= 0 && id < weight.size(0), "id ", id, " is not one of the table's ",
+                  weight.size(0));
+    }
     context->save_for_backward({weight, ids});
     context->saved_data["padding"] = padding;
-    return at::embedding(weight, ids);
+    return at::embedding(weight, kernels::Upload(Numbers(ids), weight.device()).view(ids.sizes()));
   }
 
   // Touches only the rows that were looked up, and sums a repeated token's in fp32.
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
-    const auto [tokens, places] = at::_unique(saved[1].flatten(), true, true);
-    const at::Tensor terms = gradients[0].flatten(0, -2).to(at::kFloat);
-    const at::Tensor sums =
-        terms.new_zeros({tokens.size(0), terms.size(1)}).index_add_(0, places, terms);
-    sums.masked_fill_((tokens == context->saved_data["padding"].toInt()).unsqueeze(1), 0);
-
     const GradientTarget target(saved[0]);
-    const at::Tensor& table = target.buffer.tensor;
-    if (target.buffer.is_empty) table.zero_();
-    table.index_copy_(0, tokens, sums.add_(table.index_select(0, tokens)).to(table.dtype()));
+    if (target.buffer.is_empty) target.buffer.tensor.zero_();
+    kernels::AddRows(target.buffer.tensor, gradients[0].contiguous(), Numbers(saved[1]),
+                     context->saved_data["padding"].toInt());
     return {target.for_autograd, {}, {}};
   }
 };
+
+// Calls `use(part)` for each range of tokens that has products of its own, the small one first.
+template <typename Function>
+void ForEachPart(int64_t tokens, Chunking chunking, const Function& use) {
+  const int64_t aligned = tokens / chunking.alignment * chunking.alignment;
+  for (const Range part : {Range{aligned, tokens}, Range{0, aligned}}) {
+    if (!part.empty()) use(part);
+  }
+}
+
+at::Tensor Part(const at::Tensor& tensor, int64_t dimension, Range part) {
+  return tensor.narrow(dimension, part.begin, part.size());
+}
 
 // Calls `use(chunk's positions, their hidden states, their logits)` after the cross-entropy, and
 // returns the summed loss.
 template <typename Function>
 at::Tensor ForEachChunk(const at::Tensor& hidden, const at::Tensor& weight,
-                        const at::Tensor& targets, int64_t chunk_elements,
-                        std::optional<float> gradient_scale, const Function& use) {
+                        std::span<const int64_t> targets, Chunking chunking,
+                        const at::Tensor& gradient_scale, const Function& use) {
+  const int64_t tokens = weight.size(0);
+  std::vector<int64_t> chosen;  // The positions that have a target, and then those targets.
+  for (int64_t position = 0; position < std::ssize(targets); ++position) {
+    if (targets[position] >= 0) chosen.push_back(position);
+  }
+  const int64_t count = std::ssize(chosen);
+  for (int64_t i = 0; i < count; ++i) chosen.push_back(targets[chosen[i]]);
+
   at::Tensor loss = hidden.new_zeros({}, at::kDouble);
-  const at::Tensor positions = (targets >= 0).nonzero().flatten();
-  if (positions.numel() == 0) return loss;
-  const int64_t most = std::max<int64_t>(1, chunk_elements / weight.size(0));
-  const int64_t length = DivideUp(positions.numel(), DivideUp(positions.numel(), most));
-  const at::Tensor room = hidden.new_empty({length, weight.size(0)});
-  for (const at::Tensor& chunk : positions.split(length)) {
-    const at::Tensor rows = hidden.index_select(0, chunk);
-    const at::Tensor logits = room.narrow(0, 0, chunk.numel());
-    kernels::MultiplyInto(logits, rows, weight.t(), /*add=*/false);
-    loss += kernels::CrossEntropy(logits, targets.index_select(0, chunk), gradient_scale)
+  if (count == 0) return loss;
+  const at::Tensor uploaded = kernels::Upload<int64_t>(chosen, hidden.device());
+  const int64_t most = std::max<int64_t>(1, chunking.elements / tokens);
+  const auto aligned = [&](int64_t size) {
+    return DivideUp(size, chunking.alignment) * chunking.alignment;
+  };
+  const int64_t length = std::min({aligned(DivideUp(count, DivideUp(count, most))), most, count});
+  const at::Tensor room = hidden.new_empty({length, aligned(tokens)}).narrow(1, 0, tokens);
+  for (int64_t begin = 0; begin < count; begin += length) {
+    const int64_t size = std::min(length, count - begin);
+    const at::Tensor rows = hidden.index_select(0, uploaded.narrow(0, begin, size));
+    const at::Tensor logits = room.narrow(0, 0, size);
+    ForEachPart(tokens, chunking, [&](Range part) {
+      kernels::MultiplyInto(Part(logits, 1, part), rows, Part(weight, 0, part).t(), /*add=*/false);
+    });
+    loss += kernels::CrossEntropy(logits, uploaded.narrow(0, count + begin, size), gradient_scale)
                 .sum(at::kDouble);
-    use(chunk, rows, logits);
+    use(std::span(chosen).subspan(begin, size), rows, logits);
   }
   return loss;
 }
@@ -79,30 +122,41 @@ at::Tensor ForEachChunk(const at::Tensor& hidden, const at::Tensor& weight,
 struct LateLoss : torch::autograd::Function<LateLoss> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& hidden,
                             const at::Tensor& weight, const at::Tensor& targets,
-                            int64_t chunk_elements) {
+                            Chunking chunking) {
     at::Tensor loss = hidden.new_full({}, std::numeric_limits<float>::quiet_NaN(), at::kFloat);
     context->save_for_backward({hidden, weight, targets});
     context->saved_data["loss"] = loss.tensor_data();
-    context->saved_data["chunk_elements"] = chunk_elements;
+    context->saved_data["elements"] = chunking.elements;
+    context->saved_data["alignment"] = chunking.alignment;
     return loss;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& weight = saved[1];
-    const at::Tensor hidden_gradient = at::zeros_like(saved[0]);
+    const at::Tensor hidden_gradient = at::zeros(saved[0].sizes(), saved[0].options());
     std::optional<GradientTarget> target;
     if (context->needs_input_grad(1)) target.emplace(weight);
 
-    context->saved_data["loss"].toTensor().copy_(ForEachChunk(
-        saved[0], weight, saved[2], context->saved_data["chunk_elements"].toInt(),
-        gradients[0].item<float>(),
-        [&](const at::Tensor& chunk, const at::Tensor& rows, const at::Tensor& logit_gradient) {
-          hidden_gradient.index_copy_(0, chunk, kernels::Multiply(logit_gradient, weight));
-          if (!target) return;
-          kernels::MultiplyInto(target->buffer.tensor, logit_gradient.t(), rows,
-                                /*add=*/!std::exchange(target->buffer.is_empty, false));
-        }));
+    const Chunking chunking{context->saved_data["elements"].toInt(),
+                            context->saved_data["alignment"].toInt()};
+    const auto use = [&](std::span<const int64_t> positions, const at::Tensor& rows,
+                         const at::Tensor& logit_gradient) {
+      const at::Tensor rows_gradient = at::empty_like(rows);
+      bool add = false;
+      ForEachPart(weight.size(0), chunking, [&](Range part) {
+        const at::Tensor columns = Part(logit_gradient, 1, part);
+        kernels::MultiplyInto(rows_gradient, columns, Part(weight, 0, part),
+                              std::exchange(add, true));
+        if (!target) return;
+        kernels::MultiplyInto(Part(target->buffer.tensor, 0, part), columns.t(), rows,
+                              /*add=*/!target->buffer.is_empty);
+      });
+      if (target) target->buffer.is_empty = false;
+      kernels::AddRows(hidden_gradient, rows_gradient, positions, /*skipped_row=*/-1);
+    };
+    context->saved_data["loss"].toTensor().copy_(
+        ForEachChunk(saved[0], weight, Numbers(saved[2]), chunking, gradients[0], use));
     if (target && target->buffer.is_empty) target->buffer.tensor.zero_();
     return {hidden_gradient, target ? target->for_autograd : at::Tensor(), {}, {}};
   }
@@ -114,16 +168,23 @@ Vocabulary::Vocabulary(int64_t tokens, int64_t width, std::optional<int64_t> pad
     : weight_(register_parameter("weight", at::empty({tokens, width}))), padding_(padding) {}
 
 at::Tensor Vocabulary::forward(const at::Tensor& ids) {
-  return Lookup::apply(weight_, ids, padding_.value_or(-1));
+  return Lookup::apply(weight_, OnHost(ids), padding_.value_or(-1));
 }
 
 at::Tensor Vocabulary::NextTokenLoss(const at::Tensor& hidden, const at::Tensor& targets) {
   const at::Tensor rows = hidden.flatten(0, -2);
-  if (at::GradMode::is_enabled() && (rows.requires_grad() || weight_.requires_grad())) {
-    return LateLoss::apply(rows, weight_, targets.flatten(), chunk_elements);
+  const at::Tensor on_host = OnHost(targets);
+  TORCH_CHECK(on_host.numel() == rows.size(0), on_host.numel(), " targets for ", rows.size(0),
+              " positions");
+  for (const int64_t target : Numbers(on_host)) {
+    TORCH_CHECK(target < weight_.size(0), "target ", target, " is not one of the ", weight_.size(0),
+                " classes");
   }
-  return ForEachChunk(rows, weight_, targets.flatten(), chunk_elements, std::nullopt,
-                      [](const auto&...) {})
+  const Chunking chunks = chunking.value_or(rows.is_cpu() ? kOnCpu : kOnGpu);
+  if (at::GradMode::is_enabled() && (rows.requires_grad() || weight_.requires_grad())) {
+    return LateLoss::apply(rows, weight_, on_host, chunks);
+  }
+  return ForEachChunk(rows, weight_, Numbers(on_host), chunks, {}, [](const auto&...) {})
       .to(at::kFloat);
 }
 

@@ -21,7 +21,8 @@ class Vocabulary : public torch::nn::Module {
   // Looking up `padding` gives its row no gradient.
   Vocabulary(int64_t tokens, int64_t width, std::optional<int64_t> padding = std::nullopt);
 
-  // The lookup.
+  // The lookup. Keep `ids`, and the targets below, on the host even if the table is on a GPU: they
+  // are checked and sorted there, and fetching them would wait for the device.
   at::Tensor forward(const at::Tensor& ids);
 
   // The output layer.
@@ -34,8 +35,13 @@ class Vocabulary : public torch::nn::Module {
   // result. That way a chunk's logits are computed once, and serve both loss and gradient.
   at::Tensor NextTokenLoss(const at::Tensor& hidden, const at::Tensor& targets);
 
-  // Logits in a chunk, at most.
-  int64_t chunk_elements = int64_t{1} << 24;
+  struct Chunking {
+    int64_t elements = 0;  // Logits in a chunk, at most.
+    // Rows of logits begin on a multiple of this. The tokens past the last multiple get small
+    // products of their own, so that the large ones have no odd side.
+    int64_t alignment = 1;
+  };
+  std::optional<Chunking> chunking;  // By default, what suits the device.
 
  private:
   at::Tensor weight_;

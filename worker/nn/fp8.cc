@@ -3,7 +3,10 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <algorithm>
+#include <iostream>
 #include <map>
+#include <mutex>
 
 #include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
@@ -18,50 +21,46 @@ using torch::autograd::variable_list;
 // The columns of the history.
 enum Role : int64_t { kInput, kWeight, kGradient, kRoles };
 
-// A tensor in FP8. It stands for `data * inverse_scale`.
-struct Quantized {
-  at::Tensor data;           // On a CPU, its FP8 numbers are held in a wider type.
-  at::Tensor inverse_scale;  // An fp32 scalar. NaN if the tensor was not finite.
-  at::Tensor maximum;        // Of the tensor itself.
+// A matrix in FP8, which stands for `values * inverse_scale`. The left side of a product needs its
+// `values`, and the right side its `transposed`.
+using Quantized = kernels::RoundedToFp8;
 
-  Quantized t() const { return {data.t(), inverse_scale, maximum}; }
-};
+Quantized Transposed(const Quantized& matrix) {
+  return {matrix.transposed, matrix.values, matrix.inverse_scale, matrix.maximum};
+}
 
-Quantized Quantize(const at::Tensor& tensor, at::ScalarType type, const at::Tensor& past_maximum) {
-  const float largest = kernels::LargestFp8(type);
-  const auto own_maximum = [&] {
-    return tensor.numel() == 0 ? at::zeros_like(past_maximum) : tensor.abs().amax().to(at::kFloat);
-  };
-  const auto scale_for = [&](const at::Tensor& maximum) {
-    return at::where(maximum > 0, largest / maximum, 1).clamp_max(0x1p100);
-  };
-  at::Tensor data, scale, maximum;
-  if (tensor.is_cpu()) {
-    scale = scale_for(past_maximum.item<float>() > 0 ? past_maximum : own_maximum());
-    const kernels::RoundedToFp8 rounded =
-        kernels::RoundToFp8(tensor.contiguous(), scale.item<float>(), type);
-    data = rounded.values;
-    maximum = at::scalar_tensor(rounded.maximum, at::kFloat);
-  } else {
-    // The same, without reading a value on the host, which would wait for the device.
-    maximum = own_maximum();
-    scale = scale_for(at::where(past_maximum > 0, past_maximum, maximum));
-    data = (tensor.to(at::kFloat) * scale).clamp_(-largest, largest).to(type);
-  }
-  // maximum * 0 is 0, or NaN: saturation must not hide an overflow.
-  return {data, 1 / scale + maximum * 0, maximum};
+Quantized Quantize(const at::Tensor& matrix, at::ScalarType type, const at::Tensor& past_maximum,
+                   kernels::Fp8Layouts layouts) {
+  Quantized result = kernels::RoundToFp8(matrix.contiguous(), past_maximum, type, layouts);
+  if (layouts.transposed && !result.transposed.defined()) result.transposed = result.values.t();
+  return result;
+}
+
+void WarnOfShape(int64_t inner, int64_t columns) {
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    std::cerr << "zerod: FP8 is emulated in a layer of " << inner << " by " << columns
+              << ", and in any other whose sides are not multiples of " << kernels::kFp8Alignment
+              << '\n';
+  });
 }
 
 at::Tensor Product(const Quantized& left, const Quantized& right, at::ScalarType type) {
-  // cuBLAS takes a row-major and a column-major matrix, with sides that divide by 16.
-  if (Fp8IsNative(left.data.device()) && right.data.size(0) % 16 == 0 &&
-      right.data.size(1) % 16 == 0) {
-    return at::_scaled_mm(left.data.contiguous(), right.data.t().contiguous().t(),
-                          left.inverse_scale, right.inverse_scale, {}, {}, type);
+  // One side may be padded with zeros.
+  const int64_t inner = std::min(left.values.size(1), right.transposed.size(1));
+  const at::Tensor rows = left.values.narrow(1, 0, inner);
+  const at::Tensor columns = right.transposed.narrow(1, 0, inner).t();
+  if (Fp8IsNative(rows.device())) {
+    if (inner % kernels::kFp8Alignment == 0 && columns.size(1) % kernels::kFp8Alignment == 0) {
+      return at::_scaled_mm(rows, columns, left.inverse_scale, right.inverse_scale, {}, {}, type);
+    }
+    WarnOfShape(inner, columns.size(1));
   }
-  return at::mm(left.data.to(at::kFloat), right.data.to(at::kFloat))
-      .mul_(left.inverse_scale * right.inverse_scale)
-      .to(type);
+  // Every FP8 number is a number of bf16, which a GPU multiplies far faster than fp32.
+  const at::Tensor product =
+      rows.is_cuda() ? at::mm(rows.to(at::kBFloat16), columns.to(at::kBFloat16), at::kFloat)
+                     : at::mm(rows.to(at::kFloat), columns.to(at::kFloat));
+  return product.mul_(left.inverse_scale * right.inverse_scale).to(type);
 }
 
 struct Fp8Function : torch::autograd::Function<Fp8Function> {
@@ -75,45 +74,53 @@ struct Fp8Function : torch::autograd::Function<Fp8Function> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& rows,
                             const at::Tensor& weight, const Settings& settings) {
     const PlainOps plain;
-    const Quantized input = Quantize(rows, at::kFloat8_e4m3fn, settings.past_maxima[kInput]);
+    const Quantized input = Quantize(rows, at::kFloat8_e4m3fn, settings.past_maxima[kInput],
+                                     {.transposed = weight.requires_grad()});
     // Every FP8 number is a number of the rows' own type too.
-    const at::Tensor kept = rows.is_cpu() ? input.data.to(rows.scalar_type()) : input.data;
+    at::Tensor kept = input.transposed;
+    if (kept.defined() && kept.scalar_type() == at::kFloat) kept = kept.to(rows.scalar_type());
     context->save_for_backward(
         {kept, input.inverse_scale, input.maximum, weight, settings.past_maxima});
     context->saved_data["maxima"] = settings.maxima;
     context->saved_data["layout"] = static_cast<int64_t>(settings.layout);
-    return Product(input, QuantizeWeight(weight, settings), rows.scalar_type());
+    return Product(input, QuantizeWeight(weight, settings, WeightLayout::kInOut),
+                   rows.scalar_type());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     ZEROD_REQUIRE(!at::GradMode::is_enabled(), "an FP8 layer cannot be differentiated twice");
     const PlainOps plain;
     const variable_list saved = context->get_saved_variables();
-    const Quantized input{saved[0], saved[1], saved[2]};
+    const Quantized input{{}, saved[0], saved[1], saved[2]};
     const Settings settings{saved[4], context->saved_data["maxima"].toTensor(),
                             static_cast<WeightLayout>(context->saved_data["layout"].toInt())};
     // Rounded again, so that no copy of a sharded weight lives from forward to backward.
-    const Quantized weight = QuantizeWeight(saved[3], settings);
+    const Quantized weight = QuantizeWeight(saved[3], settings, WeightLayout::kOutIn);
     const Quantized gradient =
-        Quantize(gradients[0], at::kFloat8_e5m2, settings.past_maxima[kGradient]);
+        Quantize(gradients[0], at::kFloat8_e5m2, settings.past_maxima[kGradient],
+                 {context->needs_input_grad(0), context->needs_input_grad(1)});
     settings.maxima.copy_(
         at::maximum(settings.maxima, at::stack({input.maximum, weight.maximum, gradient.maximum})));
 
     variable_list result(3);
     if (context->needs_input_grad(0)) {
-      result[0] = Product(gradient, weight.t(), gradients[0].scalar_type());
+      result[0] = Product(gradient, weight, gradients[0].scalar_type());
     }
     if (context->needs_input_grad(1)) {
       result[1] = settings.layout == WeightLayout::kInOut
-                      ? Product(input.t(), gradient, saved[3].scalar_type())
-                      : Product(gradient.t(), input, saved[3].scalar_type());
+                      ? Product(Transposed(input), gradient, saved[3].scalar_type())
+                      : Product(Transposed(gradient), input, saved[3].scalar_type());
     }
     return result;
   }
 
-  static Quantized QuantizeWeight(const at::Tensor& weight, const Settings& settings) {
-    const Quantized rounded = Quantize(weight, at::kFloat8_e4m3fn, settings.past_maxima[kWeight]);
-    return settings.layout == WeightLayout::kInOut ? rounded : rounded.t();
+  // As the right side of a product, which has the layout `wanted`.
+  static Quantized QuantizeWeight(const at::Tensor& weight, const Settings& settings,
+                                  WeightLayout wanted) {
+    const bool as_stored = settings.layout == wanted;
+    Quantized rounded = Quantize(weight, at::kFloat8_e4m3fn, settings.past_maxima[kWeight],
+                                 {.values = !as_stored, .transposed = as_stored});
+    return as_stored ? rounded : Transposed(rounded);
   }
 };
 

@@ -26,8 +26,7 @@ EvaluationLoss Evaluate(Engine<CausalLm>& engine, const TokenCache& data) {
     std::vector<int64_t> rows(std::clamp<int64_t>(data.rows() - number * size, 0, size));
     std::iota(rows.begin(), rows.end(), number * size);
     const MicroBatch batch = MakeMicroBatch(data, rows);
-    losses[number].copy_(engine.Forward(batch.ids.to(world.device()),
-                                        batch.targets.to(world.device()), batch.examples));
+    losses[number].copy_(engine.Forward(batch.ids, batch.targets, batch.examples));
   }
   world.AllReduce(losses);
 

@@ -86,14 +86,12 @@ Engine<CausalLm> Trainer::MakeEngine() const {
 void Trainer::ComputeGradients() {
   const int64_t step = engine_.steps() + 1;
   const int64_t targets = CountStepTargets(data_, plan_, step);
-  const at::Device device = job_.world().device();
   for (int64_t round = 0; round < engine_.rounds_per_step(); ++round) {
     const std::optional<int64_t> number = engine_.micro_batch();
     const MicroBatch batch =
         MakeMicroBatch(data_, number ? plan_.Rows(step, *number) : std::vector<int64_t>());
     engine_.CountTokens(batch.tokens);
-    engine_.Backward(
-        engine_.Forward(batch.ids.to(device), batch.targets.to(device), batch.examples), targets);
+    engine_.Backward(engine_.Forward(batch.ids, batch.targets, batch.examples), targets);
   }
 }
 

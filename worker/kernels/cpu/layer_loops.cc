@@ -68,6 +68,17 @@ HWY_INLINE Vector Mean(Vector sums, int64_t count) {
   return hn::SumOfLanes(Floats(), sums) / All(static_cast<float>(count));
 }
 
+// Far out it is exactly zero, since a subnormal would slow the products that follow.
+HWY_INLINE Vector Sigmoid(Vector x) {
+  const Vector limit = All(50);
+  const Vector power = hn::Exp(Floats(), hn::Clamp(hn::Neg(x), hn::Neg(limit), limit));
+  return hn::IfThenZeroElse(hn::Lt(x, hn::Neg(limit)), All(1) / (All(1) + power));
+}
+
+#define ZEROD_ARITHMETIC HWY_INLINE
+#include "worker/kernels/layer_arithmetic-inl.h"
+#undef ZEROD_ARITHMETIC
+
 template <typename T>
 void NormalizeRow(const NormArrays arrays, int64_t row) {
   const Range columns{0, arrays.width};
@@ -84,8 +95,8 @@ void NormalizeRow(const NormArrays arrays, int64_t row) {
   const Vector scale = All(1) / hn::Sqrt(Mean(squares, arrays.width) + All(arrays.eps));
   ForVectors(columns, [&](auto at) HWY_ATTR {
     const Vector bias = arrays.centred ? at(static_cast<const T*>(arrays.bias)) : All(0);
-    at(output,
-       hn::MulAdd((at(input) - mean) * scale, at(static_cast<const T*>(arrays.weight)), bias));
+    at(output, hn::MulAdd(Standardized(at(input), mean, scale),
+                          at(static_cast<const T*>(arrays.weight)), bias));
   });
   arrays.moments[2 * row] = hn::GetLane(mean);
   arrays.moments[2 * row + 1] = hn::GetLane(scale);
@@ -98,23 +109,23 @@ void NormalizeRowBackward(const NormArrays arrays, int64_t row) {
   const T* const gradient = static_cast<const T*>(arrays.gradient) + row * arrays.width;
   const T* const weight = static_cast<const T*>(arrays.weight);
   T* const output = static_cast<T*>(arrays.output) + row * arrays.width;
-  float* const bias_sums = arrays.sums + arrays.width;
+  float* const bias_sums = arrays.parts + arrays.width;
   const Vector mean = All(arrays.moments[2 * row]);
   const Vector scale = All(arrays.moments[2 * row + 1]);
   Vector sum = All(0);
   Vector products = All(0);
   ForVectors(columns, [&](auto at) HWY_ATTR {
-    const Vector normed = (at(input) - mean) * scale;
+    const Vector normed = Standardized(at(input), mean, scale);
     const Vector weighted = at(gradient) * at(weight);
     sum = sum + weighted;
     products = hn::MulAdd(weighted, normed, products);
-    at(arrays.sums, hn::MulAdd(at(gradient), normed, at(arrays.sums)));
+    at(arrays.parts, hn::MulAdd(at(gradient), normed, at(arrays.parts)));
     at(bias_sums, at(gradient) + at(bias_sums));
   });
   const Vector shift = arrays.centred ? Mean(sum, arrays.width) : All(0);
   const Vector slope = Mean(products, arrays.width) * scale;
   ForVectors(columns, [&](auto at) HWY_ATTR {
-    at(output, (at(gradient) * at(weight) - hn::MulAdd(at(input) - mean, slope, shift)) * scale);
+    at(output, NormInputGradient(at(gradient) * at(weight), at(input), mean, scale, shift, slope));
   });
 }
 
@@ -124,11 +135,14 @@ void NormalizeOf(const NormArrays& arrays, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) function(arrays, row);
 }
 
-// Far out it is exactly zero, since a subnormal would slow the products that follow.
-HWY_INLINE Vector Sigmoid(Vector x) {
-  const Vector limit = All(50);
-  const Vector power = hn::Exp(Floats(), hn::Clamp(hn::Neg(x), hn::Neg(limit), limit));
-  return hn::IfThenZeroElse(hn::Lt(x, hn::Neg(limit)), All(1) / (All(1) + power));
+template <typename T>
+void SumNormPartsOf(const NormArrays arrays, int64_t parts) {
+  ForVectors({0, arrays.centred ? 2 * arrays.width : arrays.width}, [&](auto at) HWY_ATTR {
+    Vector sum = All(0);
+    for (int64_t part = 0; part < parts; ++part)
+      sum = sum + at(arrays.parts + part * 2 * arrays.width);
+    at(static_cast<T*>(arrays.sums), sum);
+  });
 }
 
 template <typename T>
@@ -136,17 +150,13 @@ void ActivateOf(const ActivationArrays arrays, Range elements) {
   const T* const factor = static_cast<const T*>(arrays.factor);
   const T* const gradient = static_cast<const T*>(arrays.gradient);
   T* const output = static_cast<T*>(arrays.output);
-  const Vector linear = All(arrays.unit.linear);
-  const Vector cubic = All(arrays.unit.cubic);
   ForVectors(elements, [&](auto at) HWY_ATTR {
-    const Vector x = at(static_cast<const T*>(arrays.input));
-    const Vector curve = cubic * x * x;
-    const Vector gate = Sigmoid((linear + curve) * x);
-    const Vector value = x * gate;
+    Vector derivative;
+    const Vector value =
+        ActivateElement(arrays.unit, Splat(), at(static_cast<const T*>(arrays.input)), derivative);
     Vector result = value;
     if (gradient != nullptr) {
-      const Vector slope = hn::MulAdd(All(3), curve, linear);
-      result = at(gradient) * hn::MulAdd(value * (All(1) - gate), slope, gate);
+      result = at(gradient) * derivative;
       if (factor != nullptr) at(static_cast<T*>(arrays.factor_gradient), at(gradient) * value);
     }
     at(output, factor != nullptr ? result * at(factor) : result);
@@ -161,18 +171,36 @@ void RotateOf(const RotationArrays arrays, Range tokens) {
     const T* const input = static_cast<const T*>(arrays.input) + head * arrays.width;
     T* const output = static_cast<T*>(arrays.output) + head * arrays.width;
     ForVectors({0, half}, [&](auto at) HWY_ATTR {
-      const Vector cos = at(turns);
-      const Vector sin = at(turns + half) * All(arrays.direction);
-      const Vector first = at(input);
-      const Vector second = at(input + half);
-      at(output, hn::NegMulAdd(second, sin, first * cos));
-      at(output + half, hn::MulAdd(first, sin, second * cos));
+      Vector first = at(input);
+      Vector second = at(input + half);
+      RotatePair(at(turns), at(turns + half) * All(arrays.direction), first, second);
+      at(output, first);
+      at(output + half, second);
+    });
+  }
+}
+
+template <typename T>
+void AddRowsOf(const RowArrays arrays, Range groups) {
+  const T* const terms = static_cast<const T*>(arrays.terms);
+  for (int64_t group = groups.begin; group < groups.end; ++group) {
+    T* const row = static_cast<T*>(arrays.table) + arrays.rows[group] * arrays.width;
+    ForVectors({0, arrays.width}, [&](auto at) HWY_ATTR {
+      Vector sum = All(0);
+      for (int64_t i = arrays.starts[group]; i < arrays.starts[group + 1]; ++i) {
+        sum = sum + at(terms + arrays.places[i] * arrays.width);
+      }
+      at(row, sum + at(row));
     });
   }
 }
 
 void NormalizeLoop(const NormArrays& arrays, Range rows) {
   ZEROD_BY_TYPE(arrays.type, NormalizeOf, arrays, rows);
+}
+
+void SumNormPartsLoop(const NormArrays& arrays, int64_t parts) {
+  ZEROD_BY_TYPE(arrays.type, SumNormPartsOf, arrays, parts);
 }
 
 void ActivateLoop(const ActivationArrays& arrays, Range elements) {
@@ -183,6 +211,10 @@ void RotateLoop(const RotationArrays& arrays, Range tokens) {
   ZEROD_BY_TYPE(arrays.type, RotateOf, arrays, tokens);
 }
 
+void AddRowsLoop(const RowArrays& arrays, Range groups) {
+  ZEROD_BY_TYPE(arrays.type, AddRowsOf, arrays, groups);
+}
+
 }  // namespace
 }  // namespace zerod::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -191,11 +223,17 @@ HWY_AFTER_NAMESPACE();
 namespace zerod::kernels::cpu {
 
 HWY_EXPORT(NormalizeLoop);
+HWY_EXPORT(SumNormPartsLoop);
 HWY_EXPORT(ActivateLoop);
 HWY_EXPORT(RotateLoop);
+HWY_EXPORT(AddRowsLoop);
 
 void Normalize(const NormArrays& arrays, Range rows) {
   HWY_DYNAMIC_DISPATCH(NormalizeLoop)(arrays, rows);
+}
+
+void SumNormParts(const NormArrays& arrays, int64_t parts) {
+  HWY_DYNAMIC_DISPATCH(SumNormPartsLoop)(arrays, parts);
 }
 
 void Activate(const ActivationArrays& arrays, Range elements) {
@@ -204,6 +242,10 @@ void Activate(const ActivationArrays& arrays, Range elements) {
 
 void Rotate(const RotationArrays& arrays, Range tokens) {
   HWY_DYNAMIC_DISPATCH(RotateLoop)(arrays, tokens);
+}
+
+void AddRows(const RowArrays& arrays, Range groups) {
+  HWY_DYNAMIC_DISPATCH(AddRowsLoop)(arrays, groups);
 }
 
 }  // namespace zerod::kernels::cpu

@@ -7,10 +7,10 @@
 #define HWY_DISABLED_TARGETS \
   (HWY_ALL_SVE | HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
 
-// Calls a function template with the element type of a Precision.
-#define ZEROD_BY_TYPE(type, function, ...)                               \
-  ((type) == Precision::kFp32   ? function<float>(__VA_ARGS__)           \
-   : (type) == Precision::kBf16 ? function<hwy::bfloat16_t>(__VA_ARGS__) \
-                                : function<hwy::float16_t>(__VA_ARGS__))
+// Calls a function template with the type of an Element.
+#define ZEROD_BY_TYPE(type, function, ...)                             \
+  ((type) == Element::kFp32   ? function<float>(__VA_ARGS__)           \
+   : (type) == Element::kBf16 ? function<hwy::bfloat16_t>(__VA_ARGS__) \
+                              : function<hwy::float16_t>(__VA_ARGS__))
 
 #endif  // ZEROD_WORKER_KERNELS_CPU_TARGETS_H_

@@ -6,6 +6,8 @@
 #include <type_traits>
 
 #include "worker/kernels/cpu/targets.h"
+#include "worker/kernels/findings.h"
+#include "worker/kernels/fp8_scale.h"
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/cpu/vector_loops.cc"
 #include <hwy/foreach_target.h>
@@ -28,33 +30,27 @@ HWY_INLINE Vector Sign(Vector values) {
 #include "worker/kernels/arithmetic-inl.h"
 #undef ZEROD_ARITHMETIC
 
-struct Splat {
-  HWY_INLINE Vector operator()(float value) const { return hn::Set(Floats(), value); }
-};
-
 template <typename T>
 int64_t FindNonFinite(const SumArrays& arrays, int64_t begin) {
-  const auto count = static_cast<int64_t>(arrays.sources.size());
-  int64_t first = -1;
-  for (int64_t source = 0; source < count; ++source) {
+  int64_t fault = 0;
+  for (int source = 0; source < arrays.count; ++source) {
     const Vector values = Load(static_cast<const T*>(arrays.sources[source]) + begin);
     const int64_t lane = hn::FindFirstTrue(Floats(), hn::Not(hn::IsFinite(values)));
-    const int64_t place = (begin + lane) * count + source;
-    if (lane >= 0 && (first < 0 || place < first)) first = place;
+    if (lane >= 0) fault = std::max(fault, FaultAt(begin + lane, arrays.first_source + source));
   }
-  return first;
+  return fault;
 }
 
 template <typename T>
 int64_t AddInOrderOf(const SumArrays arrays, Range range) {
-  int64_t fault = -1;
+  int64_t fault = 0;
   for (int64_t i = range.begin; i < range.end; i += kLanes) {
     Vector sum = Load(static_cast<const T*>(arrays.sources[0]) + i);
     if (!arrays.overwrite) sum = Load(arrays.sum + i) + sum;
-    for (const void* source : arrays.sources.subspan(1)) {
-      sum = sum + Load(static_cast<const T*>(source) + i);
+    for (int source = 1; source < arrays.count; ++source) {
+      sum = sum + Load(static_cast<const T*>(arrays.sources[source]) + i);
     }
-    if (HWY_UNLIKELY(!hn::AllTrue(Floats(), hn::IsFinite(sum))) && fault < 0) {
+    if (HWY_UNLIKELY(!hn::AllTrue(Floats(), hn::IsFinite(sum))) && fault == 0) {
       fault = FindNonFinite<T>(arrays, i);
     }
     Store(sum, arrays.sum + i);
@@ -97,15 +93,15 @@ void UpdateAnyKind(const UpdateRule& rule, const UpdateArrays& arrays, Range ran
 }
 
 template <typename T>
-float CrossEntropyOf(const LogitRow& row) {
-  T* const logits = static_cast<T*>(row.logits);
-  float* const scratch = row.scratch;
-  const int64_t body = row.classes / kLanes * kLanes;
+float CrossEntropyOf(const LogitArrays arrays, int64_t row, float* scratch) {
+  T* const logits = static_cast<T*>(arrays.logits) + row * arrays.stride;
+  const int64_t target = arrays.targets[row];
+  const int64_t body = arrays.classes / kLanes * kLanes;
   const int64_t padded = body + kLanes;
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
 
   for (int64_t i = body; i < padded; ++i) {
-    scratch[i] = i < row.classes ? hwy::ConvertScalarTo<float>(logits[i]) : kLowest;
+    scratch[i] = i < arrays.classes ? hwy::ConvertScalarTo<float>(logits[i]) : kLowest;
   }
   Vector largest = Load(scratch + body);
   for (int64_t i = 0; i < body; i += kLanes) {
@@ -114,7 +110,7 @@ float CrossEntropyOf(const LogitRow& row) {
     Store(values, scratch + i);
   }
   largest = hn::MaxOfLanes(Floats(), largest);
-  const float target_logit = scratch[row.target] - hn::GetLane(largest);
+  const float target_logit = scratch[target] - hn::GetLane(largest);
 
   // Below this, exp() would be subnormal, which is slow and adds nothing.
   const Vector floor = hn::Set(Floats(), -80.0f);
@@ -132,23 +128,26 @@ float CrossEntropyOf(const LogitRow& row) {
     total += hn::ReduceSum(Floats(), sum);
   }
 
-  if (row.gradient_scale != nullptr) {
-    scratch[row.target] = static_cast<float>(scratch[row.target] - total);
-    const Vector factor = hn::Set(Floats(), static_cast<float>(*row.gradient_scale / total));
+  if (arrays.gradient_scale != nullptr) {
+    scratch[target] = static_cast<float>(scratch[target] - total);
+    const Vector factor = hn::Set(Floats(), static_cast<float>(*arrays.gradient_scale / total));
     for (int64_t i = 0; i < body; i += kLanes) Store(Load(scratch + i) * factor, logits + i);
     T tail[kLanes];
     Store(Load(scratch + body) * factor, tail);
-    std::copy_n(tail, row.classes - body, logits + body);
+    std::copy_n(tail, arrays.classes - body, logits + body);
   }
   return static_cast<float>(std::log(total) - target_logit);
 }
 
 template <typename T>
-float RoundToFp8Of(const Fp8Arrays arrays, Range range) {
+float RoundToFp8Of(const Fp8Arrays arrays, float scale, Range range) {
+  float* const rounded = static_cast<float*>(arrays.values);
   const T* const source = static_cast<const T*>(arrays.source);
   const Splat splat;
   const Vector exponent_bits = hn::Inf(Floats());
-  const Vector shift = splat(static_cast<float>(1 << (23 - arrays.mantissa_bits)));
+  const Vector shift = splat(arrays.e4m3 ? 0x1p20f : 0x1p21f);  // 23 less the mantissa's bits.
+  const Vector largest = splat(arrays.e4m3 ? kLargestE4m3 : kLargestE5m2);
+  const Vector least_normal = splat(arrays.e4m3 ? 0x1p-6f : 0x1p-14f);
   Vector maximum = hn::Zero(Floats());
   Vector zero_or_nan = hn::Zero(Floats());
   for (int64_t i = range.begin; i < range.end; i += kLanes) {
@@ -160,9 +159,9 @@ float RoundToFp8Of(const Fp8Arrays arrays, Range range) {
     zero_or_nan = zero_or_nan + values * splat(0);
 
     // Adding a power of two whose last bit is the format's spacing makes fp32 do the rounding.
-    const Vector size = hn::Min(hn::Abs(values) * splat(arrays.scale), splat(arrays.largest));
-    const Vector power = hn::Max(hn::And(size, exponent_bits), splat(arrays.least_normal)) * shift;
-    hn::StoreN(hn::CopySign((size + power) - power, values), Floats(), arrays.rounded + i, count);
+    const Vector size = hn::Min(hn::Abs(values) * splat(scale), largest);
+    const Vector power = hn::Max(hn::And(size, exponent_bits), least_normal) * shift;
+    hn::StoreN(hn::CopySign((size + power) - power, values), Floats(), rounded + i, count);
   }
   return hn::ReduceMax(Floats(), maximum) + hn::ReduceSum(Floats(), zero_or_nan);
 }
@@ -172,7 +171,7 @@ int64_t AddInOrderLoop(const SumArrays& arrays, Range range) {
 }
 
 // Eight partial sums, whatever the vector's width.
-void AddSquaresLoop(const float* values, Range range, ExactSum& sum) {
+void AddSquaresLoop(const float* values, Range range, uint64_t* words) {
   const hn::CappedTag<double, 8> doubles;
   const hn::Rebind<float, decltype(doubles)> floats;
   for (int64_t block = range.begin; block < range.end; block += kBlock) {
@@ -185,8 +184,9 @@ void AddSquaresLoop(const float* values, Range range, ExactSum& sum) {
       }
       hn::StoreU(part, doubles, parts + lane);
     }
-    sum.Add(((parts[0] + parts[1]) + (parts[2] + parts[3])) +
-            ((parts[4] + parts[5]) + (parts[6] + parts[7])));
+    AddToSquareWords(((parts[0] + parts[1]) + (parts[2] + parts[3])) +
+                         ((parts[4] + parts[5]) + (parts[6] + parts[7])),
+                     words, 1);
   }
 }
 
@@ -194,10 +194,12 @@ void UpdateLoop(const UpdateRule& rule, const UpdateArrays& arrays, Range range)
   ZEROD_BY_TYPE(arrays.weights_type, UpdateAnyKind, rule, arrays, range);
 }
 
-float CrossEntropyLoop(const LogitRow& row) { return ZEROD_BY_TYPE(row.type, CrossEntropyOf, row); }
+float CrossEntropyLoop(const LogitArrays& arrays, int64_t row, float* scratch) {
+  return ZEROD_BY_TYPE(arrays.type, CrossEntropyOf, arrays, row, scratch);
+}
 
-float RoundToFp8Loop(const Fp8Arrays& arrays, Range range) {
-  return ZEROD_BY_TYPE(arrays.source_type, RoundToFp8Of, arrays, range);
+float RoundToFp8Loop(const Fp8Arrays& arrays, float scale, Range range) {
+  return ZEROD_BY_TYPE(arrays.type, RoundToFp8Of, arrays, scale, range);
 }
 
 }  // namespace
@@ -217,18 +219,20 @@ int64_t AddInOrder(const SumArrays& arrays, Range range) {
   return HWY_DYNAMIC_DISPATCH(AddInOrderLoop)(arrays, range);
 }
 
-void AddSquares(const float* values, Range range, ExactSum& sum) {
-  HWY_DYNAMIC_DISPATCH(AddSquaresLoop)(values, range, sum);
+void AddSquares(const float* values, Range range, uint64_t* words) {
+  HWY_DYNAMIC_DISPATCH(AddSquaresLoop)(values, range, words);
 }
 
 void Update(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {
   HWY_DYNAMIC_DISPATCH(UpdateLoop)(rule, arrays, range);
 }
 
-float CrossEntropy(const LogitRow& row) { return HWY_DYNAMIC_DISPATCH(CrossEntropyLoop)(row); }
+float CrossEntropy(const LogitArrays& arrays, int64_t row, float* scratch) {
+  return HWY_DYNAMIC_DISPATCH(CrossEntropyLoop)(arrays, row, scratch);
+}
 
-float RoundToFp8(const Fp8Arrays& arrays, Range range) {
-  return HWY_DYNAMIC_DISPATCH(RoundToFp8Loop)(arrays, range);
+float RoundToFp8(const Fp8Arrays& arrays, float scale, Range range) {
+  return HWY_DYNAMIC_DISPATCH(RoundToFp8Loop)(arrays, scale, range);
 }
 
 }  // namespace zerod::kernels::cpu

@@ -7,6 +7,10 @@ using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 
+struct Splat {
+  HWY_INLINE Vector operator()(float value) const { return hn::Set(Floats(), value); }
+};
+
 template <typename T>
 HWY_INLINE Vector Load(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
