@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(zerod VERSION 0.1.0 LANGUAGES C CXX)
 
+option(ZEROD_INSTALL "Add the rules of cmake --install" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROD_ENGINE_ONLY "Build only what needs neither gRPC nor RocksDB" OFF)
 option(ZEROD_CUDA_KERNELS "Compile the .cu files, whatever the device" OFF)
@@ -62,4 +63,8 @@ if(ZEROD_TESTS)
     add_subdirectory(examples)
   endif()
   add_subdirectory(tests)
+endif()
+
+if(ZEROD_INSTALL)
+  include(cmake/install.cmake)
 endif()

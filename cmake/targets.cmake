@@ -9,6 +9,7 @@ function(zerod_configure target scope)
   target_sources(${target} PRIVATE ${ARG_SOURCES})
   target_link_libraries(${target} ${scope} ${ARG_DEPS})
   target_include_directories(${target} ${scope} ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_compile_features(${target} ${scope} cxx_std_20)
   # No implicit fused multiply-add: a result must not depend on how a loop was compiled.
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
