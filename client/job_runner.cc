@@ -34,6 +34,7 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
       LocalCluster::Start({.store = out_.store(),
                            .logs = out_.logs(),
                            .workers = request_.spec().workers(),
+                           .gpus = static_cast<int>(options_.gpus.gpus.size()),
                            .rank_program = options_.rank_program,
                            .registered = options_.registered.has_value(),
                            .lease = options_.lease,

@@ -23,7 +23,14 @@ constexpr absl::Duration kLeaving = absl::Seconds(10);
 // More than the coordinator's tries at a step, whose message says more.
 constexpr int kMostDeaths = 5;
 
-std::string WorkerName(int index) { return absl::StrCat("worker-", index); }
+constexpr std::string_view kWorkerPrefix = "worker-";
+
+std::string WorkerName(int index) { return absl::StrCat(kWorkerPrefix, index); }
+
+std::string DeviceOf(const std::string& worker, int gpus) {
+  if (gpus == 0) return "cpu";
+  return absl::StrCat("cuda:", std::stoi(worker.substr(kWorkerPrefix.size())) % gpus);
+}
 
 std::string SeeLog(const Subprocess& process) {
   return absl::StrCat(" (log: ", process.log().native(), ")");
@@ -119,6 +126,8 @@ absl::Status LocalCluster::StartWorker(const std::string& name) {
                                    "--name",
                                    name,
                                    "--any-path",
+                                   "--device",
+                                   DeviceOf(name, options_.gpus),
                                    "--rank-program",
                                    options_.rank_program};
   // Asking would load LibTorch once more before the first step.

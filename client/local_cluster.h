@@ -31,6 +31,7 @@ class LocalCluster {
     std::filesystem::path store;
     std::filesystem::path logs;
     int workers = 1;
+    int gpus = 0;  // The workers take them in turn. 0: they compute on CPUs.
     std::string rank_program;
     bool registered = false;  // Whether the job's model is one that the program has registered.
     Lease lease;

@@ -18,6 +18,7 @@
 #include "worker/models/folder/hub.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/prepare/job_data.h"
+#include "worker/prepare/job_gpus.h"
 #include "worker/prepare/prepare_job.h"
 #include "worker/prepare/train_flags.h"
 
@@ -57,8 +58,10 @@ absl::Status LookAtData(const TrainOptions& options, const std::filesystem::path
   return absl::OkStatus();
 }
 
-absl::StatusOr<Plan> MakePlan(const TrainOptions& options) {
+absl::StatusOr<Plan> MakePlan(TrainOptions options) {
   Plan plan{.model = options.model};
+  ZEROD_RETURN_IF_ERROR(FindGpus(options));
+  options.rank_program = SiblingProgram("zerod");  // No rank runs, so none need be built.
   ZEROD_ASSIGN_OR_RETURN(plan.request, CheckOptions(options));
   ZEROD_ASSIGN_OR_RETURN(
       const std::filesystem::path dir,
@@ -99,7 +102,9 @@ void AddPlanCommand(Commands& commands) {
   AddJobFlags(app, options.job);
   for (const char* name : {"--data", "--out"}) app.get_option(name)->required(false);
   app.add_flag("--json", options.json, "Print the plan as JSON");
-  options.job.rank_program = SiblingProgram("zerod");  // No rank runs, so none need be built.
+  options.job.rank_program = SiblingProgram("zerod-rank");
+  app.add_option("--rank-program", options.job.rank_program, "Ask this which GPUs it can use")
+      ->type_name("PATH");
 }
 
 }  // namespace zerod

@@ -12,6 +12,7 @@
 #include "core/status_macros.h"
 #include "proto/convert.h"
 #include "worker/prepare/job_description.h"
+#include "worker/prepare/job_gpus.h"
 #include "worker/prepare/job_report.h"
 #include "worker/prepare/out_folder.h"
 #include "worker/prepare/prepare_job.h"
@@ -27,6 +28,7 @@ class TrainCommand {
 
   absl::Status Run() {
     ZEROD_RETURN_IF_ERROR(BlameInput(FindRegistered(options_)));
+    ZEROD_RETURN_IF_ERROR(BlameInput(FindGpus(options_)));
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
     ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out));
     ZEROD_RETURN_IF_ERROR(BlameInput(Prepare(std::move(config))));
@@ -67,6 +69,7 @@ class TrainCommand {
                            PrepareJob(options_, std::move(config), out_->earlier().description,
                                       out_->new_tokens(), out_->tokens(), console_));
     prepared_.spec.out_dir = out_->path();
+    prepared_.spec.device = options_.gpus.gpus.empty() ? "cpu" : "cuda";
     return absl::OkStatus();
   }
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -17,6 +18,27 @@ namespace {
 
 constexpr int64_t kSuggestedLoraRank = 8;
 constexpr int kMostSuggestedWorkers = 4096;
+// An allowance, not a measurement: CUDA's context and kernels, cuBLAS's and NCCL's buffers, and
+// the half GiB of logits that the output layer takes at a time there.
+constexpr int64_t kGpuProgramBytes = int64_t{2} << 30;
+
+MemoryFit MeasureGpuFit(const ConfigRequest& request, const ConfigRequest::GpuHost& host,
+                        const TrainConfig& config) {
+  ModelSpec model = request.model;
+  model.attention_dropout = 0;  // There the fused kernel has dropout, and keeps no mask.
+  MemoryFit fit{.needed = EstimateMemory(model, config, request.workers, request.longest_row),
+                .available = config.worker_memory_bytes,
+                .on_gpu = true};
+  fit.needed.program = kGpuProgramBytes;
+  const int on_host = std::max(request.workers_per_device, 1);
+  if (!fit.available && request.device_memory_bytes > 0) {
+    fit.available = request.device_memory_bytes / ((on_host + host.gpus - 1) / host.gpus);
+  }
+  if (!config.worker_memory_bytes && host.memory_bytes > 0) {
+    fit.host_available = host.memory_bytes / on_host;
+  }
+  return fit;
+}
 
 // The flags that turn `from` into `to`, which differs only in how it uses memory.
 std::string FlagsFor(const ConfigRequest& request, const TrainConfig& from, const TrainConfig& to) {
@@ -45,6 +67,19 @@ std::optional<std::string> FindFlags(const ConfigRequest& request, const TrainCo
         if (MeasureFit(request, trial).fits()) return FlagsFor(request, config, trial);
       }
       if (rows == 1) break;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> WithOffload(const ConfigRequest& request, const TrainConfig& config) {
+  if (!request.gpu_host) return std::nullopt;
+  for (int stage = std::max(config.zero.stage, 1); stage <= 3; ++stage) {
+    const TrainConfig offloaded = WithLayout(config, stage, /*offload=*/true);
+    if (const std::optional<std::string> flags = FindFlags(request, offloaded)) {
+      const bool names_stage = stage == config.zero.stage || absl::StrContains(*flags, "--stage");
+      return absl::StrCat(" --offload", names_stage ? "" : absl::StrCat(" --stage ", stage),
+                          *flags);
     }
   }
   return std::nullopt;
@@ -88,6 +123,7 @@ std::optional<std::string> WithMoreMachines(ConfigRequest request, TrainConfig c
 std::string Advise(const ConfigRequest& request, const TrainConfig& config, int64_t available) {
   std::optional<std::string> here = FindFlags(request, config);
   if (!here) here = WithFewerWorkers(request, config);
+  if (!here) here = WithOffload(request, config);
   if (here) return absl::StrCat("It would fit with", *here);
   std::vector<std::string> ways;
   for (const std::optional<std::string>& way :
@@ -101,6 +137,7 @@ std::string Advise(const ConfigRequest& request, const TrainConfig& config, int6
 }  // namespace
 
 MemoryFit MeasureFit(const ConfigRequest& request, const TrainConfig& config) {
+  if (request.gpu_host) return MeasureGpuFit(request, *request.gpu_host, config);
   MemoryFit fit{EstimateMemory(request.model, config, request.workers, request.longest_row),
                 config.worker_memory_bytes};
   if (!fit.available && request.device_memory_bytes > 0) {
@@ -135,14 +172,15 @@ absl::Status FitInMemory(const ConfigRequest& request, OpenChoices open, FlatJso
       trial = choice;
       ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, InterpretConfig(trial, workers));
       const MemoryFit fit = MeasureFit(request, config);
-      if (fit.needed.total() >= best.needed.total()) continue;
+      if (!fit.fits() && fit.device_bytes() >= best.device_bytes()) continue;
       best = fit;
       values = std::move(choice);
       if (!fit.fits()) continue;
-      warnings.push_back(absl::StrCat(
-          "at stage ", first.zero.stage, " with micro-batches of ", first.batch.rows,
-          ", a worker would need ", FormatGiB(at_first.needed.total()), " of its ",
-          FormatGiB(*fit.available), ": using stage ", stage, " and micro-batches of ", rows));
+      warnings.push_back(absl::StrCat("at stage ", first.zero.stage, " with micro-batches of ",
+                                      first.batch.rows, ", a worker would need ",
+                                      FormatGiB(at_first.device_bytes()), " of its ",
+                                      FormatGiB(fit.available.value_or(0)), ": using stage ", stage,
+                                      " and micro-batches of ", rows));
       break;
     }
     if (!open.micro_batch || rows == 1) break;
@@ -154,15 +192,23 @@ absl::Status RequireFit(const ConfigRequest& request, const TrainConfig& config)
   const MemoryFit fit = MeasureFit(request, config);
   if (fit.fits()) return absl::OkStatus();
   const WorkerMemory& needed = fit.needed;
+  const double gib = std::ceil(static_cast<double>(fit.device_bytes()) / 0x1p30);
+  if (!fit.fits_host()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the job does not fit in the host's memory: each of %d worker(s) offloads about %s and has "
+        "%s there. Use more machines, or offload less. To try it as it is, add --worker-memory "
+        "%.0f",
+        request.workers, FormatGiB(needed.offloaded), FormatGiB(*fit.host_available), gib));
+  }
   return absl::InvalidArgumentError(absl::StrFormat(
       "the job does not fit in memory: at stage %d, each of %d worker(s) needs about %s (%s for "
       "the weights, gradients and optimizer, %s for activations) and has %s. %s. To try it as it "
       "is, add --worker-memory %.0f",
-      config.zero.stage, request.workers, FormatGiB(needed.total()),
-      FormatGiB(needed.weights + needed.gradients + needed.optimizer),
+      config.zero.stage, request.workers, FormatGiB(fit.device_bytes()),
+      FormatGiB(needed.weights + needed.gradients + needed.optimizer -
+                (needed.total() - fit.device_bytes())),
       FormatGiB(needed.activations), FormatGiB(*fit.available),
-      Advise(request, config, *fit.available),
-      std::ceil(static_cast<double>(needed.total()) / 0x1p30)));
+      Advise(request, config, *fit.available), gib));
 }
 
 std::string FormatGiB(int64_t bytes) {

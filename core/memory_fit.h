@@ -18,9 +18,13 @@ namespace zerod {
 
 struct MemoryFit {
   WorkerMemory needed;
-  std::optional<int64_t> available;  // To each worker, if that is known.
+  std::optional<int64_t> available;  // To each worker on its device, if that is known.
+  bool on_gpu = false;
+  std::optional<int64_t> host_available;  // To each worker on a GPU, for what it offloads.
 
-  bool fits() const { return !available || needed.total() <= *available; }
+  int64_t device_bytes() const { return needed.total() - (on_gpu ? needed.offloaded : 0); }
+  bool fits_host() const { return !host_available || needed.offloaded <= *host_available; }
+  bool fits() const { return (!available || device_bytes() <= *available) && fits_host(); }
 };
 
 // Of `config`, with the request's model, rows, workers and memory.

@@ -86,7 +86,7 @@ std::string DescribeLayouts(const Plan& plan) {
 Json ToJson(const MemoryFit& fit) {
   Json terms = Json::object();
   for (const auto& [name, bytes] : Terms(fit.needed)) terms[std::string(name)] = bytes;
-  return {{"bytes_per_worker", fit.needed.total()},
+  return {{"bytes_per_worker", fit.device_bytes()},
           {"offloaded_bytes", fit.needed.offloaded},
           {"fits", fit.fits()},
           {"memory", std::move(terms)}};
@@ -111,12 +111,14 @@ std::string DescribePlan(const Plan& plan) {
                            : "",
       plan.data, plan.resolved.steps, config.batch.micro_batches, config.batch.rows,
       PrecisionName(config.precision), plan.request.workers));
-  parts.push_back(absl::StrCat("GiB that a worker needs for rows of ", plan.request.longest_row,
-                               " tokens (on a CPU, what is offloaded stays in the same memory):\n",
-                               DescribeLayouts(plan)));
+  parts.push_back(absl::StrCat(
+      "GiB that a worker needs for rows of ", plan.request.longest_row,
+      plan.request.gpu_host ? " tokens (the GPU holds the total less what is offloaded):\n"
+                            : " tokens (on a CPU, what is offloaded stays in the same memory):\n",
+      DescribeLayouts(plan)));
   const MemoryFit fit = MeasureFit(plan.request, config);
   parts.push_back(absl::StrCat(
-      "At stage ", config.zero.stage, ", a worker needs ", FormatGiB(fit.needed.total()),
+      "At stage ", config.zero.stage, ", a worker needs ", FormatGiB(fit.device_bytes()),
       fit.available ? absl::StrCat(" and has ", FormatGiB(*fit.available)) : "",
       fit.fits() ? "." : ": it does not fit."));
   return absl::StrJoin(parts, "\n\n");
@@ -129,6 +131,7 @@ std::string PlanToJson(const Plan& plan) {
                {"parameters", CountParameters(plan.request.model)},
                {"trained_parameters", CountTrained(plan)},
                {"workers", plan.request.workers},
+               {"device", plan.request.gpu_host ? "cuda" : "cpu"},
                {"steps", plan.resolved.steps},
                {"row_tokens", plan.request.longest_row},
                {"data", plan.data},

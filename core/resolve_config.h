@@ -59,7 +59,14 @@ struct ConfigRequest {
   // The memory of one device: on a CPU, all of the machine's. It sizes the default micro-batch, so
   // pass a total, which is the same for every run, and not what is free. 0: unknown.
   int64_t device_memory_bytes = 0;
-  int workers_per_device = 1;  // How many share that memory.
+  // How many share that memory, or with `gpu_host` the machine, whose GPUs they take in turn.
+  int workers_per_device = 1;
+
+  struct GpuHost {
+    int gpus = 1;
+    int64_t memory_bytes = 0;  // For what is offloaded. 0: unknown.
+  };
+  std::optional<GpuHost> gpu_host;  // Set if the device is a GPU.
 };
 
 struct ResolvedConfig {

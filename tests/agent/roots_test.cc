@@ -109,5 +109,26 @@ TEST_F(RootsTest, TheKernelStopsWhatNoCheckSaw) {
       .join();
 }
 
+TEST_F(RootsTest, OnlyARankOnAGpuCanDoWhatCudaAndNcclDo) {
+  if (!KernelCanConfine()) GTEST_SKIP() << "this kernel has no Landlock";
+  const std::string segment = "/dev/shm/zerod-roots-test-" + std::to_string(getpid());
+  for (const Devices devices : {Devices::kNone, Devices::kGpus}) {
+    std::thread([&] {
+      ASSERT_TRUE(Confine(roots_, {}, devices).ok());
+      const bool allowed = devices == Devices::kGpus;
+      EXPECT_EQ(std::ofstream(segment).is_open(), allowed);
+      EXPECT_EQ(unlink(segment.c_str()) == 0, allowed);
+      EXPECT_EQ(std::ifstream("/proc/devices").is_open(), allowed);
+      EXPECT_FALSE(std::ifstream(dir_ / "outside/file").is_open());
+      std::thread([&] {  // One that did not exist when the rules were made.
+        const std::string own = "/proc/self/task/" + std::to_string(gettid());
+        EXPECT_EQ(std::ofstream(own + "/comm").is_open(), allowed);
+        EXPECT_FALSE(std::ifstream(own + "/environ").is_open());
+      })
+          .join();
+    }).join();
+  }
+}
+
 }  // namespace
 }  // namespace zerod

@@ -26,7 +26,7 @@ TEST_F(InputTest, WrongInputExitsWithTwoNamesItselfAndLeavesNothing) {
       {{"--lease", "0"}, "--lease"},
       {{"--export-dtype", "int8"}, "fp32, bf16 or fp16"},
       {{"--device", "tpu"}, "--device"},
-      {{"--device", "cuda"}, "no CUDA"},
+      {{"--device", "cuda"}, "0 GPUs"},
       {{"--seq-len", "65"}, "64 positions"},
       {{"--rank-program", dir_ / "absent"}, "--rank-program"},
       {{"--config", dir_ / "absent.json"}, "absent.json"},

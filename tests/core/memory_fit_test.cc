@@ -159,5 +159,32 @@ TEST(Plan, ItsConfigIsWholeAndGivesTheSameJob) {
   EXPECT_EQ(Must(ResolveConfig(request)).config_json, plan.resolved.config_json);
 }
 
+// One GPU of 80 GiB, for a model whose states alone take 100.
+ConfigRequest OnOneGpu(const ConfigFlags& flags, int64_t host_bytes) {
+  ConfigRequest request = Llama(flags);
+  request.workers = request.workers_per_device = 1;
+  request.device_memory_bytes = 80 * kGiB;
+  request.gpu_host = {.gpus = 1, .memory_bytes = host_bytes};
+  return request;
+}
+
+TEST(FitOnGpus, OffloadIsAdvisedAndLeavesTheGpu) {
+  const ConfigRequest plain = OnOneGpu({.stage = 2, .micro_batch_size = 1}, 256 * kGiB);
+  const absl::Status refusal = RequireFit(plain, ConfigOf(plain));
+  EXPECT_TRUE(absl::StrContains(refusal.message(), "would fit with --offload. ")) << refusal;
+  const MemoryFit fit =
+      FitOf(OnOneGpu({.stage = 2, .micro_batch_size = 1, .offload = true}, 256 * kGiB));
+  EXPECT_TRUE(fit.fits());
+  EXPECT_GT(fit.needed.total(), 80 * kGiB);
+  EXPECT_EQ(fit.device_bytes(), fit.needed.total() - fit.needed.offloaded);
+}
+
+TEST(FitOnGpus, WhatIsOffloadedMustFitTheHost) {
+  const ConfigRequest request =
+      OnOneGpu({.stage = 2, .micro_batch_size = 1, .offload = true}, 64 * kGiB);
+  const absl::Status refusal = RequireFit(request, ConfigOf(request));
+  EXPECT_TRUE(absl::StrContains(refusal.message(), "not fit in the host's memory")) << refusal;
+}
+
 }  // namespace
 }  // namespace zerod

@@ -52,7 +52,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_option("--rank-program", flags.offer.rank_program, "Run this in place of zerod-rank")
       ->type_name("PATH");
   app.add_flag("--no-query", flags.offer.no_query,
-               "Do not ask it what it offers: built-in models, on a CPU");
+               "Do not ask it what it offers: built-in models, on a CPU or on cuda:N");
   app.add_flag("--list-devices", flags.list_devices, "Print those that --device allows, and exit");
 }
 

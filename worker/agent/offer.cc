@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <numeric>
 #include <random>
 
 #include "absl/strings/numbers.h"
@@ -13,6 +14,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
+#include "worker/device/gpu.h"
 #include "worker/host/host.h"
 #include "worker/rank/program_query.h"
 
@@ -20,8 +22,6 @@ namespace zerod {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr char kVisibleGpusVariable[] = "CUDA_VISIBLE_DEVICES";
 
 std::string HostName() {
   char host[256] = "";
@@ -40,8 +40,10 @@ void ListRoots(const std::vector<std::string>& given, const std::vector<fs::path
   }
 }
 
-// None means the CPU.
-absl::StatusOr<std::vector<int>> ChooseGpus(std::string_view device, int usable) {
+// None means the CPU. Without a query, one that is named by its number is taken on trust.
+absl::StatusOr<std::vector<int>> ChooseGpus(const OfferFlags& flags, const GpuList& list) {
+  const std::string_view device = flags.device;
+  const int usable = static_cast<int>(list.gpus.size());
   std::vector<int> chosen;
   if (device == "cpu") return chosen;
   int number = 0;
@@ -51,11 +53,14 @@ absl::StatusOr<std::vector<int>> ChooseGpus(std::string_view device, int usable)
     return absl::InvalidArgumentError(
         absl::StrCat("--device: '", device, "' is not auto, cpu, cuda or cuda:N"));
   }
-  if (device != "auto" && number >= usable) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--device ", device, ": the rank program can use ", usable, " GPUs here"));
+  if (device != "auto" && number >= usable && !(one && flags.no_query)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--device ", device, ": ",
+        usable == 0 ? list.why_none : absl::StrCat("the last GPU here is cuda:", usable - 1)));
   }
-  for (int i = number; i < (one ? number + 1 : usable); ++i) chosen.push_back(i);
+  if (one) return std::vector{number};
+  chosen.resize(usable);
+  std::iota(chosen.begin(), chosen.end(), 0);
   return chosen;
 }
 
@@ -78,7 +83,8 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
   ListRoots(flags.read_roots, offer.roots.read_only(), *info.mutable_read_roots());
 
   info.set_rank_program(fs::absolute(flags.rank_program).native());
-  Catalog catalog;
+  Catalog catalog{.gpus = {.why_none = "with --no-query, give its number"}};
+  if (flags.device == "cpu") offer.environment[kVisibleGpusVariable] = "";
   if (!flags.no_query) {
     absl::StatusOr<Catalog> answer = QueryProgram(info.rank_program(), {}, offer.environment);
     if (!answer.ok()) return absl::InvalidArgumentError(answer.status().message());
@@ -88,16 +94,18 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
   info.mutable_registered_data()->Assign(catalog.data.begin(), catalog.data.end());
   info.set_only_registered(!catalog.models.empty());
 
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<int> gpus, ChooseGpus(flags.device, catalog.gpus));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<int> gpus, ChooseGpus(flags, catalog.gpus));
   for (const int gpu : gpus) offer.devices.push_back(absl::StrCat("cuda:", gpu));
   if (gpus.empty()) offer.devices = {"cpu"};
   offer.environment[kVisibleGpusVariable] = gpus.empty() ? "" : VisibleName(gpus[0]);
   info.set_device(gpus.empty() ? "cpu" : "cuda");
+  offer.environment[kDeviceVariable] = info.device();
   info.set_device_name(offer.devices[0]);
 
   const Host host = InspectHost();
   info.set_host(HostName());
-  info.set_memory_bytes(host.memory_bytes);
+  const bool described = !gpus.empty() && !flags.no_query;
+  info.set_memory_bytes(described ? catalog.gpus.gpus[gpus[0]].memory_bytes : host.memory_bytes);
   info.set_threads(host.cores);
   info.set_version(ZEROD_VERSION);
   return offer;

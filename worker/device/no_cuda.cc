@@ -5,7 +5,8 @@
 namespace zerod {
 namespace {
 
-constexpr char kNoCuda[] = "this build has no CUDA";
+constexpr char kNoCuda[] =
+    "this build has no CUDA (./zerod builds with it where it finds an NVIDIA driver, 580 or later)";
 
 }  // namespace
 

@@ -23,6 +23,7 @@
 #include "worker/models/folder/job_files.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/prepare/job_data.h"
+#include "worker/prepare/job_gpus.h"
 #include "worker/prepare/registered_job.h"
 
 namespace zerod {
@@ -151,17 +152,17 @@ void Describe(const JobSpec& spec, JobDescription& description) {
   description.threads = spec.threads;
 }
 
-std::string DescribePlan(const std::string& name, const JobSpec& job, const TrainConfig& config,
+std::string DescribePlan(const TrainOptions& options, const JobSpec& job, const TrainConfig& config,
                          const ModelSpec& model, const TokenCache& data) {
   const double tokens = static_cast<double>(config.batch.rows * config.batch.micro_batches) *
                         static_cast<double>(data.tokens()) / static_cast<double>(data.rows());
   const int64_t adapters = CountAdapterParameters(model, config.lora).value_or(0);
   return absl::StrFormat(
-      "Training %s (%s parameters%s%s): ZeRO stage %d, %s%s, %s of %s, %s of %s%.0f tokens", name,
-      ShortCount(CountParameters(model)), job.from_scratch ? ", from scratch" : "",
+      "Training %s (%s parameters%s%s): ZeRO stage %d, %s%s, %s, %s of %s%.0f tokens",
+      options.model, ShortCount(CountParameters(model)), job.from_scratch ? ", from scratch" : "",
       adapters > 0 ? absl::StrCat(", LoRA of ", ShortCount(adapters)) : "", config.zero.stage,
-      PrecisionName(config.precision), config.fp8.enabled ? " with FP8 (emulated on CPUs)" : "",
-      Counted(job.workers, "worker"), Counted(job.threads, "thread"), Counted(job.steps, "step"),
+      PrecisionName(config.precision), config.fp8.enabled ? DescribeFp8(options) : "",
+      DescribeWorkers(options, job.workers, job.threads), Counted(job.steps, "step"),
       data.tokens() == data.rows() * data.longest_row() ? "" : "about ", tokens);
 }
 
@@ -189,9 +190,6 @@ absl::Status BlameInput(const absl::Status& status) {
 }
 
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
-  if (options.device == "cuda") {
-    return absl::InvalidArgumentError("--device cuda: this build has no CUDA. Use --device cpu.");
-  }
   if (!options.registered) ZEROD_RETURN_IF_ERROR(CheckDataOptions(options));
   const Host host = InspectHost();
   ConfigRequest request;
@@ -212,6 +210,7 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
   request.fastest_precision = host.fastest_precision;
   request.device_memory_bytes = host.memory_bytes;
   request.workers_per_device = request.workers;
+  PlanForGpus(options, request);
   return request;
 }
 
@@ -258,7 +257,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   if (own_template) job.spec.description[kChatTemplateKey] = *std::move(own_template);
   job.spec.token_cache = tokens;
   if (options.eval_data) job.spec.eval_cache = EvalCacheOf(tokens);
-  job.plan = DescribePlan(options.model, job.spec, config, model, data);
+  job.plan = DescribePlan(options, job.spec, config, model, data);
   absl::StrAppend(&job.plan, "\n", read.summary);
   return job;
 }
@@ -272,6 +271,9 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
   ZEROD_RETURN_IF_ERROR(RequireFit(request, resolved.config));
   if (least_workers) ZEROD_RETURN_IF_ERROR(FitOnFewer(*least_workers, request, resolved));
   job.warnings.insert(job.warnings.end(), resolved.warnings.begin(), resolved.warnings.end());
+  if (!options.gpus.why_none.empty()) {
+    job.warnings.push_back("training on CPUs, since " + options.gpus.why_none);
+  }
   job.spec = {.config_json = std::move(resolved.config_json),
               .model_dir = options.registered ? "" : description.model_dir,
               .from_scratch = options.from_scratch,

@@ -13,6 +13,7 @@
 #include "storage/checkpoint/layout.h"
 #include "storage/files.h"
 #include "worker/agent/subprocess.h"
+#include "worker/prepare/job_gpus.h"
 #include "worker/rank/program_query.h"
 
 namespace zerod {
@@ -105,11 +106,11 @@ absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, Co
   spec.registered_model = names.model;
   spec.registered_data = names.data;
   if (options.eval_data) spec.description[kRegisteredEvalKey] = names.eval_data;
-  job.plan = absl::StrFormat("Training %s on %s (%s): ZeRO stage %d, %s, %s of %s, %s of %s",
-                             names.model, names.data, Counted(names.rows, "row"), config.zero.stage,
-                             PrecisionName(config.precision), Counted(spec.workers, "worker"),
-                             Counted(spec.threads, "thread"), Counted(spec.steps, "step"),
-                             Counted(config.batch.rows * config.batch.micro_batches, "row"));
+  job.plan = absl::StrFormat(
+      "Training %s on %s (%s): ZeRO stage %d, %s, %s, %s of %s", names.model, names.data,
+      Counted(names.rows, "row"), config.zero.stage, PrecisionName(config.precision),
+      DescribeWorkers(options, spec.workers, spec.threads), Counted(spec.steps, "step"),
+      Counted(config.batch.rows * config.batch.micro_batches, "row"));
   return job;
 }
 

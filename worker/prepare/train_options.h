@@ -10,6 +10,7 @@
 #include "core/resolve_config.h"
 #include "server/lease.h"
 #include "worker/data/data_request.h"
+#include "worker/device/gpu.h"
 
 namespace zerod {
 
@@ -56,6 +57,7 @@ struct TrainOptions {
   std::optional<int> workers_on_host;
   std::string rank_program;
   std::optional<Registered> registered;
+  GpuList gpus;  // From FindGpus(). None: the job runs on CPUs.
   Lease lease;
 };
 

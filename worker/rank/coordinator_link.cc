@@ -15,6 +15,7 @@
 #include "proto/rpc.h"
 #include "worker/agent/heartbeat.h"
 #include "worker/agent/rank_environment.h"
+#include "worker/device/gpu.h"
 #include "worker/host/host.h"
 #include "worker/rank/rank_report.h"
 #include "worker/rank/tensor_uploads.h"
@@ -277,7 +278,8 @@ absl::StatusOr<std::unique_ptr<CoordinatorLink>> CoordinatorLink::FromEnvironmen
                          EndpointFromEnvironment(Variable(kCoordinatorVariable)));
   // Before gRPC starts its threads.
   ZEROD_RETURN_IF_ERROR(
-      Confine(Roots::FromEnvironment(), {std::filesystem::path(endpoint.credentials) / kCaFile}));
+      Confine(Roots::FromEnvironment(), {std::filesystem::path(endpoint.credentials) / kCaFile},
+              Variable(kDeviceVariable) == "cuda" ? Devices::kGpus : Devices::kNone));
   ZEROD_ASSIGN_OR_RETURN(Connection connection, Connection::Open(endpoint));
   auto link = std::make_unique<GrpcLink>(std::move(connection), std::move(id));
   ZEROD_RETURN_IF_ERROR(link->Join());

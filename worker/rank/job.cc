@@ -13,6 +13,7 @@
 #include "worker/comm/check.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/gloo_transport.h"
+#include "worker/device/device.h"
 #include "worker/host/host.h"
 #include "worker/rank/coordinator_link.h"
 #include "worker/rank/coordinator_store.h"
@@ -91,7 +92,7 @@ absl::Status StatusOf(const std::function<void()>& function) {
 
 int RunRank(const std::function<void(Job&)>& train) {
   if (PendingQuery()) {
-    AnswerQuery({.gpus = static_cast<int>(at::getNumGPUs())});
+    AnswerQuery({.gpus = ListGpus()});
     return 0;
   }
   const absl::StatusOr<std::unique_ptr<CoordinatorLink>> joined =

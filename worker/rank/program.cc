@@ -17,6 +17,7 @@
 #include "core/seed.h"
 #include "storage/checkpoint/layout.h"
 #include "worker/comm/check.h"
+#include "worker/device/device.h"
 #include "worker/engine/tensor_heap.h"
 #include "worker/models/folder/export_model.h"
 #include "worker/prepare/job_description.h"
@@ -198,8 +199,8 @@ void Program::AddData(const std::string& name, std::function<Dataset()> open) {
 
 int Program::Describe(const std::vector<std::string>& data_to_open) const try {
   ZEROD_REQUIRE(!models_.empty() && !data_.empty(), "a program needs a model and data");
+  Catalog catalog{.gpus = ListGpus()};
   ThrowIfError(Confine(Roots::FromEnvironment()));
-  Catalog catalog{.gpus = static_cast<int>(at::getNumGPUs())};
   for (const auto& [name, start] : models_) catalog.models.push_back(name);
   for (const auto& [name, open] : data_) {
     catalog.data.push_back(name);

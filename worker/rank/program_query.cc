@@ -22,6 +22,7 @@ constexpr char kQueryVariable[] = "ZEROD_QUERY";
 // Sets the lines of an answer apart from whatever else a program prints.
 constexpr std::string_view kMark = "zerod-catalog";
 constexpr absl::Duration kLongestStart = absl::Minutes(2);
+constexpr int kMostGpus = 1024;
 
 // Returns whether the answer is complete.
 bool TakeLine(std::string_view line, Catalog& catalog) {
@@ -34,7 +35,21 @@ bool TakeLine(std::string_view line, Catalog& catalog) {
                               absl::Base64Unescape(words[4], &opened.version)) {
     catalog.opened[words[2]] = std::move(opened);
   }
-  return words[1] == "gpus" && words.size() == 3 && absl::SimpleAtoi(words[2], &catalog.gpus);
+  GpuList& list = catalog.gpus;
+  if (Gpu gpu;
+      words[1] == "gpu" && words.size() == 5 && absl::SimpleAtoi(words[2], &gpu.memory_bytes) &&
+      absl::SimpleAtoi(words[3], &gpu.capability) && absl::Base64Unescape(words[4], &gpu.name)) {
+    list.gpus.push_back(std::move(gpu));
+  }
+  if (words[1] == "no-gpu" && words.size() == 3) absl::Base64Unescape(words[2], &list.why_none);
+  int count = 0;
+  if (words[1] != "gpus" || words.size() != 3 || !absl::SimpleAtoi(words[2], &count) || count < 0 ||
+      count > kMostGpus) {
+    return false;
+  }
+  list.gpus.resize(count, {.name = "GPU"});  // An older program gives only their number.
+  if (count == 0 && list.why_none.empty()) list.why_none = "the rank program can use 0 GPUs here";
+  return true;
 }
 
 }  // namespace
@@ -73,7 +88,13 @@ void AnswerQuery(const Catalog& catalog) {
   for (const auto& [name, data] : catalog.opened) {
     absl::PrintF("%s opened %s %d %s\n", kMark, name, data.rows, absl::Base64Escape(data.version));
   }
-  absl::PrintF("%s gpus %d\n", kMark, catalog.gpus);  // Always the last line.
+  const GpuList& list = catalog.gpus;
+  for (const Gpu& gpu : list.gpus) {
+    absl::PrintF("%s gpu %d %d %s\n", kMark, gpu.memory_bytes, gpu.capability,
+                 absl::Base64Escape(gpu.name));
+  }
+  absl::PrintF("%s no-gpu %s\n", kMark, absl::Base64Escape(list.why_none));
+  absl::PrintF("%s gpus %d\n", kMark, list.gpus.size());  // Always the last line.
   std::fflush(stdout);
 }
 

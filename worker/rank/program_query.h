@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "worker/device/gpu.h"
 
 namespace zerod {
 
@@ -20,7 +21,7 @@ struct Catalog {
     std::string version;
   };
 
-  int gpus = 0;  // That it can use on this host.
+  GpuList gpus;  // That it can use on this host.
   // Both are empty for a program that has a loop of its own, as zerod-rank does.
   std::vector<std::string> models;
   std::vector<std::string> data;

@@ -10,8 +10,12 @@
 
 #include <cerrno>
 #include <cstdint>
+#include <cstdlib>
 #include <set>
+#include <string>
+#include <string_view>
 
+#include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "storage/descriptor.h"
 
@@ -61,6 +65,17 @@ constexpr const char* kSystemPaths[] = {"/bin",
                                         "/proc/self/statm",
                                         "/proc/self/status"};
 
+// The driver's libraries where containers mount them, and the settings of NCCL and its networks.
+constexpr const char* kGpuPaths[] = {
+    "/etc/libibverbs.d", "/etc/nccl.conf", "/etc/nvidia",           "/opt/amazon",
+    "/opt/hpcx",         "/proc/devices",  "/proc/driver",          "/proc/filesystems",
+    "/proc/modules",     "/proc/stat",     "/proc/self/cmdline",    "/proc/self/mountinfo",
+    "/proc/self/mounts", "/proc/self/net", "/run/nvidia-topologyd", "/run/opengl-driver",
+    "/usr/local/cuda",   "/usr/local/lib", "/usr/local/nvidia"};
+// Each is a file, or folders set apart by colons.
+constexpr const char* kGpuPathVariables[] = {"LD_LIBRARY_PATH", "NCCL_CONF_FILE", "NCCL_GRAPH_FILE",
+                                             "NCCL_TOPO_FILE"};
+
 int64_t LandlockVersion() {
   return syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
 }
@@ -99,12 +114,40 @@ absl::Status Allow(const Descriptor& ruleset, const fs::path& path, uint64_t acc
   return absl::ErrnoToStatus(errno, "Landlock cannot allow " + path.native());
 }
 
+absl::Status AllowGpus(const Descriptor& ruleset) {
+  std::set<fs::path> readable(std::begin(kGpuPaths), std::end(kGpuPaths));
+  for (const char* name : kGpuPathVariables) {
+    const char* value = std::getenv(name);
+    for (const std::string_view path : absl::StrSplit(value == nullptr ? "" : value, ':')) {
+      if (path.starts_with('/')) readable.emplace(path);
+    }
+  }
+  if (const char* home = std::getenv("HOME")) readable.insert(fs::path(home) / ".nccl.conf");
+  for (const fs::path& path : readable) ZEROD_RETURN_IF_ERROR(Allow(ruleset, path, kRead));
+
+  const uint64_t write = LANDLOCK_ACCESS_FS_WRITE_FILE | (LandlockVersion() >= 3 ? kTruncate : 0);
+  const uint64_t use = write | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
+  std::error_code unlisted;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/dev", unlisted)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("nvidia") || name == "dxg" || name == "gdrdrv" || name == "infiniband") {
+      ZEROD_RETURN_IF_ERROR(Allow(ruleset, entry.path(), use));
+    }
+  }
+  ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/dev/shm",
+                              use | LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_REMOVE_FILE));
+  // The driver does not start unless it can name its threads. Reading there would show `environ`.
+  ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/proc/self/task", write | LANDLOCK_ACCESS_FS_READ_DIR));
+  return Allow(ruleset, "/proc/self/fd", LANDLOCK_ACCESS_FS_READ_DIR);
+}
+
 }  // namespace
 
 // Version 1 would forbid the renames by which a checkpoint or a token cache is published.
 bool KernelCanConfine() { return LandlockVersion() >= 2; }
 
-absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_readable) {
+absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_readable,
+                     Devices devices) {
   if (!roots.limited() || !KernelCanConfine()) return absl::OkStatus();
   const uint64_t all = (kRefer - 1) | kRefer | (LandlockVersion() >= 3 ? kTruncate : 0);
   const landlock_ruleset_attr handled{.handled_access_fs = all};
@@ -119,6 +162,7 @@ absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_reada
   for (const fs::path& path : readable) ZEROD_RETURN_IF_ERROR(Allow(ruleset, path, kRead));
   for (const fs::path& root : roots.writable()) ZEROD_RETURN_IF_ERROR(Allow(ruleset, root, all));
   ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/dev/null", all));
+  if (devices == Devices::kGpus) ZEROD_RETURN_IF_ERROR(AllowGpus(ruleset));
 
   if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
       syscall(SYS_landlock_restrict_self, ruleset.get(), 0) != 0) {

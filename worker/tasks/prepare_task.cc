@@ -21,9 +21,11 @@
 #include "storage/files.h"
 #include "worker/agent/subprocess.h"
 #include "worker/data/data_files.h"
+#include "worker/device/gpu.h"
 #include "worker/models/folder/hub.h"
 #include "worker/models/folder/hub_settings.h"
 #include "worker/prepare/borrowed_checkpoint.h"
+#include "worker/prepare/job_gpus.h"
 #include "worker/prepare/out_folder.h"
 #include "worker/prepare/prepare_job.h"
 #include "worker/prepare/registered_job.h"
@@ -61,6 +63,7 @@ class Preparation : public Observer {
     ZEROD_RETURN_IF_ERROR(ReadFlags());
     // The rank program confines itself, once it has loaded its libraries from wherever they are.
     ZEROD_RETURN_IF_ERROR(context_.Decline(FindRegistered(options_)));
+    ZEROD_RETURN_IF_ERROR(context_.Decline(FindGpus(options_)));
     ZEROD_RETURN_IF_ERROR(context_.Decline(ConfineThread()));
     ZEROD_RETURN_IF_ERROR(ReachPaths());
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
@@ -98,6 +101,13 @@ class Preparation : public Observer {
     options_.workers = request_.max_workers();
     options_.workers_on_host = std::max(task_.workers_on_host(), 1);
     options_.rank_program = context_.rank_program;
+    const char* own = std::getenv(kDeviceVariable);
+    const std::string device = own == nullptr ? "cpu" : own;
+    if (options_.device != "auto" && options_.device != device) {
+      return absl::InvalidArgumentError(
+          "--device cannot be among a request's flags: it has a field for it");
+    }
+    options_.device = device;
     return absl::OkStatus();
   }
 
