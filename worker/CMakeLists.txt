@@ -13,10 +13,11 @@ add_subdirectory(kernels)
 zerod_library(zerod_engine HEADERS torch
   SOURCES
     comm/communicator.cc comm/environment.cc comm/gloo_transport.cc comm/host_transport.cc
-    comm/neighbours.cc comm/shared_memory.cc comm/world.cc
+    comm/neighbours.cc comm/shared_memory.cc comm/streams.cc comm/world.cc
     engine/bucket.cc engine/buffer_pool.cc engine/checkpoint_load.cc engine/checkpoint_save.cc
     engine/construction.cc engine/engine.cc
-    engine/engine_core.cc engine/fused_optimizer.cc engine/gradient_reducer.cc
+    engine/engine_core.cc engine/fused_optimizer.cc engine/gradient_exchange.cc
+    engine/gradient_reducer.cc
     engine/hidden_parameter.cc engine/scheduler.cc engine/sharded_model.cc engine/state_access.cc
     engine/tensor_heap.cc engine/user_optimizer.cc
     kernels/products.cc

@@ -16,3 +16,6 @@ zerod_torch_test(worker_test
   DEPS zerod_models)
 
 zerod_torch_test(lora_test SOURCES lora_test.cc)
+
+zerod_torch_test(streams_test
+  SOURCES streams_test.cc late_device/device.cc late_device/operations.cc late_device/ranks.cc)

@@ -8,6 +8,7 @@
 
 #include "absl/time/clock.h"
 #include "core/seed.h"
+#include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
 #include "zerod/error.h"
 
@@ -32,51 +33,63 @@ void Collective::Wait() {
   }
 }
 
-Communicator::Communicator(std::unique_ptr<Transport> transport)
-    : transport_(std::move(transport)) {}
+Communicator::Communicator(std::unique_ptr<Transport> host, std::unique_ptr<Transport> device,
+                           std::shared_ptr<Streams> streams)
+    : host_(std::move(host)),
+      device_(std::move(device)),
+      streams_(streams ? std::move(streams) : std::make_shared<Streams>(of_device().device())) {}
 
 Collective Communicator::AllGather(std::string_view label, const at::Tensor& whole) {
-  const PlainOps plain;
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer == rank()) continue;
-    sends.push_back({peer, Part(whole, rank(), size())});
-    receives.push_back({peer, Part(whole, peer, size())});
-  }
-  return Start(label, whole, std::move(sends), std::move(receives));
+  return Start(label, whole, [&](Transport& transport, int tag) {
+    if (std::unique_ptr<Transfer> native = transport.StartAllGather(whole)) return native;
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      sends.push_back({peer, Part(whole, rank(), size())});
+      receives.push_back({peer, Part(whole, peer, size())});
+    }
+    return transport.Start(std::move(sends), std::move(receives), tag);
+  });
 }
 
 Collective Communicator::AllToAll(std::string_view label, const at::Tensor& rows,
                                   const at::Tensor& received) {
-  const PlainOps plain;
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer == rank()) continue;
-    sends.push_back({peer, rows[peer]});
-    receives.push_back({peer, Part(received, peer < rank() ? peer : peer - 1, size() - 1)});
-  }
-  return Start(label, rows, std::move(sends), std::move(receives));
+  return Start(label, rows, [&](Transport& transport, int tag) {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      sends.push_back({peer, rows[peer]});
+      receives.push_back({peer, Part(received, peer < rank() ? peer : peer - 1, size() - 1)});
+    }
+    return transport.Start(std::move(sends), std::move(receives), tag);
+  });
+}
+
+Collective Communicator::ReduceScatter(std::string_view label, const at::Tensor& whole) {
+  TORCH_CHECK(has_reduce_scatter() && whole.device() == device());
+  return Start(label, whole,
+               [&](Transport& transport, int) { return transport.StartReduceScatter(whole); });
 }
 
 Collective Communicator::Broadcast(std::string_view label, const at::Tensor& tensor, int root) {
-  const PlainOps plain;
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  if (rank() != root) receives.push_back({root, tensor});
-  for (int peer = 0; peer < size() && rank() == root; ++peer) {
-    if (peer != root) sends.push_back({peer, tensor});
-  }
-  return Start(c10::str(label, " from worker ", root), tensor, std::move(sends),
-               std::move(receives));
+  return Start(c10::str(label, " from worker ", root), tensor, [&](Transport& transport, int tag) {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    if (rank() != root) receives.push_back({root, tensor});
+    for (int peer = 0; peer < size() && rank() == root; ++peer) {
+      if (peer != root) sends.push_back({peer, tensor});
+    }
+    return transport.Start(std::move(sends), std::move(receives), tag);
+  });
 }
 
 at::Tensor Communicator::GatherCopies(std::string_view label, const at::Tensor& tensor) {
   const PlainOps plain;
   std::vector<int64_t> shape = tensor.sizes().vec();
   shape.insert(shape.begin(), size());
-  at::Tensor copies = at::empty(shape, tensor.options().device(device()));
+  at::Tensor copies = at::empty(shape, tensor.options().device(PlaceOf(tensor)));
   copies[rank()].copy_(tensor);
   AllGather(label, copies).Wait();
   return copies.to(tensor.device());
@@ -111,13 +124,18 @@ absl::Status Communicator::FirstError(std::string_view label, const absl::Status
 }
 
 Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
-                               std::vector<Message> sends, std::vector<Message> receives) {
+                               const Starter& start) {
   if (failure_) std::rethrow_exception(failure_);
+  const bool on_host = tensor.is_cpu();
+  ZEROD_REQUIRE(on_host || tensor.device() == device(), "cannot ", label, " on ", tensor.device(),
+                ": this rank's device is ", device());
   Collective collective;
   if (size() == 1) return collective;
 
+  const PlainOps plain;
   const int64_t number = ++started_;
-  const std::string full = c10::str(label, " (", tensor.numel(), " of ", tensor.dtype(), ")");
+  const std::string full = c10::str(label, " (", tensor.numel(), " of ", tensor.dtype(),
+                                    on_host ? ")" : ", on the device)");
   // A hash of the whole text follows as much of it as fits.
   const uint64_t hash = DeriveSeed(0, full, {number});
   const at::Tensor texts = at::zeros({size(), kAnnouncementBytes}, at::kByte);
@@ -132,10 +150,6 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
     text_sends.push_back({peer, texts[rank()]});
     text_receives.push_back({peer, texts[peer]});
   }
-  if (tensor.numel() == 0) {
-    sends.clear();
-    receives.clear();
-  }
 
   collective.communicator_ = this;
   collective.number_ = number;
@@ -144,13 +158,14 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
   try {
     unchecked_.push_back(
         {number, texts,
-         transport_->Start(std::move(text_sends), std::move(text_receives), kAnnouncementTag)});
+         host_->Start(std::move(text_sends), std::move(text_receives), kAnnouncementTag)});
+    if (!on_host) RequireAgreementUpTo(number);
+    const int tag = static_cast<int>(hash >> 33) | 1;
     collective.transfer_ =
-        transport_->Start(std::move(sends), std::move(receives), static_cast<int>(hash >> 33) | 1);
+        tensor.numel() == 0 ? host_->Start({}, {}, tag) : start(on_host ? *host_ : *device_, tag);
   } catch (const PeerLostError&) {
     // The peer may have left because of a disagreement that this rank has yet to look at.
-    failure_ = std::current_exception();
-    RequireAgreementUpTo(number);
+    if (!std::exchange(failure_, std::current_exception())) RequireAgreementUpTo(number);
     throw;
   }
   return collective;

@@ -1,8 +1,10 @@
-// Collectives over a Transport.
+// Collectives over a Transport for host memory, and perhaps another for a GPU's.
 //
 // Ranks that disagree: each collective has a number and a label, which every rank sends to every
 // other ahead of the data. Waiting compares them, so a disagreement is an error that names both
-// operations. The data's tag is a hash of the two, so data never lands in the wrong operation.
+// operations. The data's tag is a hash of the two, so data never lands in the wrong operation. A
+// GPU's transport has no tags, so there they are compared before the data starts. For that the host
+// waits for the other hosts, and not for a device.
 
 #ifndef ZEROD_WORKER_COMM_COMMUNICATOR_H_
 #define ZEROD_WORKER_COMM_COMMUNICATOR_H_
@@ -13,6 +15,7 @@
 #include <cstdint>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -20,6 +23,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "worker/comm/streams.h"
 #include "worker/comm/timeline.h"
 #include "worker/comm/transport.h"
 
@@ -32,7 +36,7 @@ class [[nodiscard]] Collective {
  public:
   Collective() = default;
 
-  // Does nothing the second time.
+  // For a GPU's tensors it is the current stream that waits. Does nothing the second time.
   void Wait();
 
  private:
@@ -45,17 +49,26 @@ class [[nodiscard]] Collective {
   std::unique_ptr<Transfer> transfer_;
 };
 
-// Tensors are contiguous. A label completes the sentence "worker 0 wants to ...".
+// Tensors are contiguous, and on the CPU or on device(). A label completes the sentence "worker 0
+// wants to ...".
 class Communicator {
  public:
-  explicit Communicator(std::unique_ptr<Transport> transport);
+  // With no `device`, the rank computes on the CPU. Only a test brings its own `streams`.
+  explicit Communicator(std::unique_ptr<Transport> host,
+                        std::unique_ptr<Transport> device = nullptr,
+                        std::shared_ptr<Streams> streams = nullptr);
 
-  int rank() const { return transport_->rank(); }
-  int size() const { return transport_->size(); }
-  at::Device device() const { return transport_->device(); }
+  int rank() const { return host_->rank(); }
+  int size() const { return host_->size(); }
+  at::Device device() const { return of_device().device(); }
+  // Where a collective takes a user's tensor: host memory stays where it is.
+  at::Device PlaceOf(const at::Tensor& tensor) const {
+    return tensor.is_cpu() ? tensor.device() : device();
+  }
+  const std::shared_ptr<Streams>& streams() const { return streams_; }
 
   // See Transport::Allocate().
-  at::Tensor AllocateForSending(int64_t bytes) { return transport_->Allocate(bytes); }
+  at::Tensor AllocateForSending(int64_t bytes) { return of_device().Allocate(bytes); }
   Timeline& timeline() { return timeline_; }
 
   struct Progress {
@@ -73,6 +86,10 @@ class Communicator {
   // Sends row r of `rows`, which may lie apart, to rank r. `received` gets the size() - 1 rows that
   // are meant for this rank, in rank order; its own stays where it is.
   Collective AllToAll(std::string_view label, const at::Tensor& rows, const at::Tensor& received);
+  // Leaves in this rank's part of `whole` the sum of all ranks' such parts, in any order and in the
+  // tensor's own precision. Only a transport that gains by it has one.
+  bool has_reduce_scatter() const { return size() > 1 && of_device().has_reduce_scatter(); }
+  Collective ReduceScatter(std::string_view label, const at::Tensor& whole);
   Collective Broadcast(std::string_view label, const at::Tensor& tensor, int root);
 
   // These wait. The first returns the ranks' tensors, stacked.
@@ -90,13 +107,17 @@ class Communicator {
     std::unique_ptr<Transfer> transfer;
   };
 
-  Collective Start(std::string_view label, const at::Tensor& tensor, std::vector<Message> sends,
-                   std::vector<Message> receives);
+  using Starter = std::function<std::unique_ptr<Transfer>(Transport&, int tag)>;
+
+  Transport& of_device() const { return device_ ? *device_ : *host_; }
+  Collective Start(std::string_view label, const at::Tensor& tensor, const Starter& start);
   void Finish(const Collective& collective, Transfer& transfer);
   void RequireAgreementUpTo(int64_t number);
   void RequireAgreement(const Announcement& announcement) const;
 
-  std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Transport> host_;
+  std::unique_ptr<Transport> device_;  // Null on a CPU.
+  std::shared_ptr<Streams> streams_;
   int users_ = 0;
   std::atomic<int64_t> started_ = 0;
   std::atomic<int64_t> waited_nanoseconds_ = 0;

@@ -1,4 +1,9 @@
-// The seam to a communication library. Every collective is built from this one operation.
+// The seam to a communication library. Every collective can be built from Start().
+//
+// A rank has a transport for host memory, and with a GPU a second one for that. The second gets
+// only collectives that all ranks have already agreed on, in one order, so it may ignore tags. A
+// transfer of a GPU's tensors begins after the work that the current stream has been given, and
+// its Wait() holds back the stream that is current then. Neither need hold back the host.
 
 #ifndef ZEROD_WORKER_COMM_TRANSPORT_H_
 #define ZEROD_WORKER_COMM_TRANSPORT_H_
@@ -39,6 +44,16 @@ class Transport {
   // Messages of one tag between two ranks meet in the order in which they were started.
   virtual std::unique_ptr<Transfer> Start(std::vector<Message> sends, std::vector<Message> receives,
                                           int tag) = 0;
+
+  // The library's own collectives, where they beat messages. Both work in place on `whole`, which
+  // is size() equal parts and not empty. This one fills the other ranks' parts, or else returns
+  // null on every rank.
+  virtual std::unique_ptr<Transfer> StartAllGather(const at::Tensor& /*whole*/) { return nullptr; }
+  // This one leaves the sum of all ranks' parts r in part r of rank r.
+  virtual bool has_reduce_scatter() const { return false; }
+  virtual std::unique_ptr<Transfer> StartReduceScatter(const at::Tensor& /*whole*/) {
+    return nullptr;
+  }
 };
 
 }  // namespace zerod

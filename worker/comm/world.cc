@@ -26,7 +26,7 @@ void World::Broadcast(const at::Tensor& tensor, int root) const {
   ZEROD_REQUIRE(root >= 0 && root < size(), "cannot broadcast from rank ", root, " in a world of ",
                 size());
   const PlainOps plain;
-  const at::Tensor dense = tensor.to(device()).contiguous();
+  const at::Tensor dense = tensor.to(communicator_->PlaceOf(tensor)).contiguous();
   communicator_->Broadcast("broadcast", dense, root).Wait();
   if (!dense.is_same(tensor)) tensor.copy_(dense);
 }
@@ -41,7 +41,8 @@ void World::AllReduce(const at::Tensor& tensor, Reduction reduction) const {
 
   // Each rank reduces one part and shares it, so memory does not grow with the world.
   const int64_t length = (tensor.numel() + size() - 1) / size();
-  const at::Tensor whole = at::zeros({size(), length}, tensor.options().device(device()));
+  const at::Tensor whole =
+      at::zeros({size(), length}, tensor.options().device(communicator_->PlaceOf(tensor)));
   const at::Tensor values = whole.view(-1).narrow(0, 0, tensor.numel()).view(tensor.sizes());
   values.copy_(tensor);
   const at::Tensor received = at::empty({size() - 1, length}, whole.options());

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "worker/engine/hidden_parameter.h"
@@ -30,14 +31,20 @@ Range Bucket::OwnedBy(int rank) const {
   return resources_.zero.stage == 0 ? layout_.whole() : layout_.Shard(rank);
 }
 
+const std::string& Bucket::NameAt(int64_t index) const {
+  const auto found = std::ranges::find_if(
+      parameters_, [&](const Parameter* parameter) { return parameter->range.Contains(index); });
+  return found == parameters_.end() ? name_ : (*found)->name;
+}
+
 void Bucket::Load(const Source& source) {
   const at::ScalarType dtype = resources_.dtype;
   BufferPool& pool =
       sharded_ && resources_.zero.offload_param ? resources_.host : resources_.device;
-  values_are_apart_ = trained_ && &resources_.optimizer_pool() != &pool;
+  const bool values_are_apart = trained_ && &resources_.optimizer_pool() != &pool;
   if (sharded_) {
     storage_ = EmptyStorage(resources_.communicator.device());
-    const bool is_master = trained_ && !values_are_apart_ && &pool == &resources_.device;
+    const bool is_master = trained_ && !values_are_apart && &pool == &resources_.device;
     owned_weights_ = pool.Allocate(owned().size(), is_master ? at::kFloat : dtype);
   } else {
     const bool is_sent = trained_ && resources_.zero.stage > 0;
@@ -45,7 +52,7 @@ void Bucket::Load(const Source& source) {
     storage_ = whole_.storage();
     owned_weights_ = Slice(whole_, layout_.whole(), owned());
   }
-  values_ = values_are_apart_ || (trained_ && owned_weights_.scalar_type() != at::kFloat)
+  values_ = values_are_apart || (trained_ && owned_weights_.scalar_type() != at::kFloat)
                 ? resources_.optimizer_pool().Allocate(owned().size(), at::kFloat)
                 : owned_weights_;
 
@@ -70,19 +77,21 @@ bool Bucket::IsUntouched(const Parameter& parameter) const {
 
 void Bucket::Prefetch() {
   if (whole_.defined()) return;
-  whole_ = resources_.outgoing.Borrow(layout_.whole().size(), resources_.dtype);
+  whole_ = resources_.outgoing.Borrow(layout_.whole().size(), resources_.dtype,
+                                      {Stream::kGather, Stream::kCompute});
   StartGather();
 }
 
 void Bucket::CancelPrefetch() {
   if (!sharded_ || pinned()) return;
-  gather_.Wait();
+  AwaitWeights();
   whole_.reset();
 }
 
 void Bucket::Pin() {
+  resources_.streams.RequireCompute();
   Prefetch();
-  gather_.Wait();
+  AwaitWeights();
   if (pins_++ == 0 && sharded_) SetVisible(true);
 }
 
@@ -94,11 +103,19 @@ void Bucket::Unpin(bool stay_prefetched) {
 
 void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& write) {
   const at::Tensor weights = Slice(owned_weights_, owned(), part);
-  if (!values_are_apart_) return write(values_.is_same(owned_weights_) ? at::Tensor() : weights);
-  const at::Tensor staging =
-      Slice(resources_.optimizer_pool().Borrow(owned().size(), resources_.dtype), owned(), part);
-  write(staging);
-  weights.copy_(staging);
+  if (values_.device() == weights.device()) {
+    return write(values_.is_same(owned_weights_) ? at::Tensor() : weights);
+  }
+  if (!staging_.defined()) {
+    resources_.last_staging = staging_ = resources_.optimizer_pool().Borrow(
+        owned().size(), resources_.dtype, {Stream::kCompute, Stream::kCopy});
+  }
+  const at::Tensor staged = Slice(staging_, owned(), part);
+  write(staged);
+  Streams& streams = resources_.streams;
+  streams.Await(Stream::kCopy, streams.Record(Stream::kCompute));
+  const c10::OptionalStreamGuard on_copy = streams.Use(Stream::kCopy);
+  weights.copy_(staged, /*non_blocking=*/true);
 }
 
 void Bucket::Republish() {
@@ -115,13 +132,25 @@ void Bucket::Publish() {
     parameter->tensor.unsafeGetTensorImpl()->bump_version();
     parameter->version = parameter->tensor._version();
   }
+  written_ = resources_.streams.Record(
+      values_.device() == owned_weights_.device() ? Stream::kCompute : Stream::kCopy);
+  staging_.reset();
   if (whole_.defined() && resources_.zero.stage > 0) StartGather();
 }
 
-void Bucket::AwaitWeights() { gather_.Wait(); }
+void Bucket::AwaitWeights(Streams::Place place) {
+  gather_.Wait();
+  resources_.streams.Await(Stream::kCompute, std::exchange(own_part_arrived_, nullptr), place);
+}
 
 void Bucket::StartGather() {
-  if (sharded_) Slice(whole_, layout_.whole(), owned()).copy_(owned_weights_);
+  Streams& streams = resources_.streams;
+  streams.Await(Stream::kGather, written_);
+  const c10::OptionalStreamGuard on_gather = streams.Use(Stream::kGather);
+  if (sharded_) {
+    Slice(whole_, layout_.whole(), owned()).copy_(owned_weights_, /*non_blocking=*/true);
+  }
+  own_part_arrived_ = streams.Record(Stream::kGather);
   gather_ = resources_.communicator.AllGather("gather the weights of " + name_, whole_);
 }
 

@@ -12,6 +12,9 @@
 // the bucket is pinned that storage points at a pooled buffer, so whatever autograd saved in
 // forward is valid again in backward. The engine writes only through the buffer's own tensor, which
 // leaves the parameters' version counters alone.
+//
+// Streams: the owned weights are written on kCompute, or on kCopy if they come from another kind of
+// memory. kGather awaits that, and kCompute awaits the gather before it reads or releases `whole`.
 
 #ifndef ZEROD_WORKER_ENGINE_BUCKET_H_
 #define ZEROD_WORKER_ENGINE_BUCKET_H_
@@ -49,14 +52,20 @@ struct Resources {
   Communicator& communicator;
   ZeroConfig zero;
   at::ScalarType dtype;
-  BufferPool device{communicator.device()};
+  Streams& streams = *communicator.streams();
+  BufferPool device{communicator.streams(), communicator.device()};
   // Also on the device, for what is sent to other ranks.
-  BufferPool outgoing{communicator.device(),
+  BufferPool outgoing{communicator.streams(), communicator.device(),
                       [this](int64_t bytes) { return communicator.AllocateForSending(bytes); }};
-  BufferPool host{at::kCPU};  // For what is offloaded, even if the device is a CPU.
+  // For what is offloaded, even if the device is a CPU.
+  BufferPool host{communicator.streams(), at::kCPU,
+                  [this](int64_t bytes) { return streams.AllocatePinned(bytes); }};
+  // Kept until the next bucket has its own, so that one is updated while the other is copied.
+  at::Tensor last_staging;
 
   BufferPool& optimizer_pool() { return zero.offload_optimizer ? host : device; }
   void Trim() {
+    last_staging.reset();
     for (BufferPool* pool : {&device, &outgoing, &host}) pool->Trim();
   }
 };
@@ -88,6 +97,8 @@ class Bucket {
   const ShardLayout& layout() const { return layout_; }
   Range OwnedBy(int rank) const;
   Range owned() const { return OwnedBy(resources_.communicator.rank()); }
+  // The name of the parameter that has this element, or the bucket's own for its padding.
+  const std::string& NameAt(int64_t index) const;
   // The owned range at its best precision: the master, or a frozen bucket's weights.
   const at::Tensor& values() const { return values_; }
 
@@ -104,7 +115,7 @@ class Bucket {
   // its argument if that is defined; then Publish(), which is collective, and AwaitWeights().
   void Write(Range part, const std::function<void(const at::Tensor& weights)>& write);
   void Publish();
-  void AwaitWeights();
+  void AwaitWeights(Streams::Place place = Streams::Place::current());
   // All three, for values() that are already changed.
   void Republish();
 
@@ -127,11 +138,13 @@ class Bucket {
   c10::Storage storage_;
   at::Tensor whole_;
   Collective gather_;
+  Event own_part_arrived_;
   int pins_ = 0;
 
   at::Tensor owned_weights_;  // The shard, or a range of `whole_`.
+  Event written_;             // Of `owned_weights_`.
   at::Tensor values_;
-  bool values_are_apart_ = false;  // In another kind of memory than `owned_weights_`.
+  at::Tensor staging_;  // New weights beside `values_`, on their way to another kind of memory.
 };
 
 inline Range OwnedPart(const Parameter& parameter) {

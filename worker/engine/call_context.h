@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 namespace zerod {
 
@@ -19,31 +20,51 @@ struct CallContext {
   int64_t clock = 0;
   bool will_be_recomputed = false;
   bool save_on_host = false;
+  at::Device device = at::kCPU;  // Of the engine whose unit is running.
 };
 
 inline thread_local CallContext call_context;
 
-// Lets a scope use a device's random numbers, and then puts them back as they were.
-class BorrowedGenerator {
+// The random numbers of a device, and of the CPU, which code that runs on a GPU may draw from too.
+class RandomState {
  public:
-  explicit BorrowedGenerator(at::Device device)
-      : generator_(at::globalContext().defaultGenerator(device)), state_(generator_.get_state()) {}
-  BorrowedGenerator(const BorrowedGenerator&) = delete;
-  BorrowedGenerator& operator=(const BorrowedGenerator&) = delete;
-  ~BorrowedGenerator() { SetState(state_); }
+  explicit RandomState(at::Device device) {
+    Add(at::kCPU);
+    if (!device.is_cpu()) Add(device);
+  }
 
-  void SetSeed(uint64_t seed) {
-    const std::scoped_lock lock(generator_.mutex());
-    generator_.set_current_seed(seed);
+  void Restore() {
+    for (auto& [generator, state] : states_) {
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(state);
+    }
   }
-  void SetState(const at::Tensor& state) {
-    const std::scoped_lock lock(generator_.mutex());
-    generator_.set_state(state);
-  }
+
+ protected:
+  std::vector<std::pair<at::Generator, at::Tensor>> states_;
 
  private:
-  at::Generator generator_;
-  at::Tensor state_;
+  void Add(at::Device device) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::scoped_lock lock(generator.mutex());
+    states_.emplace_back(generator, generator.get_state());
+  }
+};
+
+// Lets a scope use those random numbers, and then puts them back as they were.
+class BorrowedGenerator : private RandomState {
+ public:
+  explicit BorrowedGenerator(at::Device device) : RandomState(device) {}
+  BorrowedGenerator(const BorrowedGenerator&) = delete;
+  BorrowedGenerator& operator=(const BorrowedGenerator&) = delete;
+  ~BorrowedGenerator() { Restore(); }
+
+  void SetSeed(uint64_t seed) {
+    for (auto& [generator, state] : states_) {
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_current_seed(seed);
+    }
+  }
 };
 
 }  // namespace zerod

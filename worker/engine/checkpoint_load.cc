@@ -78,6 +78,9 @@ class Loader {
 
   void Load() {
     core_.scheduler()->Settle();
+    // The host is about to write over offloaded weights, which a forward may have yet to gather.
+    Streams& streams = core_.resources().streams;
+    streams.AwaitOnHost(streams.Record(Stream::kCompute));
     for (const auto& [parameter, entry] : parameters_) {
       const Range part = OwnedPart(*parameter);
       const auto read = [&](const std::string& slot, const at::Tensor& out) {

@@ -100,6 +100,8 @@ CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
   header_.tensors = std::move(contents.tensors);
   pieces_ = std::move(contents.pieces);
   sources_ = std::move(contents.sources);
+  Streams& streams = *communicator_.streams();
+  streams.AwaitOnHost(streams.Record(Stream::kCompute));
 
   const int64_t ranks_on_host = AgreeOnAttempt();
   const int64_t most = request.options.max_copy_bytes.value_or(MostCopyBytes(ranks_on_host));
@@ -114,6 +116,7 @@ CheckpointSave::CheckpointSave(EngineCore& core, SaveRequest request)
 
 absl::StatusOr<std::string> CheckpointSave::Write(char* room, std::promise<void> released) {
   const PlainOps plain;
+  const c10::OptionalStreamGuard on_copy = communicator_.streams()->Use(Stream::kCopy);
   char* next = room;
   for (size_t i = 0; i < pieces_.size(); ++i) {
     at::Tensor& source = sources_[i];

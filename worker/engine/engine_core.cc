@@ -11,6 +11,7 @@
 #include "core/seed.h"
 #include "worker/comm/check.h"
 #include "worker/comm/plain_ops.h"
+#include "worker/device/device.h"
 #include "worker/engine/step_authority.h"
 
 namespace zerod {
@@ -69,6 +70,8 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
       coordinator_(options.coordinator),
       state_(InitialStepState(config_)) {
   const PlainOps plain;
+  resources_.streams.RequireCompute();
+  if (config_.reproducible) MakeDeterministic(world_.device());
   const bool trains = Trains(config_, options);
   ZEROD_REQUIRE(!trains || !model_.trained_buckets().empty(),
                 "there is an optimizer, but no parameter of the module requires a gradient");
@@ -105,6 +108,15 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   if (coordinator_) coordinator_->OnCreated(*this);
 }
 
+// The other streams may still have work for the buffers that are about to be freed.
+EngineCore::~EngineCore() {
+  try {
+    resources_.streams.AwaitAll();
+  } catch (const c10::Error& error) {
+    std::cerr << "zerod: " << error.what_without_backtrace() << '\n';
+  }
+}
+
 std::optional<int64_t> EngineCore::micro_batch() const {
   const int64_t number = step_.rounds * world_.size() + world_.rank();
   return number < config_.batch.micro_batches ? std::optional(number) : std::nullopt;
@@ -129,9 +141,9 @@ void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_ta
 
   reducer_->BeginRound(static_cast<int>(std::min<int64_t>(left, world_.size())),
                        left <= world_.size());
-  const at::Tensor seed =
-      at::full(loss.sizes(), state_.loss_scale.scale / LossDivisor(), at::kFloat)
-          .to(loss.options());
+  const at::Tensor seed = at::full(loss.sizes(), state_.loss_scale.scale / LossDivisor(),
+                                   loss.options().dtype(at::kFloat))
+                              .to(loss.scalar_type());
   plain.reset();  // Backward runs the user's code too.
   scheduler_->RunBackward([&] { loss.backward(seed); },
                           [this](int64_t tick) { reducer_->ReduceUsedAfter(tick); });
@@ -179,7 +191,8 @@ double EngineCore::LossDivisor() const {
 void EngineCore::CollectMaxima(bool counts) {
   step_.maxima.resize(trackers_.size());
   for (size_t i = 0; i < trackers_.size(); ++i) {
-    const at::Tensor maxima = trackers_[i]->TakeMaxima();
+    const at::Tensor maxima =
+        trackers_[i]->TakeMaxima().to(at::device(world_.device()), /*non_blocking=*/true);
     if (!step_.maxima[i].defined()) step_.maxima[i] = at::zeros_like(maxima);
     if (counts) step_.maxima[i] = at::maximum(step_.maxima[i], maxima);
   }
@@ -190,13 +203,12 @@ std::optional<StepResult> EngineCore::Step() {
   ZEROD_REQUIRE(step_.rounds > 0, "Step() was called with no Backward() before it");
   if (step_.rounds < rounds_per_step()) return std::nullopt;
   RequireUntouchedWeights();
+  resources_.streams.RequireCompute();
   const PlainOps plain;
   scheduler_->Settle();
-  ShareUseAndMaxima();
-  const absl::Time norm_start = absl::Now();
-  const StepReport report = MakeReport();
-  timeline().Record(Timeline::Kind::kCompute, "gradient norm", norm_start);
-  const StepDecision decision = Decide(report);
+  const Readings readings = ReadDevice();
+  ShareUseAndMaxima(readings.maxima);
+  const StepDecision decision = Decide(MakeReport(readings));
 
   ReclaimState();
   const absl::Time update_start = absl::Now();
@@ -208,7 +220,7 @@ std::optional<StepResult> EngineCore::Step() {
     trackers_[i]->EndStep(apply ? step_.maxima[i] : at::Tensor(),
                           decision.next.loss_scale.scale / decision.loss_scale);
   }
-  reducer_->EndStep();
+  reducer_->EndStep(decision.action == StepDecision::Action::kSkipOverflow);
   step_ = {};
   state_ = decision.next;
   if (decision.action == StepDecision::Action::kFail) throw DivergedError(decision.reason);
@@ -222,13 +234,28 @@ std::optional<StepResult> EngineCore::Step() {
                     .loss_scale = decision.loss_scale};
 }
 
+// The one place where a step makes the host wait for the device, unless its sums are offloaded.
+EngineCore::Readings EngineCore::ReadDevice() {
+  const Timeline::Span span(timeline(), Timeline::Kind::kCompute, "gradient norm");
+  const auto fetch = [](const at::Tensor& tensor) {
+    return tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/true);
+  };
+  Readings readings;
+  for (const auto& [number, loss] : step_.losses) readings.losses.push_back(fetch(loss));
+  if (!step_.maxima.empty()) readings.maxima = fetch(at::cat(step_.maxima));
+  const GradientReducer::Findings findings = reducer_->Measure();
+  readings.findings = {fetch(findings.squares), fetch(findings.faults)};
+  resources_.streams.AwaitOnHost(resources_.streams.Record(Stream::kCompute));
+  return readings;
+}
+
 // One small collective ends every step, so ranks that are out of step find out here, and not while
 // one of them waits for a coordinator.
-void EngineCore::ShareUseAndMaxima() {
+void EngineCore::ShareUseAndMaxima(const at::Tensor& maxima) {
   std::vector<float> used;
   for (const Parameter& parameter : model_.parameters()) used.push_back(parameter.used ? 1 : 0);
   std::vector<at::Tensor> parts = {at::tensor(used)};
-  for (const at::Tensor& maxima : step_.maxima) parts.push_back(maxima.cpu());
+  if (maxima.defined()) parts.push_back(maxima);
   const std::string label =
       c10::str("end step ", state_.step + 1,
                step_.targets ? c10::str(" of ", *step_.targets, " targets") : std::string());
@@ -238,20 +265,25 @@ void EngineCore::ShareUseAndMaxima() {
   for (Parameter& parameter : model_.parameters()) {
     parameter.used = shared.const_data_ptr<float>()[next++] != 0;
   }
-  for (const at::Tensor& maxima : step_.maxima) {
-    maxima.copy_(shared.narrow(0, next, maxima.numel()));
-    next += maxima.numel();
+  if (!maxima.defined()) return;
+  const at::Tensor on_device =
+      maxima.copy_(shared.slice(0, next)).to(step_.maxima[0].options(), /*non_blocking=*/true);
+  next = 0;
+  for (at::Tensor& own : step_.maxima) {
+    own = on_device.narrow(0, next, own.numel());
+    next += own.numel();
   }
 }
 
-StepReport EngineCore::MakeReport() const {
+StepReport EngineCore::MakeReport(const Readings& readings) const {
   StepReport report{.step = state_.step + 1};
   report.has_targets = step_.targets != 0;
   report.tokens = step_.tokens;
-  for (const auto& [number, loss] : step_.losses) {
-    report.losses.push_back({number, loss.item<double>() / LossDivisor()});
+  for (size_t i = 0; i < step_.losses.size(); ++i) {
+    report.losses.push_back(
+        {step_.losses[i].first, readings.losses[i].item<double>() / LossDivisor()});
   }
-  reducer_->Report(report);
+  reducer_->Report(readings.findings, report);
   if (!step_.poisoned.empty()) {
     report.squared_norm.Add(std::numeric_limits<double>::infinity());
     report.fault = {world_.rank(), *step_.poisoned.begin()};

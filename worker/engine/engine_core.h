@@ -32,6 +32,7 @@ class EngineCore {
  public:
   EngineCore(const ModelDescription& description, World world, std::string_view config,
              const EngineOptions& options);
+  ~EngineCore();
 
   // With no `step_targets`, the loss is a mean.
   void Backward(const at::Tensor& loss, std::optional<int64_t> step_targets);
@@ -80,14 +81,22 @@ class EngineCore {
     std::set<std::string> poisoned;
   };
 
+  // All that the host needs of a step, in its own memory.
+  struct Readings {
+    std::vector<at::Tensor> losses;
+    at::Tensor maxima;  // All trackers' together, if there are any.
+    GradientReducer::Findings findings;
+  };
+
   Timeline& timeline() { return resources_.communicator.timeline(); }
   void RequireBackwardAllowed(const at::Tensor& loss, std::optional<int64_t> step_targets);
   void RequireUntouchedWeights();
   double LossDivisor() const;
   uint64_t NextSeed();
   void CollectMaxima(bool counts);
-  void ShareUseAndMaxima();
-  StepReport MakeReport() const;
+  Readings ReadDevice();
+  void ShareUseAndMaxima(const at::Tensor& maxima);
+  StepReport MakeReport(const Readings& readings) const;
   StepDecision Decide(const StepReport& report);
 
   World world_;

@@ -94,6 +94,7 @@ class FusedOptimizer : public Optimizer {
     }
     for (Bucket* bucket : buckets_) {
       const Moments& moments = moments_.at(bucket);
+      const at::Tensor& sum = gradients.sum(*bucket);
       for (const Parameter* parameter : bucket->parameters()) {
         if (!parameter->used) continue;
         const UpdateRule rule =
@@ -103,8 +104,8 @@ class FusedOptimizer : public Optimizer {
           return owned.defined() ? Slice(owned, bucket->owned(), part) : owned;
         };
         bucket->Write(part, [&](const at::Tensor& weights) {
-          kernels::Update(rule, {slice(gradients.sum(*bucket)), slice(bucket->values()),
-                                 slice(moments.first), slice(moments.second), weights});
+          kernels::Update(rule, {slice(sum), slice(bucket->values()), slice(moments.first),
+                                 slice(moments.second), weights});
         });
       }
       bucket->Publish();

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <optional>
 #include <utility>
 
 #include "worker/comm/check.h"
@@ -49,32 +50,6 @@ std::shared_ptr<Collector> FindCollector(const at::Tensor& parameter) {
   return std::dynamic_pointer_cast<Collector>(autograd::impl::try_get_grad_accumulator(parameter));
 }
 
-std::string NameAt(const Bucket& bucket, int64_t index) {
-  const auto found = std::ranges::find_if(
-      bucket.parameters(), [&](const Parameter* p) { return p->range.Contains(index); });
-  return found == bucket.parameters().end() ? bucket.name() : (*found)->name;
-}
-
-// The usual bucket goes in one piece, so that all of it overlaps the next one's backward.
-int64_t LargestTile(std::vector<Bucket*> buckets) {
-  constexpr int64_t kLeastReductionTile = int64_t{1} << 22;
-  const auto shard = [](const Bucket* bucket) { return bucket->layout().Shard(0).size(); };
-  std::ranges::sort(buckets, {}, shard);
-  return std::max(kLeastReductionTile, shard(buckets[buckets.size() / 2]));
-}
-
-// At least one, of whole blocks and nearly equal, so that they take turns with one buffer.
-std::vector<Range> Tiles(Range shard, int64_t largest) {
-  const int64_t blocks = shard.size() / kBlock;
-  const int64_t count = std::max<int64_t>(1, DivideUp(shard.size(), largest));
-  std::vector<Range> tiles(count);
-  for (int64_t i = 0; i < count; ++i) {
-    tiles[i] = {shard.begin + blocks * i / count * kBlock,
-                shard.begin + blocks * (i + 1) / count * kBlock};
-  }
-  return tiles;
-}
-
 }  // namespace
 
 bool IsCollected(const at::Tensor& parameter) {
@@ -99,7 +74,7 @@ GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buck
                                  bool reproducible)
     : resources_(resources),
       order_(std::move(buckets)),
-      largest_tile_(LargestTile(order_)),
+      exchange_(resources, order_, reproducible),
       reproducible_(reproducible),
       each_round_(reproducible || resources.zero.stage >= 2),
       sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
@@ -109,17 +84,21 @@ GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buck
     const Range whole = bucket->layout().whole();
     if (sums_are_transient_) continue;
     if (!each_round_) gradients.local = resources.outgoing.Allocate(whole.size(), at::kFloat);
-    const bool is_sent = resources.zero.stage == 0 && !resources.zero.offload_optimizer;
-    BufferPool& pool = is_sent ? resources.outgoing : resources.optimizer_pool();
+    BufferPool& pool = resources.zero.stage == 0 ? resources.outgoing : resources.optimizer_pool();
     gradients.sum = each_round_ || resources.zero.offload_optimizer
                         ? pool.Allocate(bucket->owned().size(), at::kFloat)
                         : Slice(gradients.local, whole, bucket->owned());
   }
 }
 
+bool GradientReducer::IsSummedLocally(const Bucket& bucket) const {
+  return !each_round_ && !gradients_.at(&bucket).has_sum;
+}
+
 at::Tensor GradientReducer::NewRound(const Bucket& bucket) {
   BufferPool& pool = each_round_ ? resources_.outgoing : resources_.device;
-  return pool.Borrow(bucket.layout().whole().size(), resources_.dtype);
+  return pool.Borrow(bucket.layout().whole().size(), resources_.dtype,
+                     {.last = IsSummedLocally(bucket) ? Stream::kCompute : Stream::kReduce});
 }
 
 void GradientReducer::Attach() {
@@ -188,8 +167,13 @@ void GradientReducer::EndRound() {
   for (Bucket* bucket : order_) {
     if (gradients_.at(bucket).round.defined()) StartReduction(*bucket);
   }
-  FinishReduction();
-  if (is_last_round_ && resources_.zero.stage == 0) ShareSums();
+  exchange_.Finish();
+  if (is_last_round_ && resources_.zero.stage == 0) {
+    std::vector<std::pair<const Bucket*, at::Tensor>> sums;
+    sums.reserve(order_.size());
+    for (const Bucket* bucket : order_) sums.emplace_back(bucket, gradients_.at(bucket).sum);
+    exchange_.Share(sums);
+  }
   in_round_ = false;
 }
 
@@ -218,7 +202,7 @@ void GradientReducer::StartReduction(Bucket& bucket) {
   Gradients& gradients = gradients_.at(&bucket);
   at::Tensor sent = SealRound(bucket);
   int ranks = busy_ranks_;
-  if (!each_round_ && !gradients.has_sum) {
+  if (IsSummedLocally(bucket)) {
     const bool overwrite = !std::exchange(gradients.has_local, true);
     if (rank() < busy_ranks_) {
       kernels::AddInOrder(gradients.local, {&sent, 1}, overwrite);
@@ -230,87 +214,56 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     ranks = communicator.size();
   }
 
-  const bool overwrite = !std::exchange(gradients.has_sum, true);
-  const Range shard = bucket.layout().Shard(rank());
-  const at::Tensor shards = sent.view({communicator.size(), shard.size()});
-  for (const Range tile : Tiles(shard, largest_tile_)) {
-    FinishReduction();
-    const at::Tensor rows = shards.narrow(1, tile.begin - shard.begin, tile.size());
-    const at::Tensor received =
-        resources_.device.Borrow(tile.size() * (communicator.size() - 1), sent.scalar_type());
-    in_flight_ = {
-        &bucket,
-        tile,
-        rows[rank()],
-        received,
-        ranks,
-        overwrite,
-        communicator.AllToAll("reduce the gradients of " + bucket.name(), rows, received)};
+  // On kCompute, whose freed activations the allocator gives to no other stream.
+  if (!gradients.sum.defined()) {
+    gradients.sum = at::empty(bucket.owned().size(), sent.options().dtype(at::kFloat));
   }
+  exchange_.Start(bucket, sent, ranks, gradients.sum, !std::exchange(gradients.has_sum, true));
 }
 
-void GradientReducer::FinishReduction() {
-  if (!in_flight_) return;
-  Reduction reduction = *std::exchange(in_flight_, std::nullopt);
-  reduction.collective.Wait();
-
-  const Bucket& bucket = *reduction.bucket;
-  const Range tile = reduction.tile;
-  std::vector<at::Tensor> sources;
-  for (int peer = 0; peer < reduction.ranks; ++peer) {
-    const int slot = peer < rank() ? peer : peer - 1;
-    at::Tensor source = peer == rank()
-                            ? reduction.own
-                            : reduction.received.narrow(0, slot * tile.size(), tile.size());
-    if (resources_.zero.offload_optimizer) {
-      source = resources_.host.Borrow(tile.size(), source.scalar_type()).copy_(source);
-    }
-    sources.push_back(std::move(source));
+const at::Tensor& GradientReducer::sum(const Bucket& bucket) const {
+  if (resources_.zero.offload_optimizer) {
+    resources_.streams.AwaitOnHost(exchange_.summed(bucket));
+  } else {
+    resources_.streams.Await(Stream::kCompute, exchange_.summed(bucket));
   }
-  at::Tensor& sum = gradients_.at(&bucket).sum;
-  if (!sum.defined())
-    sum = at::empty(bucket.owned().size(), reduction.own.options().dtype(at::kFloat));
-  const at::Tensor fault = at::zeros(1, sum.options().dtype(at::kLong));
-  kernels::AddInOrder(Slice(sum, bucket.owned(), tile), sources, reduction.overwrite, fault);
-  const std::optional<kernels::NonFinite> bad = kernels::ReadFault(fault.item<int64_t>());
-  if (bad && !fault_) fault_ = {bad->source, NameAt(bucket, tile.begin + bad->index)};
+  return gradients_.at(&bucket).sum;
 }
 
-void GradientReducer::ShareSums() {
-  std::vector<Collective> gathers;
-  gathers.reserve(order_.size());
+// In the order of their reductions, so the host measures an offloaded sum while backward goes on.
+GradientReducer::Findings GradientReducer::Measure() const {
+  const at::Tensor squares = at::zeros(
+      kernels::kSquareWords, gradients_.at(order_.front()).sum.options().dtype(at::kLong));
   for (const Bucket* bucket : order_) {
-    gathers.push_back(resources_.communicator.AllGather("share the gradients of " + bucket->name(),
-                                                        sum(*bucket)));
+    kernels::AddSquares(Slice(sum(*bucket), bucket->owned(), Shard(*bucket)), squares);
   }
-  for (Collective& gather : gathers) gather.Wait();
+  return {squares, exchange_.faults()};
 }
 
-void GradientReducer::Report(StepReport& report) const {
+void GradientReducer::Report(const Findings& findings, StepReport& report) const {
+  report.squared_norm = kernels::ReadSquares(findings.squares);
+  if (report.squared_norm.finite() || !exchange_.sees_terms()) return;
   for (const Bucket* bucket : order_) {
-    const Range shard = bucket->layout().Shard(rank());
-    const at::Tensor values = Slice(sum(*bucket), bucket->owned(), shard);
-    const at::Tensor squares = at::zeros(kernels::kSquareWords, values.options().dtype(at::kLong));
-    kernels::AddSquares(values, squares);
-    report.squared_norm.Add(kernels::ReadSquares(squares.cpu()));
-    if (report.squared_norm.finite()) continue;
-    // With no fault on the way in, the sum itself overflowed, or was set.
-    report.fault = fault_;
-    if (!fault_) {
-      const auto index = values.isfinite().to(at::kByte).argmin().item<int64_t>();
-      report.fault = {rank(), NameAt(*bucket, shard.begin + index)};
-    }
+    report.fault = exchange_.FindFault(*bucket, findings.faults);
+    if (report.fault) return;
+  }
+  // With no fault on the way in, a sum itself overflowed, or was set.
+  for (const Bucket* bucket : order_) {
+    const at::Tensor finite = Slice(sum(*bucket), bucket->owned(), Shard(*bucket)).isfinite();
+    if (finite.all().item<bool>()) continue;
+    const auto index = finite.to(at::kByte).argmin().item<int64_t>();
+    report.fault = {rank(), bucket->NameAt(Shard(*bucket).begin + index)};
     return;
   }
 }
 
-void GradientReducer::EndStep() {
+void GradientReducer::EndStep(bool overflowed) {
   for (auto& [bucket, gradients] : gradients_) {
     gradients.has_local = gradients.has_sum = false;
     if (sums_are_transient_) gradients.sum.reset();
     for (Parameter* parameter : bucket->parameters()) parameter->used = false;
   }
-  fault_.reset();
+  exchange_.EndStep(overflowed);
 }
 
 }  // namespace zerod

@@ -8,9 +8,7 @@
 //          Where the allocator keeps freed memory, a sharded one lasts only from its first
 //          reduction to the step's end: its memory serves the first micro-batch's activations too.
 //
-// A reduction is an all-to-all and then a sum in rank order, which is micro-batch order. Buckets go
-// in one order on every rank, so ranks that run different branches still agree. An outsize bucket,
-// such as an embedding, goes a tile of each shard at a time.
+// Buckets go in one order on every rank, so ranks that run different branches still agree.
 
 #ifndef ZEROD_WORKER_ENGINE_GRADIENT_REDUCER_H_
 #define ZEROD_WORKER_ENGINE_GRADIENT_REDUCER_H_
@@ -20,13 +18,13 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
 #include "core/step_rule.h"
 #include "worker/engine/bucket.h"
+#include "worker/engine/gradient_exchange.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
@@ -46,11 +44,18 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   void ReduceUsedAfter(int64_t tick);
   void EndRound();
 
-  // From the last round's end until EndStep().
-  const at::Tensor& sum(const Bucket& bucket) const { return gradients_.at(&bucket).sum; }
-  // Adds this rank's shard to the squared norm, and says where an Inf or NaN came from.
-  void Report(StepReport& report) const;
-  void EndStep();
+  // From the last round's end until EndStep(). kCompute awaits it, or the host if it is offloaded.
+  const at::Tensor& sum(const Bucket& bucket) const;
+
+  // What the kernels have found in this rank's shard, wherever they ran.
+  struct Findings {
+    at::Tensor squares;
+    at::Tensor faults;
+  };
+  Findings Measure() const;
+  // From `findings` on the host: the squared norm, and where an Inf or NaN came from.
+  void Report(const Findings& findings, StepReport& report) const;
+  void EndStep(bool overflowed);
 
  private:
   struct Gradients {
@@ -63,28 +68,18 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
     bool has_sum = false;
   };
 
-  struct Reduction {
-    Bucket* bucket;
-    Range tile;
-    at::Tensor own;  // This rank's term.
-    at::Tensor received;
-    int ranks;  // How many count.
-    bool overwrite;
-    Collective collective;
-  };
-
+  bool IsSummedLocally(const Bucket& bucket) const;
   at::Tensor NewRound(const Bucket& bucket);
   void AgreeOnOrder();
   void CheckLateGradient(const Parameter& parameter);
   at::Tensor SealRound(const Bucket& bucket);
   void StartReduction(Bucket& bucket);
-  void FinishReduction();
-  void ShareSums();
+  Range Shard(const Bucket& bucket) const { return bucket.layout().Shard(rank()); }
   int rank() const { return resources_.communicator.rank(); }
 
   Resources& resources_;
   std::vector<Bucket*> order_;
-  int64_t largest_tile_;
+  GradientExchange exchange_;
   bool order_agreed_ = false;
   bool reproducible_;
   bool each_round_;
@@ -97,8 +92,6 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   bool is_last_round_ = false;
   int busy_ranks_ = 0;
   size_t reduced_ = 0;  // Of `order_`, in this round.
-  std::optional<Reduction> in_flight_;
-  std::optional<GradientFault> fault_;
 };
 
 // Whether a live engine collects this tensor's gradient.

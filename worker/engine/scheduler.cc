@@ -108,15 +108,18 @@ void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&
   Pin(unit, tracing_ && !replay ? TraceAndPredict(unit) : kNone);
   ++depth_;
   const absl::Cleanup leave = [this, unit, cache = at::autocast::is_autocast_cache_enabled(),
-                               save_on_host = call_context.save_on_host] {
+                               save_on_host = call_context.save_on_host,
+                               device = call_context.device] {
     at::autocast::set_autocast_cache_enabled(cache);
     call_context.save_on_host = save_on_host;
+    call_context.device = device;
     --depth_;
     Unpin(unit);
   };
   // Autocast's cache would keep whole copies of the weights, and serve them after an update.
   at::autocast::set_autocast_cache_enabled(false);
   call_context.save_on_host = options_.save_on_host;
+  call_context.device = options_.device;
 
   std::vector<at::Tensor*> outputs;
   function(outputs);

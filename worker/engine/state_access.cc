@@ -127,7 +127,7 @@ struct GatherScope::State {
 
   ~State() {
     for (Bucket* bucket : buckets) bucket->Unpin();
-    core.resources().outgoing.Trim();
+    if (std::uncaught_exceptions() == exceptions) core.resources().outgoing.Trim();
   }
 
   // The name of a gathered parameter that was changed without leave, or nothing.
@@ -145,8 +145,9 @@ struct GatherScope::State {
 
   void WriteBack() {
     for (const Parameter* parameter : parameters) {
-      const at::Tensor value = Distribute(core, "", *parameter, parameter->tensor);
       const at::Tensor piece = Piece(*parameter, parameter->bucket->values());
+      const at::Tensor value =
+          Distribute(core, "", *parameter, parameter->tensor).to(piece.device());
       // An element that was left alone keeps the bits that the engine's precision cannot show.
       piece.copy_(at::where(piece.to(core.resources().dtype) == value, piece, value));
     }

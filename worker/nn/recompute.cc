@@ -68,7 +68,7 @@ class RecomputeNode : public autograd::Node {
   // All that the first run found, and the second must find again.
   struct Conditions {
     at::Device device;
-    at::Tensor random_state;
+    RandomState random_state;
     AutocastState autocast;
     CallContext context;
   };
@@ -79,9 +79,10 @@ class RecomputeNode : public autograd::Node {
         function_(std::move(function)),
         conditions_(std::move(conditions)) {
     for (const at::Tensor& input : inputs) {
+      // The copy to pinned memory and the one back are in one stream, so the host need not wait.
       const at::Tensor kept = conditions_.context.save_on_host
                                   ? input.detach().to(at::kCPU, input.scalar_type(),
-                                                      /*non_blocking=*/false, /*copy=*/true)
+                                                      /*non_blocking=*/true, /*copy=*/true)
                                   : input.detach();
       inputs_.push_back({autograd::SavedVariable(kept, false), input.device()});
     }
@@ -102,8 +103,9 @@ class RecomputeNode : public autograd::Node {
     std::vector<at::Tensor> inputs;
     inputs.reserve(inputs_.size());
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      inputs.push_back(
-          Leaf(inputs_[i].value.unpack().to(inputs_[i].device), next_edge(i).is_valid()));
+      const at::Tensor kept = inputs_[i].value.unpack();
+      inputs.push_back(Leaf(kept.to(inputs_[i].device, kept.scalar_type(), /*non_blocking=*/true),
+                            next_edge(i).is_valid()));
     }
 
     std::vector<at::Tensor> outputs = RunAgain(inputs);
@@ -136,8 +138,8 @@ class RecomputeNode : public autograd::Node {
       autocast.Apply();
     };
     conditions_.autocast.Apply();
-    BorrowedGenerator generator(conditions_.device);
-    generator.SetState(conditions_.random_state);
+    const BorrowedGenerator generator(conditions_.device);
+    conditions_.random_state.Restore();
     const at::AutoGradMode with_gradients(true);
     return function_(inputs);
   }
@@ -154,9 +156,9 @@ at::Tensor Placeholder() { return at::empty(0); }
 std::vector<at::Tensor> RecomputeTensors(TensorFunction function,
                                          const std::vector<at::Tensor>& inputs) {
   if (!at::GradMode::is_enabled()) return function(inputs);
-  const at::Device device = inputs.empty() ? at::kCPU : inputs.front().device();
-  RecomputeNode::Conditions conditions{device,
-                                       at::globalContext().defaultGenerator(device).get_state(),
+  const auto on_device = std::ranges::find_if_not(inputs, &at::Tensor::is_cpu);
+  const at::Device device = on_device == inputs.end() ? call_context.device : on_device->device();
+  RecomputeNode::Conditions conditions{device, RandomState(device),
                                        AutocastState::Current(device.type()), call_context};
 
   // The first run builds a graph too, and drops it. So it takes the same kernels as the second, and
