@@ -129,7 +129,8 @@ TEST(MemoryFit, ARefusalHasTheNumbersAndFlagsThatWork) {
   request.flags.stage = 2;
   EXPECT_EQ(refusal(request), "");
 
-  request = Llama({.stage = 3, .micro_batch_size = 1});
+  // With one micro-batch a worker, the gradients would take what --recompute frees.
+  request = Llama({.stage = 3, .batch_size = 64, .micro_batch_size = 1});
   request.flags.worker_memory_gib = static_cast<double>(FitOf(request).needed.total()) / kGiB - 0.5;
   EXPECT_TRUE(Says(refusal(request), {"would fit with --recompute."}));
   request.flags.recompute = true;
