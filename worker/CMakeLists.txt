@@ -21,7 +21,8 @@ zerod_library(zerod_engine HEADERS torch
     engine/hidden_parameter.cc engine/scheduler.cc engine/sharded_model.cc engine/state_access.cc
     engine/tensor_heap.cc engine/user_optimizer.cc
     kernels/products.cc
-    nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/recompute.cc nn/remade_input.cc
+    nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/packed_attention.cc
+    nn/recompute.cc nn/remade_input.cc
     nn/tiled_linear.cc
   DEPS zerod_checkpoint zerod_core zerod_device zerod_host zerod_kernels libtorch absl::cleanup
        absl::time Threads::Threads)

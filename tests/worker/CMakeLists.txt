@@ -15,6 +15,12 @@ zerod_torch_test(worker_test
     vocabulary_test.cc
   DEPS zerod_models)
 
+add_subdirectory(emulator)
+zerod_torch_test(cuda_kernels_test
+  SOURCES cuda_twins_test.cc emulation.cc emulator_test.cc host_waits_test.cc
+    packed_attention_test.cc
+  DEPS zerod_emulator zerod_models)
+
 zerod_torch_test(lora_test SOURCES lora_test.cc)
 
 zerod_torch_test(streams_test

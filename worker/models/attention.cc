@@ -12,6 +12,7 @@
 #include "worker/models/examples.h"
 #include "worker/models/layers.h"
 #include "worker/nn/fused.h"
+#include "worker/nn/packed_attention.h"
 
 namespace zerod {
 namespace {
@@ -22,8 +23,15 @@ namespace {
 at::Tensor Attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                   const std::optional<at::Tensor>& mask, const AttentionOptions& options) {
   const at::Tensor q = queries.transpose(1, 2);
-  const at::Tensor k = keys.transpose(1, 2);
-  const at::Tensor v = values.transpose(1, 2);
+  // A GPU's kernel for fp32 and for masks needs a key for each query. Given fewer, LibTorch would
+  // take its plain path, which holds all the scores.
+  const bool repeats = q.is_cuda() && (mask || q.scalar_type() == at::kFloat);
+  const auto heads = [&](const at::Tensor& tensor) {
+    const int64_t times = repeats ? queries.size(2) / tensor.size(2) : 1;
+    return (times == 1 ? tensor : tensor.repeat_interleave(times, 2)).transpose(1, 2);
+  };
+  const at::Tensor k = heads(keys);
+  const at::Tensor v = heads(values);
   // With dropout, LibTorch widens by itself.
   if (kernels::ShouldWiden(q) && options.dropout == 0) {
     return fused::WidenedAttention(q, k, v, mask, options.scale).transpose(1, 2);
@@ -57,6 +65,16 @@ std::vector<at::Tensor> Split(const at::Tensor& tensor, const std::vector<int64_
   return sizes.size() == 1 ? std::vector{tensor} : tensor.split_with_sizes(sizes);
 }
 
+// For a plain batch LibTorch may choose cuDNN's kernel, which is the fastest on an H100. But that
+// makes a plan for each new shape, and its backward is not deterministic.
+bool IsPlainBatch(const Examples& examples, const AttentionOptions& options) {
+  constexpr int64_t kRoundLength = 128;
+  const int64_t length = examples.lengths.at(0);
+  return std::ranges::count(examples.lengths, length) == std::ssize(examples.lengths) &&
+         length % kRoundLength == 0 && (options.window == 0 || options.window >= length) &&
+         !at::globalContext().deterministicAlgorithms();
+}
+
 }  // namespace
 
 at::Tensor Examples::Positions(at::Device device) const {
@@ -71,6 +89,11 @@ at::Tensor Examples::Positions(at::Device device) const {
 at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
                            const at::Tensor& values, const Examples& examples,
                            const AttentionOptions& options) {
+  if (CanPackAttention(queries) && !IsPlainBatch(examples, options)) {
+    return PackedAttention(queries, keys, values, examples.lengths, options.window, options.scale,
+                           options.dropout)
+        .flatten(1);
+  }
   // Neighbours of one length are a batch.
   std::vector<int64_t> lengths;
   std::vector<int64_t> tokens;

@@ -28,6 +28,7 @@ HWY_INLINE Vector Sign(Vector values) {
 
 #define ZEROD_ARITHMETIC HWY_INLINE
 #include "worker/kernels/arithmetic-inl.h"
+#include "worker/kernels/fp8_arithmetic-inl.h"
 #undef ZEROD_ARITHMETIC
 
 template <typename T>
@@ -144,10 +145,6 @@ float RoundToFp8Of(const Fp8Arrays arrays, float scale, Range range) {
   float* const rounded = static_cast<float*>(arrays.values);
   const T* const source = static_cast<const T*>(arrays.source);
   const Splat splat;
-  const Vector exponent_bits = hn::Inf(Floats());
-  const Vector shift = splat(arrays.e4m3 ? 0x1p20f : 0x1p21f);  // 23 less the mantissa's bits.
-  const Vector largest = splat(arrays.e4m3 ? kLargestE4m3 : kLargestE5m2);
-  const Vector least_normal = splat(arrays.e4m3 ? 0x1p-6f : 0x1p-14f);
   Vector maximum = hn::Zero(Floats());
   Vector zero_or_nan = hn::Zero(Floats());
   for (int64_t i = range.begin; i < range.end; i += kLanes) {
@@ -158,10 +155,8 @@ float RoundToFp8Of(const Fp8Arrays arrays, float scale, Range range) {
     maximum = hn::Max(maximum, hn::Abs(values));
     zero_or_nan = zero_or_nan + values * splat(0);
 
-    // Adding a power of two whose last bit is the format's spacing makes fp32 do the rounding.
-    const Vector size = hn::Min(hn::Abs(values) * splat(scale), largest);
-    const Vector power = hn::Max(hn::And(size, exponent_bits), least_normal) * shift;
-    hn::StoreN(hn::CopySign((size + power) - power, values), Floats(), rounded + i, count);
+    const Vector size = NearestFp8(arrays.e4m3, splat, hn::Abs(values) * splat(scale));
+    hn::StoreN(hn::CopySign(size, values), Floats(), rounded + i, count);
   }
   return hn::ReduceMax(Floats(), maximum) + hn::ReduceSum(Floats(), zero_or_nan);
 }
