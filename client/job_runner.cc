@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "client/news_order.h"
 #include "core/status_macros.h"
 
 namespace zerod {
@@ -46,7 +47,11 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
                                  kill(getpid(), SIGTERM);
                                },
                            .on_failure = [this](const absl::Status& error) { Interrupt(error); }}));
-  const absl::Cleanup withdraw = [this] { out_.WithdrawAccess(); };
+  const absl::Cleanup hang_up = [this] {
+    out_.WithdrawAccess();
+    const absl::MutexLock lock(mutex_);
+    client_.reset();
+  };
   // Not the token itself, since this output often goes to a log that others read.
   ZEROD_ASSIGN_OR_RETURN(const std::string sign_in,
                          out_.GrantViewing(cluster->page_url(), cluster->viewer_token()));
@@ -93,16 +98,18 @@ absl::Status JobRunner::Take(const v1::WatchJobResponse& news, LocalCluster& clu
     if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK && !report_is_behind_) {
       CheckReport(report_.GoBack(event.step()));
     }
+  }
+  for (const v1::StepRecord& record : news.steps()) {
+    if (!report_is_behind_) CheckReport(report_.Add(record));
+  }
+  const auto show_event = [this](const v1::JobEvent& event) {
     if (event.kind() == v1::JOB_EVENT_KIND_PAUSED && !pausing_) {
       console_.Line(absl::StrCat("Paused after step ", event.step(), ". `zerod resume ",
                                  place_.job_id, "` goes on, and Ctrl-C ends this command."));
     }
     progress_.Add(event);
-  }
-  for (const v1::StepRecord& record : news.steps()) {
-    if (!report_is_behind_) CheckReport(report_.Add(record));
-    progress_.Add(record);
-  }
+  };
+  InOrderOfTime(news, show_event, [this](const v1::StepRecord& record) { progress_.Add(record); });
   if (!news.has_status()) return absl::OkStatus();
   status_ = news.status();
   cluster.Follow(status_);

@@ -9,7 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "client/job_view.h"
 #include "core/status_macros.h"
+#include "proto/finish_signal.h"
 #include "server/access.h"
 #include "worker/prepare/train_options.h"
 
@@ -20,6 +22,8 @@ namespace {
 constexpr absl::Duration kDying = absl::Seconds(2);
 // For a worker to end its rank, which may have much memory to give back.
 constexpr absl::Duration kLeaving = absl::Seconds(10);
+// For the coordinator to tell its other callers, such as a `zerod wait`, how the job has ended.
+constexpr absl::Duration kLastWords = absl::Seconds(2);
 // More than the coordinator's tries at a step, whose message says more.
 constexpr int kMostDeaths = 5;
 
@@ -56,15 +60,17 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(Options option
 }
 
 LocalCluster::~LocalCluster() {
-  bool job_runs = false;
+  v1::JobState state = v1::JOB_STATE_UNSPECIFIED;
   {
     const absl::MutexLock lock(mutex_);
     stopping_ = changed_ = true;
-    job_runs = status_.state() == v1::JOB_STATE_RUNNING;
+    state = status_.state();
   }
   if (supervisor_.joinable()) supervisor_.join();
   // It would take the workers' end for a fault, and a worker may be waiting for one that is frozen.
-  if (server_.process && (job_runs || server_.process->IsStopped())) server_.process.reset();
+  if (server_.process && (state == v1::JOB_STATE_RUNNING || server_.process->IsStopped())) {
+    server_.process.reset();
+  }
   for (const auto& [name, worker] : workers_) {
     if (!worker.process) continue;
     worker.process->Signal(SIGQUIT);
@@ -74,6 +80,9 @@ LocalCluster::~LocalCluster() {
   for (const auto& [name, worker] : workers_) {
     if (worker.process) worker.process->Wait(kLeaving);
   }
+  if (!server_.process || !HasEnded(state)) return;
+  server_.process->Signal(kFinishSignal);
+  server_.process->Wait(kLastWords);
 }
 
 void LocalCluster::Follow(const v1::JobStatus& status) {

@@ -17,6 +17,7 @@
 #include "absl/time/clock.h"
 #include "client/cluster_commands.h"
 #include "client/job_view.h"
+#include "client/news_order.h"
 #include "client/remote.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
@@ -78,16 +79,8 @@ class Viewer {
   const v1::Job& job() const { return job_; }
 
   void Take(const v1::WatchJobResponse& news) {
-    // Events come first in a message, but a history reads better in the order of time.
-    auto step = news.steps().begin();
-    for (const v1::JobEvent& event : news.events()) {
-      while (step != news.steps().end() && step->time() <= event.time() &&
-             step->decision().next().step() <= event.step()) {
-        Show(*step++);
-      }
-      Show(event);
-    }
-    while (step != news.steps().end()) Show(*step++);
+    const auto show = [this](const auto& item) { Show(item); };
+    InOrderOfTime(news, show, show);
     if (!news.has_status()) return;
     *job_.mutable_status() = news.status();
     ShowStatus();

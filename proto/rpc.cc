@@ -11,8 +11,9 @@
 namespace zerod {
 namespace {
 
-// OpenSSL's clean-up at exit races with gRPC's threads as they end, and now and then crashes a
-// process that has used TLS. Only its first initialisation can turn that off.
+// gRPC's threads outlive main(). One that ends frees its OpenSSL state, which OpenSSL's clean-up at
+// exit may be freeing too: https://github.com/grpc/grpc/issues/38539. Only OpenSSL's first
+// initialisation can turn that clean-up off, so this comes before main().
 [[maybe_unused]] const int kNoCleanUp = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const Endpoint& endpoint,

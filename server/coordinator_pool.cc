@@ -1,5 +1,6 @@
 // The coordinator's workers: who is there, what each is told, and whose lease has run out.
 
+#include <algorithm>
 #include <cstdio>
 #include <utility>
 
@@ -141,12 +142,24 @@ void Coordinator::Tick() {
         *session, absl::StatusCode::kDeadlineExceeded,
         absl::StrCat("is frozen: it sent no heartbeat for ", absl::FormatDuration(lease_.length)));
   }
+  const auto is_fading = [this](const v1::WorkerId& member) {
+    mutex_.AssertHeld();
+    const WorkerSession* session = FindSession(member);
+    return session != nullptr && session->silence > lease_.length / 2;
+  };
   for (JobEntry* entry : std::vector<JobEntry*>(active_)) {
     for (auto& [worker, term] : entry->refusal_terms) {
       term.left -= listened;
       if (term.left < absl::ZeroDuration()) entry->refusals.erase(worker);
     }
-    Apply(*entry, entry->machine.Tick(listened));
+    Outcome outcome = entry->machine.Tick(listened);
+    // When a host freezes, a rank's lease may end just before its worker's. To go back for the rank
+    // would start the job on that worker again, and make two faults of one.
+    if (outcome && outcome->ends_generation &&
+        std::ranges::any_of(entry->machine.status().members(), is_fading)) {
+      continue;
+    }
+    Apply(*entry, std::move(outcome));
   }
   TickTasks(listened);
   Schedule();

@@ -2,17 +2,21 @@
 
 #include <sys/resource.h>
 
+#include <csignal>
 #include <cstdio>
+#include <cstdlib>
+#include <ctime>
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "cli/program_flags.h"
 #include "core/status_macros.h"
 #include "proto/endpoint.h"
+#include "proto/finish_signal.h"
 #include "server/access.h"
 #include "server/coordinator.h"
 #include "server/monitor/serve_monitor.h"
@@ -41,6 +45,10 @@ void AllowManyConnections() {
 
 // Returns only if it cannot start.
 absl::Status Serve(const Options& options) {
+  sigset_t finish;
+  sigemptyset(&finish);
+  sigaddset(&finish, kFinishSignal);
+  pthread_sigmask(SIG_BLOCK, &finish, nullptr);  // Before there is another thread.
   const Lease lease{absl::Seconds(options.lease_seconds)};
   ZEROD_ASSIGN_OR_RETURN(const Access access, Access::Load(options.credentials, options.insecure));
   ZEROD_ASSIGN_OR_RETURN(const Address wanted, access.ListenAddress(options.listen));
@@ -51,14 +59,14 @@ absl::Status Serve(const Options& options) {
                          Coordinator::Create(std::move(store), lease, options.max_queue));
   ZEROD_ASSIGN_OR_RETURN(const RunningMonitor monitor,
                          ServeMonitor(*coordinator, access, options.http));
-  ZEROD_ASSIGN_OR_RETURN(const std::string address, ServeForever(*coordinator, wanted, access));
-  absl::PrintF("%s\n", address);
+  ZEROD_ASSIGN_OR_RETURN(const RpcServer rpcs, ServeRpcs(*coordinator, wanted, access));
+  absl::PrintF("%s\n", rpcs.address);
   if (monitor.server) absl::PrintF("%s\n", monitor.url);
   std::fflush(stdout);
-  while (true) {
-    absl::SleepFor(lease.interval());
-    coordinator->Tick();
-  }
+  const timespec interval = absl::ToTimespec(lease.interval());
+  while (sigtimedwait(&finish, nullptr, &interval) < 0) coordinator->Tick();
+  rpcs.finish();
+  std::_Exit(0);
 }
 
 }  // namespace

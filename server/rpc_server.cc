@@ -240,8 +240,8 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const Access& access) {
 
 }  // namespace
 
-absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const Address& listen,
-                                         const Access& access) {
+absl::StatusOr<RpcServer> ServeRpcs(Coordinator& coordinator, const Address& listen,
+                                    const Access& access) {
   // Only reflection takes a thread for a call, and it needs no token.
   constexpr int kReflectionThreads = 4;
   static absl::NoDestructor<Services> services(coordinator, access);
@@ -273,7 +273,7 @@ absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const Address
        {v1::ControlService::service_full_name(), v1::WorkerService::service_full_name()}) {
     services->server->GetHealthCheckService()->SetServingStatus(name, true);
   }
-  return absl::StrCat(listen.host, ":", port);
+  return RpcServer{absl::StrCat(listen.host, ":", port), [] { services->server->Shutdown(); }};
 }
 
 }  // namespace zerod

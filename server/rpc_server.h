@@ -1,6 +1,7 @@
 #ifndef ZEROD_SERVER_RPC_SERVER_H_
 #define ZEROD_SERVER_RPC_SERVER_H_
 
+#include <functional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -10,12 +11,17 @@
 
 namespace zerod {
 
-// Serves `coordinator` over gRPC for the rest of the process's life, and returns the address. Port
-// 0 in `listen` picks a free one. Call it once. `access` must last too.
-//
-// There is no shutdown: all that was promised is on disk, so the process may end at any moment.
-absl::StatusOr<std::string> ServeForever(Coordinator& coordinator, const Address& listen,
-                                         const Access& access);
+struct RpcServer {
+  std::string address;
+  // Refuses new calls, and returns once the others have ended. Nothing depends on it: all that was
+  // promised is on disk, so the process may end at any moment.
+  std::function<void()> finish;
+};
+
+// Serves `coordinator` over gRPC. Port 0 in `listen` picks a free one. Call it once. `coordinator`
+// and `access` must last as long as the process.
+absl::StatusOr<RpcServer> ServeRpcs(Coordinator& coordinator, const Address& listen,
+                                    const Access& access);
 
 }  // namespace zerod
 

@@ -8,11 +8,13 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "client/client.h"
+#include "client/news_order.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
@@ -191,6 +193,29 @@ TEST_F(LibraryTest, FetchWritesNothingOutsideItsFolder) {
   EXPECT_EQ(fetch.exit_code, 1);
   EXPECT_THAT(fetch.err, testing::HasSubstr("model/../../outside"));
   EXPECT_TRUE(std::filesystem::is_empty(dir.path()));
+}
+
+TEST(NewsTest, AWatcherThatIsBehindShowsEachEventAfterItsStep) {
+  v1::WatchJobResponse news;
+  for (const int step : {1, 2, 3}) {
+    v1::StepRecord& record = *news.add_steps();
+    record.mutable_decision()->mutable_next()->set_step(step);
+    record.set_time(step);
+  }
+  // The first is about a step 3 from which the job then went back.
+  for (const auto& [step, time] : {std::pair{3, 1.5}, {2, 3.5}}) {
+    v1::JobEvent& event = *news.add_events();
+    event.set_step(step);
+    event.set_time(time);
+  }
+  std::vector<std::string> shown;
+  InOrderOfTime(
+      news,
+      [&](const v1::JobEvent& event) { shown.push_back(absl::StrCat("event ", event.step())); },
+      [&](const v1::StepRecord& record) {
+        shown.push_back(absl::StrCat(record.decision().next().step()));
+      });
+  EXPECT_THAT(shown, ElementsAre("1", "event 3", "2", "event 2", "3"));
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ using SteerTest = TrainTest;
 using Sizes = std::vector<int>;
 
 TEST_F(SteerTest, SaveWaitsForTheCheckpointOfTheNextStep) {
-  const std::unique_ptr<Process> train = StartHeld({}, "0:4:hold,0:4:full");
+  const std::unique_ptr<Process> train = StartHeld({}, "0:4:hold,0:4:full,0:5:hold");
   const std::unique_ptr<Process> first = Steer({"save", "1"});
   first->WaitForLine("will save");
   Release(3);
@@ -20,8 +20,9 @@ TEST_F(SteerTest, SaveWaitsForTheCheckpointOfTheNextStep) {
       Ended(first->Wait(), 0, {"Saved step 3 in " + (out_ / "checkpoints/step-3").native()}));
   const std::unique_ptr<Process> second = Steer({"save", "1"});
   second->WaitForLine("will save");
-  Release();
+  Release(4);
   EXPECT_TRUE(Ended(second->Wait(), 1, {"step 4 was not saved: the disk is full"}));
+  Release();
   EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5));
 }
 

@@ -8,7 +8,9 @@
 #include <optional>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "client/client.h"
+#include "proto/finish_signal.h"
 #include "proto/rpc.h"
 #include "tests/server/sample_job.h"
 #include "tests/support/fails_with.h"
@@ -327,6 +329,20 @@ TEST_F(CoordinatorTest, AServerNeedsATokenAStoreAndAPortOfItsOwn) {
       RunProcess({BuiltProgram("zerod-server"), "--state", dir_ / "other", "--listen", address_},
                  {{kTokenVariable, "t"}});
   EXPECT_TRUE(absl::StrContains(same_port.err, "cannot listen on " + address_)) << same_port.err;
+}
+
+TEST_F(CoordinatorTest, AServerThatIsToldToFinishStillAnswersTheCallsUnderWay) {
+  StartJob(5);
+  const auto watcher = [&](const v1::WatchJobResponse& news) {
+    if (news.status().state() != v1::JOB_STATE_RUNNING) return absl::UnknownError("it was told");
+    if (workers_.empty()) return absl::OkStatus();
+    server_->Signal(kFinishSignal);
+    while (Call(&Stub::Heartbeat, SampleRank(0)).ok()) absl::SleepFor(absl::Milliseconds(5));
+    workers_.clear();
+    return absl::OkStatus();
+  };
+  EXPECT_EQ(client_->Watch({"1"}, watcher).status(), absl::UnknownError("it was told"));
+  EXPECT_EQ(server_->Wait().exit_code, 0);
 }
 
 }  // namespace

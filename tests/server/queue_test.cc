@@ -110,6 +110,19 @@ TEST_F(QueueTest, AJobIsNotStartedOnAWorkerThatFrozeWithItsOwn) {
   EXPECT_EQ(Status("1").generation(), 2);
 }
 
+TEST_F(QueueTest, AWorkerThatFreezesAHeartbeatAfterItsRankIsOneFault) {
+  Join("a");
+  Submit(1, 1);
+  Step("1");
+  int ticks = 0;
+  TickUntil([&] { return ++ticks > 2; });
+  workers_.clear();
+  TickUntil([&] { return coordinator_->ListWorkers({}).value().workers().empty(); });
+  EXPECT_THAT(Status("1").fault().cause(), testing::StartsWith("a is frozen"));
+  EXPECT_EQ(Status("1").recoveries(), 1);
+  EXPECT_EQ(Status("1").generation(), 2);
+}
+
 TEST_F(QueueTest, WorkersThatKeepDyingBeforeTheirRanksJoinFailTheJobAtLast) {
   Submit(1, 1);
   for (int i = 0; i < JobMachine::kTriesForACheckpoint; ++i) {

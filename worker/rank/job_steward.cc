@@ -67,6 +67,8 @@ void JobSteward::RequireSharedFolder(Communicator& communicator) {
   const std::string failure = communicator.GatherStrings(
       label, written && leads() ? root_.CheckShardsAreVisible(probe, records).message() : "")[0];
   if (leads() || !failure.empty()) root_.Discard(probe).IgnoreError();
+  // The first rank to report this ends them all, so each must have cleaned up by then.
+  if (!failure.empty()) communicator.GatherStrings(label, "");
   ZEROD_REQUIRE(failure.empty(), failure);
 }
 

@@ -151,7 +151,8 @@ class Preparation : public Observer {
     constexpr absl::Duration kPause = absl::Milliseconds(100);
     absl::Duration waited;
     const auto wait = [&] {
-      if (waited == absl::ZeroDuration()) {
+      // Again and again, since a line may be lost, and a restarted coordinator has forgotten it.
+      if (waited % absl::Seconds(1) == absl::ZeroDuration()) {
         Doing(
             absl::StrCat("Waiting for an earlier job or a `zerod train` to leave ", options_.out));
       }
