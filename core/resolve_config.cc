@@ -62,6 +62,14 @@ absl::Status CheckRequest(const ConfigRequest& request) {
                                                  " must be from 1 to ", most, ", not ", length));
 }
 
+// Whether there is a --set scheduler=null. A key that is then set below it leaves no trace of that.
+bool RemovesScheduler(const ConfigRequest& request) {
+  return std::ranges::any_of(request.overrides, [](const std::string& assignment) {
+    FlatJson alone;
+    return ApplyOverrides({&assignment, 1}, {}, alone).ok() && alone.contains("scheduler");
+  });
+}
+
 // What stands in for a missing --config, under the overrides.
 void AddOwnDefaults(FlatJson& values, bool with_scheduler) {
   const JsonLeaf automatic = JsonLeaf::String("auto");
@@ -261,7 +269,6 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
   ZEROD_RETURN_IF_ERROR(CheckRequest(request));
   ZEROD_ASSIGN_OR_RETURN(FlatJson values, ReadConfigValues(request.config_text.value_or("{}")));
   ZEROD_RETURN_IF_ERROR(ApplyOverrides(request.overrides, request.flags, values));
-  const bool scheduler_removed = values.contains("scheduler");  // By --set scheduler=null.
   ResolvedConfig resolved;
   ZEROD_ASSIGN_OR_RETURN(resolved.warnings, CheckConfigValues(values));
 
@@ -271,7 +278,9 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
                                         FindGiven(values, kAccumulationKey) == nullptr &&
                                         !IsReproducible(values) && !request.earlier_batch};
   const bool has_optimizer = values.contains("optimizer.type");
-  if (!request.config_text) AddOwnDefaults(values, !scheduler_removed);
+  if (!request.config_text) {
+    AddOwnDefaults(values, values.contains("scheduler.type") || !RemovesScheduler(request));
+  }
   FillGaps(values);
   ResolveOptimizer(request, values);
   ResolveBuckets(request.model.hidden, values);

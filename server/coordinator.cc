@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "core/job_bounds.h"
 #include "core/one_line.h"
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
@@ -33,9 +34,11 @@ absl::Status CheckSubmission(const v1::SubmitJobRequest& request) {
 
 bool IsSameJob(const v1::Job& job, const v1::SubmitJobRequest& request) {
   using google::protobuf::util::MessageDifferencer;
+  v1::JobSpec spec = job.spec();
+  if (spec.description().contains(kMostThreadsKey)) spec.set_threads(request.spec().threads());
   return job.name() == request.name() && job.has_request() == request.has_request() &&
          (job.has_request() ? MessageDifferencer::Equals(job.request(), request.request())
-                            : MessageDifferencer::Equals(job.spec(), request.spec()));
+                            : MessageDifferencer::Equals(spec, request.spec()));
 }
 
 v1::Job NewJob(const v1::SubmitJobRequest& request, int64_t sequence, double time) {
@@ -259,7 +262,8 @@ void Coordinator::Commit(JobEntry& entry, JobChange change, Instant now) {
   DieUnlessStored(store_->Update(machine.job().id(), change));
   const bool same_state = change.status.state() == machine.status().state();
   // To prepare is other work than to train, and whoever resumes a job may have mended something.
-  if (change.spec || (!same_state && machine.status().state() == v1::JOB_STATE_PAUSED)) {
+  if ((change.spec && !machine.prepared()) ||
+      (!same_state && machine.status().state() == v1::JOB_STATE_PAUSED)) {
     entry.refusals.clear();
     entry.refusal_terms.clear();
   }

@@ -2,11 +2,18 @@
 // for.
 
 #include <algorithm>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/job_bounds.h"
 #include "server/coordinator.h"
 #include "server/scheduler.h"
 
@@ -80,6 +87,23 @@ std::string DescribeWait(const Claim& claim, const Share& share,
                       share.blockers.size() > kMostNamed ? " and others" : "");
 }
 
+// For a generation on `members`. `busy` has them, and the workers of the other running jobs. A job
+// may have been prepared before any of those joined.
+int ThreadsFor(const v1::JobSpec& spec, std::span<const v1::WorkerInfo* const> members,
+               std::span<const v1::WorkerInfo* const> busy) {
+  const auto most = spec.description().find(kMostThreadsKey);
+  int threads = 0;
+  if (most == spec.description().end() || !absl::SimpleAtoi(most->second, &threads)) {
+    return spec.threads();
+  }
+  std::map<std::string_view, int> on_host;
+  for (const v1::WorkerInfo* worker : busy) ++on_host[worker->host()];
+  for (const v1::WorkerInfo* member : members) {
+    threads = std::min(threads, member->threads() / on_host.at(member->host()));
+  }
+  return std::max(threads, 1);
+}
+
 }  // namespace
 
 void Coordinator::Schedule() {
@@ -134,17 +158,28 @@ bool Coordinator::ShareOutWorkers() {
     if (entry.machine.running()) continue;
     std::vector<v1::WorkerId> workers;
     std::vector<std::string> hosts;
+    std::vector<const v1::WorkerInfo*> members;
     for (const int worker : std::span(share.workers).first(entry.machine.WorkersToStart())) {
       workers.push_back(pool[worker].worker);
       hosts.push_back(pool[worker].info.host());
+      members.push_back(&pool[worker].info);
     }
     if (workers.empty()) {
       entry.waits_for = DescribeWait(claims[job], share, claimants) +
                         pool.DescribeUnusable(entry, claims[job].usable);
-    } else {
-      Commit(entry, entry.machine.Start(workers, hosts));
-      started = true;
+      continue;
     }
+    std::vector<const v1::WorkerInfo*> busy = members;
+    for (const auto& [name, session] : sessions_) {
+      if (seats_.contains(name)) busy.push_back(&session->info);
+    }
+    JobChange change = entry.machine.Start(workers, hosts);
+    const v1::JobSpec& spec = entry.machine.job().spec();
+    if (const int threads = ThreadsFor(spec, members, busy); threads != spec.threads()) {
+      change.spec.emplace(spec).set_threads(threads);
+    }
+    Commit(entry, std::move(change));
+    started = true;
   }
   return started;
 }

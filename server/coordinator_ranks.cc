@@ -1,10 +1,12 @@
 // The coordinator's calls from and about ranks.
 
+#include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
+#include "proto/needed_checkpoints.h"
 #include "server/coordinator.h"
 
 namespace zerod {
@@ -42,6 +44,19 @@ absl::Status Coordinator::StoreGet(const v1::StoreGetRequest& request,
                                    Reply<v1::StoreGetResponse> reply) {
   const absl::MutexLock lock(mutex_);
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
+  if (request.key() == kNeededCheckpointsKey) {
+    ZEROD_RETURN_IF_ERROR(entry->machine.CheckRunning(request.rank()));
+    v1::StoreGetResponse response;
+    const auto add = [&response](const std::string& path) {
+      if (!path.empty()) response.mutable_value()->append(path).push_back('\0');
+    };
+    for (const JobEntry* other : active_) {
+      if (!other->machine.prepared()) add(other->machine.job().request().from_checkpoint());
+    }
+    for (const auto& [id, task] : tasks_) add(task.order.export_checkpoint().checkpoint());
+    reply(std::move(response));
+    return absl::OkStatus();
+  }
   entry->ranks.Add([entry, request, reply = std::move(reply)] {
     if (absl::Status status = entry->machine.CheckRunning(request.rank()); !status.ok()) {
       reply(std::move(status));

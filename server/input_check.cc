@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "core/flat_json.h"
+#include "core/job_bounds.h"
 #include "core/relaxed_json.h"
 #include "core/status_macros.h"
 #include "proto/convert.h"
@@ -95,6 +97,20 @@ absl::Status CheckWorkerCounts(int least, int greatest) {
   }
   if (least >= 0 && least <= greatest) return absl::OkStatus();
   return Invalid("min_workers is ", least, ", but the greatest number of workers is ", greatest);
+}
+
+absl::Status CheckFit(const v1::JobSpec& spec, const v1::JobStatus& status) {
+  const auto found = spec.description().find(kFittingWorkersKey);
+  if (found == spec.description().end()) return absl::OkStatus();
+  const std::optional<WorkerCounts> fitting = WorkerCounts::Parse(found->second);
+  if (!fitting) return Invalid("the job's description has no valid ", kFittingWorkersKey);
+  const int greatest = status.wanted_workers();
+  const int least = status.min_workers() > 0 ? status.min_workers() : greatest;
+  if (fitting->ContainsAll(least, greatest)) return absl::OkStatus();
+  return Invalid("the job would not fit in memory on ",
+                 least < greatest ? absl::StrCat("all of ", least, " to ") : "", greatest,
+                 " worker(s): it fits on ", fitting->Describe(),
+                 ". For other numbers, stop it and run it again with that --workers");
 }
 
 absl::Status CheckRequest(const v1::JobRequest& request) {

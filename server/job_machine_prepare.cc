@@ -116,6 +116,11 @@ JobChange JobMachine::Prepared(const v1::PreparedJob& result, std::string_view d
   };
   note(v1::JOB_EVENT_KIND_PREPARED, result.plan());
   for (const std::string& warning : result.warnings()) note(v1::JOB_EVENT_KIND_WARNING, warning);
+  if (const absl::Status fit = CheckFit(spec, next); next.resizes() > 0 && !fit.ok()) {
+    next.set_wanted_workers(spec.workers());
+    next.set_min_workers(spec.min_workers());
+    note(v1::JOB_EVENT_KIND_WARNING, absl::StrCat("the resize is withdrawn: ", fit.message()));
+  }
   if (result.has_finished()) {
     next.set_state(v1::JOB_STATE_SUCCEEDED);
     *next.mutable_result() = result.finished();

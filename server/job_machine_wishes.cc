@@ -36,6 +36,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Resize(int workers, int min_work
   v1::JobStatus& next = change.status;
   next.set_wanted_workers(workers);
   next.set_min_workers(min_workers > 0 ? min_workers : std::min(next.min_workers(), workers));
+  ZEROD_RETURN_IF_ERROR(CheckFit(job_.spec(), next));
   next.set_resizes(status().resizes() + 1);
   if (workers != status().wanted_workers() || next.min_workers() != status().min_workers()) {
     const bool range = next.min_workers() > 0 && next.min_workers() < workers;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <system_error>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -73,8 +74,8 @@ bool HasAutomaticTag(const Checkpoint& checkpoint, std::string_view prefix) {
   return checkpoint.dir().filename() == absl::StrCat(prefix, checkpoint.header().step_state.step);
 }
 
-absl::StatusOr<std::vector<std::string>> CheckpointRoot::Retain(std::string_view prefix,
-                                                                int keep) const {
+absl::StatusOr<std::vector<std::string>> CheckpointRoot::Retain(
+    std::string_view prefix, int keep, std::span<const std::string> spared) const {
   if (keep < 1) return absl::InvalidArgumentError("at least 1 checkpoint must be kept");
   ZEROD_RETURN_IF_ERROR(SettleReplacements(dir_, *system_));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List());
@@ -84,6 +85,11 @@ absl::StatusOr<std::vector<std::string>> CheckpointRoot::Retain(std::string_view
     // A link must not be kept in place of a folder: its target may go at any time.
     ZEROD_ASSIGN_OR_RETURN(const FileSystem::Info info, system_->Examine(dir_ / tag));
     if (info.is_link || keep-- > 0) continue;
+    const auto leads_here = [folder = dir_ / tag](const std::string& path) {
+      std::error_code missing;
+      return fs::equivalent(path, folder, missing);
+    };
+    if (std::ranges::any_of(spared, leads_here)) continue;
     ZEROD_RETURN_IF_ERROR(DeleteFromRoot(dir_, {tag, tag}, *system_));
     deleted.push_back(tag);
   }

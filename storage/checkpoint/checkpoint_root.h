@@ -99,9 +99,10 @@ class CheckpointRoot {
   absl::StatusOr<Checkpoint> Open(std::string_view tag) const;
 
   // Among the checkpoints that open and whose tags are `prefix` and their own step, deletes all but
-  // the newest `keep`, which is at least 1. Returns the deleted tags. A copy under another name is
-  // safe.
-  absl::StatusOr<std::vector<std::string>> Retain(std::string_view prefix, int keep) const;
+  // the newest `keep`, which is at least 1, and those to which a path in `spared` leads. Returns
+  // the deleted tags. A copy under another name is safe.
+  absl::StatusOr<std::vector<std::string>> Retain(std::string_view prefix, int keep,
+                                                  std::span<const std::string> spared = {}) const;
   // Renames a damaged checkpoint so that it is no longer listed, and returns its new path.
   absl::StatusOr<std::filesystem::path> SetAside(std::string_view tag) const;
 

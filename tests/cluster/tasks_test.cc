@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <filesystem>
@@ -272,7 +273,52 @@ TEST_F(TasksTest, AJobMustFitInMemoryOnItsLeastNumberOfWorkers) {
         {"--from-scratch", "--worker-memory", "8", "--workers", "64", "--min-workers", least});
   };
   EXPECT_TRUE(Ended(Try({"wait", submit("1")}), 2, {"--min-workers 1 is too few"}));
-  AwaitReason(submit("4"), "it needs 4");
+  const std::string id = submit("4");
+  AwaitReason(id, "it needs 4");
+  EXPECT_TRUE(Ended(Try({"resize", id, "1"}), 2, {"would not fit in memory on 1 ", "or more"}));
+  Do({"resize", id, "4"});
+}
+
+TEST_F(TasksTest, AJobThatWasPreparedAloneSharesTheCoresWithAWorkerThatJoinsLater) {
+  Join("a", {"--root", root_}, {{"FAKE_EVENTS", "0:1:hold"}, {"FAKE_RELEASE", root_ / "release"}});
+  const std::string id = SubmitOn(model_, data_, "out", {"--min-workers", "1", "--workers", "2"});
+  Await({"status", id}, [](const Json& status) { return status["state"] == "running"; });
+  Join("b", {"--root", root_});
+  Release(1);
+  Do({"wait", id});
+  const int cores = Report({"workers"})[0]["threads"];
+  EXPECT_THAT(Do({"logs", id}), HasSubstr(absl::StrCat("OMP_NUM_THREADS=", cores, " ")));
+  EXPECT_THAT(Do({"logs", id, "--rank", "1"}),
+              HasSubstr(absl::StrCat("OMP_NUM_THREADS=", std::max(cores / 2, 1), " ")));
+}
+
+TEST_F(TasksTest, RetentionSparesACheckpointUntilTheJobThatStartsFromItHasItsCopy) {
+  StartWorker("a", "zerod-rank");
+  const std::string id = Submit("out", {"--steps=10000000", "--checkpoint-every=1"});
+  Do({"wait", id, "--step", "1"});
+  Do({"pause", id});
+  const int64_t step = Report({"status", id})["step"];
+  const fs::path wanted = root_ / absl::StrCat("out/checkpoints/step-", step);
+  const auto run_on = [&] {
+    const int64_t later = Report({"status", id})["step"].get<int64_t>() + 5;
+    Do({"resume", id});
+    Do({"wait", id, "--step", std::to_string(later)});
+    Do({"pause", id});
+  };
+
+  // No worker has its data yet. It names the checkpoint through a link.
+  fs::create_symlink(wanted, root_ / "link");
+  const std::string fork(absl::StripAsciiWhitespace(
+      Do({"submit", "--model", model_, "--data", outside_ / "secret.txt", "--out", root_ / "fork",
+          "--seq-len=16", "--precision=fp32", "--steps", std::to_string(step + 1),
+          "--from-checkpoint", root_ / "link"})));
+  run_on();
+  EXPECT_EQ(std::distance(fs::directory_iterator(root_ / "out/checkpoints"), {}), 3);
+  workers_.emplace("b", Start({"worker", "--root", root_, "--read-root", outside_}, "worker"));
+  Do({"wait", fork});
+  EXPECT_TRUE(fs::exists(wanted));
+  run_on();
+  EXPECT_FALSE(fs::exists(wanted));
 }
 
 TEST_F(TasksTest, AWorkerRefusesToStartOnWhatCouldNotWork) {

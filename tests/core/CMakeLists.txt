@@ -1,7 +1,8 @@
 zerod_test(core_test
   SOURCES
-    batch_plan_test.cc config_keys_test.cc config_test.cc exact_sum_test.cc lora_layout_test.cc
-    memory_fit_test.cc model_spec_test.cc resolve_config_test.cc step_rule_test.cc
+    batch_plan_test.cc config_keys_test.cc config_test.cc exact_sum_test.cc job_bounds_test.cc
+    lora_layout_test.cc memory_fit_test.cc model_spec_test.cc resolve_config_test.cc
+    step_rule_test.cc
   DEPS zerod_core)
 
 foreach(case InstallsAFileWithTheRightChecksum LeavesNothingOfAFileThatIsNotThePinnedOne

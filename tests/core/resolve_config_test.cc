@@ -262,6 +262,25 @@ TEST(ResolveConfig, OwnDefaultsAdaptToWhatIsSet) {
   }
 }
 
+TEST(ResolveConfig, AWarmUpDoesNotBringBackASchedulerThatWasRemoved) {
+  using Kind = ScheduleConfig::Kind;
+  const std::string remove = "scheduler=null";
+  for (ConfigRequest request :
+       {ConfigRequest{.overrides = {remove}, .flags = {.warmup_steps = 7}},
+        ConfigRequest{.overrides = {remove, "scheduler.params.warmup_num_steps=7"}},
+        ConfigRequest{.config_text = std::string(kAllAuto),
+                      .overrides = {remove},
+                      .flags = {.warmup_steps = 7}}}) {
+    request.flags.lr = 0.25;
+    const ScheduleConfig schedule = ConfigOf(request).schedule;
+    EXPECT_EQ(schedule.kind, Kind::kWarmup);
+    EXPECT_EQ(schedule.warmup_steps, 7);
+    EXPECT_EQ(schedule.max_lr, 0.25);
+  }
+  EXPECT_EQ(ConfigOf({.overrides = {remove}, .flags = {.warmup_steps = 0}}).schedule.kind,
+            Kind::kConstant);
+}
+
 TEST(ResolveConfig, FlagsOverruleTheConfigAndItsSchedule) {
   const TrainConfig config =
       ConfigOf({.config_text = R"({"fp16": {"enabled": true}, "optimizer": {"type": "Adam"},

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/job_bounds.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 
@@ -47,6 +48,33 @@ TEST_F(QueueTest, AnElasticJobMakesRoomAndGrowsBackWithNoStepLost) {
   EXPECT_EQ(Status("1").members_size(), 3);
   EXPECT_EQ(Status("1").step_state().step(), 3);
   EXPECT_EQ(Status("1").recoveries(), 0);
+}
+
+TEST_F(QueueTest, ThreadsThatNobodyChoseFollowTheBusyWorkersOfAHost) {
+  const std::string host = "host: 'h' threads: 12";
+  v1::SubmitJobRequest request = WithSpec(1, 2);
+  request.mutable_spec()->set_threads(12);
+  (*request.mutable_spec()->mutable_description())[kMostThreadsKey] = "12";
+  Join("a", host);
+  ASSERT_TRUE(coordinator_->SubmitJob(request).ok());
+  EXPECT_EQ(Orders("a").assignment().threads(), 12);
+
+  v1::SubmitJobRequest chosen = WithSpec(1, 1);
+  chosen.mutable_spec()->set_threads(99);
+  ASSERT_TRUE(coordinator_->SubmitJob(chosen).ok());
+  for (const char* name : {"b", "c", "idle"}) Join(name, host);
+  Step("1");
+  EXPECT_EQ(Orders("b").assignment().threads(), 99);
+  EXPECT_EQ(coordinator_->JoinGeneration(Text(Rank("1", 1))).value().spec().threads(), 4);
+  Restart();
+  Join("a", host);
+  EXPECT_EQ(Orders("a").assignment().threads(), 4);
+  EXPECT_EQ(coordinator_->SubmitJob(request).value().job().id(), "1");
+
+  ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
+  ASSERT_TRUE(coordinator_->ResizeJob(Text("job_id: '1' workers: 1")).ok());
+  Step("1");
+  EXPECT_EQ(Orders("a").assignment().threads(), 12);
 }
 
 TEST_F(QueueTest, AJobGetsOnlyWorkersThatCanRunItAndNamesWhatTheOthersLack) {

@@ -5,6 +5,8 @@
 #include <memory>
 #include <string>
 
+#include "core/job_bounds.h"
+#include "proto/needed_checkpoints.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 
@@ -145,6 +147,47 @@ TEST_F(TaskTest, APreparedJobIsCheckedLikeAnyOther) {
   EXPECT_EQ(TaskOf("a").prepare().job_id(), "4");
   ASSERT_TRUE(coordinator_->CancelJob(Id("4")).ok());
   EXPECT_TRUE(Orders("a").tasks().empty());
+}
+
+TEST_F(TaskTest, AResizeThatWouldNotFitIsWithdrawnOnceThatIsKnownAndThenRefused) {
+  const auto resize = [&](const char* sizes) {
+    return coordinator_->ResizeJob(Text("job_id: '1' ", sizes)).status();
+  };
+  Join("a");
+  SubmitRequest();
+  ASSERT_TRUE(resize("workers: 1").ok());
+  v1::FinishTaskRequest prepared = Text("task_id: ", TaskOf("a").id());
+  v1::JobSpec& spec = *prepared.mutable_prepared()->mutable_spec() = SampleSpec(100);
+  (*spec.mutable_description())[kFittingWorkersKey] = "2-3,8-";
+  ASSERT_TRUE(coordinator_->FinishTask(prepared).ok());
+  EXPECT_THAT(Status("1").reason(), HasSubstr("it needs 2"));
+
+  for (const char* sizes : {"workers: 1", "workers: 8", "workers: 3 min_workers: 1"}) {
+    EXPECT_TRUE(FailsWith(resize(sizes), "it fits on 2 to 3, 8 or more")) << sizes;
+  }
+  EXPECT_EQ(Status("1").wanted_workers(), 2);
+  for (const char* sizes : {"workers: 3", "workers: 900 min_workers: 8"}) {
+    EXPECT_EQ(resize(sizes), absl::OkStatus());
+  }
+}
+
+TEST_F(TaskTest, ARankLearnsWhichCheckpointsOthersHaveYetToRead) {
+  Join("a");
+  Submit(1, 1);
+  StepAndSave("1");
+  const auto needed = [&] {
+    return Call(&Coordinator::StoreGet, Text(Rank("1", 0), "key: '", kNeededCheckpointsKey, "'"))
+        .value()
+        .value();
+  };
+  EXPECT_EQ(needed(), "");
+  Call(&Coordinator::ExportCheckpoint, Id("1"));
+  EXPECT_EQ(needed(), std::string("/out/1/checkpoints/step-1") + '\0');
+  Finish(TaskOf("a").id());
+  SubmitRequest("model: 'm' from_checkpoint: '/link/step-1'");
+  EXPECT_EQ(needed(), std::string("/link/step-1") + '\0');
+  FinishPreparing(TaskOf("a").id(), "/out/2");
+  EXPECT_EQ(needed(), "");
 }
 
 TEST_F(TaskTest, AFileGoesAtItsReadersPaceAndEachChunkOnce) {

@@ -11,6 +11,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "core/job_bounds.h"
 #include "core/lora_layout.h"
 #include "core/memory_fit.h"
 #include "core/status_macros.h"
@@ -115,6 +116,19 @@ absl::Status FitOnFewer(int least, ConfigRequest& request, ResolvedConfig& resol
         absl::StrCat("--min-workers ", least, " is too few: ", fit.message()));
   }
   return absl::OkStatus();
+}
+
+// For `zerod resize`.
+WorkerCounts FittingWorkers(const TrainOptions& options, ConfigRequest request,
+                            const TrainConfig& config) {
+  const int most_on_a_device = request.workers_per_device < request.workers
+                                   ? request.workers_per_device
+                                   : options.workers_on_host.value_or(kMostLocalWorkers);
+  return WorkerCounts::Where(std::max(request.workers, kMostLocalWorkers), [&](int workers) {
+    request.workers = workers;
+    request.workers_per_device = std::min(workers, most_on_a_device);
+    return MeasureFit(request, config).fits();
+  });
 }
 
 // Finds a wrong key, or a model that would not fit with any rows, before the weights are fetched
@@ -255,6 +269,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
                          ResolveJob(options, request, earlier, job, least_workers));
   if (own_template) job.spec.description[kChatTemplateKey] = *std::move(own_template);
+  job.spec.description[kFittingWorkersKey] = FittingWorkers(options, request, config).Format();
   job.spec.token_cache = tokens;
   if (options.eval_data) job.spec.eval_cache = EvalCacheOf(tokens);
   job.plan = DescribePlan(options, job.spec, config, model, data);
@@ -305,6 +320,9 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
   description.fast_bf16 = request.fastest_precision == Precision::kBf16;
   Describe(spec, description);
   spec.description = description.ToMap();
+  if (!options.threads && !resolved.config.reproducible) {
+    spec.description[kMostThreadsKey] = absl::StrCat(spec.threads);
+  }
   if (earlier && earlier->steps != spec.steps) {
     request.steps = earlier->steps;
     request.epochs.reset();

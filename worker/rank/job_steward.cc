@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_split.h"
+#include "proto/needed_checkpoints.h"
 #include "worker/comm/check.h"
 #include "worker/engine/checkpoint_load.h"
 #include "worker/engine/engine_core.h"
@@ -202,9 +204,12 @@ void JobSteward::RemoveOldCheckpoints() {
     if (!checkpoint.ok() || !HasAutomaticTag(*checkpoint, kTagPrefix)) continue;
     if (counted++ < keep && uncommitted_.contains(tag)) ++keep;
   }
-  if (const absl::Status status = root_.Retain(kTagPrefix, keep).status(); !status.ok()) {
-    Log(c10::str("cannot remove old checkpoints: ", status.message()));
-  }
+  const absl::StatusOr<std::string> needed = link_.StoreGet(kNeededCheckpointsKey);
+  const std::vector<std::string> spared =
+      absl::StrSplit(needed.value_or(""), '\0', absl::SkipEmpty());
+  const absl::Status status =
+      needed.ok() ? root_.Retain(kTagPrefix, keep, spared).status() : needed.status();
+  if (!status.ok()) Log(c10::str("cannot remove old checkpoints: ", status.message()));
 }
 
 void JobSteward::AwaitRemoval() {
