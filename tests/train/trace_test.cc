@@ -27,20 +27,16 @@ TEST(Trace, HasEachKindOfEventForEachWorkerAndStepAcrossAResume) {
   const json trace = json::parse(std::ifstream(file));
   std::map<int, std::string> workers;
   std::map<std::pair<int, int>, std::multiset<std::string>> seen;  // By process and step.
-  std::map<std::string, int64_t> open;
+  std::map<int, int64_t> lane_ends;
   for (const json& event : trace.at("traceEvents")) {
-    if (event["ph"] == "M") {
-      workers[event["pid"]] = event["args"]["name"];
-    } else if (event["ph"] == "e") {
-      EXPECT_GE(event["ts"], open.at(event["id2"]["local"]));
-      open.erase(event["id2"]["local"].get<std::string>());
-    } else {
-      if (event["ph"] == "b") open[event["id2"]["local"]] = event["ts"];
-      seen[{event["pid"], event["args"]["step"]}].insert(
-          absl::StrCat(event["cat"].get<std::string>(), ": ", event["name"].get<std::string>()));
-    }
+    if (event["name"] == "process_name") workers[event["pid"]] = event["args"]["name"];
+    if (event["ph"] == "M") continue;
+    seen[{event["pid"], event["args"]["step"]}].insert(
+        absl::StrCat(event["cat"].get<std::string>(), ": ", event["name"].get<std::string>()));
+    if (event["cat"] != "collective") continue;
+    EXPECT_GE(event["ts"], lane_ends[event["tid"]]) << "collectives overlap on one track";
+    lane_ends[event["tid"]] = event["ts"].get<int64_t>() + event["dur"].get<int64_t>();
   }
-  EXPECT_THAT(open, testing::IsEmpty());
   EXPECT_EQ(workers, (std::map<int, std::string>{{1, "worker 0"}, {2, "worker 1"}}));
   EXPECT_EQ(seen.size(), 2 * 3);
   for (const auto& [where, names] : seen) {

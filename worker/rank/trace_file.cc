@@ -1,7 +1,6 @@
 #include "worker/rank/trace_file.h"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <iostream>
@@ -9,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -21,6 +21,7 @@ using nlohmann::json;
 
 constexpr std::string_view kStart = "{\"traceEvents\": [\n";
 constexpr std::string_view kEnd = "\n]}\n";
+constexpr int kTracksOfAWorker = 10000;
 constexpr const char* kCategories[] = {"compute", "collective", "wait", "coordinator"};
 
 // A trace that was cut off in a write has no such end, and is begun anew.
@@ -28,6 +29,14 @@ bool IsWhole(std::fstream& file) {
   std::string end(kEnd.size(), '\0');
   file.seekg(-std::ssize(kEnd), std::ios::end).read(end.data(), std::ssize(end));
   return file.good() && end == kEnd;
+}
+
+// Events of one track must nest, and collectives overlap. `lanes` has when each is free again.
+int TakeLane(std::vector<absl::Time>& lanes, absl::Time begin, absl::Time end) {
+  auto lane = std::ranges::find_if(lanes, [&](absl::Time free) { return free <= begin; });
+  if (lane == lanes.end()) lane = lanes.emplace(lane);
+  *lane = end;
+  return static_cast<int>(lane - lanes.begin());
 }
 
 }  // namespace
@@ -47,28 +56,28 @@ TraceFile::TraceFile(const std::filesystem::path& path, Communicator& communicat
 void TraceFile::EndStep(int64_t step) {
   const int rank = communicator_.rank();
   std::string own;
-  const auto add = [&](json event) {
-    event["pid"] = event["tid"] = rank + 1;  // Perfetto takes 0 for the idle task.
+  const auto add = [&](int track, json event) {
+    event["pid"] = rank + 1;  // Perfetto takes 0 for the idle task.
+    event["tid"] = (rank + 1) * kTracksOfAWorker + track;
     absl::StrAppend(&own, own.empty() ? "" : ",\n",
                     event.dump(-1, ' ', false, json::error_handler_t::replace));
   };
-  add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", absl::StrCat("worker ", rank)}}}});
+  const auto set_name = [&](int track, const char* of, const std::string& name) {
+    add(track, {{"ph", "M"}, {"name", of}, {"args", {{"name", name}}}});
+  };
+  std::vector<absl::Time> lanes;
   for (const auto& [kind, name, begin, end] : communicator_.timeline().Take()) {
-    json event = {{"ph", "X"},
-                  {"cat", kCategories[static_cast<int>(kind)]},
-                  {"name", name},
-                  {"ts", absl::ToUnixMicros(begin)},
-                  {"args", {{"step", step}}}};
-    if (kind == Timeline::Kind::kCollective) {
-      event["id2"] = {{"local", absl::StrCat(getpid(), ".", ++collectives_)}};
-      event["ph"] = "b";
-      add(event);
-      event["ph"] = "e";
-      event["ts"] = absl::ToUnixMicros(end);
-    } else {
-      event["dur"] = absl::ToUnixMicros(end) - absl::ToUnixMicros(begin);
-    }
-    add(std::move(event));
+    add(kind == Timeline::Kind::kCollective ? 1 + TakeLane(lanes, begin, end) : 0,
+        {{"ph", "X"},
+         {"cat", kCategories[static_cast<int>(kind)]},
+         {"name", name},
+         {"ts", absl::ToUnixMicros(begin)},
+         {"dur", absl::ToUnixMicros(end) - absl::ToUnixMicros(begin)},
+         {"args", {{"step", step}}}});
+  }
+  set_name(0, "process_name", absl::StrCat("worker ", rank));
+  for (int track = 0; track <= std::ssize(lanes); ++track) {
+    set_name(track, "thread_name", track == 0 ? "training" : "collectives");
   }
 
   const std::string all = absl::StrJoin(communicator_.GatherStrings("share the trace", own), ",\n");

@@ -28,7 +28,6 @@ class TraceFile {
   std::filesystem::path path_;
   std::fstream file_;
   bool is_empty_ = true;
-  int64_t collectives_ = 0;
 };
 
 }  // namespace zerod
