@@ -214,9 +214,14 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     ranks = communicator.size();
   }
 
-  // On kCompute, whose freed activations the allocator gives to no other stream.
   if (!gradients.sum.defined()) {
-    gradients.sum = at::empty(bucket.owned().size(), sent.options().dtype(at::kFloat));
+    // The step's last buffer would lie idle until the next step, so in fp32 it takes the sum. Not
+    // with streams: it would go back with an event of kReduce, while the update still reads it.
+    // Others are made on kCompute, whose freed activations the allocator gives to no other stream.
+    const bool in_place =
+        sent.is_cpu() && is_last_round_ && &bucket == order_.back() && sent.dtype() == at::kFloat;
+    gradients.sum = in_place ? Slice(sent, bucket.layout().whole(), bucket.owned())
+                             : at::empty(bucket.owned().size(), sent.options().dtype(at::kFloat));
   }
   exchange_.Start(bucket, sent, ranks, gradients.sum, !std::exchange(gradients.has_sum, true));
 }
@@ -264,6 +269,8 @@ void GradientReducer::EndStep(bool overflowed) {
     for (Parameter* parameter : bucket->parameters()) parameter->used = false;
   }
   exchange_.EndStep(overflowed);
+  // The next forward can use the memory into which gradients were received, too.
+  if (sums_are_transient_) resources_.device.Trim();
 }
 
 }  // namespace zerod
