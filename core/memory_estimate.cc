@@ -82,7 +82,7 @@ Buckets ListBuckets(const ModelSpec& model, const TrainConfig& config,
 // Adds what `Bucket`, `GradientReducer` and the optimizer hold for buckets of `all` elements, of
 // which the largest has `largest`.
 void AddBuckets(const Likeness& like, double all, double largest, const TrainConfig& config,
-                double workers, WorkerMemory& memory) {
+                double workers, bool on_gpu, WorkerMemory& memory) {
   const ZeroConfig& zero = config.zero;
   const double element = ElementBytes(config.precision);
   const bool is_block = like.unit == Unit::kBlock;
@@ -117,7 +117,12 @@ void AddBuckets(const Likeness& like, double all, double largest, const TrainCon
   add(memory.buffers, largest * element * (is_block && each_round ? 2 : 1));
   const double tile = is_block ? largest / workers : std::min(largest / workers, kReductionTile);
   add(memory.buffers, tile * sent * (workers - 1));
-  if (zero.offload_optimizer) add(memory.buffers, tile * sent * workers, /*offloaded=*/true);
+  if (!on_gpu) return;
+  // A tile of an offloaded sum, and new weights on their way to the other kind of memory.
+  if (zero.offload_optimizer) add(memory.buffers, tile * kFp32);
+  if (weights_offloaded != zero.offload_optimizer) {
+    add(memory.buffers, largest / workers * element * (is_block ? 2 : 1), zero.offload_optimizer);
+  }
 }
 
 // Activations: the bytes that autograd keeps of one token, in a row of `tokens`.
@@ -178,7 +183,7 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
 }  // namespace
 
 WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, int workers,
-                            int64_t tokens) {
+                            int64_t tokens, bool on_gpu) {
   const std::vector<LoraLayer> adapters = ListLoraLayers(model, config.lora).value();
   WorkerMemory memory{.program = kLibraryBytes + Bytes(kRankHeapBytes),
                       .activations = Bytes(ActivationBytes(model, config, adapters, Real(tokens)))};
@@ -189,7 +194,7 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
       all += elements;
       largest = std::max(largest, elements);
     }
-    AddBuckets(like, all, largest, config, workers, memory);
+    AddBuckets(like, all, largest, config, workers, on_gpu, memory);
   }
   // In a step of one round, each sum is made in the place of activations that backward has freed.
   const ZeroConfig& zero = config.zero;

@@ -33,7 +33,7 @@ struct WorkerMemory {
 
 // For rows of `tokens` tokens. The config has an optimizer, and its LoRA targets are the model's.
 WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, int workers,
-                            int64_t tokens);
+                            int64_t tokens, bool on_gpu = false);
 
 // What the blocks keep of one row for the backward pass, with neither recomputation nor LoRA.
 int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens);

@@ -26,7 +26,8 @@ MemoryFit MeasureGpuFit(const ConfigRequest& request, const ConfigRequest::GpuHo
                         const TrainConfig& config) {
   ModelSpec model = request.model;
   model.attention_dropout = 0;  // There the fused kernel has dropout, and keeps no mask.
-  MemoryFit fit{.needed = EstimateMemory(model, config, request.workers, request.longest_row),
+  MemoryFit fit{.needed = EstimateMemory(model, config, request.workers, request.longest_row,
+                                         /*on_gpu=*/true),
                 .available = config.worker_memory_bytes,
                 .on_gpu = true};
   fit.needed.program = kGpuProgramBytes;
@@ -209,6 +210,22 @@ absl::Status RequireFit(const ConfigRequest& request, const TrainConfig& config)
                 (needed.total() - fit.device_bytes())),
       FormatGiB(needed.activations), FormatGiB(*fit.available),
       Advise(request, config, *fit.available), gib));
+}
+
+std::string ExplainOutOfMemory(const ConfigRequest& request, TrainConfig config,
+                               int64_t available) {
+  const MemoryFit fit = MeasureFit(request, config);
+  const int64_t needed = fit.device_bytes();
+  // If the estimate said that it fits, it is too low, by a margin that nobody knows.
+  const bool foreseen = needed > available;
+  config.worker_memory_bytes = foreseen ? available : needed / 5 * 4;
+  return absl::StrFormat(
+      "at stage %d with micro-batches of %d, a worker needs %s %s (%s for activations) and had "
+      "%s%s. %s",
+      config.zero.stage, config.batch.rows, foreseen ? "about" : "more than the estimated",
+      FormatGiB(needed), FormatGiB(fit.needed.activations), FormatGiB(available),
+      foreseen ? "" : ", so allow for a quarter more",
+      Advise(request, config, *config.worker_memory_bytes));
 }
 
 std::string FormatGiB(int64_t bytes) {

@@ -47,6 +47,10 @@ absl::Status FitInMemory(const ConfigRequest& request, OpenChoices open, FlatJso
 // InvalidArgument if the job does not fit, with the numbers and the flags that would make it.
 absl::Status RequireFit(const ConfigRequest& request, const TrainConfig& config);
 
+// For a worker that ran out of memory with `available` bytes: what it needs, and flags that would
+// make it fit.
+std::string ExplainOutOfMemory(const ConfigRequest& request, TrainConfig config, int64_t available);
+
 // "1.25 GiB".
 std::string FormatGiB(int64_t bytes);
 

@@ -55,9 +55,11 @@ TEST(MemoryEstimate, CountsEachOptimizersMoments) {
 }
 
 TEST(MemoryEstimate, OffloadLeavesOnlyTheUnitsInFlightAndTheActivations) {
-  const WorkerMemory memory = FitOf(Llama({.stage = 3, .offload = true})).needed;
-  EXPECT_GE(memory.offloaded, CountParameters(Llama().model) * 18 / 8);
-  EXPECT_LE(memory.total() - memory.offloaded,
+  const WorkerMemory memory = FitOf(Llama({.stage = 3, .offload = true},
+                                          {"zero_optimization.param_persistence_threshold=0"}))
+                                  .needed;
+  EXPECT_EQ(memory.offloaded, CountParameters(Llama().model) * 18 / 8);
+  EXPECT_EQ(memory.total() - memory.offloaded,
             memory.program + memory.buffers + memory.activations);
   EXPECT_EQ(FitOf(Llama({.stage = 3})).needed.offloaded, 0);
 }
@@ -140,6 +142,21 @@ TEST(MemoryFit, ARefusalHasTheNumbersAndFlagsThatWork) {
   EXPECT_TRUE(Says(refusal(request), {"--lora-rank 8, or with --workers 32 on a cluster"}));
   request.workers = 32;
   EXPECT_EQ(refusal(request), "");
+}
+
+TEST(MemoryFit, OutOfMemoryNamesTheNeedAndFlagsThatWouldFit) {
+  ConfigRequest request = Llama({.stage = 1, .micro_batch_size = 1});
+  request.gpu_host.emplace();
+  const TrainConfig config = ConfigOf(request);
+  const int64_t needed = FitOf(request).device_bytes();
+  EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 40 * kGiB),
+                   {"at stage 1 with micro-batches of 1", "needs about " + FormatGiB(needed),
+                    "had 40.00 GiB. It would fit with --stage 2"}));
+  EXPECT_LE(MeasureFit(request, WithLayout(config, 2, false)).device_bytes(), 40 * kGiB);
+  EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 10 * kGiB), {"would fit with --offload"}));
+  // The advice is never to change nothing.
+  EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 80 * kGiB),
+                   {"more than the estimated " + FormatGiB(needed), "would fit with --stage 2"}));
 }
 
 TEST(Plan, ItsConfigIsWholeAndGivesTheSameJob) {

@@ -12,7 +12,7 @@ zerod_library(zerod_job HEADERS torch
 add_library(zerod::job ALIAS zerod_job)
 
 zerod_library(zerod_trainer HEADERS torch
-  SOURCES evaluation.cc micro_batch.cc trainer.cc
+  SOURCES evaluation.cc micro_batch.cc out_of_memory.cc trainer.cc
   DEPS zerod_job zerod_models zerod_token_cache zerod_model_folder)
 
 zerod_program(zerod-rank HEADERS torch SOURCES main.cc DEPS zerod_trainer zerod_version)

@@ -1,13 +1,16 @@
 // zerod-rank: one rank of one generation of a job. A zerod-worker starts it.
 
+#include <exception>
+
 #include "cli/version.h"
 #include "worker/engine/tensor_heap.h"
+#include "worker/rank/out_of_memory.h"
 #include "worker/rank/trainer.h"
 #include "zerod/job.h"
 
 namespace {
 
-void Train(zerod::Job& job) {
+void Train(zerod::Job& job) try {
   zerod::Trainer trainer(job);
   trainer.EvaluateIfDue();
   while (!trainer.done()) {
@@ -16,6 +19,9 @@ void Train(zerod::Job& job) {
     trainer.EvaluateIfDue();
   }
   trainer.WriteResult();
+} catch (const std::exception& error) {
+  zerod::ExplainIfOutOfMemory(job, error);
+  throw;
 }
 
 }  // namespace
