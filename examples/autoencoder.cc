@@ -54,7 +54,8 @@ int main() {
   double loss = 0;
   while (engine.steps() < 60) {
     const int64_t rows = engine.micro_batch_size();
-    const torch::Tensor clean = (torch::linspace(0, 12, 64) + 7 * torch::rand({rows, 1, 1})).sin();
+    const torch::Tensor phases = 7 * torch::rand({rows, 1, 1});
+    const torch::Tensor clean = (torch::linspace(0, 12, 64) + phases).sin().to(world.device());
     const torch::Tensor noisy = clean + 0.3 * torch::randn_like(clean);
     engine.Backward(torch::mse_loss(engine.Forward(noisy), clean));
     if (const std::optional<zerod::StepResult> step = engine.Step()) {

@@ -61,7 +61,7 @@ int main() {
 
   std::vector<double> losses;
   while (student.steps() < 100) {
-    const torch::Tensor x = torch::randn({student.micro_batch_size(), 32});
+    const torch::Tensor x = torch::randn({student.micro_batch_size(), 32}, world.device());
     const torch::Tensor wanted = LogOdds(teacher.Forward(x));
     student.Backward((wanted.exp() * (wanted - LogOdds(student.Forward(x)))).sum(-1).mean());
     losses.push_back(student.Step()->loss);

@@ -12,6 +12,7 @@ add_subdirectory(kernels)
 # The library of include/zerod/.
 zerod_library(zerod_engine HEADERS torch
   SOURCES
+    comm/backend_transport.cc comm/connect.cc comm/staged_transport.cc
     comm/communicator.cc comm/environment.cc comm/gloo_transport.cc comm/host_transport.cc
     comm/neighbours.cc comm/shared_memory.cc comm/streams.cc comm/world.cc
     engine/bucket.cc engine/buffer_pool.cc engine/checkpoint_load.cc engine/checkpoint_save.cc

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
+#include <string_view>
 #include <vector>
 
 namespace zerod {
@@ -21,7 +22,11 @@ class World {
   // Collective. Joins the ranks that MASTER_ADDR, MASTER_PORT, RANK, WORLD_SIZE and LOCAL_RANK
   // describe; under srun, Slurm's variables stand in for the last three. A process that no
   // launcher started is a world of one. For ranks that a coordinator starts, see zerod/job.h.
+  //
+  // `device` is cpu, cuda (the GPU of LOCAL_RANK), cuda:N, or auto: cuda if there is a GPU. The
+  // default is ZEROD_DEVICE, or else auto. A GPU becomes the calling thread's current one.
   static World FromEnvironment();
+  static World FromEnvironment(std::string_view device);
 
   int rank() const;
   int size() const;

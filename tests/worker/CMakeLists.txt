@@ -25,3 +25,4 @@ zerod_torch_test(lora_test SOURCES lora_test.cc)
 
 zerod_torch_test(streams_test
   SOURCES streams_test.cc late_device/device.cc late_device/operations.cc late_device/ranks.cc)
+zerod_torch_test(device_test SOURCES device_test.cc)

@@ -10,8 +10,8 @@
 
 #include "absl/strings/numbers.h"
 #include "worker/comm/check.h"
-#include "worker/comm/communicator.h"
-#include "worker/comm/gloo_transport.h"
+#include "worker/comm/connect.h"
+#include "worker/device/device.h"
 #include "zerod/world.h"
 
 namespace zerod {
@@ -71,6 +71,11 @@ c10::intrusive_ptr<c10d::Store> ConnectStore(const std::string& host, const Gloo
 }  // namespace
 
 World World::FromEnvironment() {
+  const std::string_view device = Variable(kDeviceVariable);
+  return FromEnvironment(device.empty() ? "auto" : device);
+}
+
+World World::FromEnvironment(std::string_view device) {
   GlooOptions options;
   int local_rank = 0;
   if (const std::optional<Names> names = FindLauncher()) {
@@ -80,13 +85,14 @@ World World::FromEnvironment() {
       local_rank = Number(names->local_rank, 0, options.size - 1);
     }
   }
+  const at::Device chosen = ChooseDevice(device, local_rank);
   c10::intrusive_ptr<c10d::Store> store;
   if (options.size > 1) {
     const std::string host = RequiredVariable("MASTER_ADDR");
     if (host != "localhost" && host != "::1" && !host.starts_with("127.")) options.address.clear();
     store = ConnectStore(host, options);
   }
-  return {std::make_shared<Communicator>(ConnectGloo(store, options)), local_rank};
+  return {Connect(store, {.host = options, .device = chosen}), local_rank};
 }
 
 }  // namespace zerod

@@ -1,5 +1,7 @@
 if(ZEROD_DEVICE STREQUAL cuda)
-  zerod_library(zerod_gpu_runtime HEADERS none SOURCES cuda.cc DEPS libtorch absl::strings)
+  zerod_library(zerod_gpu_runtime HEADERS none
+    SOURCES cuda.cc cuda_nccl.cc
+    DEPS libtorch absl::strings)
   target_link_libraries(zerod_gpu_runtime PRIVATE libtorch_cuda absl::str_format)
 else()
   zerod_library(zerod_gpu_runtime HEADERS torch SOURCES no_cuda.cc DEPS libtorch)

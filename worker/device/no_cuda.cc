@@ -1,5 +1,6 @@
 #include "worker/device/device.h"
 #include "worker/device/gpu_runtime.h"
+#include "worker/device/nccl.h"
 #include "zerod/error.h"
 
 namespace zerod {
@@ -19,5 +20,11 @@ c10::DataPtr gpu_runtime::AllocatePinned(int64_t /*bytes*/, c10::Device /*device
 }
 
 std::optional<std::string> gpu_runtime::StickyError(c10::Device /*device*/) { return kNoCuda; }
+
+c10::intrusive_ptr<c10d::Backend> ConnectNccl(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                              int /*rank*/, int /*size*/, c10::Device /*device*/,
+                                              std::chrono::milliseconds /*timeout*/) {
+  throw UsageError(kNoCuda);
+}
 
 }  // namespace zerod

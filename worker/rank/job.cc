@@ -5,6 +5,7 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <new>
 #include <utility>
@@ -12,7 +13,7 @@
 #include "worker/agent/rank_environment.h"
 #include "worker/comm/check.h"
 #include "worker/comm/communicator.h"
-#include "worker/comm/gloo_transport.h"
+#include "worker/comm/connect.h"
 #include "worker/device/device.h"
 #include "worker/host/host.h"
 #include "worker/rank/coordinator_link.h"
@@ -24,22 +25,30 @@
 namespace zerod {
 namespace {
 
-World Connect(CoordinatorLink& link) {
+// The worker shows a rank only its own GPU. If that has gone, it is no fault of the user's.
+at::Device GivenDevice() try {
+  const char* given = std::getenv(kDeviceVariable);
+  return ChooseDevice(given == nullptr ? "cpu" : given);
+} catch (const UsageError& error) {
+  throw Error(error.what());
+}
+
+World JoinPeers(CoordinatorLink& link) {
   const RankAssignment& assignment = link.assignment();
   // The coordinator finds lost and frozen ranks. A wait here may be as long as its own restart.
   const GlooOptions options{.rank = assignment.rank,
                             .size = assignment.world_size,
                             .address = ValueOrThrow(ChoosePeerAddress(link)),
                             .timeout = std::chrono::days(20)};
-  return {std::make_shared<Communicator>(
-              ConnectGloo(c10::make_intrusive<CoordinatorStore>(link), options)),
+  return {Connect(c10::make_intrusive<CoordinatorStore>(link),
+                  {.host = options, .device = GivenDevice()}),
           assignment.local_rank};
 }
 
 class LinkedJob : public Job {
  public:
   explicit LinkedJob(CoordinatorLink& link)
-      : link_(link), world_(Connect(link)), authority_(std::make_shared<JobSteward>(link)) {
+      : link_(link), world_(JoinPeers(link)), authority_(std::make_shared<JobSteward>(link)) {
     link_.CountCollectives([this] { return world_.communicator().progress().collectives; });
   }
   ~LinkedJob() override { link_.CountCollectives(nullptr); }
@@ -106,12 +115,16 @@ int RunRank(const std::function<void(Job&)>& train) {
 
   // It outlives the report of a failure, so that the cause arrives before the peers' echo.
   std::optional<LinkedJob> job;
-  const absl::Status status = StatusOf([&] {
+  absl::Status status = StatusOf([&] {
     train(job.emplace(link));
     ThrowIfError(link.Finish(job->result()));
   });
   if (status.ok()) return 0;
   std::cerr << status.message() << '\n';
+  // Whatever it has made LibTorch throw, this is the cause, and a new process may get over it.
+  if (const auto sticky = job ? StickyError(job->world().device()) : std::nullopt) {
+    status = absl::InternalError(c10::str("the GPU has failed: ", *sticky));
+  }
   link.Fail(status).IgnoreError();  // If the coordinator is gone, the log has it.
   return 1;
 }
