@@ -32,6 +32,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kFormat = 2;
+constexpr size_t kWriteBufferBytes = 1 << 20;
+constexpr int kMostOpenFiles = 64;
 constexpr std::string_view kFormatPrefix = "zerod job store ";
 constexpr std::string_view kJobPrefix = "job/";
 
@@ -134,6 +136,10 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
   options.create_if_missing = true;
   options.allow_fallocate = false;  // It would reserve 70 MB for a job of a few steps.
   options.max_file_opening_threads = 1;
+  // Each step adds to the store. With the defaults, 64 MiB of that would gather in memory,
+  // and every table would stay open.
+  options.write_buffer_size = kWriteBufferBytes;
+  options.max_open_files = kMostOpenFiles;
   options.keep_log_file_num = 2;
   options.db_host_id = "";
   std::unique_ptr<rocksdb::DB> db;

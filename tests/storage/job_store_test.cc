@@ -66,6 +66,29 @@ TEST(JobStore, JobsAndStepsComeBackInOrderAndApart) {
   EXPECT_EQ(Snapshot(dir / "db"), before);
 }
 
+// What is in the write-ahead logs is in memory too.
+TEST(JobStore, ALongHistoryDoesNotGatherInMemory) {
+  constexpr int kSteps = 200;
+  const TempDir dir;
+  {
+    const std::unique_ptr<JobStore> store = JobStore::Open(dir / "db", Mode::kReadWrite).value();
+    AddJob(*store, 1, 0);
+    JobChange change{.step = v1::StepRecord()};
+    change.step->mutable_decision()->set_reason(std::string(100000, 'a'));
+    for (int step = 1; step <= kSteps; ++step) {
+      change.status.mutable_step_state()->set_step(step);
+      ASSERT_TRUE(store->Update("1", change).ok());
+    }
+  }
+  uintmax_t logged = 0;
+  for (const auto& entry : fs::directory_iterator(dir / "db")) {
+    if (entry.path().extension() == ".log") logged += entry.file_size();
+  }
+  EXPECT_LT(logged, 5 << 20);
+  EXPECT_EQ(Losses(*JobStore::Open(dir / "db", Mode::kReadOnly).value(), "1", 0, 1000).size(),
+            kSteps);
+}
+
 TEST(JobStore, EndingAGenerationDropsItsLaterStepsAndItsRendezvousOnly) {
   const TempDir dir;
   const std::unique_ptr<JobStore> store = JobStore::Open(dir / "db", Mode::kReadWrite).value();
