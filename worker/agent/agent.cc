@@ -25,6 +25,7 @@
 #include "worker/agent/subprocess.h"
 #include "worker/agent/task_pool.h"
 #include "worker/agent/worker_log.h"
+#include "worker/host/openmp.h"
 #include "worker/roots/confine.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
@@ -194,7 +195,10 @@ class Agent {
   void KillRank() {
     if (!rank_) return;
     const pid_t pid = rank_->pid();
-    const std::future<void> gone = std::async(std::launch::async, [this] { rank_.reset(); });
+    const std::future<void> gone = std::async(std::launch::async, [this, pid] {
+      rank_.reset();
+      RemoveOpenMpRegistration(pid);
+    });
     // Waiting in turns keeps a suspension of this process from using up the time.
     for (int turn = 0; turn < kKillSeconds; ++turn) {
       if (gone.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return;

@@ -4,6 +4,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <iostream>
@@ -16,6 +17,7 @@
 #include "worker/comm/connect.h"
 #include "worker/device/device.h"
 #include "worker/host/host.h"
+#include "worker/host/openmp.h"
 #include "worker/rank/coordinator_link.h"
 #include "worker/rank/coordinator_store.h"
 #include "worker/rank/job_steward.h"
@@ -112,6 +114,7 @@ int RunRank(const std::function<void(Job&)>& train) {
   }
   CoordinatorLink& link = **joined;
   at::set_num_threads(link.assignment().job.threads);
+  RemoveOpenMpRegistration(getpid());
 
   // It outlives the report of a failure, so that the cause arrives before the peers' echo.
   std::optional<LinkedJob> job;
