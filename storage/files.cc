@@ -112,7 +112,10 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, int64_t max_bytes, Fi
 absl::Status WriteFileAtomically(const fs::path& path, std::string_view content) {
   ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(path));
   ZEROD_RETURN_IF_ERROR(WriteNewFile(staged.path(), content));
-  return staged.Publish();
+  absl::Status status = staged.Publish();
+  if (status.ok()) staged.RemoveAbandoned();
+  // Another writer has just removed this one's file in that way, and so counts as the later.
+  return absl::IsNotFound(status) && IsFile(path) ? absl::OkStatus() : status;
 }
 
 absl::Status WriteNewFile(const fs::path& path, std::string_view content, FileSystem& system) {

@@ -56,6 +56,10 @@ void JobSteward::OnCreated(EngineCore& core) {
     if (entry.tag == TagOf(assignment_.resume_from)) break;
     uncommitted_.insert(entry.tag);
   }
+  // With no step left, no save will come to finish what the generation before was removing.
+  if (core.state().step < assignment_.job.steps) return;
+  root_.Sweep().IgnoreError();
+  RemoveOldCheckpoints();
 }
 
 void JobSteward::RequireSharedFolder(Communicator& communicator) {
