@@ -1,0 +1,15 @@
+add_library(disk_hooks MODULE)
+zerod_configure(disk_hooks PRIVATE HEADERS none SOURCES disk_hooks.cc DEPS ${CMAKE_DL_LIBS})
+set_target_properties(disk_hooks PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
+zerod_executable(gated_rank HEADERS torch SOURCES gated_rank.cc DEPS zerod_trainer)
+
+zerod_library(zerod_soak HEADERS rpc_test
+  SOURCES deployment.cc descendants.cc plan.cc run_plan.cc testbed.cc workload.cc
+  DEPS zerod_client zerod_model_fixture zerod_test_process)
+add_dependencies(zerod_soak disk_hooks gated_rank zerod zerod-rank)
+
+zerod_executable(soak HEADERS test SOURCES soak.cc DEPS zerod_soak)
+zerod_executable(endurance HEADERS test SOURCES endurance.cc DEPS zerod_soak)
+
+zerod_test(soak_test SOURCES soak_test.cc DEPS zerod_soak)

@@ -1,0 +1,38 @@
+// zerod-rank with the gate of controls.h between its steps.
+
+#include <cstdlib>
+#include <string>
+
+#include "tests/soak/controls.h"
+#include "worker/agent/rank_environment.h"
+#include "worker/engine/tensor_heap.h"
+#include "worker/rank/trainer.h"
+#include "zerod/job.h"
+
+int main() {
+  using zerod::soak::Controls;
+  const char* const run = std::getenv(zerod::soak::kRunVariable);
+  Controls* const controls = run == nullptr ? nullptr : Controls::Map(run);
+  if (controls == nullptr) return EXIT_FAILURE;
+
+  zerod::InstallTensorHeap();
+  return zerod::RunRank([controls](zerod::Job& job) {
+    Controls::Rank& self = controls->ranks[job.world().rank()];
+    self.step = 0;
+    self.pid = getpid();
+    self.generation = std::stoll(std::getenv(zerod::kGenerationVariable));
+
+    zerod::Trainer trainer(job);
+    while (!trainer.done()) {
+      const int64_t step = trainer.engine().steps() + 1;
+      // A rank that was frozen may wake after its successor has come.
+      if (self.pid == getpid()) self.step = step;
+      while (job.world().is_global_zero() && step >= controls->gate) {
+        usleep(zerod::soak::kHoldMicroseconds);
+      }
+      trainer.ComputeGradients();
+      trainer.engine().Step();
+    }
+    trainer.WriteResult();
+  });
+}

@@ -1,0 +1,82 @@
+// What a soak does to one job: a pure function of a seed.
+
+#ifndef ZEROD_TESTS_SOAK_PLAN_H_
+#define ZEROD_TESTS_SOAK_PLAN_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace zerod::soak {
+
+inline constexpr int kCheckpointEvery = 2;
+inline constexpr int kKeepCheckpoints = 2;
+
+enum class Action {
+  kKillRank,
+  kKillWorker,
+  kKillCoordinator,
+  kKillEverything,
+  kFreezeRank,
+  kFreezeWorker,  // With its rank. Both wake once the job has gone on without them.
+  kFreezeCoordinator,
+  kTerminate,  // SIGTERM: to a cluster's worker, or to `zerod train`.
+  kResize,
+  kPause,
+  kFillDisk,   // That of the checkpoints and the metrics, until the next fault's step.
+  kFillStore,  // That of the coordinator's database, for one write.
+  kDamageCheckpoint,
+  // The job must fail with the right error. Its command is then run again.
+  kKillUntilFailure,
+  kFillUntilFailure,
+};
+inline constexpr int kActions = static_cast<int>(Action::kFillUntilFailure) + 1;
+
+enum class Moment {
+  kBeforeStep,
+  kDecisionStored,  // But not yet announced.
+  kLoading,         // Rank 0 is killed before the step, and the next generation reads a checkpoint.
+  // In the save that follows the step.
+  kWritingShard,
+  kWritingManifest,
+  kPublishing,
+  kPublished,  // But not yet committed.
+  kDeleting,   // An old checkpoint.
+  // After the last step.
+  kWritingModel,
+  kModelWritten,
+  kWritingSummary,
+};
+inline constexpr int kMoments = static_cast<int>(Moment::kWritingSummary) + 1;
+
+struct Fault {
+  int64_t step = 0;
+  Action action = Action::kKillRank;
+  Moment moment = Moment::kBeforeStep;
+  int rank = 0;     // Of the victim, modulo the number of ranks.
+  int workers = 0;  // For kResize.
+  int variant = 0;  // Of the damage.
+};
+
+struct Plan {
+  static Plan FromSeed(uint64_t seed);
+
+  bool on_cluster = false;  // `serve`, `worker` and `submit`, or else `train`.
+  std::string precision = "fp32";
+  int stage = 3;  // Each time that the command is run again, it takes the next.
+  int workers = 2;
+  int64_t steps = 0;
+  std::vector<Fault> faults;  // By rising step.
+};
+
+std::string_view NameOf(Action action);
+std::string Describe(const Fault& fault);
+// All but the faults.
+std::string Describe(const Plan& plan);
+// The pattern of the event at which the fault strikes. Not for kBeforeStep.
+std::string TripwireOf(const Fault& fault);
+
+}  // namespace zerod::soak
+
+#endif  // ZEROD_TESTS_SOAK_PLAN_H_

@@ -1,0 +1,325 @@
+// The job waits at each fault's step until the fault is ready. A fault is over, and counts, once
+// its effect has been seen. A lease that runs out on a busy machine is one more fault to bear.
+
+#include "tests/soak/run_plan.h"
+
+#include <csignal>
+#include <cstdio>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "storage/files.h"
+#include "tests/soak/deployment.h"
+#include "tests/soak/descendants.h"
+
+namespace zerod::soak {
+namespace {
+
+namespace fs = std::filesystem;
+using enum Action;
+using enum JobView::State;
+
+// A freeze takes this long to find, and a rank has eight times as long to start on a busy machine.
+constexpr absl::Duration kLease = absl::Seconds(10);
+constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
+constexpr char kOutput[] = "@(write|mkdir) */out/@(checkpoints|metrics.jsonl|.)*";
+constexpr char kStore[] = "write */db/*.log";
+
+void Set(Controls::Pattern& pattern, const std::string& text) {
+  std::snprintf(pattern, sizeof pattern, "%s", text.c_str());
+}
+
+void Damage(const fs::path& checkpoint, int variant) {
+  const fs::path file =
+      checkpoint / (variant % 2 == 0 ? "shard-00000.safetensors" : "manifest.json");
+  std::string bytes = ReadFile(file).value();
+  // Not in a manifest's first bytes, which might then name a newer format.
+  const size_t place = bytes.size() / 2 + bytes.size() / 2 * variant / 1000;
+  fs::remove(file);
+  if (variant % 3 == 0) return;
+  bytes[place] ^= 1;
+  if (variant % 3 == 1) bytes.resize(place);
+  if (!WriteNewFile(file, bytes).ok()) throw std::runtime_error("cannot write " + file.native());
+}
+
+pid_t Coordinator() {
+  for (const auto& [pid, process] : Descendants()) {
+    if (process.program == "zerod-server") return pid;
+  }
+  return 0;
+}
+
+class PlanRun {
+ public:
+  PlanRun(const Testbed& testbed, Deployment& deployment, std::ostream& trace)
+      : testbed_(testbed), controls_(testbed.controls()), deployment_(deployment), trace_(trace) {}
+
+  Tally Run(const std::vector<Fault>& faults) {
+    for (size_t i = 0; i < faults.size(); ++i) {
+      next_gate_ = i + 1 < faults.size() ? faults[i + 1].step : kNoLimit;
+      AwaitGate();
+      Thaw();
+      trace_ << Describe(faults[i]) << std::flush;
+      const bool took_effect = AwaitMoment(faults[i]) && Strike(faults[i]);
+      trace_ << (took_effect ? "\n" : " (no effect)\n");
+      if (took_effect) Count(faults[i].action);
+    }
+    AwaitGate();
+    Thaw();
+    return tally_;
+  }
+
+ private:
+  void Count(Action action) { ++tally_[static_cast<int>(action)]; }
+
+  bool Poll() {
+    const std::optional<JobView> view = deployment_.Poll();
+    if (!view) return false;
+    job_ = *view;
+    if (job_.state == kFailed && !may_fail_) throw std::runtime_error("failed: " + job_.error);
+    return true;
+  }
+
+  // Returns false if the job ends first.
+  bool AwaitJob(std::string_view what, const std::function<bool()>& done) {
+    bool happened = false;
+    Await(what, [&] {
+      if (!Poll()) return false;
+      happened = done();
+      return happened || job_.ended();
+    });
+    return happened;
+  }
+
+  bool AtGate() const {
+    const Controls::Rank& first = controls_.ranks[0];
+    return job_.state == kRunning && job_.generation == first.generation &&
+           first.step == controls_.gate;
+  }
+
+  void AwaitGate() {
+    AwaitJob(absl::StrCat("the job is to go on from step ", job_.step), [&] { return AtGate(); });
+  }
+
+  // Returns false if the job gets to the gate, or ends, first.
+  bool AwaitBeforeGate(std::string_view what, const std::function<bool()>& done) {
+    return AwaitJob(what, [&] { return done() || AtGate(); }) && done();
+  }
+
+  bool AwaitNextGeneration() {
+    return AwaitJob("the generation is to end", [&] { return job_.generation > generation_; });
+  }
+
+  void LetGo() {
+    controls_.gate = next_gate_;
+    controls_.tripwire = 0;
+  }
+
+  // Returns false if it does not come, as when there is no checkpoint to load or to delete.
+  bool AwaitMoment(const Fault& fault) {
+    generation_ = job_.generation;
+    if (fault.moment == Moment::kBeforeStep) return true;
+    if (fault.moment == Moment::kLoading && SignalDescendant(RankOf({}), SIGKILL)) Count(kKillRank);
+    Set(controls_.tripwire_at, TripwireOf(fault));
+    controls_.tripwire = Controls::kArmed;
+    controls_.gate = next_gate_;
+    Await("the moment is to come", [&] {
+      return controls_.tripwire != Controls::kArmed || (Poll() && (AtGate() || job_.ended()));
+    });
+    generation_ = controls_.ranks[0].generation;
+    pid_t armed = Controls::kArmed;
+    return !controls_.tripwire.compare_exchange_strong(armed, 0);
+  }
+
+  pid_t RankOf(const Fault& fault) const {
+    int ranks = 1;
+    while (ranks < kMostWorkers && controls_.ranks[ranks].generation == generation_) ++ranks;
+    return controls_.ranks[fault.rank % ranks].pid;
+  }
+
+  // 0 if its rank is gone.
+  pid_t WorkerOf(const Fault& fault) const { return Descendants()[RankOf(fault)].parent; }
+
+  // Returns whether the fault took effect.
+  bool Strike(const Fault& fault) {
+    switch (fault.action) {
+      case kKillRank:
+        return EndGeneration({RankOf(fault)}, SIGKILL);
+      case kKillWorker:
+        return EndGeneration({WorkerOf(fault)}, SIGKILL);
+      case kFreezeRank:
+        return EndGeneration({RankOf(fault)}, SIGSTOP);
+      case kFreezeWorker:
+        return EndGeneration({RankOf(fault), WorkerOf(fault)}, SIGSTOP);
+      case kKillCoordinator:
+        return LoseCoordinator([](pid_t pid) { SignalDescendant(pid, SIGKILL); });
+      case kFillStore:
+        return LoseCoordinator([this](pid_t) { Fill(kStore, 1); });
+      case kFreezeCoordinator:
+        return FreezeCoordinator();
+      case kKillEverything:
+        deployment_.KillEverything();
+        LetGo();
+        AwaitNextGeneration();
+        return true;
+      case kTerminate:
+        deployment_.Terminate(WorkerOf(fault));
+        LetGo();
+        return AwaitBeforeGate("the ranks are to leave",
+                               [&] { return job_.generation > generation_; });
+      case kResize:
+        deployment_.Resize(fault.workers);
+        LetGo();
+        return AwaitBeforeGate("the job is to resize", [&] {
+          return job_.generation > generation_ && job_.workers == fault.workers;
+        });
+      case kPause:
+        return PauseAndResume();
+      case kFillDisk:
+        return FillDisk();
+      case kDamageCheckpoint:
+        return DamageCheckpoint(fault);
+      case kKillUntilFailure:
+        return KillUntilFailure(fault);
+      case kFillUntilFailure:
+        return FillUntilFailure();
+    }
+    return false;
+  }
+
+  bool EndGeneration(const std::vector<pid_t>& victims, int signal) {
+    bool struck = true;
+    for (const pid_t pid : victims) struck = SignalDescendant(pid, signal) && struck;
+    if (signal == SIGSTOP) frozen_ = victims;
+    LetGo();
+    return struck && AwaitNextGeneration();
+  }
+
+  void Thaw() {
+    for (const pid_t pid : std::exchange(frozen_, {})) SignalDescendant(pid, SIGCONT);
+  }
+
+  bool LoseCoordinator(const std::function<void(pid_t)>& cause) {
+    const pid_t pid = Coordinator();
+    if (pid != 0) cause(pid);
+    LetGo();
+    Await("the coordinator is to exit", [pid] { return !Descendants().contains(pid); });
+    return pid != 0;
+  }
+
+  // For longer than a lease, so `train` replaces it.
+  bool FreezeCoordinator() {
+    const pid_t pid = Coordinator();
+    const bool struck = SignalDescendant(pid, SIGSTOP);
+    LetGo();
+    absl::SleepFor(kLease * 1.5);
+    SignalDescendant(pid, SIGCONT);
+    return struck;
+  }
+
+  bool PauseAndResume() {
+    deployment_.Pause();
+    LetGo();
+    const bool paused =
+        AwaitBeforeGate("the job is to pause", [&] { return job_.state == kPaused; });
+    deployment_.Resume();
+    return paused;
+  }
+
+  void Fill(const char* pattern, int64_t refusals) {
+    Set(controls_.full_at, pattern);
+    controls_.refusals_made = 0;
+    controls_.cut_short = false;
+    controls_.refusals_left = refusals;
+  }
+
+  bool FillDisk() {
+    Fill(kOutput, kNoLimit);
+    LetGo();
+    // A submitted job's new generation cannot start on a full disk.
+    AwaitBeforeGate("the job is to go on", [&] { return job_.generation > generation_; });
+    controls_.refusals_left = 0;
+    return controls_.refusals_made > 0;
+  }
+
+  // The newest, and then the job has to go back to it.
+  bool DamageCheckpoint(const Fault& fault) {
+    Await("the coordinator is to answer", [&] { return Poll(); });
+    const int64_t step = job_.checkpoint_step;
+    if (step > 0) Damage(testbed_.out() / absl::StrCat("checkpoints/step-", step), fault.variant);
+    if (EndGeneration({RankOf(fault)}, SIGKILL)) Count(kKillRank);
+    return AwaitBeforeGate("the job is to go on",
+                           [&] { return job_.state == kRunning && job_.start_step < step; });
+  }
+
+  bool KillUntilFailure(const Fault& fault) {
+    constexpr int kMostKills = 5;  // A lease that runs out at another step begins the count anew.
+    may_fail_ = true;
+    for (int kills = 0; kills < kMostKills && !job_.ended(); ++kills) {
+      generation_ = job_.generation;
+      SignalDescendant(RankOf(fault), SIGKILL);
+      if (AwaitNextGeneration()) AwaitGate();
+    }
+    LetGo();
+    return RunAgainAfter(absl::StrCat(". Step ", fault.step, " was tried 3 times"));
+  }
+
+  bool FillUntilFailure() {
+    may_fail_ = true;
+    Fill(kOutput, kNoLimit);
+    LetGo();
+    AwaitGate();
+    controls_.refusals_left = 0;
+    return RunAgainAfter("No space left on device");
+  }
+
+  bool RunAgainAfter(const std::string& error) {
+    if (job_.state != kFailed || !absl::StrContains(job_.error, error)) {
+      throw std::runtime_error(
+          absl::StrCat("the job should fail with '", error, "', and has '", job_.error, "'"));
+    }
+    may_fail_ = false;
+    deployment_.RunAgain();
+    return true;
+  }
+
+  const Testbed& testbed_;
+  Controls& controls_;
+  Deployment& deployment_;
+  std::ostream& trace_;
+  Tally tally_{};
+  JobView job_;             // As last seen.
+  int64_t generation_ = 0;  // That the fault strikes.
+  int64_t next_gate_ = 0;
+  bool may_fail_ = false;
+  std::vector<pid_t> frozen_;
+};
+
+}  // namespace
+
+Tally RunPlan(const Plan& plan, const Workload& workload, const fs::path& dir,
+              std::ostream& trace) {
+  trace << Describe(plan) << '\n';
+  const Testbed testbed(dir);
+  testbed.controls().gate = plan.faults.at(0).step;
+  const DeploymentOptions options{workload.Flags(plan), plan.stage, plan.workers, kLease};
+  const std::unique_ptr<Deployment> deployment =
+      plan.on_cluster ? Deployment::Cluster(testbed, options, workload.dir())
+                      : Deployment::Train(testbed, options);
+  const Tally tally = PlanRun(testbed, *deployment, trace).Run(plan.faults);
+  deployment->ShutDown();
+  testbed.RequireNoLeftovers();
+  workload.RequireUndisturbedResult(plan, testbed.out());
+  return tally;
+}
+
+}  // namespace zerod::soak
