@@ -53,6 +53,7 @@ if(NOT ZEROD_ENGINE_ONLY)
   add_subdirectory(worker/rank)
 endif()
 add_subdirectory(worker/agent)
+add_subdirectory(worker/selftest)
 
 if(ZEROD_TESTS)
   enable_testing()

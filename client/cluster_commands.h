@@ -9,6 +9,7 @@ namespace zerod {
 
 void AddCredentialsCommand(Commands& commands);
 void AddDaemonCommands(Commands& commands);  // serve, worker
+void AddSelftestCommand(Commands& commands);
 void AddSubmitCommand(Commands& commands);
 void AddReportCommands(Commands& commands);    // jobs, workers, status
 void AddWatchCommands(Commands& commands);     // watch, wait, logs

@@ -1,4 +1,4 @@
-// zerod serve and zerod worker. Their flags are those of zerod-server and zerod-worker.
+// zerod serve, worker and selftest, which are programs of their own, with their own flags.
 
 #include <unistd.h>
 
@@ -64,6 +64,12 @@ int Work(const Words& words, StopSignals& signals) {
 void AddDaemonCommands(Commands& commands) {
   commands.AddUnparsed("serve", "Run a cluster's coordinator", Serve);
   commands.AddUnparsed("worker", "Join a coordinator with this machine's devices", Work);
+}
+
+void AddSelftestCommand(Commands& commands) {
+  commands.AddUnparsed(
+      "selftest", "Check this machine's devices, and print a report",
+      [](const Words& words, StopSignals&) { return Become("zerod-selftest", words); });
 }
 
 }  // namespace zerod

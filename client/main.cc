@@ -34,6 +34,7 @@ class CommandLine final : public Commands {
     AddTrainCommand(*this);
     AddPlanCommand(*this);
     AddExportCommand(*this);
+    AddSelftestCommand(*this);
     AddCompletionCommand(*this, app_);
 
     group_ = "Running a cluster";

@@ -2,6 +2,7 @@ zerod_header_set(test INCLUDES <gmock/gmock.h> DEPS GTest::gmock)
 zerod_header_set(torch_test INCLUDES <gmock/gmock.h> <torch/torch.h> DEPS GTest::gmock libtorch)
 
 add_subdirectory(support)
+add_subdirectory(selftest)
 add_subdirectory(worker)
 if(ZEROD_ENGINE_ONLY)
   return()
