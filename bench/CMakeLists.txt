@@ -1,3 +1,5 @@
+zerod_executable(engine_bench HEADERS torch SOURCES engine_driver.cc DEPS zerod_models)
+
 if(ZEROD_ENGINE_ONLY)
   return()
 endif()

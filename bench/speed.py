@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "llama"])
     parser.add_argument("--precisions", nargs="+", choices=LOSS_TOLERANCE, default=LOSS_TOLERANCE)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="for cuda, see throughput.py")
     parser.add_argument("--row-tokens", type=int, default=Workload.row_tokens)
     arguments = parser.parse_args()
     steps = WARM_UP_STEPS + arguments.steps
