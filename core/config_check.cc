@@ -14,6 +14,7 @@
 #include "core/config_keys.h"
 #include "core/config_names.h"
 #include "core/config_values.h"
+#include "core/json_limits.h"
 #include "core/relaxed_json.h"
 
 namespace zerod {
@@ -22,6 +23,8 @@ namespace {
 using Fate = ConfigKey::Fate;
 using Kind = JsonLeaf::Kind;
 using Type = ConfigKey::Type;
+
+constexpr int kMaxGuesses = 200;  // At what an unknown key means. Each goes through the table.
 
 void Replace(JsonLeaf& leaf, JsonLeaf value) {
   value.origin = std::move(leaf.origin);
@@ -126,8 +129,9 @@ std::string_view UnknownPart(std::string_view path) {
   return path.substr(0, end);
 }
 
-std::string DescribeUnknownKey(std::string_view path, std::string_view outcome) {
-  const std::optional<std::string> nearest = NearestKey(path);
+std::string DescribeUnknownKey(std::string_view path, std::string_view outcome, int& guesses) {
+  const std::optional<std::string> nearest =
+      ++guesses <= kMaxGuesses ? NearestKey(path) : std::nullopt;
   return absl::StrCat(
       "unknown config key ", nearest ? path : UnknownPart(path), outcome, ": ",
       nearest ? absl::StrCat("did you mean ", *nearest, "?") : "docs/config.md lists the keys");
@@ -141,6 +145,7 @@ struct Findings {
   std::vector<std::string> faults;
   std::vector<std::string> warnings;
   std::vector<std::string> no_effect;
+  int guesses = 0;
 };
 
 void CheckUnknown(std::string_view path, const JsonLeaf& leaf, Findings& found) {
@@ -151,10 +156,11 @@ void CheckUnknown(std::string_view path, const JsonLeaf& leaf, Findings& found) 
   } else if (FindKey(outer) != nullptr) {
     AddOnce(found.faults, absl::StrCat(outer, " must be one value, and not an object"));
   } else if (leaf.origin.empty()) {
-    AddOnce(found.warnings, DescribeUnknownKey(path, " is ignored"));
+    AddOnce(found.warnings, DescribeUnknownKey(path, " is ignored", found.guesses));
   } else if (leaf.kind != Kind::kNull) {
     // A file may serve other programs too. What was typed for this run is a mistake.
-    AddOnce(found.faults, DescribeUnknownKey(path, absl::StrCat(" in ", leaf.origin)));
+    AddOnce(found.faults,
+            DescribeUnknownKey(path, absl::StrCat(" in ", leaf.origin), found.guesses));
   }
 }
 
@@ -204,7 +210,8 @@ std::string DescribeValue(std::string_view path, const JsonLeaf& leaf) {
 }
 
 absl::StatusOr<FlatJson> ReadConfigValues(std::string_view json) {
-  const absl::StatusOr<FlatJson> values = FlattenJson(StrictJson(json));
+  const absl::Status size = CheckSettingsSize(json);
+  const absl::StatusOr<FlatJson> values = size.ok() ? FlattenJson(StrictJson(json)) : size;
   if (values.ok()) return RenameOldKeys(*values);
   return absl::InvalidArgumentError(absl::StrCat("the config ", values.status().message()));
 }

@@ -18,7 +18,9 @@ constexpr std::string_view kZero = "zero_optimization.";
 
 std::string_view LastName(std::string_view path) { return path.substr(path.rfind('.') + 1); }
 
-size_t EditDistance(std::string_view a, std::string_view b) {
+// Exact up to `limit`, and otherwise only above it.
+size_t EditDistance(std::string_view a, std::string_view b, size_t limit) {
+  if (std::max(a.size(), b.size()) - std::min(a.size(), b.size()) > limit) return limit + 1;
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   for (const char c : a) {
@@ -28,6 +30,7 @@ size_t EditDistance(std::string_view a, std::string_view b) {
       diagonal = row[j];
       row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
     }
+    if (std::ranges::min(row) > limit) return limit + 1;
   }
   return row.back();
 }
@@ -83,15 +86,17 @@ std::optional<std::string> NearestKey(std::string_view path) {
   std::pair<size_t, size_t> best = {kCostOfMoving + name.size() / 3 + 1, 0};
   for (const ConfigKey& key : ConfigKeys()) {
     std::string candidate(key.path);
-    size_t cost = EditDistance(path, candidate);
+    size_t cost = EditDistance(path, candidate, best.first);
     if (key.path != key.stem()) {
       candidate = absl::StrCat(key.stem(), ".", name);
-      cost = EditDistance(parent, LastName(key.stem()));
+      cost = EditDistance(parent, LastName(key.stem()), kMaxTyposInSection);
       if (parent == path || cost > kMaxTyposInSection) continue;
     } else if (name != "enabled") {  // Too many sections have one for it to be a clue.
-      cost = std::min(cost, kCostOfMoving + EditDistance(name, LastName(key.path)));
+      cost = std::min(cost, kCostOfMoving + EditDistance(name, LastName(key.path), best.first));
     }
-    if (const std::pair rank = {cost, EditDistance(path, candidate)}; rank < best) {
+    if (cost > best.first) continue;
+    const std::pair rank = {cost, EditDistance(path, candidate, path.size() + candidate.size())};
+    if (rank < best) {
       best = rank;
       nearest = std::move(candidate);
     }

@@ -42,12 +42,10 @@ absl::Status ApplySet(std::string_view assignment, FlatJson& values) {
   const std::string_view text = assignment.substr(equals + 1);
   const bool nested = text.starts_with('{') || text.starts_with('[');
   absl::StatusOr<FlatJson> leaves = FlattenJson(nested ? StrictJson(text) : std::string(text), key);
+  if (!leaves.ok() && !nested) leaves = FlattenJson(JsonLeaf::String(text).text, key);
   if (!leaves.ok()) {
-    if (nested) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the value of --set ", key, " ", leaves.status().message()));
-    }
-    leaves = FlatJson{{std::string(key), JsonLeaf::String(text)}};
+    return absl::InvalidArgumentError(
+        absl::StrCat("the value of --set ", key, " ", leaves.status().message()));
   }
   ZEROD_ASSIGN_OR_RETURN(FlatJson renamed, RenameOldKeys(*leaves));
   Clear(values, key);

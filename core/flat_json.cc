@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "core/json_limits.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
 
@@ -15,8 +16,6 @@ namespace zerod {
 namespace {
 
 using Json = nlohmann::json;
-
-constexpr int kMaxDepth = 32;
 
 std::string Dump(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
@@ -27,11 +26,18 @@ absl::Status GivenTwice(std::string_view key) {
 }
 
 absl::StatusOr<Json> ParseStrictly(std::string_view text) {
+  ZEROD_RETURN_IF_ERROR(CheckSettingsSize(text));
   absl::Status status;
+  int64_t values = 0;
   std::vector<std::set<std::string>> open_objects;
   const auto watch = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > kMaxDepth) status.Update(absl::InvalidArgumentError("is nested too deeply"));
     if (!status.ok()) return false;
+    const bool opens =
+        event == Json::parse_event_t::object_start || event == Json::parse_event_t::array_start;
+    if (opens && depth >= kMaxJsonDepth) status = NestedTooDeeply();
+    if ((opens || event == Json::parse_event_t::value) && ++values > kMaxSettingsValues) {
+      status = TooManyValues(kMaxSettingsValues);
+    }
     if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
     if (event == Json::parse_event_t::object_end) open_objects.pop_back();
     if (event == Json::parse_event_t::key) {
@@ -68,6 +74,11 @@ JsonLeaf ToLeaf(const Json& json) {
 }
 
 absl::Status AddLeaves(const Json& json, const std::string& path, FlatJson& values) {
+  if (path.size() > kMaxSettingsKeyBytes) {
+    return absl::InvalidArgumentError(absl::StrCat("has a key that, with its sections, is longer ",
+                                                   "than the limit of ", kMaxSettingsKeyBytes,
+                                                   " bytes"));
+  }
   if (!json.is_object() || (json.empty() && !path.empty())) {
     return values.emplace(path, ToLeaf(json)).second ? absl::OkStatus() : GivenTwice(path);
   }

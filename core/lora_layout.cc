@@ -7,6 +7,7 @@
 #include <set>
 #include <string_view>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
@@ -17,10 +18,40 @@ namespace {
 
 using Matcher = std::function<bool(const std::string& layer)>;
 
+// The matcher recurses over the expression, with its repeats written out, and each look-ahead
+// within another multiplies its time by a name's length.
+absl::Status CheckExpressionLimits(std::string_view target) {
+  constexpr double kMaxLength = 4000;
+  constexpr int kMaxLookAheads = 3;
+  auto length = static_cast<double>(target.size());
+  int look_aheads = 0;
+  for (size_t at = 0; at < target.size(); ++at) {
+    const std::string_view rest = target.substr(at);
+    if (rest.starts_with("(?=") || rest.starts_with("(?!")) ++look_aheads;
+    if (rest[0] != '{') continue;
+    double count = 0;
+    double largest = 1;
+    for (const char c : rest.substr(1)) {
+      if (c != ',' && !absl::ascii_isdigit(c)) break;
+      if (c == ',') ++largest;  // {2,} is written out three times.
+      count = c == ',' ? 0 : 10 * count + (c - '0');
+      largest = std::max(largest, count);
+    }
+    length *= largest;
+  }
+  if (length <= kMaxLength && look_aheads <= kMaxLookAheads) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "a LoRA target is too complex: it may have ", kMaxLookAheads, " look-aheads, and ",
+      kMaxLength, " characters once they are multiplied by each count in braces"));
+}
+
 absl::StatusOr<Matcher> MatcherFor(const std::string& target) try {
   if (target == "all-linear") return Matcher([](const std::string&) { return true; });
   if (target.find_first_of("*+?|()[]{}^$\\") != std::string::npos) {
-    return Matcher([pattern = std::regex(target)](const std::string& layer) {
+    ZEROD_RETURN_IF_ERROR(CheckExpressionLimits(target));
+    // libstdc++'s flag for matching without backtracking, which can take exponential time.
+    constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
+    return Matcher([pattern = std::regex(target, kSyntax)](const std::string& layer) {
       return std::regex_match(layer, pattern);
     });
   }

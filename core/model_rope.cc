@@ -116,6 +116,10 @@ void ReadRope(ModelConfigReader& in, ModelSpec& spec) {
   } else {
     in.Fail(key, "is not supported: zerod has linear, dynamic, llama3 and yarn");
   }
+  const auto is_finite = [](double scale) { return std::isfinite(scale); };
+  if (!std::ranges::all_of(spec.rope_scales, is_finite) || !is_finite(spec.rope_gain)) {
+    in.Fail(key, "gives no finite scale with this rope_theta and these factors");
+  }
 }
 
 }  // namespace zerod

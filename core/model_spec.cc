@@ -183,6 +183,9 @@ void ReadLlama(Reader& in, const Variant& variant, ModelSpec& spec) {
   if (!in.Find("head_dim") && !variant.head_dim && spec.hidden % spec.heads != 0) {
     in.Fail("num_attention_heads", absl::StrCat("must divide the hidden size, ", spec.hidden));
   }
+  if (spec.heads * spec.head_dim > kMaxWidth) {
+    in.Fail("num_attention_heads", absl::StrCat("times head_dim must be at most ", kMaxWidth));
+  }
   if (spec.heads % spec.kv_heads != 0) {
     in.Fail("num_key_value_heads", absl::StrCat("must divide the ", spec.heads, " heads"));
   }

@@ -1,13 +1,14 @@
 #include "core/relaxed_json.h"
 
-#include <algorithm>
 #include <cstdint>
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "core/flat_json.h"
+#include "nlohmann/json.hpp"
 
 namespace zerod {
 namespace {
@@ -30,6 +31,12 @@ std::string WithoutMark(std::string_view text) {
     }
   }
   return narrow;
+}
+
+// A quote does too, so that a lost comma cannot turn the next key into text.
+bool EndsBareWord(std::string_view rest) {
+  return absl::StrContains(",:{}[]#\"\r\n", rest.front()) || rest.starts_with("//") ||
+         rest.starts_with("/*");
 }
 
 class Rewriter {
@@ -77,8 +84,10 @@ class Rewriter {
       length = 1;
     } else if (rest_.starts_with('#') || rest_.starts_with("//")) {
       length = rest_.find_first_of("\r\n");
-    } else if (rest_.starts_with("/*") && rest_.find("*/", 2) != std::string_view::npos) {
-      length = rest_.find("*/", 2) + 2;
+    } else if (rest_.starts_with("/*") && comments_end_) {
+      const size_t end = rest_.find("*/", 2);
+      comments_end_ = end != std::string_view::npos;
+      length = comments_end_ ? end + 2 : 0;
     }
     for (const char c : Take(length)) {
       after_line_ = after_line_ || c == '\n' || c == '\r';
@@ -107,17 +116,16 @@ class Rewriter {
     return token;
   }
 
-  // It ends before a quote too, so that a lost comma cannot turn the next key into text.
   std::string Bare() {
     const bool is_key = !after_colon_ && open_.ends_with('{');
-    const std::string_view line = rest_.substr(0, rest_.find_first_of(",:{}[]#\"\r\n", 1));
-    const size_t end = std::min(line.find("//", 1), line.find("/*", 1));
-    const std::string_view word = absl::StripTrailingAsciiWhitespace(line.substr(0, end));
+    size_t end = 1;
+    while (end < rest_.size() && !EndsBareWord(rest_.substr(end))) ++end;
+    const std::string_view word = absl::StripTrailingAsciiWhitespace(rest_.substr(0, end));
     Take(word.size());
     if (is_key) return JsonLeaf::String(word).text;
     if (word == "True" || word == "False") return absl::AsciiStrToLower(word);
     if (word == "None") return "null";
-    return FlattenJson(word, "value").ok() ? std::string(word) : JsonLeaf::String(word).text;
+    return nlohmann::json::accept(word) ? std::string(word) : JsonLeaf::String(word).text;
   }
 
   std::string_view rest_;
@@ -126,7 +134,8 @@ class Rewriter {
   size_t comma_ = std::string::npos;  // Where it is in `out_`, if the last token was one.
   bool after_value_ = false;
   bool after_colon_ = false;
-  bool after_line_ = false;  // A line has ended since the last token.
+  bool after_line_ = false;   // A line has ended since the last token.
+  bool comments_end_ = true;  // False once a search for "*/" has failed, as all later ones would.
 };
 
 }  // namespace

@@ -300,6 +300,8 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
 
   ZEROD_ASSIGN_OR_RETURN(resolved.config, InterpretConfig(values, BatchWorkers(request)));
   resolved.config_json = WriteJson(values);
+  // Overrides, defaults and the dots in keys can take it past a limit that each part was within.
+  ZEROD_RETURN_IF_ERROR(ReadConfigValues(resolved.config_json).status());
   for (const std::string& warning : resolved.config.warnings) {
     if (std::ranges::count(resolved.warnings, warning) == 0) resolved.warnings.push_back(warning);
   }

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "core/json_limits.h"
 #include "core/status_macros.h"
 
 namespace zerod {
@@ -20,6 +21,7 @@ using Json = nlohmann::json;
 static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+constexpr int64_t kMaxHeaderValues = 2'000'000;  // A tensor has about eight.
 constexpr size_t kMaxDimensions = 16;
 constexpr int64_t kMaxTensorBytes = int64_t{1} << 50;
 constexpr size_t kPieceElements = size_t{1} << 16;
@@ -144,6 +146,9 @@ absl::StatusOr<std::vector<StoredTensor>> ReadSafetensorsHeader(const File& file
 
   std::string text(header_bytes, '\0');
   ZEROD_RETURN_IF_ERROR(file.ReadAt(sizeof(header_bytes), text));
+  if (const absl::Status limits = CheckJsonLimits(text, kMaxHeaderValues); !limits.ok()) {
+    return invalid(absl::StrCat("its header ", limits.message()));
+  }
   Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) return invalid("its header is not a JSON object");
   header.erase("__metadata__");

@@ -10,6 +10,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "core/json_limits.h"
 #include "core/status_macros.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/checkpoint/manifest.h"
@@ -22,11 +23,19 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int64_t kPreambleBytes = 256;
+constexpr int64_t kMaxValues =
+    16'000'000;  // More than the pieces that fill kMaxManifestBytes have.
 constexpr size_t kHexDigits = 16;
 constexpr std::string_view kKinds[] = {"parameter", "frozen_parameter", "buffer"};
 
 void Require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);
+}
+
+Json ParseJson(std::string_view text) {
+  const absl::Status limits = CheckJsonLimits(text, kMaxValues);
+  if (!limits.ok()) throw std::invalid_argument(absl::StrCat("it ", limits.message()));
+  return Json::parse(text);
 }
 
 std::string ToHex(uint64_t bits) { return absl::StrCat(absl::Hex(bits, absl::kZeroPad16)); }
@@ -252,6 +261,9 @@ absl::StatusOr<std::string> EncodeManifest(const Manifest& manifest) try {
                                         ",\n \"sequence\": ", manifest.sequence, ",",
                                         std::string_view(json.dump(1)).substr(1), "\n");
   std::string text = FirstLineFor(rest) + rest;
+  if (const absl::Status limits = CheckJsonLimits(text, kMaxValues); !limits.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat("the manifest ", limits.message()));
+  }
   if (std::ssize(text) <= kMaxManifestBytes) return text;
   return absl::InvalidArgumentError(
       absl::StrCat("the manifest would have ", text.size(), " bytes, above the limit of 256 MiB"));
@@ -265,7 +277,7 @@ absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& dir, FileSyst
                          ReadFile(dir / kManifestFile, kMaxManifestBytes, system));
   Require(text.starts_with(FirstLineFor(std::string_view(text).substr(text.find('\n') + 1))),
           "its checksum does not match");
-  return ParseManifest(Json::parse(text));
+  return ParseManifest(ParseJson(text));
 } catch (const std::invalid_argument& error) {
   return absl::DataLossError(
       absl::StrCat((dir / kManifestFile).string(), " is damaged: ", error.what()));
@@ -280,7 +292,7 @@ std::string EncodeShardRecord(std::string_view save, const StoredShard& shard) {
 
 absl::StatusOr<StoredShard> ParseShardRecord(std::string_view save, std::string_view record) try {
   Require(record.starts_with(absl::StrCat(save, "\n")), "it is not of this save");
-  return ParseShard(Json::parse(record.substr(save.size())));
+  return ParseShard(ParseJson(record.substr(save.size())));
 } catch (const std::exception& error) {
   return absl::InvalidArgumentError(absl::StrCat("a worker's record is wrong: ", error.what()));
 }

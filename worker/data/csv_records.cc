@@ -16,6 +16,8 @@ namespace {
 
 using Fields = std::vector<std::string>;
 
+constexpr size_t kMaxNameBytes = 1024;  // Every row repeats it.
+
 bool IsBlank(std::string_view field) { return absl::StripAsciiWhitespace(field).empty(); }
 
 class CsvRecords final : public RecordReader {
@@ -83,6 +85,10 @@ class CsvRecords final : public RecordReader {
     std::set<std::string_view> seen;
     for (const std::string& field : header_) {
       const std::string_view name = absl::StripAsciiWhitespace(field);
+      if (name.size() > kMaxNameBytes) {
+        return Error(absl::StrCat("a column's name is longer than the limit of ", kMaxNameBytes,
+                                  " bytes. A table must begin with its header"));
+      }
       names_.emplace_back(name);
       if (name.empty()) continue;
       named_ = names_.size();

@@ -3,6 +3,8 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
+#include <cstdint>
 #include <string>
 
 #include "absl/strings/ascii.h"
@@ -13,6 +15,11 @@
 
 namespace zerod {
 namespace {
+
+// How often a match may backtrack. A tokenizer's pattern does a few times for each byte.
+uint32_t MatchLimit(std::string_view text) {
+  return std::min<size_t>(10'000 + 64 * text.size(), 10'000'000);
+}
 
 PCRE2_SPTR Data(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
@@ -88,12 +95,15 @@ absl::Status Pattern::Split(std::string_view text,
   // Holds a match only until it is visited, so that `visit` may split too.
   thread_local const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  thread_local const std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> context(
+      pcre2_match_context_create(nullptr), pcre2_match_context_free);
   const PCRE2_SIZE* range = pcre2_get_ovector_pointer(match.get());
   const auto search = is_native_ ? pcre2_jit_match : pcre2_match;
   size_t visited = 0;
   for (size_t from = 0; from < text.size();) {
+    pcre2_set_match_limit(context.get(), MatchLimit(text));
     const int result = search(code_.get(), Data(text), text.size(), from, PCRE2_NO_UTF_CHECK,
-                              match.get(), nullptr);
+                              match.get(), context.get());
     if (result == PCRE2_ERROR_NOMATCH) break;
     if (result < 0) {
       return absl::InvalidArgumentError(

@@ -1,5 +1,6 @@
 #include "worker/data/pipeline.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -9,6 +10,12 @@
 
 namespace zerod {
 namespace {
+
+// NFKC makes a character up to 11 times as long. Replacements, one after another, could make a text
+// any length.
+constexpr size_t kMaxGrowth = 16;
+constexpr size_t kFreeGrowthBytes = 1024;
+constexpr size_t kMaxNormalizedBytes = size_t{256} << 20;
 
 // Appends the added tokens in `text`, and leaves what is between them to `encode`.
 absl::Status SplitAtTokens(const AddedTokens& tokens, std::string_view text, Place place,
@@ -29,6 +36,12 @@ absl::Status SplitAtTokens(const AddedTokens& tokens, std::string_view text, Pla
 }  // namespace
 
 absl::StatusOr<std::string> Pipeline::Normalized(std::string_view text, Place place) const {
+  const size_t limit = std::min(kMaxGrowth * text.size() + kFreeGrowthBytes, kMaxNormalizedBytes);
+  const auto check_size = [&](const std::string& changed) {
+    if (changed.size() <= limit) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat("the tokenizer's normalizers turn ", text.size(),
+                                                   " bytes into more than the limit of ", limit));
+  };
   std::string result(text);
   for (const Normalizer& normalizer : normalizers) {
     if (normalizer.form.has_value()) {
@@ -38,12 +51,13 @@ absl::StatusOr<std::string> Pipeline::Normalized(std::string_view text, Place pl
       ZEROD_RETURN_IF_ERROR(
           normalizer.pattern->Split(result, [&](std::string_view part, bool is_match) {
             replaced += is_match ? normalizer.replacement : part;
-            return absl::OkStatus();
+            return check_size(replaced);
           }));
       result = std::move(replaced);
     } else if (place != Place::kAfterCut && !result.empty()) {
       result.insert(0, normalizer.prefix);
     }
+    ZEROD_RETURN_IF_ERROR(check_size(result));
   }
   return result;
 }

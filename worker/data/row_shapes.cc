@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
 #include "worker/data/bad_data.h"
+#include "worker/data/unicode.h"
 
 namespace zerod {
 namespace {
@@ -39,6 +40,12 @@ constexpr Part kParts[] = {{"input_ids"},
 
 const Part& PartNamed(std::string_view name) {
   return *std::ranges::find(kParts, name, &Part::name);
+}
+
+// For a message. It ends between two characters.
+std::string Shortened(std::string_view key) {
+  constexpr size_t kLongestKey = 60;
+  return std::string(key.substr(0, ValidUtf8Length(key.substr(0, kLongestKey))));
 }
 
 // A row's values by part, and which of its keys were read.
@@ -111,7 +118,7 @@ class Columns {
       const bool is_filler =
           entry.second.is_null() &&
           std::ranges::find(kParts, entry.first, &Part::name) != std::end(kParts);
-      if (!read_.contains(&entry) && !is_filler) keys.push_back(entry.first.substr(0, kLongestKey));
+      if (!read_.contains(&entry) && !is_filler) keys.push_back(Shortened(entry.first));
     }
     return keys;
   }
@@ -120,7 +127,7 @@ class Columns {
     constexpr size_t kMostKeys = 12;
     std::vector<std::string> keys;
     for (const Entry& entry : row_) {
-      keys.push_back(keys.size() < kMostKeys ? entry.first.substr(0, kLongestKey) : "...");
+      keys.push_back(keys.size() < kMostKeys ? Shortened(entry.first) : "...");
       if (keys.size() > kMostKeys) break;
     }
     return keys.empty() ? "none" : absl::StrJoin(keys, ", ");
@@ -128,7 +135,6 @@ class Columns {
 
  private:
   using Entry = RowJson::object_t::value_type;
-  static constexpr size_t kLongestKey = 60;
 
   const Entry* FindColumn(std::string_view name) const {
     const Entry* in_other_case = nullptr;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "core/json_limits.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
 
@@ -15,6 +16,9 @@ namespace zerod {
 namespace {
 
 using Json = nlohmann::json;
+
+// A vocabulary of 262,144 tokens, with its merges, has two million.
+constexpr int64_t kMaxValues = 8'000'000;
 
 struct ClassDefault {
   std::string_view tokenizer_class;
@@ -93,6 +97,9 @@ absl::Status ReadTokenizerFile(const std::filesystem::path& file,
                                absl::FunctionRef<absl::Status(const Json&)> read) {
   ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
   ZEROD_RETURN_IF_ERROR(RefuseGitLfsPointer(file, text));
+  if (const absl::Status limits = CheckJsonLimits(text, kMaxValues); !limits.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(file.string(), " ", limits.message()));
+  }
   try {
     absl::Status status = read(Json::parse(text));
     if (status.ok()) return status;
@@ -108,7 +115,7 @@ absl::Status ReadTokenizerFile(const std::filesystem::path& file,
 absl::StatusOr<TokenizerConfig> ReadTokenizerConfig(const std::filesystem::path& model_dir) {
   // The model's reader judges config.json, which may hold an Infinity that JSON does not have.
   std::string model_type;
-  if (const auto text = ReadFile(model_dir / "config.json"); text.ok()) {
+  if (const auto text = ReadFile(model_dir / "config.json", kMaxSettingsBytes); text.ok()) {
     const Json model = Json::parse(*text, nullptr, /*allow_exceptions=*/false);
     if (model.contains("model_type") && model.at("model_type").is_string()) {
       model_type = Text(model, "model_type");

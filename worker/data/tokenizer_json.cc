@@ -1,5 +1,6 @@
 #include "worker/data/tokenizer_json.h"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -20,13 +21,21 @@ using Prefix = Pipeline::PreTokenizer::Prefix;
 constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr int kMaxNesting = 8;
-constexpr size_t kMaxPreTokenizers = 64;
+constexpr size_t kMaxSteps = 64;  // Of each stage.
+// Each may put a space before every piece of the one before it, and so double the text.
+constexpr int kMaxPrefixSteps = 2;
+constexpr size_t kMaxSurroundingIds = 1024;
+constexpr size_t kMaxAddedTokenBytes = 512;
 
 absl::Status Unsupported(std::string_view part) {
   return absl::InvalidArgumentError(absl::StrCat(
       part,
       " is not supported: zerod reads byte-level and SentencePiece-style BPE. Tokenize "
       "the text yourself, and give --data JSON Lines with input_ids"));
+}
+
+absl::Status TooMany(size_t limit, std::string_view what) {
+  return Unsupported(absl::StrCat("a list of more than ", limit, " ", what));
 }
 
 bool Has(const Json& object, const char* key) {
@@ -105,6 +114,10 @@ class Parser {
       ZEROD_RETURN_IF_ERROR(ParsePostProcessor(*part));
     }
     ApplyClass();
+    const auto has_prefix = [](const auto& step) { return step.prefix != Prefix::kNever; };
+    if (std::ranges::count_if(pipeline_.pre_tokenizers, has_prefix) > kMaxPrefixSteps) {
+      return TooMany(kMaxPrefixSteps, "pre-tokenizers that put a space in front");
+    }
     ZEROD_ASSIGN_OR_RETURN(pipeline_.bpe, Bpe::Create(bpe_));
     for (const auto& [token, id] : bpe_.vocab) {
       pipeline_.token_bytes[id] = pipeline_.bpe.BytesOf(token);
@@ -152,6 +165,7 @@ class Parser {
         {"NFKC", NormalForm::kNfkc},
         {"NFKD", NormalForm::kNfkd}};
     const std::string type = TypeOf(part);
+    if (pipeline_.normalizers.size() == kMaxSteps) return TooMany(kMaxSteps, "normalizers");
     Pipeline::Normalizer& normalizer = pipeline_.normalizers.emplace_back();
     for (const auto& [name, form] : kForms) {
       if (name == type) normalizer.form = form;
@@ -172,10 +186,7 @@ class Parser {
     if (bpe_.byte_level) {
       return Unsupported(absl::StrCat("a ", type, " pre-tokenizer after ByteLevel"));
     }
-    if (pipeline_.pre_tokenizers.size() == kMaxPreTokenizers) {
-      return Unsupported(
-          absl::StrCat("a list of more than ", kMaxPreTokenizers, " pre-tokenizers"));
-    }
+    if (pipeline_.pre_tokenizers.size() == kMaxSteps) return TooMany(kMaxSteps, "pre-tokenizers");
     Pipeline::PreTokenizer& step = pipeline_.pre_tokenizers.emplace_back();
     if (type == "ByteLevel") {
       bpe_.byte_level = true;
@@ -215,6 +226,9 @@ class Parser {
       }
       const auto name = item.at("SpecialToken").at("id").get<std::string>();
       for (const Json& id : part.at("special_tokens").at(name).at("ids")) {
+        if (pipeline_.leading_ids.size() + pipeline_.trailing_ids.size() == kMaxSurroundingIds) {
+          return TooMany(kMaxSurroundingIds, "tokens around a text");
+        }
         ZEROD_ASSIGN_OR_RETURN(side->emplace_back(), ToId(id));
       }
     }
@@ -256,12 +270,15 @@ class Parser {
     for (const AddedTokenEntry& entry : config_.extra_tokens) AddSpecial(entry);
 
     for (const auto& [content, entry] : added_) {
-      if (entry.normalized) {
-        ZEROD_ASSIGN_OR_RETURN(const auto normalized, pipeline_.Normalized(content, Place::kStart));
-        pipeline_.normalized_tokens.Add(normalized, entry.token);
-      } else {
-        pipeline_.raw_tokens.Add(content, entry.token);
+      ZEROD_ASSIGN_OR_RETURN(
+          const std::string sought,
+          entry.normalized ? pipeline_.Normalized(content, Place::kStart) : content);
+      if (sought.size() > kMaxAddedTokenBytes) {
+        return Unsupported(
+            absl::StrCat("an added token of more than ", kMaxAddedTokenBytes, " bytes"));
       }
+      (entry.normalized ? pipeline_.normalized_tokens : pipeline_.raw_tokens)
+          .Add(sought, entry.token);
     }
     return absl::OkStatus();
   }
@@ -280,8 +297,9 @@ class Parser {
   void AddSpecial(AddedTokenEntry entry) {
     if (entry.content.empty() || added_.contains(entry.content)) return;
     if (entry.is_default && !bpe_.vocab.contains(entry.content)) return;
-    entry.token.id = static_cast<int32_t>(pipeline_.token_bytes.size());
-    while (pipeline_.token_bytes.contains(entry.token.id)) ++entry.token.id;
+    free_id_ = std::max(free_id_, static_cast<int32_t>(pipeline_.token_bytes.size()));
+    while (pipeline_.token_bytes.contains(free_id_)) ++free_id_;
+    entry.token.id = free_id_;
     Add(std::move(entry));
   }
 
@@ -289,6 +307,7 @@ class Parser {
   Pipeline& pipeline_;
   Bpe::Definition bpe_;
   std::map<std::string, AddedTokenEntry> added_;  // By content.
+  int32_t free_id_ = 0;                           // Where the last search for one ended.
 };
 
 }  // namespace

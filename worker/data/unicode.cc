@@ -3,10 +3,9 @@
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
-#include <new>
+#include <iterator>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 
@@ -47,17 +46,35 @@ bool IsWord(Character character) {
          category == UTF8PROC_CATEGORY_PC || is_joiner;
 }
 
+int CombiningClass(utf8proc_int32_t code_point) {
+  return utf8proc_get_property(code_point)->combining_class;
+}
+
+// Not utf8proc_map(), which takes quadratic time to put a run of marks in order.
 void AppendNormalized(std::string_view text, NormalForm form, std::string& out) {
   const bool compose = form == NormalForm::kNfc || form == NormalForm::kNfkc;
   const bool compatible = form == NormalForm::kNfkc || form == NormalForm::kNfkd;
-  const int options = UTF8PROC_STABLE | (compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                      (compatible ? UTF8PROC_COMPAT : 0);
-  utf8proc_uint8_t* result = nullptr;
-  const utf8proc_ssize_t size =
-      utf8proc_map(Data(text), std::ssize(text), &result, static_cast<utf8proc_option_t>(options));
-  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(result, std::free);
-  if (size < 0) throw std::bad_alloc();  // The only way to fail on valid text.
-  out.append(reinterpret_cast<const char*>(result), size);
+  const auto options = static_cast<utf8proc_option_t>(
+      UTF8PROC_STABLE | (compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+      (compatible ? UTF8PROC_COMPAT : 0));
+  std::vector<utf8proc_int32_t> points;
+  points.reserve(text.size() + 1);
+  for (size_t position = 0; position < text.size();) {
+    utf8proc_int32_t parts[32];  // The longest decomposition has 18.
+    int unused = 0;
+    const utf8proc_ssize_t count = utf8proc_decompose_char(NextCharacter(text, position), parts,
+                                                           std::ssize(parts), options, &unused);
+    points.insert(points.end(), parts, parts + count);
+  }
+  for (auto run = points.begin(); run != points.end();) {
+    run = std::find_if(run, points.end(), CombiningClass);
+    const auto end = std::find_if_not(run, points.end(), CombiningClass);
+    if (end - run > 1) std::ranges::stable_sort(run, end, {}, CombiningClass);
+    run = end;
+  }
+  points.push_back(0);  // Room for the zero that ends the UTF-8, which is written in place.
+  const utf8proc_ssize_t size = utf8proc_reencode(points.data(), std::ssize(points) - 1, options);
+  out.append(reinterpret_cast<const char*>(points.data()), size);
 }
 
 }  // namespace

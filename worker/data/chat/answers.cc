@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
+#include "storage/hasher.h"
 #include "worker/data/unicode.h"
 
 namespace zerod {
@@ -18,6 +19,7 @@ using jinja::Rendering;
 using jinja::Value;
 
 constexpr size_t kNotFound = std::string_view::npos;
+constexpr size_t kMaxGenerations = 8192;  // Each takes tokenizing the text before it.
 
 std::string_view Part(std::string_view text, Span span) {
   return text.substr(span.begin, span.end - span.begin);
@@ -31,12 +33,14 @@ std::string_view CommonStart(std::string_view first, std::string_view second) {
   return first.substr(0, size);
 }
 
-// A text that no filter changes, and that `text` does not have.
+// A text that no filter changes, and that `text` does not have. Further tries follow from its hash,
+// so it cannot hold them all.
 std::string UnusedMark(std::string_view text) {
-  for (uint64_t number = 7'391'604'825;; number = number * 6'364'136'223'846'793'005 + 1) {
-    std::string mark = absl::StrCat("@", number, ":");
-    if (!absl::StrContains(text, mark)) return mark;
+  std::string mark = "@7391604825:";
+  for (uint64_t tries = 0; absl::StrContains(text, mark); ++tries) {
+    mark = absl::StrCat("@", Checksum(text) + tries, ":");
   }
+  return mark;
 }
 
 }  // namespace
@@ -233,6 +237,11 @@ absl::StatusOr<RenderedChat> AnswerFinder::Render(std::span<const ChatMessage> m
   const Chat chat{messages, tools};
   ZEROD_ASSIGN_OR_RETURN(Layout layout, LayOut(chat));
   RenderedChat result{std::move(layout.rendering.text), std::move(layout.rendering.generations)};
+  if (result.answers.size() > kMaxGenerations) {
+    return absl::InvalidArgumentError(absl::StrCat(template_.name(),
+                                                   " writes more than the limit of ",
+                                                   kMaxGenerations, " generation blocks"));
+  }
   ZEROD_RETURN_IF_ERROR(CheckPlaces(chat, result));
   for (size_t i = 0; i < messages.size(); ++i) {
     if (!messages[i].is_answer()) continue;

@@ -12,6 +12,10 @@ namespace {
 using jinja::Value;
 using Kind = Value::Kind;
 
+// Each answer takes a rendering of the chat before it, and each call a search.
+constexpr size_t kMaxMessages = 4096;
+constexpr size_t kMaxToolCalls = 4096;
+
 const std::string* StringAt(const Value& dict, std::string_view key) {
   const Value* found = dict.Find(key);
   return found != nullptr && found->is_string() ? &found->string() : nullptr;
@@ -70,14 +74,24 @@ absl::StatusOr<std::vector<ChatMessage>> ReadMessages(const nlohmann::ordered_js
   ZEROD_ASSIGN_OR_RETURN(const Value all, jinja::FromJson(messages));
   if (!all.is_list()) return absl::InvalidArgumentError("the messages are not a list");
   if (all.items().empty()) return absl::InvalidArgumentError("the chat has no messages");
+  if (all.items().size() > kMaxMessages) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the chat has more than the limit of ", kMaxMessages, " messages"));
+  }
   std::vector<ChatMessage> result;
+  size_t calls = 0;
   for (const Value& given : all.items()) {
     absl::StatusOr<ChatMessage> message = ReadMessage(given);
     if (!message.ok()) {
       return absl::InvalidArgumentError(
           absl::StrCat("message ", result.size() + 1, " ", message.status().message()));
     }
+    calls += message->called_tools.size();
     result.push_back(*std::move(message));
+  }
+  if (calls > kMaxToolCalls) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the chat has more than the limit of ", kMaxToolCalls, " tool calls"));
   }
   return result;
 }

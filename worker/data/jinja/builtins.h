@@ -18,13 +18,12 @@ Value ApplyFilter(Runtime& runtime, std::string_view name, const Value& input,
 Value ApplyListFilter(Runtime& runtime, std::string_view name, const Value& input,
                       const Arguments& arguments);
 
-bool ApplyTest(Runtime& runtime, std::string_view name, const Value& input,
-               const Arguments& arguments);
+bool ApplyTest(std::string_view name, const Value& input, const Arguments& arguments);
 
 using Method = Value (*)(const Value& self, const Arguments& arguments);
 // Null if `owner` has none of that name.
 Method FindMethod(const Value& owner, std::string_view name);
-Value CallMethod(Runtime& runtime, Method method, const Value& self, const Arguments& arguments);
+Value CallMethod(Method method, const Value& self, const Arguments& arguments);
 
 // Undefined if there is none of that name.
 Value FindGlobal(Runtime& runtime, std::string_view name);

@@ -12,12 +12,20 @@
 
 namespace zerod::jinja {
 
+// A fuzzer must meet the limits often, and would take a minute to.
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+inline constexpr size_t kLimitDivisor = 1000;
+#else
+inline constexpr size_t kLimitDivisor = 1;
+#endif
+
 inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
-inline constexpr size_t kMaxValueBytes = size_t{64} << 20;  // And of the output.
-inline constexpr int kMaxNesting = 200;                     // Of tags, expressions and values.
-inline constexpr int kMaxCallDepth = 64;
+inline constexpr size_t kMaxNameBytes = 256;
+inline constexpr size_t kMaxValueBytes = (size_t{64} << 20) / kLimitDivisor;  // And of the output.
+inline constexpr int kMaxNesting = 200;   // Of tags, expressions and values.
+inline constexpr int kMaxCallDepth = 64;  // Of macros, and of filters.
 inline constexpr int kMaxEvaluationDepth = 1000;
-inline constexpr int64_t kMaxSteps = 50'000'000;
+inline constexpr size_t kMaxSteps = 50'000'000 / kLimitDivisor;
 inline constexpr int64_t kMaxRange = 100'000;
 
 struct Error {

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/builtins.h"
 #include "worker/data/jinja/evaluator.h"
 #include "worker/data/jinja/operators.h"
@@ -11,7 +12,7 @@ using Kind = Expression::Kind;
 Value Evaluator::Evaluate(const Expression& expression, const Scope& scope) {
   try {
     const Nested nested(depth_, kMaxEvaluationDepth, expression.line);
-    runtime_.Charge(1);
+    Charge(1);
     return EvaluateKind(expression, scope);
   } catch (Error& error) {
     if (error.line == 0) error.line = expression.line;
@@ -50,27 +51,22 @@ Value Evaluator::EvaluateKind(const Expression& expression, const Scope& scope) 
     }
     case Kind::kSlice: {
       const Value bounds[] = {part(1), part(2), part(3)};
-      runtime_.ChargeFor(subject);
       return Slice(subject, bounds[0], bounds[1], bounds[2]);
     }
     case Kind::kFilter:
       return ApplyFilter(runtime_, expression.name, subject, EvaluateArguments(expression, scope));
     case Kind::kTest:
-      return Value::Bool(
-          ApplyTest(runtime_, expression.name, subject, EvaluateArguments(expression, scope)));
+      return Value::Bool(ApplyTest(expression.name, subject, EvaluateArguments(expression, scope)));
     case Kind::kSpread:
-      runtime_.Charge(4 * Length(subject));
+      Charge(Length(subject));
       return Iterable(subject);
     case Kind::kNot:
       return Value::Bool(!subject.IsTrue());
     case Kind::kSign:
       if (!subject.is_number()) Fail(subject.Describe(), " can have no sign");
       return Calculate("*", subject, Value::Int(expression.name == "-" ? -1 : 1));
-    case Kind::kCalculate: {
-      Value result = Calculate(expression.name, subject, part(1));
-      runtime_.ChargeFor(result);
-      return result;
-    }
+    case Kind::kCalculate:
+      return Calculate(expression.name, subject, part(1));
     case Kind::kAnd:
     case Kind::kOr:
       break;
@@ -80,7 +76,7 @@ Value Evaluator::EvaluateKind(const Expression& expression, const Scope& scope) 
 
 Value Evaluator::EvaluateVariable(const std::string& name, const Scope& scope) {
   for (const Scope* current = &scope; current != nullptr; current = current->outer.get()) {
-    runtime_.Charge(current->variables.size() / 16);
+    Charge(1 + current->variables.size() / 16);
     for (const auto& [known, value] : current->variables) {
       if (known == name) return value;
     }
@@ -93,14 +89,12 @@ Value Evaluator::EvaluateContainer(const Expression& expression, const Scope& sc
   std::vector<Value> items;
   items.reserve(expression.parts.size());
   for (const Expression& part : expression.parts) items.push_back(Evaluate(part, scope));
-  runtime_.Charge(4);
   if (expression.kind != Kind::kDict) {
     return Value::List(std::move(items),
                        expression.kind == Kind::kList ? Value::Kind::kList : Value::Kind::kTuple);
   }
   DictBuilder dict;
   for (size_t i = 0; i < items.size(); i += 2) {
-    runtime_.Charge(i / 16);
     dict.Set(std::move(items[i]), std::move(items[i + 1]));
   }
   return dict.Finish();
@@ -110,7 +104,7 @@ Value Evaluator::EvaluateComparison(const Expression& expression, const Scope& s
   Value left = Evaluate(expression.parts[0], scope);
   for (size_t i = 0; i < expression.names.size(); ++i) {
     Value right = Evaluate(expression.parts[i + 1], scope);
-    if (!Compare(runtime_, expression.names[i], left, right)) return Value::Bool(false);
+    if (!Compare(expression.names[i], left, right)) return Value::Bool(false);
     left = std::move(right);
   }
   return Value::Bool(true);
@@ -124,7 +118,7 @@ Value Evaluator::EvaluateCall(const Expression& expression, const Scope& scope) 
   }
   const Value owner = Evaluate(callee.parts[0], scope);
   if (const Method method = FindMethod(owner, callee.name)) {
-    return CallMethod(runtime_, method, owner, EvaluateArguments(expression, scope));
+    return CallMethod(method, owner, EvaluateArguments(expression, scope));
   }
   const Value function = GetAttribute(runtime_, owner, callee.name);
   if (function.is(Value::Kind::kUndefined)) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/format.h"
 #include "worker/data/jinja/operators.h"
 
@@ -49,6 +50,7 @@ class Loop : public Object {
 }  // namespace
 
 void Evaluator::Scope::Set(std::string_view name, Value value) {
+  Charge(1 + variables.size() / 16);
   const auto found = std::ranges::find(variables, name, &Variables::value_type::first);
   if (found != variables.end()) {
     found->second = std::move(value);
@@ -76,7 +78,7 @@ Evaluator::Flow Evaluator::Execute(const Block& block, const ScopePointer& scope
   for (const Statement& statement : block) {
     try {
       const Nested nested(depth_, kMaxEvaluationDepth, statement.line);
-      runtime_.Charge(1);
+      Charge(1);
       const Flow flow = ExecuteStatement(statement, scope, out);
       if (flow != Flow::kNext) return flow;
     } catch (Error& error) {
@@ -90,12 +92,9 @@ Evaluator::Flow Evaluator::Execute(const Block& block, const ScopePointer& scope
 Evaluator::Flow Evaluator::ExecuteStatement(const Statement& statement, const ScopePointer& scope,
                                             std::string& out) {
   switch (statement.kind) {
-    case Kind::kPrint: {
-      const Value value = ValueOf(statement, scope);
-      runtime_.ChargeForAllOf(value);
-      AppendText(value, out);
+    case Kind::kPrint:
+      AppendText(ValueOf(statement, scope), out);
       break;
-    }
     case Kind::kIf:
       for (size_t i = 0; i < statement.blocks.size(); ++i) {
         if (i == statement.expressions.size() ||
@@ -133,7 +132,7 @@ Value Evaluator::ValueOf(const Statement& statement, const ScopePointer& scope) 
 }
 
 void Evaluator::Assign(const Expression& target, Value value, Scope& scope) {
-  runtime_.Charge(1 + scope.variables.size() / 16);
+  Charge(1);
   if (target.kind == Expression::Kind::kVariable) {
     scope.Set(target.name, std::move(value));
   } else if (target.kind == Expression::Kind::kAttribute) {
@@ -149,9 +148,7 @@ void Evaluator::Assign(const Expression& target, Value value, Scope& scope) {
 
 Evaluator::Flow Evaluator::ExecuteFor(const Statement& statement, const ScopePointer& scope,
                                       std::string& out) {
-  const Value source = Evaluate(statement.expressions[0], *scope);
-  Value all = Iterable(source);
-  if (!source.is_list()) runtime_.Charge(4 * all.items().size());
+  Value all = Iterable(Evaluate(statement.expressions[0], *scope));
   if (statement.expressions.size() > 1) {
     const ScopePointer inner = Inside(scope);
     std::vector<Value> kept;
@@ -166,7 +163,7 @@ Evaluator::Flow Evaluator::ExecuteFor(const Statement& statement, const ScopePoi
   // In Jinja, `else` is run unless a round has reached the end of the body.
   bool finished_a_round = false;
   for (const Value& item : all.items()) {
-    runtime_.Charge(4);
+    Charge(4);
     loop.Advance();
     const ScopePointer inner = Inside(scope);
     inner->Set("loop", Value::Of(loop));
@@ -209,7 +206,7 @@ Value Evaluator::CallMacro(const Statement& macro, ScopePointer outer, const Arg
     Fail("too many arguments for '", macro.target.name, "'");
   }
   const ScopePointer scope = Inside(std::move(outer));
-  runtime_.Charge(4 + parameters.size() * (1 + arguments.named.size()));
+  Charge(4 + parameters.size() * (1 + arguments.named.size()));
   size_t named_used = 0;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const auto named = std::ranges::find(arguments.named, std::string_view(parameters[i]),

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/builtins.h"
 #include "worker/data/jinja/format.h"
 #include "worker/data/jinja/operators.h"
@@ -150,12 +151,10 @@ constexpr std::pair<std::string_view, Method> kFilters[] = {
 
 Value ApplyFilter(Runtime& runtime, std::string_view name, const Value& input,
                   const Arguments& arguments) {
-  if (input.is_string()) runtime.ChargeFor(input);
+  const Nested nested(runtime.filter_depth(), kMaxCallDepth, 0);
+  if (input.is_string()) ChargeForBytes(input.weight());
   for (const auto& [known, filter] : kFilters) {
-    if (known != name) continue;
-    Value result = filter(input, arguments);
-    runtime.ChargeFor(result);
-    return result;
+    if (known == name) return filter(input, arguments);
   }
   return ApplyListFilter(runtime, name, input, arguments);
 }

@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/python_text.h"
 #include "worker/data/unicode.h"
 
@@ -43,6 +44,7 @@ bool AppendShortEscape(char32_t character, char quote, std::string& out) {
 }
 
 void AppendPythonString(std::string_view text, std::string& out) {
+  Charge(1 + text.size() / 8);
   const char quote = absl::StrContains(text, '\'') && !absl::StrContains(text, '"') ? '"' : '\'';
   out += quote;
   for (size_t position = 0; position < text.size();) {
@@ -75,6 +77,7 @@ class JsonWriter {
   JsonWriter(const JsonStyle& style, std::string& out) : style_(style), out_(out) {}
 
   void Write(const Value& value, int depth) {
+    Charge(1);
     if (value.is_string()) {
       WriteString(value.string());
     } else if (value.is_list() || value.is(Kind::kDict)) {
@@ -154,7 +157,7 @@ const Value& FieldOf(std::string_view field, size_t index, const Arguments& argu
     return arguments.positional[index];
   }
   for (const auto& [name, value] : arguments.named) {
-    if (name == field) return value;
+    if (SameText(name, field)) return value;
   }
   Fail("the field {", field, "} has no argument, or is not supported");
 }
@@ -162,7 +165,9 @@ const Value& FieldOf(std::string_view field, size_t index, const Arguments& argu
 }  // namespace
 
 void AppendText(const Value& value, std::string& out) {
+  Charge(1);
   if (value.is_string()) {
+    ChargeForBytes(value.weight());
     out += value.string();
   } else if (value.is(Kind::kNone)) {
     out += "None";
@@ -202,6 +207,7 @@ std::string ToJson(const Value& value, const JsonStyle& style) {
 }
 
 std::string FormatPercent(std::string_view pattern, const std::vector<Value>& values) {
+  ChargeForBytes(pattern.size());
   std::string out;
   auto next = values.begin();
   for (size_t i = 0; i < pattern.size(); ++i) {

@@ -3,6 +3,7 @@
 #include <ctime>
 #include <utility>
 
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/builtins.h"
 #include "worker/data/jinja/format.h"
 
@@ -31,7 +32,7 @@ class Namespace : public Object {
  private:
   Value* Find(std::string_view name) {
     for (size_t i = 0; i < attributes_.keys.size(); ++i) {
-      if (attributes_.keys[i].string() == name) return &attributes_.items[i];
+      if (SameText(attributes_.keys[i].string(), name)) return &attributes_.items[i];
     }
     return nullptr;
   }
@@ -39,37 +40,33 @@ class Namespace : public Object {
   DictBuilder attributes_;
 };
 
-DictBuilder Entries(Runtime& runtime, const Arguments& arguments) {
+DictBuilder Entries(const Arguments& arguments) {
   if (arguments.positional.size() > 1) Fail("too many arguments");
   DictBuilder entries;
   for (const Value& first : arguments.positional) {
-    runtime.ChargeFor(first);
     if (first.is(Value::Kind::kDict)) {
+      Charge(2 * first.keys().size());
       entries = {first.keys(), first.items()};
       continue;
     }
     for (const Value& pair : first.items()) {
       if (pair.items().size() != 2) Fail("a dict is made of pairs");
-      runtime.Charge(entries.keys.size());
       entries.Set(pair.items()[0], pair.items()[1]);
     }
   }
-  for (const auto& [name, value] : arguments.named) {
-    runtime.Charge(entries.keys.size());
-    entries.Set(Value::Text(name), value);
-  }
+  for (const auto& [name, value] : arguments.named) entries.Set(Value::Text(name), value);
   return entries;
 }
 
-Value MakeDict(Runtime& runtime, const Arguments& arguments) {
-  return Entries(runtime, arguments).Finish();
+Value MakeDict(Runtime& /*runtime*/, const Arguments& arguments) {
+  return Entries(arguments).Finish();
 }
 
 Value MakeNamespace(Runtime& runtime, const Arguments& arguments) {
-  return Value::Of(runtime.Make<Namespace>(Entries(runtime, arguments)));
+  return Value::Of(runtime.Make<Namespace>(Entries(arguments)));
 }
 
-Value Range(Runtime& runtime, const Arguments& arguments) {
+Value Range(Runtime& /*runtime*/, const Arguments& arguments) {
   const auto [first, second, third] = arguments.Bind("start", "stop", "step");
   const bool has_start = arguments.positional.size() > 1;
   const int64_t stop = (has_start ? second : first).integer();
@@ -81,7 +78,6 @@ Value Range(Runtime& runtime, const Arguments& arguments) {
     numbers.push_back(Value::Int(i));
     if (__builtin_add_overflow(i, step, &i)) break;
   }
-  runtime.Charge(numbers.size());
   return Value::List(std::move(numbers));
 }
 
@@ -90,7 +86,7 @@ Value Raise(Runtime& /*runtime*/, const Arguments& arguments) {
 }
 
 // It is always the start of 2025, so that the same data always gives the same tokens.
-Value FormatNow(Runtime& runtime, const Arguments& arguments) {
+Value FormatNow(Runtime& /*runtime*/, const Arguments& arguments) {
   const auto [format] = arguments.Bind("format");
   std::tm now{};
   now.tm_year = 2025 - 1900;
@@ -98,7 +94,7 @@ Value FormatNow(Runtime& runtime, const Arguments& arguments) {
   now.tm_wday = 3;
   now.tm_isdst = -1;  // No zone.
   char text[1024];
-  runtime.Charge(sizeof(text) / 32);
+  ChargeForBytes(sizeof(text));
   const size_t size = std::strftime(text, sizeof(text), format.string().c_str(), &now);
   if (size == 0 && format.IsTrue()) Fail("strftime_now() gives nothing, or too much");
   return Value::Text({text, size});

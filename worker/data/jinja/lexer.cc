@@ -148,7 +148,9 @@ class Lexer {
       } else if (absl::ascii_isdigit(rest_[0])) {
         TakeNumber();
       } else if (IsNamePart(rest_[0])) {
-        Take(Kind::kName, std::ranges::find_if_not(rest_, IsNamePart) - rest_.begin());
+        const size_t size = std::ranges::find_if_not(rest_, IsNamePart) - rest_.begin();
+        if (size > kMaxNameBytes) FailAt(line_, "a name has more than ", kMaxNameBytes, " bytes");
+        Take(Kind::kName, size);
       } else {
         open_braces += rest_[0] == '{' ? 1 : (rest_[0] == '}' ? -1 : 0);
         TakeSymbol();

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/builtins.h"
 #include "worker/data/jinja/format.h"
 #include "worker/data/jinja/operators.h"
@@ -21,7 +22,7 @@ Value Follow(Runtime& runtime, Value item, const Value& path) {
   if (path.is_absent()) return item;
   if (!path.is_string()) return GetItem(runtime, item, path);
   for (const std::string_view part : Split(path.string(), ".", -1)) {
-    runtime.Charge(4);
+    Charge(1);
     int64_t index = 0;
     item = GetItem(runtime, item,
                    absl::SimpleAtoi(part, &index) ? Value::Int(index) : Value::Text(part));
@@ -34,7 +35,6 @@ Items Keys(Runtime& runtime, const Items& items, const Value& path, const Value&
   Items keys;
   for (const Value& item : items) {
     Value& key = keys.emplace_back(Follow(runtime, item, path));
-    runtime.ChargeForAllOf(key);
     if (key.is_string() && !case_sensitive.IsTrue()) {
       key = Value::String(ChangeCase(key.string(), Case::kLower));
     }
@@ -42,13 +42,11 @@ Items Keys(Runtime& runtime, const Items& items, const Value& path, const Value&
   return keys;
 }
 
-Value SortBy(Runtime& runtime, const Items& items, const Items& keys, bool reverse) {
+Value SortBy(const Items& items, const Items& keys, bool reverse) {
   std::vector<size_t> order(items.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
-    runtime.Charge(1);
-    return Compare(runtime, reverse ? ">" : "<", keys[a], keys[b]);
-  });
+  std::ranges::stable_sort(
+      order, [&](size_t a, size_t b) { return Compare(reverse ? ">" : "<", keys[a], keys[b]); });
   Items sorted;
   sorted.reserve(order.size());
   for (const size_t i : order) sorted.push_back(items[i]);
@@ -57,6 +55,7 @@ Value SortBy(Runtime& runtime, const Items& items, const Items& keys, bool rever
 
 // The arguments for the filter or test that positional argument `index` names.
 Arguments After(const Arguments& arguments, size_t index) {
+  Charge(arguments.positional.size() + 2 * arguments.named.size());
   return {{arguments.positional.begin() + index + 1, arguments.positional.end()}, arguments.named};
 }
 
@@ -90,7 +89,7 @@ Value Select(Runtime& runtime, const Items& items, const Arguments& arguments) {
   for (const Value& item : items) {
     const Value subject = kByAttribute ? Follow(runtime, item, given[0]) : item;
     const bool passes =
-        has_test ? ApplyTest(runtime, given[kTest].string(), subject, rest) : subject.IsTrue();
+        has_test ? ApplyTest(given[kTest].string(), subject, rest) : subject.IsTrue();
     if (passes == kKeep) kept.push_back(item);
   }
   return Value::List(std::move(kept), Kind::kGenerator);
@@ -109,13 +108,13 @@ Value Join(Runtime& runtime, const Items& items, const Arguments& arguments) {
 Value Sort(Runtime& runtime, const Items& items, const Arguments& arguments) {
   const auto [reverse, case_sensitive, path] =
       arguments.Bind("reverse", "case_sensitive", "attribute");
-  return SortBy(runtime, items, Keys(runtime, items, path, case_sensitive), reverse.IsTrue());
+  return SortBy(items, Keys(runtime, items, path, case_sensitive), reverse.IsTrue());
 }
 
 Value SortPairs(Runtime& runtime, const Items& pairs, const Arguments& arguments) {
   const auto [case_sensitive, by, reverse] = arguments.Bind("case_sensitive", "by", "reverse");
   const Value path = Value::Int(by == Value::Text("value") ? 1 : 0);
-  return SortBy(runtime, pairs, Keys(runtime, pairs, path, case_sensitive), reverse.IsTrue());
+  return SortBy(pairs, Keys(runtime, pairs, path, case_sensitive), reverse.IsTrue());
 }
 
 Value Unique(Runtime& runtime, const Items& items, const Arguments& arguments) {
@@ -124,7 +123,6 @@ Value Unique(Runtime& runtime, const Items& items, const Arguments& arguments) {
   Items kept;
   for (auto key = keys.begin(); key != keys.end(); ++key) {
     const auto first = std::find(keys.begin(), key, *key);
-    runtime.Charge((first - keys.begin()) * (1 + key->weight() / 32));
     if (first == key) kept.push_back(items[key - keys.begin()]);
   }
   return Value::List(std::move(kept), Kind::kGenerator);
@@ -145,7 +143,6 @@ Value Sum(Runtime& runtime, const Items& items, const Arguments& arguments) {
   Value sum = start.is_absent() ? Value::Int(0) : start;
   for (const Value& item : items) {
     sum = Calculate("+", sum, Follow(runtime, item, path));
-    runtime.ChargeFor(sum);
   }
   return sum;
 }
@@ -189,10 +186,8 @@ Value ApplyListFilter(Runtime& runtime, std::string_view name, const Value& inpu
   for (const auto& [known, filter] : kFilters) {
     if (known != name) continue;
     const Value all = name == "dictsort" ? Value::List(Pairs(input)) : Iterable(input);
-    runtime.Charge(all.items().size() * (input.is_list() ? 1 : 4));
-    Value result = filter(runtime, all.items(), arguments);
-    runtime.ChargeFor(result);
-    return result;
+    Charge(all.items().size());
+    return filter(runtime, all.items(), arguments);
   }
   Fail("the filter '", name, "' is not supported");
 }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/builtins.h"
 #include "worker/data/jinja/format.h"
 #include "worker/data/jinja/operators.h"
@@ -69,7 +70,7 @@ template <bool kFirst>
 Value Find(const Value& self, const Arguments& arguments) {
   const auto [part] = arguments.Bind("sub");
   const std::string_view text = self.string();
-  const size_t found = kFirst ? text.find(part.string()) : text.rfind(part.string());
+  const size_t found = kFirst ? FindFirst(text, part.string()) : FindLast(text, part.string());
   return Value::Int(found == std::string_view::npos ? -1 : CountCharacters(text.substr(0, found)));
 }
 
@@ -165,14 +166,9 @@ Method FindMethod(const Value& owner, std::string_view name) {
   return found == methods.end() ? nullptr : found->second;
 }
 
-Value CallMethod(Runtime& runtime, Method method, const Value& self, const Arguments& arguments) {
-  runtime.ChargeFor(self);
-  if (self.is_list()) runtime.ChargeForAllOf(self);
-  Value result = method(self, arguments);
-  // The parts of a split string are each allocated.
-  runtime.Charge(self.is_string() && result.is_list() ? 4 * result.items().size() : 0);
-  runtime.ChargeFor(result);
-  return result;
+Value CallMethod(Method method, const Value& self, const Arguments& arguments) {
+  if (self.is_string()) ChargeForBytes(self.weight());
+  return method(self, arguments);
 }
 
 }  // namespace zerod::jinja

@@ -5,8 +5,8 @@
 #include <limits>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/builtins.h"
 #include "worker/data/jinja/format.h"
 #include "worker/data/jinja/python_text.h"
@@ -83,7 +83,9 @@ Value Repeat(const Value& value, int64_t count) {
 }
 
 bool Contains(const Value& container, const Value& item) {
-  if (container.is_string()) return absl::StrContains(container.string(), item.string());
+  if (container.is_string()) {
+    return FindFirst(container.string(), item.string()) != std::string_view::npos;
+  }
   if (container.is(Kind::kDict)) return container.Find(item) != nullptr;
   const Value all = Iterable(container);
   return std::find(all.items().begin(), all.items().end(), item) != all.items().end();
@@ -100,8 +102,8 @@ std::vector<uint32_t> CharacterOffsets(std::string_view text) {
 }
 
 Value BindMethod(Runtime& runtime, Method method, const Value& owner) {
-  return Value::Of(runtime.Make<Function>([&runtime, method, owner](const Arguments& arguments) {
-    return CallMethod(runtime, method, owner, arguments);
+  return Value::Of(runtime.Make<Function>([method, owner](const Arguments& arguments) {
+    return CallMethod(method, owner, arguments);
   }));
 }
 
@@ -132,13 +134,8 @@ Value Calculate(std::string_view symbol, const Value& left, const Value& right) 
   Fail("'", symbol, "' does not take ", left.Describe(), " and ", right.Describe());
 }
 
-bool Compare(Runtime& runtime, std::string_view symbol, const Value& left, const Value& right) {
-  if (symbol.ends_with("in")) {
-    runtime.ChargeFor(right);
-    if (!right.is(Kind::kDict)) runtime.ChargeForAllOf(right);
-    return Contains(right, left) == (symbol == "in");
-  }
-  runtime.ChargeForAllOf(left.weight() < right.weight() ? left : right);
+bool Compare(std::string_view symbol, const Value& left, const Value& right) {
+  if (symbol.ends_with("in")) return Contains(right, left) == (symbol == "in");
   if (symbol == "==" || symbol == "!=") return (left == right) == (symbol == "==");
   return (symbol[0] == '<' ? Less(left, right) : Less(right, left)) ||
          (symbol.size() == 2 && left == right);
@@ -147,7 +144,6 @@ bool Compare(Runtime& runtime, std::string_view symbol, const Value& left, const
 Value GetAttribute(Runtime& runtime, const Value& owner, const std::string& name) {
   if (owner.is(Kind::kUndefined)) Fail("cannot take '", name, "' from ", owner.Describe());
   if (const Method method = FindMethod(owner, name)) return BindMethod(runtime, method, owner);
-  if (owner.is(Kind::kDict)) runtime.Charge(owner.keys().size() / 8);
   if (const Value* found = owner.Find(name)) return *found;
   Value value = owner.is(Kind::kObject) ? owner.object().Get(name) : Value();
   return value.is(Kind::kUndefined) ? Value::Undefined(name.c_str()) : value;
@@ -155,7 +151,6 @@ Value GetAttribute(Runtime& runtime, const Value& owner, const std::string& name
 
 Value GetItem(Runtime& runtime, const Value& owner, const Value& key) {
   if (owner.is(Kind::kUndefined)) Fail("cannot take an item from ", owner.Describe());
-  if (owner.is(Kind::kDict)) runtime.Charge(owner.keys().size() / 8);
   if (const Value* found = owner.Find(key)) return *found;
   if (key.is_string()) {
     if (owner.is(Kind::kObject)) return owner.object().Get(key.string());
@@ -167,7 +162,6 @@ Value GetItem(Runtime& runtime, const Value& owner, const Value& key) {
   const int64_t index = key.integer() + (key.integer() < 0 ? length : 0);
   if (index < 0 || index >= length) return {};
   if (owner.is_list()) return owner.items()[index];
-  runtime.ChargeFor(owner);
   return Slice(owner, Value::Int(index), Value::Int(index + 1), Value::None());
 }
 

@@ -14,7 +14,7 @@ namespace zerod::jinja {
 // `symbol` is one of + - * / // % ** ~.
 Value Calculate(std::string_view symbol, const Value& left, const Value& right);
 // `symbol` is one of == != < <= > >=, "in" and "not in".
-bool Compare(Runtime& runtime, std::string_view symbol, const Value& left, const Value& right);
+bool Compare(std::string_view symbol, const Value& left, const Value& right);
 
 // What is missing is undefined. As in Jinja, `a.b` prefers a method to a key, and `a['b']` a key.
 // `name` must outlive the rendering.

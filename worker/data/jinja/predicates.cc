@@ -63,12 +63,10 @@ constexpr std::pair<std::string_view, std::string_view> kComparisons[] = {
 
 }  // namespace
 
-bool ApplyTest(Runtime& runtime, std::string_view name, const Value& input,
-               const Arguments& arguments) {
+bool ApplyTest(std::string_view name, const Value& input, const Arguments& arguments) {
   for (const auto& [known, test] : kTests) {
     if (known != name) continue;
     arguments.Bind();
-    if (name == "lower" || name == "upper") runtime.ChargeFor(input);
     return test(input);
   }
   const auto other = [&]() -> const Value& {
@@ -76,7 +74,7 @@ bool ApplyTest(Runtime& runtime, std::string_view name, const Value& input,
     return arguments.positional[0];
   };
   for (const auto& [known, symbol] : kComparisons) {
-    if (known == name || symbol == name) return Compare(runtime, symbol, input, other());
+    if (known == name || symbol == name) return Compare(symbol, input, other());
   }
   if (name == "divisibleby") return Remainder(input, other()) == 0;
   if (name == "sameas") {

@@ -3,9 +3,10 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <cstring>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/error.h"
 #include "worker/data/unicode.h"
 
@@ -15,7 +16,7 @@ namespace {
 constexpr size_t kNotFound = std::string_view::npos;
 
 bool IsIn(std::string_view character, CharacterSet characters) {
-  if (characters.has_value()) return absl::StrContains(*characters, character);
+  if (characters.has_value()) return FindFirst(*characters, character) != kNotFound;
   size_t position = 0;
   return IsSpace(NextCharacter(character, position));
 }
@@ -30,8 +31,14 @@ std::string_view LastCharacter(std::string_view text) {
   return text.substr(PreviousCharacter(text, text.size()));
 }
 
+std::string Reversed(std::string_view bytes) {
+  ChargeForBytes(bytes.size());
+  return {bytes.rbegin(), bytes.rend()};
+}
+
 void AddPart(std::string_view part, std::vector<std::string_view>& parts) {
   CheckSize(parts.size() * sizeof(std::string_view));
+  Charge(1);
   parts.push_back(part);
 }
 
@@ -56,7 +63,22 @@ bool IsPrintable(char32_t character) {
   return character == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
+size_t FindFirst(std::string_view text, std::string_view part) {
+  if (part.empty()) return 0;
+  if (part.size() > text.size()) return kNotFound;
+  const void* found = memmem(text.data(), text.size(), part.data(), part.size());
+  const size_t begin = found != nullptr ? static_cast<const char*>(found) - text.data() : kNotFound;
+  ChargeForBytes(std::min(begin, text.size()) + part.size());
+  return begin;
+}
+
+size_t FindLast(std::string_view text, std::string_view part) {
+  const size_t from_end = FindFirst(Reversed(text), Reversed(part));
+  return from_end == kNotFound ? kNotFound : text.size() - from_end - part.size();
+}
+
 int64_t CountCharacters(std::string_view text) {
+  ChargeForBytes(text.size());
   return std::ssize(text) - std::ranges::count_if(text, IsContinuationByte);
 }
 
@@ -82,8 +104,8 @@ std::vector<std::string_view> Split(std::string_view text, CharacterSet separato
   if (separator == "") Fail("the separator is empty");
   std::vector<std::string_view> parts;
   if (separator.has_value()) {
-    for (size_t end = text.find(*separator); end != kNotFound && std::ssize(parts) != limit;
-         end = text.find(*separator)) {
+    for (size_t end = FindFirst(text, *separator); end != kNotFound && std::ssize(parts) != limit;
+         end = FindFirst(text, *separator)) {
       AddPart(text.substr(0, end), parts);
       text.remove_prefix(end + separator->size());
     }
@@ -106,12 +128,11 @@ std::vector<std::string_view> SplitFromRight(std::string_view text, CharacterSet
   if (separator == "") Fail("the separator is empty");
   std::vector<std::string_view> parts;
   if (separator.has_value()) {
-    for (size_t begin = text.rfind(*separator); begin != kNotFound && std::ssize(parts) != limit;
-         begin = text.rfind(*separator)) {
-      AddPart(text.substr(begin + separator->size()), parts);
-      text = text.substr(0, begin);
+    const std::string reversed = Reversed(text);
+    for (const std::string_view part : Split(reversed, Reversed(*separator), limit)) {
+      parts.push_back(
+          text.substr(text.size() - (part.data() - reversed.data()) - part.size(), part.size()));
     }
-    parts.push_back(text);
     std::ranges::reverse(parts);
     return parts;
   }
@@ -144,8 +165,10 @@ std::string Replace(std::string_view text, std::string_view from, std::string_vi
   for (int64_t count = 0; count != limit; ++count) {
     if (from.empty() && count > 0 && text.empty()) break;
     // The empty string is found before each character, and after the last.
-    const size_t begin = from.empty() && count > 0 ? FirstCharacter(text).size() : text.find(from);
+    const size_t begin =
+        from.empty() && count > 0 ? FirstCharacter(text).size() : FindFirst(text, from);
     if (begin == kNotFound) break;
+    Charge(1);
     out.append(text.substr(0, begin)).append(to);
     CheckSize(out.size());
     text.remove_prefix(begin + from.size());
@@ -155,6 +178,7 @@ std::string Replace(std::string_view text, std::string_view from, std::string_vi
 }
 
 std::string ChangeCase(std::string_view text, Case wanted) {
+  Charge(text.size() / 4);
   std::string out;
   bool begins_word = wanted != Case::kLower;
   for (size_t position = 0; position < text.size();) {

@@ -15,6 +15,10 @@ bool IsSpace(char32_t character);
 bool IsPrintable(char32_t character);
 int64_t CountCharacters(std::string_view text);
 
+// Where `part` begins, in bytes, or npos. They take linear time, as std::string's do not.
+size_t FindFirst(std::string_view text, std::string_view part);
+size_t FindLast(std::string_view text, std::string_view part);
+
 // They remove any of `characters`, or else white space.
 using CharacterSet = std::optional<std::string_view>;
 std::string_view StripLeft(std::string_view text, CharacterSet characters = std::nullopt);

@@ -1,4 +1,4 @@
-// What lives for one rendering: its objects, and the work that it may still do.
+// What lives for one rendering: its objects, and its budget.
 
 #ifndef ZEROD_WORKER_DATA_JINJA_RUNTIME_H_
 #define ZEROD_WORKER_DATA_JINJA_RUNTIME_H_
@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/error.h"
 #include "worker/data/jinja/value.h"
 
@@ -18,6 +19,7 @@ namespace zerod::jinja {
 
 struct Arguments {
   // The values of the parameters `names`, undefined where none is given. Any other is an error.
+  // It charges for going through them once.
   template <typename... Names>
   std::array<Value, sizeof...(Names)> Bind(Names... names) const {
     const std::array<std::string_view, sizeof...(Names)> parameters{names...};
@@ -29,6 +31,8 @@ struct Arguments {
       if (found == parameters.end()) Fail("the argument '", name, "' is not supported");
       values.at(found - parameters.begin()) = value;
     }
+    Charge(named.size());
+    for (const Value& value : values) ChargeForBytes(value.weight());
     return values;
   }
 
@@ -64,16 +68,8 @@ class Function : public Object {
 
 class Runtime {
  public:
-  // A step is about as much as it takes to look up a variable, or to copy 32 bytes.
-  void Charge(size_t steps) {
-    steps_ += static_cast<int64_t>(steps);
-    if (steps_ > kMaxSteps) Fail("the template takes more than ", kMaxSteps, " steps");
-  }
-  // For making or going through a value, but not what is in its items.
-  void ChargeFor(const Value& value) {
-    if (value.weight() > 0) Charge(value.is_string() ? value.weight() / 32 : value.items().size());
-  }
-  void ChargeForAllOf(const Value& value) { Charge(value.weight() / 32); }
+  // `map` calls the filter that its arguments name, which may be `map`.
+  int& filter_depth() { return filter_depth_; }
 
   // Objects may refer to each other, so all of them last until the rendering ends.
   template <typename T, typename... Parts>
@@ -84,7 +80,8 @@ class Runtime {
   }
 
  private:
-  int64_t steps_ = 0;
+  Budget budget_;
+  int filter_depth_ = 0;
   std::vector<std::unique_ptr<Object>> objects_;
 };
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/error.h"
 #include "worker/data/jinja/runtime.h"
 
@@ -11,6 +12,7 @@ namespace zerod::jinja {
 namespace {
 
 constexpr size_t kItemWeight = 8;
+constexpr size_t kAllocationSteps = 4;
 
 }  // namespace
 
@@ -50,6 +52,8 @@ Value Value::Float(double number) {
 
 Value Value::String(std::string text, Kind kind) {
   CheckSize(text.size());
+  Charge(kAllocationSteps);
+  ChargeForBytes(text.size());
   auto content = std::make_shared<Content>();
   content->weight = text.size();
   content->text = std::move(text);
@@ -75,6 +79,7 @@ Value Value::Container(Kind kind, std::vector<Value> keys, std::vector<Value> it
     }
   }
   CheckSize(content->weight);
+  Charge(kAllocationSteps + keys.size() + items.size());
   if (content->depth > kMaxNesting) Fail("a value is nested more than ", kMaxNesting, " deep");
   content->keys = std::move(keys);
   content->items = std::move(items);
@@ -139,8 +144,9 @@ const Value* Value::Find(const Value& key) const {
 
 const Value* Value::Find(std::string_view key) const {
   if (!is(Kind::kDict)) return nullptr;
-  const auto found = std::ranges::find_if(
-      keys(), [&](const Value& other) { return other.is_string() && other.string() == key; });
+  const auto found = std::ranges::find_if(keys(), [&](const Value& other) {
+    return other.is_string() && SameText(other.string(), key);
+  });
   return found == keys().end() ? nullptr : &items()[found - keys().begin()];
 }
 
@@ -162,9 +168,10 @@ void Value::FailAsNot(std::string_view wanted) const {
 }
 
 bool operator==(const Value& left, const Value& right) {
+  if (left.is_string() && right.is_string()) return SameText(left.string(), right.string());
+  Charge(1);
   if (left.is_integral() && right.is_integral()) return left.integer_ == right.integer_;
   if (left.is_number() && right.is_number()) return left.number() == right.number();
-  if (left.is_string() && right.is_string()) return left.content_->text == right.content_->text;
   if (left.kind_ != right.kind_) return false;
   if (left.is(Value::Kind::kObject)) return left.object_ == right.object_;
   if (left.content_ == right.content_) return true;
@@ -178,10 +185,21 @@ bool operator==(const Value& left, const Value& right) {
   return true;
 }
 
+bool SameText(std::string_view left, std::string_view right) {
+  Charge(1);
+  if (left.size() != right.size()) return false;
+  ChargeForBytes(left.size());
+  return left == right;
+}
+
 bool Less(const Value& left, const Value& right) {
+  Charge(1);
   if (left.is_integral() && right.is_integral()) return left.integer() < right.integer();
   if (left.is_number() && right.is_number()) return left.number() < right.number();
-  if (left.is_string() && right.is_string()) return left.string() < right.string();
+  if (left.is_string() && right.is_string()) {
+    ChargeForBytes(std::min(left.weight(), right.weight()));
+    return left.string() < right.string();
+  }
   if (!left.is_list() || left.kind() != right.kind()) {
     Fail("cannot order ", left.Describe(), " and ", right.Describe());
   }

@@ -96,6 +96,8 @@ class Value {
   std::shared_ptr<const Content> content_;
 };
 
+// `==`, charged for.
+bool SameText(std::string_view left, std::string_view right);
 // Python's `<`.
 bool Less(const Value& left, const Value& right);
 

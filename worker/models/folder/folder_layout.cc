@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "core/json_limits.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
 
@@ -14,9 +15,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int64_t kMaxIndexValues = 2'000'000;
+
 absl::StatusOr<std::vector<std::string>> ReadIndex(const fs::path& file) {
   ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
   ZEROD_RETURN_IF_ERROR(RefuseGitLfsPointer(file, text));
+  if (const absl::Status limits = CheckJsonLimits(text, kMaxIndexValues); !limits.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(file.string(), " ", limits.message()));
+  }
   nlohmann::json index = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!index.is_object() || !index["weight_map"].is_object()) {
     return absl::InvalidArgumentError(
