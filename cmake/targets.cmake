@@ -59,6 +59,7 @@ endfunction()
 function(zerod_executable name)
   add_executable(${name})
   zerod_configure(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE ${ZEROD_SANITIZER_OBJECTS})
 endfunction()
 
 function(zerod_program name)
@@ -75,8 +76,8 @@ function(zerod_test name)
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
   target_compile_definitions(${name} PRIVATE
     ZEROD_SOURCE_DIR="${PROJECT_SOURCE_DIR}" ZEROD_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
-  # A test's label is the name of its set of headers.
+  # A test's label is the name of its set of headers, and that of its program.
   cmake_parse_arguments(ARG "" "HEADERS" "SOURCES;DEPS" ${ARGN})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-    PROPERTIES TIMEOUT 600 LABELS ${ARG_HEADERS})
+    PROPERTIES TIMEOUT 600 LABELS ${ARG_HEADERS}/${name})
 endfunction()

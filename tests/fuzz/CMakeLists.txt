@@ -1,0 +1,17 @@
+zerod_library(zerod_fuzz_targets
+  SOURCES config_targets.cc rows_target.cc storage_targets.cc targets.cc text_targets.cc
+  DEPS zerod_checkpoint zerod_data zerod_model_fixture)
+set_source_files_properties(targets.cc PROPERTIES
+  COMPILE_DEFINITIONS ZEROD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+zerod_test(limits_test
+  SOURCES limits_test.cc targets_test.cc
+  DEPS zerod_fuzz_targets zerod_model_folder)
+
+if(ZEROD_SANITIZER STREQUAL fuzz)
+  zerod_executable(fuzzer SOURCES fuzzer.cc DEPS zerod_fuzz_targets)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+else()
+  # Only Clang has libFuzzer, so here it is compiled and not linked.
+  zerod_library(fuzzer SOURCES fuzzer.cc DEPS zerod_fuzz_targets)
+endif()
