@@ -40,7 +40,7 @@ class StoredRun : public testing::Test {
                            "--workers", "1", "--reproducible", "--steps", "6"});
   }
 
-  // Another build or processor may round otherwise. Lost moments would change the second digit.
+  // Not to the bit: another build or processor may round otherwise.
   void ExpectResumesAsThatReleaseWould() const {
     const TrainRun run = Resume();
     ASSERT_EQ(run.exit_code, 0) << run.output();
