@@ -19,7 +19,7 @@ add_subdirectory(emulator)
 zerod_torch_test(cuda_kernels_test
   SOURCES cuda_twins_test.cc emulation.cc emulator_test.cc host_waits_test.cc
     packed_attention_test.cc
-  DEPS zerod_emulator zerod_models)
+  DEPS zerod_emulator zerod_kernel_checks zerod_models)
 
 zerod_torch_test(lora_test SOURCES lora_test.cc)
 

@@ -1,4 +1,4 @@
-// The emulator itself, and the CUDA kernels in it where they have no twin to compare with.
+// The emulator itself, and the CUDA kernels in it apart from their twins.
 
 #include <ATen/ATen.h>
 #include <gtest/gtest-spi.h>
@@ -13,6 +13,7 @@
 #include "tests/worker/ranks.h"
 #include "worker/kernels/kernels.h"
 #include "worker/kernels/layer_kernels.h"
+#include "worker/selftest/check.h"
 
 namespace zerod {
 namespace {
@@ -50,6 +51,19 @@ TEST(Emulator, ShowsAWriteJustOutsideATensor) {
   }
 }
 
+TEST(EmulatedKernels, PassTheSelftestsChecksAgainstPlainReferences) {
+  RunProcesses(1, [](int) {
+    const EmulatedGpu gpu(/*narrow=*/true);
+    for (const auto& checks : {selftest::KernelChecks(at::kCPU), selftest::LayerChecks(at::kCPU)}) {
+      for (const selftest::Check& check : checks) {
+        // At these sizes the norms are slow to emulate. They are left to the test of twins.
+        if (check.name.starts_with("Normalize")) continue;
+        EXPECT_EQ(selftest::RunCheck(check).result().detail, "") << check.name;
+      }
+    }
+  });
+}
+
 // Of which only the pages that are touched exist.
 at::Tensor Vast(int64_t rows, int64_t width) {
   const size_t bytes = rows * width * sizeof(at::BFloat16);
@@ -61,7 +75,7 @@ at::Tensor Vast(int64_t rows, int64_t width) {
 }
 
 TEST(EmulatedKernels, ReachBeyondFourBillionElements) {
-  const EmulatedGpu gpu(false);
+  const EmulatedGpu gpu(/*narrow=*/false);
   const int64_t last = (int64_t{1} << 26) + 1;
   const at::Tensor table = Vast(last + 1, 64);
   kernels::AddRows(table, at::ones({1, 64}, at::kBFloat16), {&last, 1}, -1);
@@ -76,7 +90,7 @@ TEST(EmulatedKernels, ReachBeyondFourBillionElements) {
 
 TEST(EmulatedKernels, GiveNanForATargetThatIsNoClass) {
   const GuardedMemory guarded;
-  const EmulatedGpu gpu(false);
+  const EmulatedGpu gpu(/*narrow=*/false);
   const at::Tensor targets = at::tensor({int64_t{-1}, int64_t{4}});
   EXPECT_TRUE(
       kernels::CrossEntropy(at::ones({2, 4}), targets, at::ones(1)).isnan().all().item<bool>());
