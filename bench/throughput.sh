@@ -7,7 +7,7 @@ has_wheel_and_nvcc() {
 sys.exit(not (torch.__version__.startswith("2.11.") and torch.version.cuda))' 2>/dev/null
 }
 
-# run_throughput ARG...: both trainers get the same LibTorch, from a wheel or from conda-forge.
+# run_throughput ARG...
 run_throughput() {
   local python=${PYTHON:-} file=environment-cuda.yml dir=$ROOT/build/cuda-python-env
   [[ -n $python ]] || ! has_wheel_and_nvcc || python=python3
