@@ -3,6 +3,7 @@ project(zerod VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ZEROD_INSTALL "Add the rules of cmake --install" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(ZEROD_WERROR "Make warnings errors" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROD_ENGINE_ONLY "Build only what needs neither gRPC nor RocksDB" OFF)
 option(ZEROD_CUDA_KERNELS "Compile the .cu files, whatever the device" OFF)
 set(ZEROD_DEVICE cpu CACHE STRING "cpu, or cuda for both CPUs and NVIDIA's GPUs")

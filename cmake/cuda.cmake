@@ -9,11 +9,12 @@ endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real)
 endif()
-# Debian 12's CMake does not know that nvcc has this standard.
-string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")
 # LibTorch's, so that both agree on the current device and the last error.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+# Debian 12's CMake does not know that nvcc has that standard.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 find_package(CUDAToolkit REQUIRED)
 
 add_custom_target(cuda_kernels)
@@ -27,6 +28,6 @@ function(zerod_cuda_library name)
   # No implicit fused multiply-add, so that a kernel rounds as its twin on the CPU does.
   target_compile_options(${name} PRIVATE --fmad=false --expt-relaxed-constexpr
     -Xcompiler=-Wall,-Wextra,-ffp-contract=off -Xptxas=--warn-on-spills)
-  set_target_properties(${name} PROPERTIES COMPILE_WARNING_AS_ERROR ${PROJECT_IS_TOP_LEVEL})
+  set_target_properties(${name} PROPERTIES COMPILE_WARNING_AS_ERROR ${ZEROD_WERROR})
   add_dependencies(cuda_kernels ${name})
 endfunction()

@@ -13,7 +13,7 @@ function(zerod_configure target scope)
   # No implicit fused multiply-add: a result must not depend on how a loop was compiled.
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
-  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${PROJECT_IS_TOP_LEVEL})
+  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${ZEROD_WERROR})
   if(NOT ARG_HEADERS)
     set(ARG_HEADERS common)
   endif()

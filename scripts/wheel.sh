@@ -37,6 +37,7 @@ configure_wheel_build() {
   rm -rf "$BUILD_DIR"
   mkdir -p "$deps" && tar -xzf "$WHEEL_DEPS" -C "$deps" || exit 1
   prefixes="$deps;$torch"
+  [[ ! -f $torch/lib/libgomp.so.1 ]] || options+=("-DOpenMP_gomp_LIBRARY=$torch/lib/libgomp.so.1")
   if [[ -n $cuda ]]; then
     nvcc=$(command -v "${CUDACXX:-nvcc}" /usr/local/cuda/bin/nvcc | head -n 1) || true
     [[ -n $nvcc ]] || die "this PyTorch is for CUDA $cuda, and there is no nvcc: set CUDACXX"
@@ -47,7 +48,7 @@ configure_wheel_build() {
   fi
   # The libraries in $deps need the C++ library that is beside them, which may be newer than the
   # compiler's. Another compiler has other warnings, so none is an error.
-  cmake -S "$ROOT" -B "$BUILD_DIR" -G Ninja --log-level=WARNING --compile-no-warning-as-error \
+  cmake -S "$ROOT" -B "$BUILD_DIR" -G Ninja --log-level=WARNING -DZEROD_WERROR=OFF \
     -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" -DZEROD_ENGINE_ONLY=ON \
     "-DCMAKE_PREFIX_PATH=$prefixes" "-DCMAKE_EXE_LINKER_FLAGS=-L$deps/lib -Wl,--disable-new-dtags" \
     "${options[@]}" >&2 || die "CMake failed: see the messages above"
