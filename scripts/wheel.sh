@@ -50,7 +50,8 @@ configure_wheel_build() {
   # compiler's. Another compiler has other warnings, so none is an error.
   cmake -S "$ROOT" -B "$BUILD_DIR" -G Ninja --log-level=WARNING -DZEROD_WERROR=OFF \
     -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" -DZEROD_ENGINE_ONLY=ON \
-    "-DCMAKE_PREFIX_PATH=$prefixes" "-DCMAKE_EXE_LINKER_FLAGS=-L$deps/lib -Wl,--disable-new-dtags" \
+    "-DCMAKE_PREFIX_PATH=$prefixes" \
+    "-DCMAKE_EXE_LINKER_FLAGS=-L$deps/lib -Wl,-rpath,$deps/lib,--disable-new-dtags" \
     "${options[@]}" >&2 || die "CMake failed: see the messages above"
 }
 
