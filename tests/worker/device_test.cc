@@ -250,6 +250,16 @@ TEST(BackendTransport, AFailureIsALostPeerAndEndsInAnAbort) {
   EXPECT_FALSE(fate->shut_down);
 }
 
+TEST(BackendTransport, IsAbortedAsSoonAsAPeerIsLost) {
+  RunWithStore(2, [](const Store& store, const GlooOptions& options) {
+    const auto fate = std::make_shared<Fate>();
+    fate->peer_lost = true;
+    Communicator communicator(OverStrictBackend(ConnectGloo(store, options), fate));
+    EXPECT_THROW(communicator.AllGather("gather", at::zeros(4)).Wait(), PeerLostError);
+    EXPECT_TRUE(fate->aborted);
+  });
+}
+
 TEST(BackendTransport, DoesNotWaitForEverForABackendThatCannotClose) {
   std::promise<void> released;
   const auto fate = std::make_shared<Fate>();

@@ -61,6 +61,15 @@ class BackendTransfer : public Transfer {
                   std::vector<at::Tensor> tensors)
       : link_(std::move(link)), work_(std::move(work)), tensors_(std::move(tensors)) {}
 
+  // One that is dropped may still write to its tensors, so the current stream must not reuse them.
+  ~BackendTransfer() override {
+    try {
+      if (work_ && !link_->device.is_cpu() && !link_->failed) work_->wait();
+    } catch (const std::exception&) {
+      link_->failed = true;
+    }
+  }
+
   // With a timeout, wait() would hold the host back too.
   void Wait() override {
     if (work_) link_->Call([this] { work_->wait(); });
@@ -142,6 +151,12 @@ class BackendTransport : public Transport {
     options.asyncOp = true;
     auto work = link_->Call([&] { return backend_->_reduce_scatter_base(own, all, options); });
     return std::make_unique<BackendTransfer>(link_, std::move(work), std::vector{whole});
+  }
+
+  // Not left to the destructor: freeing pinned memory, which comes first, waits for the device.
+  void Abort() override {
+    link_->failed = true;
+    RunWithin(options_.patience, [backend = backend_] { backend->abort(); });
   }
 
  private:

@@ -164,6 +164,7 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
     collective.transfer_ =
         tensor.numel() == 0 ? host_->Start({}, {}, tag) : start(on_host ? *host_ : *device_, tag);
   } catch (const PeerLostError&) {
+    of_device().Abort();
     // The peer may have left because of a disagreement that this rank has yet to look at.
     if (!std::exchange(failure_, std::current_exception())) RequireAgreementUpTo(number);
     throw;
@@ -175,11 +176,12 @@ void Communicator::Finish(const Collective& collective, Transfer& transfer) {
   if (failure_) std::rethrow_exception(failure_);
   const PlainOps plain;
   const absl::Time start = absl::Now();
-  RequireAgreementUpTo(collective.number_);
   try {
+    RequireAgreementUpTo(collective.number_);
     transfer.Wait();
-  } catch (const Error&) {
+  } catch (const PeerLostError&) {
     failure_ = std::current_exception();
+    of_device().Abort();
     throw;
   }
   waited_nanoseconds_ += absl::ToInt64Nanoseconds(absl::Now() - start);

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <chrono>
 #include <iostream>
 #include <map>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -46,10 +48,12 @@ std::unique_ptr<Transport> ConnectGpus(const Store& store, const ConnectOptions&
   const GpuRoute route = ChooseGpuRoute(LearnPlaces(*store, host.size), options.library);
   const Store own = c10::make_intrusive<c10d::PrefixStore>("gpus", store);
   if (route.library == GpuLibrary::kNccl) {
+    // A transfer begins only when all ranks have come to it, so one that takes this long is stuck.
+    const auto timeout =
+        std::min<std::chrono::milliseconds>(host.timeout, std::chrono::minutes(30));
     // Within a host an all-to-all moves the same bytes, and lets the owner add them in fp32.
-    return MakeBackendTransport(
-        ConnectNccl(own, host.rank, host.size, options.device, host.timeout),
-        {.device = options.device, .reduce_scatter = route.spans_hosts});
+    return MakeBackendTransport(ConnectNccl(own, host.rank, host.size, options.device, timeout),
+                                {.device = options.device, .reduce_scatter = route.spans_hosts});
   }
   if (options.library == GpuLibrary::kAuto && host.rank == 0) {
     std::cerr << "Ranks share a GPU, so their tensors go through the host's memory, not NCCL\n";

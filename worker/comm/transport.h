@@ -54,6 +54,9 @@ class Transport {
   virtual std::unique_ptr<Transfer> StartReduceScatter(const at::Tensor& /*whole*/) {
     return nullptr;
   }
+
+  // After a peer is lost: frees the device of transfers that would wait for it for ever.
+  virtual void Abort() {}
 };
 
 }  // namespace zerod

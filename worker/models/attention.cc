@@ -66,13 +66,14 @@ std::vector<at::Tensor> Split(const at::Tensor& tensor, const std::vector<int64_
 }
 
 // For a plain batch LibTorch may choose cuDNN's kernel, which is the fastest on an H100. But that
-// makes a plan for each new shape, and its backward is not deterministic.
+// makes a plan for each new shape, may round dropout to sixteenths, and its backward is not
+// deterministic.
 bool IsPlainBatch(const Examples& examples, const AttentionOptions& options) {
   constexpr int64_t kRoundLength = 128;
   const int64_t length = examples.lengths.at(0);
   return std::ranges::count(examples.lengths, length) == std::ssize(examples.lengths) &&
          length % kRoundLength == 0 && (options.window == 0 || options.window >= length) &&
-         !at::globalContext().deterministicAlgorithms();
+         options.dropout == 0 && !at::globalContext().deterministicAlgorithms();
 }
 
 }  // namespace

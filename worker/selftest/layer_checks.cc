@@ -200,6 +200,7 @@ std::vector<Check> LayerChecks(at::Device device) {
       {"Multiply", with(&Comparer::Products)},
       {"Fp8Linear", with(&Comparer::Fp8Layer)},
       {"attention", with(&Comparer::Attention, Examples{{140, 140}}, 4, 0)},
+      {"attention, in a plain batch", with(&Comparer::Attention, Examples{{128, 128}}, 2, 0)},
       {"attention, packed and grouped", with(&Comparer::Attention, Examples{{1, 150, 37}}, 2, 0)},
       {"attention, in a window", with(&Comparer::Attention, Examples{{150, 20}}, 1, 33)}};
 }
