@@ -15,6 +15,7 @@
 #include "tests/worker/late_transport.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/gloo_transport.h"
+#include "worker/host/openmp.h"
 
 namespace zerod {
 namespace {
@@ -49,6 +50,7 @@ void RunProcesses(int size, const std::function<void(int)>& body) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       SCOPED_TRACE(testing::Message() << "rank " << rank << " of " << size);
       at::set_num_threads(1);
+      RemoveOpenMpRegistration(getpid());
       try {
         body(rank);
       } catch (const std::exception& error) {
