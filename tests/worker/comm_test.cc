@@ -149,11 +149,11 @@ TEST(World, IsOneRankWithNoLauncherAndRefusesHalfAnEnvironment) {
     clearenv();
     EXPECT_EQ(World::FromEnvironment().size(), 1);
     setenv("WORLD_SIZE", "2", 1);
-    EXPECT_TRUE(Throws(World::FromEnvironment, {"has no RANK"}));
+    EXPECT_TRUE(Throws([] { World::FromEnvironment(); }, {"has no RANK"}));
     setenv("RANK", "2", 1);
-    EXPECT_TRUE(Throws(World::FromEnvironment, {"RANK is '2'", "from 0 to 1"}));
+    EXPECT_TRUE(Throws([] { World::FromEnvironment(); }, {"RANK is '2'", "from 0 to 1"}));
     setenv("RANK", "1", 1);
-    EXPECT_TRUE(Throws(World::FromEnvironment, {"has no MASTER_ADDR"}));
+    EXPECT_TRUE(Throws([] { World::FromEnvironment(); }, {"has no MASTER_ADDR"}));
   });
 }
 
