@@ -146,7 +146,7 @@ TEST(MemoryFit, ARefusalHasTheNumbersAndFlagsThatWork) {
 
 TEST(MemoryFit, OutOfMemoryNamesTheNeedAndFlagsThatWouldFit) {
   ConfigRequest request = Llama({.stage = 1, .micro_batch_size = 1});
-  request.gpu_host.emplace();
+  request.gpu_host = ConfigRequest::GpuHost{};
   const TrainConfig config = ConfigOf(request);
   const int64_t needed = FitOf(request).device_bytes();
   EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 40 * kGiB),

@@ -28,7 +28,7 @@ void ExplainIfOutOfMemory(const Job& job, const std::exception& error) {
       .workers = job.world().size(),
       .model = ValueOrThrow(ReadModelSpec(spec.model_dir)),
       .longest_row = ValueOrThrow(TokenCache::Open(spec.token_cache)).longest_row()};
-  if (!device.is_cpu()) request.gpu_host.emplace();
+  if (!device.is_cpu()) request.gpu_host = ConfigRequest::GpuHost{};
   const DeviceMemory memory = MeasureMemory(device);
   throw Error(
       c10::str("out of memory on ", device, ": ",

@@ -188,7 +188,7 @@ class Comparer {
 }  // namespace
 
 std::vector<Check> LayerChecks(at::Device device) {
-  const auto with = [device](auto method, auto... arguments) {
+  const auto with = [device](auto method, const auto&... arguments) {
     return [=](Findings& findings) { (Comparer(device, findings).*method)(arguments...); };
   };
   return {

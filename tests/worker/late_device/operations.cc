@@ -46,6 +46,7 @@ at::Tensor EmptyStrided(at::IntArrayRef sizes, at::IntArrayRef strides,
                                            c10::dtype_or_default(type));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the signature is LibTorch's.
 const at::Tensor& Resize(const at::Tensor& tensor, at::IntArrayRef sizes,
                          std::optional<at::MemoryFormat>) {
   if (tensor.sizes() == sizes) return tensor;
@@ -57,6 +58,7 @@ const at::Tensor& Resize(const at::Tensor& tensor, at::IntArrayRef sizes,
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // With the host, only a plain copy to or from pinned memory can leave it free to go on.
 at::Tensor Copy(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
