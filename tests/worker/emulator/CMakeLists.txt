@@ -1,5 +1,8 @@
 # The CUDA kernels' own files, compiled as C++ against this folder's stand-ins for CUDA's headers.
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/worker/kernels/cuda/*.cu)
+# A glob that is checked at each build would leave Ninja with work at every `./zerod`.
+set(folder ${PROJECT_SOURCE_DIR}/worker/kernels)
+file(GLOB kernels ${folder}/cuda/*.cu)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 zerod_library(zerod_emulator HEADERS none SOURCES backend.cc grid.cc ${kernels})
 target_include_directories(zerod_emulator SYSTEM BEFORE PRIVATE .)
