@@ -196,10 +196,11 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
     }
     AddBuckets(like, all, largest, config, workers, on_gpu, memory);
   }
-  // In a step of one round, each sum is made in the place of activations that backward has freed.
+  // In a step of one round, each sum is made in the place of activations that backward has freed,
+  // but about a third of that is in gaps too small for one.
   const ZeroConfig& zero = config.zero;
   if (zero.stage >= 2 && !zero.offload_optimizer && config.batch.micro_batches <= workers) {
-    memory.gradients -= std::min(memory.gradients, memory.activations);
+    memory.gradients -= std::min(memory.gradients, memory.activations / 3 * 2);
   }
   return memory;
 }
