@@ -19,12 +19,12 @@
 #include "absl/time/clock.h"
 #include "bench/simulated_workers.h"
 #include "core/status_macros.h"
-#include "proto/convert.h"
-#include "proto/rpc.h"
-#include "server/job_machine.h"
-#include "storage/job_store.h"
+#include "host/subprocess.h"
+#include "rpc/convert.h"
+#include "rpc/rpc.h"
+#include "server/job/job_machine.h"
+#include "storage/job_store/job_store.h"
 #include "tests/support/temp_dir.h"
-#include "worker/agent/subprocess.h"
 #include "zerod/v1/control.grpc.pb.h"
 
 namespace zerod {

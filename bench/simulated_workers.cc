@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
-#include "proto/convert.h"
-#include "proto/rpc.h"
+#include "rpc/convert.h"
+#include "rpc/rpc.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {

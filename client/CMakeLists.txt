@@ -5,13 +5,15 @@ zerod_library(zerod_client HEADERS rpc
   SOURCES caller.cc client.cc
   DEPS zerod_control_proto zerod_files zerod_rpc absl::synchronization)
 
-zerod_library(zerod_page SOURCES page.cc DEPS absl::str_format absl::strings utf8proc::utf8proc)
+zerod_library(zerod_page SOURCES terminal/page.cc DEPS absl::str_format absl::strings utf8proc::utf8proc)
 
 zerod_program(zerod HEADERS rpc
-  SOURCES certificates.cc completion_command.cc console.cc credentials.cc daemons.cc export.cc
-          job_runner.cc job_view.cc
-          local_cluster.cc main.cc param.cc plan.cc progress.cc remote.cc reports.cc results.cc
-          steer.cc submit.cc train.cc train_command.cc watch.cc worker_group.cc
+  SOURCES main.cc commands/certificates.cc commands/completion_command.cc commands/credentials.cc
+    commands/daemons.cc commands/export.cc commands/param.cc commands/plan.cc commands/remote.cc
+    commands/reports.cc commands/results.cc commands/steer.cc commands/submit.cc
+    commands/train_command.cc commands/watch.cc commands/worker_group.cc local/job_runner.cc
+    local/local_cluster.cc local/train.cc terminal/console.cc terminal/job_view.cc
+    terminal/progress.cc
   DEPS zerod_cli11 zerod_client zerod_export_checkpoint zerod_page zerod_prepare zerod_process
        zerod_program_flags zerod_train_flags OpenSSL::Crypto)
 add_dependencies(zerod zerod-server zerod-worker)

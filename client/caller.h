@@ -13,7 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "proto/rpc.h"
+#include "rpc/rpc.h"
 
 namespace zerod {
 

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/caller.h"
 #include "core/status_macros.h"
-#include "proto/rpc.h"
+#include "rpc/rpc.h"
 #include "storage/safetensors.h"
 #include "zerod/v1/control.grpc.pb.h"
 

@@ -18,7 +18,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "proto/endpoint.h"
+#include "rpc/endpoint.h"
 #include "zerod/v1/control.pb.h"
 
 namespace zerod {

@@ -11,14 +11,14 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
 #include "cli/program_flags.h"
-#include "client/cluster_commands.h"
-#include "client/commands.h"
-#include "client/completion_command.h"
-#include "client/export.h"
-#include "client/page.h"
-#include "client/plan.h"
-#include "client/train_command.h"
-#include "worker/prepare/flag_types.h"
+#include "client/commands/cluster_commands.h"
+#include "client/commands/commands.h"
+#include "client/commands/completion_command.h"
+#include "client/commands/export.h"
+#include "client/commands/plan.h"
+#include "client/commands/train_command.h"
+#include "client/terminal/page.h"
+#include "prepare/flag_types.h"
 
 namespace zerod {
 namespace {

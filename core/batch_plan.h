@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/config.h"
+#include "core/config/config.h"
 
 namespace zerod {
 

@@ -1,6 +1,5 @@
 find_package(Protobuf CONFIG REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 set(ZEROD_RPC_INCLUDES
   <google/protobuf/generated_message_reflection.h> <google/protobuf/generated_message_tctable_impl.h>
@@ -35,7 +34,3 @@ endfunction()
 zerod_proto(zerod_records_proto records)
 zerod_proto(zerod_control_proto control GRPC DEPS zerod_records_proto gRPC::grpc++)
 zerod_proto(zerod_worker_proto worker GRPC DEPS zerod_records_proto gRPC::grpc++)
-
-zerod_library(zerod_proto_convert HEADERS rpc SOURCES convert.cc DEPS zerod_core zerod_worker_proto)
-zerod_library(zerod_rpc HEADERS rpc SOURCES endpoint.cc rpc.cc
-  DEPS gRPC::grpc++ absl::status absl::statusor absl::strings absl::time OpenSSL::Crypto)

@@ -1,13 +1,11 @@
 add_subdirectory(monitor)
 
 find_package(gRPC CONFIG REQUIRED)
-find_package(OpenSSL REQUIRED)
-
-zerod_library(zerod_access SOURCES access.cc DEPS zerod_rpc OpenSSL::Crypto)
 
 zerod_library(zerod_job_machine HEADERS rpc
-  SOURCES input_check.cc job_machine.cc job_machine_faults.cc job_machine_orders.cc
-          job_machine_prepare.cc job_machine_wishes.cc lr_journal.cc needs.cc pace.cc scheduler.cc
+  SOURCES job/input_check.cc job/job_machine.cc job/job_machine_faults.cc job/job_machine_orders.cc
+    job/job_machine_prepare.cc job/job_machine_wishes.cc job/lr_journal.cc job/needs.cc job/pace.cc
+    job/scheduler.cc
   DEPS zerod_proto_convert absl::str_format absl::time utf8_range::utf8_validity)
 
 zerod_library(zerod_coordinator HEADERS rpc
@@ -25,6 +23,6 @@ target_link_libraries(zerod_health_proto PUBLIC protobuf::libprotobuf)
 zerod_reuse_headers(zerod_health_proto rpc)
 
 zerod_program(zerod-server HEADERS rpc
-  SOURCES main.cc monitor/serve_monitor.cc rpc_server.cc
+  SOURCES main.cc rpc_server.cc monitor/serve_monitor.cc
   DEPS zerod_access zerod_coordinator zerod_health_proto zerod_monitor zerod_cli11
        zerod_program_flags gRPC::grpc++_reflection)

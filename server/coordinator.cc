@@ -15,7 +15,7 @@
 #include "core/one_line.h"
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "server/input_check.h"
+#include "server/job/input_check.h"
 
 namespace zerod {
 namespace {

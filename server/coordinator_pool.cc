@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
 #include "server/coordinator.h"
-#include "server/input_check.h"
+#include "server/job/input_check.h"
 
 namespace zerod {
 

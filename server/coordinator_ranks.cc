@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
-#include "proto/convert.h"
-#include "proto/needed_checkpoints.h"
+#include "rpc/convert.h"
+#include "rpc/needed_checkpoints.h"
 #include "server/coordinator.h"
 
 namespace zerod {

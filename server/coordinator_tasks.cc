@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
-#include "proto/rpc.h"
+#include "rpc/rpc.h"
 #include "server/coordinator.h"
 
 namespace zerod {

@@ -14,7 +14,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "proto/rpc.h"
+#include "rpc/rpc.h"
 #include "server/strand.h"
 #include "zerod/v1/control.grpc.pb.h"
 #include "zerod/v1/worker.grpc.pb.h"

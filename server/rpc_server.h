@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "proto/endpoint.h"
-#include "server/access.h"
+#include "rpc/access.h"
+#include "rpc/endpoint.h"
 #include "server/coordinator.h"
 
 namespace zerod {

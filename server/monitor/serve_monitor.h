@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "server/access.h"
+#include "rpc/access.h"
 #include "server/coordinator.h"
 #include "server/monitor/cluster_view.h"
 #include "server/monitor/http_server.h"

@@ -22,16 +22,16 @@ refuses() {
   exit 1
 }
 
-check_of worker/engine/a.cc '"core/config.h"'
-check_of storage/job_store.cc '"rocksdb/db.h"'
+check_of worker/engine/a.cc '"core/config/config.h"'
+check_of storage/job_store/job_store.cc '"rocksdb/db.h"'
 refuses 'core/a.h:1: the layer core may not include storage/files.h' core/a.h '"storage/files.h"'
 refuses 'of the layer io' core/a.cc '<fstream>'
-refuses 'of the layer rpc' worker/engine/a.cc '"zerod/v1/records.pb.h"'
-refuses 'of the layer store' worker/engine/a.cc '"storage/job_store.h"'
+refuses 'of the layer grpc' worker/engine/a.cc '"zerod/v1/records.pb.h"'
+refuses 'of the layer store' worker/engine/a.cc '"storage/job_store/job_store.h"'
 refuses 'of the layer models' worker/engine/a.cc '"worker/models/layers.h"'
 refuses 'of the layer torch' server/a.cc '<ATen/ATen.h>'
 refuses 'of the layer api' client/a.cc '"zerod/engine.h"'
-refuses 'of the layer core' include/zerod/a.h '"core/config.h"'
+refuses 'of the layer core' include/zerod/a.h '"core/config/config.h"'
 refuses 'no layer may include' core/a.cc '"../server/lease.h"'
 refuses 'no layer may include' client/a.cc '"tests/support/temp_dir.h"'
 refuses 'in no layer' worker/new/a.cu '<cstdint>'

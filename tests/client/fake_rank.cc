@@ -29,11 +29,11 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "prepare/program_query.h"
+#include "rpc/rank_environment.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
-#include "worker/agent/rank_environment.h"
 #include "worker/rank/coordinator_link.h"
-#include "worker/rank/program_query.h"
 
 namespace zerod {
 namespace {

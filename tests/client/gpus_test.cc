@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "core/flat_json.h"
+#include "core/config/flat_json.h"
 #include "tests/client/train_fixture.h"
 
 namespace zerod {

@@ -1,4 +1,4 @@
-#include "client/page.h"
+#include "client/terminal/page.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -1,6 +1,6 @@
 // `zerod plan`, and the refusal of a job that does not fit.
 
-#include "core/flat_json.h"
+#include "core/config/flat_json.h"
 #include "tests/client/train_fixture.h"
 
 namespace zerod {

@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "host/host.h"
 #include "tests/client/train_fixture.h"
-#include "worker/host/host.h"
 
 namespace zerod {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "absl/strings/ascii.h"
 #include "tests/cluster/cluster_fixture.h"
-#include "tests/models/folder/http_server.h"
+#include "tests/worker/models/folder/http_server.h"
 
 namespace zerod {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/flat_json.h"
+#include "core/config/flat_json.h"
 #include "gtest/gtest.h"
 
 namespace zerod {

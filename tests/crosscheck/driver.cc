@@ -8,9 +8,9 @@
 
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
+#include "host/host.h"
 #include "worker/data/prepare_data.h"
 #include "worker/data/token_cache.h"
-#include "worker/host/host.h"
 #include "worker/models/folder/export_model.h"
 #include "worker/models/folder/hub.h"
 #include "worker/models/folder/model_folder.h"

@@ -14,7 +14,7 @@
 #include "core/status_macros.h"
 #include "worker/data/chat/chat_template.h"
 #include "worker/data/jinja/template.h"
-#include "worker/data/tokenizer.h"
+#include "worker/data/tokenizer/tokenizer.h"
 
 namespace zerod {
 namespace {

@@ -7,12 +7,12 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "core/lora_layout.h"
-#include "core/relaxed_json.h"
+#include "core/config/relaxed_json.h"
+#include "core/model/lora_layout.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/temp_dir.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 #include "worker/models/folder/folder_layout.h"
 
 namespace zerod::fuzz {

@@ -10,7 +10,7 @@
 #include "tests/fuzz/targets.h"
 #include "worker/data/data_sources.h"
 #include "worker/data/read_rows.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::fuzz {
 namespace {

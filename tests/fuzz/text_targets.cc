@@ -7,9 +7,9 @@
 #include "tests/fuzz/targets.h"
 #include "worker/data/chat/chat_template.h"
 #include "worker/data/jinja/template.h"
-#include "worker/data/row_json.h"
-#include "worker/data/tokenizer.h"
-#include "worker/data/unicode.h"
+#include "worker/data/rows/row_json.h"
+#include "worker/data/tokenizer/tokenizer.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::fuzz {
 namespace {

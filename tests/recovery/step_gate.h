@@ -14,7 +14,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "proto/rpc.h"
+#include "rpc/rpc.h"
 #include "tests/support/process.h"
 #include "zerod/v1/worker.grpc.pb.h"
 

@@ -1,10 +1,15 @@
+find_package(CURL REQUIRED)
 find_program(ZEROD_OPENSSL openssl REQUIRED)
 
 zerod_test(server_test HEADERS rpc_test
-  SOURCES access_test.cc coordinator_test.cc job_machine_test.cc job_simulation_test.cc
-          queue_test.cc scheduler_test.cc task_test.cc ../proto/wire_test.cc
-          ../storage/job_store_test.cc
+  SOURCES access_test.cc coordinator_test.cc queue_test.cc task_test.cc ../rpc/wire_test.cc
+    ../storage/job_store/job_store_test.cc job/job_machine_test.cc job/job_simulation_test.cc
+    job/scheduler_test.cc
   DEPS zerod_access zerod_client zerod_coordinator zerod_files zerod_test_process)
 set_source_files_properties(access_test.cc PROPERTIES
   COMPILE_DEFINITIONS ZEROD_OPENSSL="${ZEROD_OPENSSL}")
 add_dependencies(server_test zerod-server)
+
+zerod_test(monitor_test HEADERS rpc_test
+  SOURCES monitor/monitor_test.cc
+  DEPS zerod_files zerod_monitor CURL::libcurl)

@@ -10,8 +10,8 @@
 
 #include "absl/time/clock.h"
 #include "client/client.h"
-#include "proto/finish_signal.h"
-#include "proto/rpc.h"
+#include "rpc/finish_signal.h"
+#include "rpc/rpc.h"
 #include "tests/server/sample_job.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/process.h"

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "proto/convert.h"
+#include "rpc/convert.h"
 
 namespace zerod {
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/job_bounds.h"
-#include "proto/needed_checkpoints.h"
+#include "rpc/needed_checkpoints.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 

@@ -13,9 +13,9 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/client.h"
+#include "rpc/rank_environment.h"
 #include "storage/files.h"
 #include "tests/soak/descendants.h"
-#include "worker/agent/rank_environment.h"
 
 namespace zerod::soak {
 namespace {

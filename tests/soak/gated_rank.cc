@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <string>
 
+#include "rpc/rank_environment.h"
 #include "tests/soak/controls.h"
-#include "worker/agent/rank_environment.h"
 #include "worker/engine/tensor_heap.h"
 #include "worker/rank/trainer.h"
 #include "zerod/job.h"

@@ -11,9 +11,9 @@
 #include <string_view>
 #include <vector>
 
+#include "host/subprocess.h"
 #include "tests/soak/controls.h"
 #include "tests/support/process.h"
-#include "worker/agent/subprocess.h"
 
 namespace zerod::soak {
 

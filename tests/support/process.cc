@@ -15,7 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "worker/agent/subprocess.h"
+#include "host/subprocess.h"
 
 namespace zerod {
 namespace {

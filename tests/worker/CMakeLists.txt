@@ -1,5 +1,5 @@
 zerod_library(zerod_test_ranks HEADERS torch_test
-  SOURCES ranks.cc late_transport.cc training.cc
+  SOURCES support/late_transport.cc support/ranks.cc support/training.cc
   DEPS zerod_engine GTest::gmock)
 
 function(zerod_torch_test name)
@@ -7,22 +7,32 @@ function(zerod_torch_test name)
   target_link_libraries(${name} PRIVATE zerod_test_ranks)
 endfunction()
 
-zerod_torch_test(optimizer_test SOURCES optimizer_test.cc)
+zerod_torch_test(optimizer_test SOURCES engine/optimizer_test.cc)
 zerod_torch_test(worker_test
-  SOURCES checkpoint_test.cc comm_test.cc engine_access_test.cc engine_memory_test.cc engine_misuse_test.cc
-    engine_training_test.cc fp8_test.cc fused_test.cc
-    host_transport_test.cc kernels_test.cc layers_test.cc recompute_test.cc remade_input_test.cc
-    vocabulary_test.cc
+  SOURCES comm/comm_test.cc comm/host_transport_test.cc engine/checkpoint_test.cc
+    engine/engine_access_test.cc engine/engine_memory_test.cc engine/engine_misuse_test.cc
+    engine/engine_training_test.cc kernels/kernels_test.cc models/vocabulary_test.cc nn/fp8_test.cc
+    nn/fused_test.cc nn/layers_test.cc nn/recompute_test.cc nn/remade_input_test.cc
   DEPS zerod_models)
 
-add_subdirectory(emulator)
+add_subdirectory(support/emulator)
 zerod_torch_test(cuda_kernels_test
-  SOURCES cuda_twins_test.cc emulation.cc emulator_test.cc host_waits_test.cc
-    packed_attention_test.cc
+  SOURCES kernels/cuda_twins_test.cc kernels/emulation.cc kernels/emulator_test.cc
+    kernels/host_waits_test.cc nn/packed_attention_test.cc
   DEPS zerod_emulator zerod_kernel_checks zerod_models)
 
-zerod_torch_test(lora_test SOURCES lora_test.cc)
+zerod_torch_test(lora_test SOURCES nn/lora_test.cc)
 
 zerod_torch_test(streams_test
-  SOURCES streams_test.cc late_device/device.cc late_device/operations.cc late_device/ranks.cc)
-zerod_torch_test(device_test SOURCES device_test.cc)
+  SOURCES engine/streams_test.cc support/late_device/device.cc support/late_device/operations.cc
+    support/late_device/ranks.cc)
+zerod_torch_test(device_test SOURCES device/device_test.cc)
+
+add_subdirectory(selftest)
+if(ZEROD_ENGINE_ONLY)
+  return()
+endif()
+
+foreach(folder data data/text models/folder rank roots tensorboard)
+  add_subdirectory(${folder})
+endforeach()

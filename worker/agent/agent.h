@@ -8,9 +8,9 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "proto/endpoint.h"
+#include "host/stop_signals.h"
+#include "rpc/endpoint.h"
 #include "worker/agent/offer.h"
-#include "worker/agent/stop_signals.h"
 
 namespace zerod {
 

@@ -11,8 +11,8 @@
 #include "absl/strings/str_format.h"
 #include "cli/program_flags.h"
 #include "core/status_macros.h"
+#include "host/subprocess.h"
 #include "worker/agent/agent.h"
-#include "worker/agent/subprocess.h"
 #include "worker/tasks/run_task.h"
 
 namespace zerod {

@@ -14,9 +14,9 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
-#include "worker/device/gpu.h"
-#include "worker/host/host.h"
-#include "worker/rank/program_query.h"
+#include "host/gpu.h"
+#include "host/host.h"
+#include "prepare/program_query.h"
 
 namespace zerod {
 namespace {

@@ -9,9 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "core/status_macros.h"
+#include "host/subprocess.h"
 #include "storage/descriptor.h"
-#include "worker/agent/subprocess.h"
-#include "worker/agent/task_channel.h"
+#include "worker/link/task_channel.h"
 #include "worker/tasks/run_task.h"
 
 namespace zerod {

@@ -7,8 +7,8 @@
 #include <string>
 #include <utility>
 
-#include "proto/rpc.h"
-#include "worker/agent/worker_log.h"
+#include "rpc/rpc.h"
+#include "worker/link/worker_log.h"
 #include "zerod/v1/worker.pb.h"
 
 namespace zerod {

@@ -1,4 +1,6 @@
-include(tokenizer.cmake)
+add_subdirectory(tokenizer)
+add_subdirectory(jinja)
+add_subdirectory(chat)
 
 find_package(ZLIB REQUIRED)
 find_package(zstd CONFIG REQUIRED)
@@ -12,11 +14,12 @@ zerod_library(zerod_token_cache
   DEPS zerod_files)
 
 zerod_library(zerod_data
-  SOURCES byte_stream.cc chat_rows.cc csv_records.cc data_files.cc data_sources.cc examples.cc
-    id_rows.cc json_records.cc parquet_records.cc prepare_data.cc preview.cc read_rows.cc
-    row_json.cc row_packer.cc row_shapes.cc text_reader.cc warnings.cc
+  SOURCES data_files.cc data_sources.cc prepare_data.cc preview.cc read_rows.cc warnings.cc
+    readers/byte_stream.cc readers/csv_records.cc readers/json_records.cc
+    readers/parquet_records.cc readers/text_reader.cc rows/chat_rows.cc rows/examples.cc
+    rows/id_rows.cc rows/row_json.cc rows/row_packer.cc rows/row_shapes.cc
   DEPS zerod_chat zerod_process zerod_token_cache zerod_tokenizer ZLIB::ZLIB zstd::libzstd_shared)
 
 zerod_program(zerod-parquet
-  SOURCES parquet_main.cc
+  SOURCES readers/parquet_main.cc
   DEPS zerod_version ${PARQUET_LIBRARY} ${ARROW_LIBRARY} absl::status absl::strings)

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "storage/files.h"
-#include "worker/data/bad_data.h"
+#include "worker/data/readers/bad_data.h"
 
 namespace zerod {
 namespace {

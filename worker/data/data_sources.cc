@@ -13,10 +13,10 @@
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
-#include "worker/data/bad_data.h"
 #include "worker/data/data_files.h"
-#include "worker/data/row_shapes.h"
-#include "worker/data/text_reader.h"
+#include "worker/data/readers/bad_data.h"
+#include "worker/data/readers/text_reader.h"
+#include "worker/data/rows/row_shapes.h"
 
 namespace zerod {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "worker/data/data_request.h"
-#include "worker/data/records.h"
+#include "worker/data/readers/records.h"
 #include "worker/data/warnings.h"
 
 namespace zerod {

@@ -12,7 +12,7 @@
 #include "core/status_macros.h"
 #include "worker/data/data_sources.h"
 #include "worker/data/read_rows.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod {
 namespace {

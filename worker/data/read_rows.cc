@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
-#include "worker/data/bad_data.h"
 #include "worker/data/ordered_pool.h"
-#include "worker/data/text_reader.h"
+#include "worker/data/readers/bad_data.h"
+#include "worker/data/readers/text_reader.h"
 
 namespace zerod {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "absl/status/statusor.h"
 #include "worker/data/data_sources.h"
-#include "worker/data/examples.h"
-#include "worker/data/row_packer.h"
+#include "worker/data/rows/examples.h"
+#include "worker/data/rows/row_packer.h"
 #include "worker/data/warnings.h"
 
 namespace zerod {

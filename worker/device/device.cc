@@ -14,8 +14,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "host/host.h"
 #include "worker/device/gpu_runtime.h"
-#include "worker/host/host.h"
 #include "zerod/error.h"
 
 namespace zerod {

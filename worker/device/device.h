@@ -13,7 +13,7 @@
 #include <string>
 #include <string_view>
 
-#include "worker/device/gpu.h"
+#include "host/gpu.h"
 
 namespace zerod {
 

@@ -27,7 +27,7 @@
 #include <string>
 #include <vector>
 
-#include "core/config.h"
+#include "core/config/config.h"
 #include "core/shard_layout.h"
 #include "worker/comm/communicator.h"
 #include "worker/engine/buffer_pool.h"

@@ -8,10 +8,10 @@
 #include <random>
 #include <utility>
 
+#include "host/host.h"
 #include "worker/comm/plain_ops.h"
 #include "worker/engine/checkpoint_types.h"
 #include "worker/engine/engine_core.h"
-#include "worker/host/host.h"
 
 namespace zerod {
 namespace {

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "core/config.h"
+#include "core/config/config.h"
 #include "core/step_rule.h"
 #include "worker/engine/copy_room.h"
 #include "worker/engine/gradient_reducer.h"

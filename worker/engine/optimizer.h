@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "core/config.h"
+#include "core/config/config.h"
 #include "core/step_rule.h"
 #include "storage/checkpoint/header.h"
 #include "worker/comm/check.h"

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "worker/host/host.h"
+#include "host/host.h"
 
 namespace zerod::kernels {
 namespace {

@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/model_spec.h"
+#include "core/model/model_spec.h"
 #include "worker/models/examples.h"
 #include "worker/models/vocabulary.h"
 #include "zerod/engine.h"

@@ -9,7 +9,7 @@
 #include <memory>
 #include <string>
 
-#include "core/model_spec.h"
+#include "core/model/model_spec.h"
 #include "worker/models/causal_lm.h"
 #include "worker/models/examples.h"
 #include "zerod/linear.h"

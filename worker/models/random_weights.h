@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/lora_layout.h"
-#include "core/model_spec.h"
+#include "core/model/lora_layout.h"
+#include "core/model/model_spec.h"
 #include "zerod/engine.h"
 
 namespace zerod {

@@ -9,7 +9,7 @@
 #include <optional>
 #include <string>
 
-#include "core/model_spec.h"
+#include "core/model/model_spec.h"
 #include "zerod/unit.h"
 
 namespace zerod {

@@ -7,7 +7,7 @@
 #include <map>
 #include <memory>
 
-#include "core/lora_layout.h"
+#include "core/model/lora_layout.h"
 #include "worker/comm/check.h"
 #include "zerod/engine.h"
 

@@ -1,5 +1,3 @@
-zerod_library(zerod_program_query SOURCES program_query.cc DEPS zerod_process absl::str_format)
-
 zerod_library(zerod_coordinator_link HEADERS rpc
   SOURCES coordinator_link.cc peer_address.cc rank_report.cc tensor_uploads.cc
   DEPS zerod_heartbeat zerod_host zerod_job_report zerod_program_query zerod_proto_convert

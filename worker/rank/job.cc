@@ -11,18 +11,18 @@
 #include <new>
 #include <utility>
 
-#include "worker/agent/rank_environment.h"
+#include "host/host.h"
+#include "host/openmp.h"
+#include "prepare/program_query.h"
+#include "rpc/rank_environment.h"
 #include "worker/comm/check.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/connect.h"
 #include "worker/device/device.h"
-#include "worker/host/host.h"
-#include "worker/host/openmp.h"
 #include "worker/rank/coordinator_link.h"
 #include "worker/rank/coordinator_store.h"
 #include "worker/rank/job_steward.h"
 #include "worker/rank/peer_address.h"
-#include "worker/rank/program_query.h"
 
 namespace zerod {
 namespace {

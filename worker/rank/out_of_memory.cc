@@ -5,7 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "core/job_spec.h"
-#include "core/memory_fit.h"
+#include "core/plan/memory_fit.h"
 #include "worker/comm/check.h"
 #include "worker/data/token_cache.h"
 #include "worker/device/device.h"

@@ -15,13 +15,13 @@
 #include "core/batch_plan.h"
 #include "core/job_spec.h"
 #include "core/seed.h"
+#include "prepare/job_description.h"
+#include "prepare/program_query.h"
 #include "storage/checkpoint/layout.h"
 #include "worker/comm/check.h"
 #include "worker/device/device.h"
 #include "worker/engine/tensor_heap.h"
 #include "worker/models/folder/export_model.h"
-#include "worker/prepare/job_description.h"
-#include "worker/rank/program_query.h"
 #include "worker/roots/confine.h"
 
 namespace zerod {

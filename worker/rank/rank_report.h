@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "prepare/job_report.h"
 #include "storage/files.h"
-#include "worker/prepare/job_report.h"
 
 namespace zerod {
 

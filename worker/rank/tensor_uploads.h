@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "proto/rpc.h"
-#include "worker/agent/task_channel.h"
+#include "rpc/rpc.h"
+#include "worker/link/task_channel.h"
 #include "worker/rank/coordinator_link.h"
 
 namespace zerod {

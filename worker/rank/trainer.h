@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "core/batch_plan.h"
-#include "core/config.h"
-#include "core/lora_layout.h"
-#include "core/model_spec.h"
+#include "core/config/config.h"
+#include "core/model/lora_layout.h"
+#include "core/model/model_spec.h"
 #include "worker/data/token_cache.h"
 #include "worker/models/causal_lm.h"
 #include "worker/models/folder/export_model.h"

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/config.h"
+#include "core/config/config.h"
 #include "core/status_macros.h"
 #include "worker/tensorboard/event_log.h"
 

@@ -20,7 +20,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "worker/agent/subprocess.h"
+#include "host/subprocess.h"
 
 namespace zerod::selftest {
 

@@ -15,8 +15,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "cli/version.h"
+#include "host/host.h"
 #include "worker/device/device.h"
-#include "worker/host/host.h"
 #include "worker/kernels/cpu/targets.h"
 #include "worker/selftest/group.h"
 // After targets.h.

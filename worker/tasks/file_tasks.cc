@@ -13,7 +13,7 @@
 #include "storage/checkpoint/layout.h"
 #include "storage/descriptor.h"
 #include "storage/files.h"
-#include "worker/agent/worker_log.h"
+#include "worker/link/worker_log.h"
 #include "worker/models/folder/export_checkpoint.h"
 #include "worker/tasks/tasks.h"
 

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "worker/agent/stop_signals.h"
-#include "worker/agent/task_channel.h"
+#include "host/stop_signals.h"
+#include "worker/link/task_channel.h"
 #include "worker/roots/roots.h"
 #include "zerod/v1/worker.pb.h"
 

@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "core/config.h"
+#include "core/config/config.h"
 #include "core/step_rule.h"
 #include "worker/tensorboard/event_file.h"
 

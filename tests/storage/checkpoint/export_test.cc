@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "core/lora_layout.h"
+#include "core/model/lora_layout.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"

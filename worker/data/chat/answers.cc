@@ -10,7 +10,7 @@
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
 #include "storage/hasher.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod {
 namespace {

@@ -17,8 +17,8 @@
 
 #include "absl/status/statusor.h"
 #include "worker/data/chat/messages.h"
-#include "worker/data/encoding.h"
 #include "worker/data/jinja/template.h"
+#include "worker/data/tokenizer/encoding.h"
 
 namespace zerod {
 

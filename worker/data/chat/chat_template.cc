@@ -10,7 +10,7 @@
 #include "worker/data/chat/template_files.h"
 #include "worker/data/jinja/error.h"
 #include "worker/data/jinja/template.h"
-#include "worker/data/tokenizer_config.h"
+#include "worker/data/tokenizer/tokenizer_config.h"
 
 namespace zerod {
 

@@ -6,7 +6,7 @@
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
-#include "worker/data/tokenizer_config.h"
+#include "worker/data/tokenizer/tokenizer_config.h"
 
 namespace zerod {
 namespace {

@@ -11,7 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/python_text.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::jinja {
 namespace {

@@ -10,7 +10,7 @@
 #include "absl/strings/strip.h"
 #include "worker/data/jinja/error.h"
 #include "worker/data/jinja/python_text.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::jinja {
 namespace {

@@ -10,7 +10,7 @@
 #include "worker/data/jinja/builtins.h"
 #include "worker/data/jinja/format.h"
 #include "worker/data/jinja/python_text.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::jinja {
 namespace {

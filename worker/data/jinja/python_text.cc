@@ -8,7 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "worker/data/jinja/budget.h"
 #include "worker/data/jinja/error.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::jinja {
 namespace {

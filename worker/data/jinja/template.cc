@@ -8,7 +8,7 @@
 #include "worker/data/jinja/error.h"
 #include "worker/data/jinja/evaluator.h"
 #include "worker/data/jinja/parser.h"
-#include "worker/data/unicode.h"
+#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::jinja {
 namespace {

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/data/encoding.h"
 #include "worker/data/jinja/syntax.h"
 #include "worker/data/jinja/value.h"
+#include "worker/data/tokenizer/encoding.h"
 
 namespace zerod::jinja {
 

@@ -1,5 +1,5 @@
 // The CUDA kernels. They know nothing of LibTorch, so nvcc alone builds them; and they use so
-// little of CUDA that tests/worker/emulator/ runs the same source on a CPU.
+// little of CUDA that tests/worker/support/emulator/ runs the same source on a CPU.
 //
 // Each takes any size and alignment: it moves 16 bytes at a time where it can, and otherwise one
 // element. Sums have a fixed order, and the only atomics are on integers.

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "core/config.h"
-#include "core/lora_layout.h"
-#include "core/model_spec.h"
+#include "core/config/config.h"
+#include "core/model/lora_layout.h"
+#include "core/model/model_spec.h"
 #include "worker/models/folder/export_model.h"
 
 namespace zerod {

@@ -9,8 +9,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "core/config.h"
-#include "core/model_spec.h"
+#include "core/config/config.h"
+#include "core/model/model_spec.h"
 
 namespace zerod {
 

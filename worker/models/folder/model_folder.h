@@ -11,7 +11,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "core/model_spec.h"
+#include "core/model/model_spec.h"
 
 namespace zerod {
 

@@ -1,0 +1,44 @@
+#include "client/commands/train_command.h"
+
+#include <string>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/local/train.h"
+#include "host/subprocess.h"
+#include "prepare/flag_types.h"
+#include "prepare/train_flags.h"
+
+namespace zerod {
+namespace {
+
+Lease ParseLease(const std::string& text) {
+  const double seconds = ParseNumber("--lease", text);
+  if (seconds < Lease::kFewestSeconds || seconds > Lease::kMostSeconds) {
+    throw CLI::ValidationError("--lease", absl::StrCat("it must be from ", Lease::kFewestSeconds,
+                                                       " to ", Lease::kMostSeconds, " seconds"));
+  }
+  return {absl::Seconds(seconds)};
+}
+
+std::string CheckFitsOneMachine(const std::string& text) {
+  int workers = 0;
+  if (absl::SimpleAtoi(text, &workers) && workers >= 1 && workers <= kMostLocalWorkers) return "";
+  return absl::StrCat("'", text, "' is not a whole number from 1 to ", kMostLocalWorkers);
+}
+
+}  // namespace
+
+void AddTrainCommand(Commands& commands) {
+  auto [app, options] = commands.Add<TrainOptions>(
+      "train", "Train on a coordinator and workers on this machine", Train);
+  AddJobFlags(app, options);
+  app.get_option("--workers")->check(CheckFitsOneMachine);
+  AddValue(app, "--lease", "SECONDS", "Silence after which a process is frozen (default: 15)",
+           [&lease = options.lease](const std::string& text) { lease = ParseLease(text); });
+  options.rank_program = SiblingProgram("zerod-rank");
+  AddText(app, "--rank-program", options.rank_program, "PATH", "Run this in place of zerod-rank");
+}
+
+}  // namespace zerod

@@ -1,0 +1,156 @@
+// A training config: DeepSpeed's JSON, checked and with every default filled in.
+
+#ifndef ZEROD_CORE_CONFIG_CONFIG_H_
+#define ZEROD_CORE_CONFIG_CONFIG_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+enum class Precision { kFp32, kBf16, kFp16 };
+
+// "fp32", "bf16" or "fp16".
+std::string_view PrecisionName(Precision precision);
+std::optional<Precision> PrecisionFromName(std::string_view name);
+
+struct OptimizerConfig {
+  // kAdam adds the weight decay to the gradient; kAdamW applies it to the weight.
+  enum class Kind { kAdam, kAdamW, kSgd, kLion, kAdagrad };
+
+  Kind kind = Kind::kAdamW;
+  double lr = 1e-3;
+  double weight_decay = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  bool bias_correction = true;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  // Of Adagrad.
+  double lr_decay = 0;
+  double initial_accumulator = 0;
+};
+
+// What OneCycle has beyond a rise from ScheduleConfig::min_lr to `max_lr` in `warmup_steps`, and a
+// fall that ends at `total_steps`.
+struct CycleConfig {
+  // So many stairs take the place of the rise, and of the fall. 0: a slope.
+  int64_t stairs_up = 0;
+  int64_t stairs_down = 0;
+  int64_t decay_steps = 0;  // After the cycle, each decay grows by its rate in so many. 0: none.
+  double lr_decay = 0;
+  bool cycle_momentum = false;  // Whether beta1 falls as the rate rises.
+  double min_momentum = 0.8;
+  double max_momentum = 0.9;
+  double momentum_decay = 0;
+};
+
+// LRRangeTest adds `growth` times ScheduleConfig::min_lr to the rate in each `interval` steps.
+struct RangeTestConfig {
+  int64_t interval = 2000;
+  double growth = 1;
+  bool staircase = false;
+};
+
+struct ScheduleConfig {
+  enum class Kind { kConstant, kWarmup, kWarmupDecay, kWarmupCosine, kOneCycle, kRangeTest };
+
+  Kind kind = Kind::kConstant;
+  double max_lr = 0;  // The rate after warm-up, and the only rate of kConstant.
+  double min_lr = 0;  // The rate that warm-up starts from.
+  double final_lr = 0;
+  int64_t warmup_steps = 0;
+  int64_t total_steps = 0;
+  bool log_warmup = true;
+  // Set if the config has no optimizer, and its scheduler (if any) names no rate. The rates here,
+  // and StepDecision::lr, are then factors (`max_lr` is 1) on the rate that each group of the
+  // user's own optimizer began with. Otherwise they replace that rate.
+  bool relative = false;
+  CycleConfig cycle;
+  RangeTestConfig range_test;
+};
+
+// Outside fp16 the scale is a static 1.
+struct LossScaleConfig {
+  bool dynamic = false;
+  double initial = 1;
+  double minimum = 1;
+  int64_t window = 1000;
+  int hysteresis = 2;
+  bool consecutive_hysteresis = false;
+};
+
+// A step is `micro_batches` micro-batches of `rows` rows, however many workers share them.
+struct BatchShape {
+  int64_t rows = 1;
+  int64_t micro_batches = 1;
+};
+
+struct ZeroConfig {
+  int stage = 0;
+  bool offload_optimizer = false;
+  bool offload_param = false;
+  bool prefetch = true;  // False if stage3_prefetch_bucket_size is 0.
+  // At stage 3, a parameter of at most this many elements stays whole on every worker.
+  int64_t persistence_threshold = 100000;
+};
+
+struct Fp8Config {
+  bool enabled = false;
+  int history = 16;
+  bool use_latest = false;  // Scale by the latest maximum, not by the history's largest.
+};
+
+struct LoraConfig {
+  int64_t rank = 0;  // 0: no adapters, and every weight is trained.
+  double alpha = 0;  // An adapter's output is multiplied by alpha / rank.
+  double dropout = 0;
+  // As in PEFT: "q_proj", "attn.c_proj", "all-linear". Empty: its default for the architecture.
+  std::vector<std::string> target_modules;
+};
+
+struct TensorBoardConfig {
+  bool enabled = false;
+  std::string output_path;  // Empty if the config names none.
+  std::string job_name = "DeepSpeedJobName";
+};
+
+inline constexpr uint64_t kDefaultSeed = 42;
+
+struct TrainConfig {
+  BatchShape batch;
+  Precision precision = Precision::kFp32;
+  LossScaleConfig loss_scale;
+  // Whether a non-finite gradient skips the step. Only bf16 can switch it off.
+  bool check_overflow = true;
+  // With a static scale, so many skipped steps in a row fail the job.
+  int64_t max_consecutive_skips = 50;
+  double gradient_clipping = 0;  // 0: none. A config without the key gets 1.
+  std::optional<OptimizerConfig> optimizer;
+  ScheduleConfig schedule;
+  ZeroConfig zero;
+  Fp8Config fp8;
+  LoraConfig lora;
+  TensorBoardConfig tensorboard;
+  std::optional<int64_t> worker_memory_bytes;  // To plan for, in place of what the machine has.
+  bool recompute = false;
+  bool cpu_checkpointing = false;
+  bool reproducible = false;
+  std::optional<uint64_t> seed;  // Always set if `reproducible`.
+  // One line for the user on each thing that was accepted but has no effect here.
+  std::vector<std::string> warnings;
+};
+
+// Parses DeepSpeed JSON for a job of `workers` workers. An InvalidArgument error names the key.
+absl::StatusOr<TrainConfig> ParseConfig(std::string_view json, int workers);
+
+}  // namespace zerod
+
+#endif  // ZEROD_CORE_CONFIG_CONFIG_H_

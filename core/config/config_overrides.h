@@ -1,0 +1,20 @@
+#ifndef ZEROD_CORE_CONFIG_CONFIG_OVERRIDES_H_
+#define ZEROD_CORE_CONFIG_CONFIG_OVERRIDES_H_
+
+#include <span>
+#include <string>
+
+#include "absl/status/status.h"
+#include "core/config/flat_json.h"
+#include "core/config/resolve_config.h"
+
+namespace zerod {
+
+// Applies each KEY=VALUE of --set in order, and then the short flags. A value replaces all that was
+// at or under its key.
+absl::Status ApplyOverrides(std::span<const std::string> overrides, const ConfigFlags& flags,
+                            FlatJson& values);
+
+}  // namespace zerod
+
+#endif  // ZEROD_CORE_CONFIG_CONFIG_OVERRIDES_H_

@@ -1,0 +1,158 @@
+#include "rpc/access.h"
+
+#include <openssl/crypto.h>
+#include <openssl/pem.h>
+#include <openssl/x509.h>
+
+#include <cstdlib>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+namespace {
+
+constexpr char kCertificateFile[] = "cert.pem";
+constexpr char kKeyFile[] = "key.pem";
+constexpr size_t kShortestToken = 16;
+
+std::string_view NameOf(Role role) {
+  if (role == Role::kViewer) return "viewer";
+  return role == Role::kOperator ? "operator" : "worker";
+}
+
+// Takes the same time wherever the first difference is.
+bool SecretsEqual(std::string_view a, std::string_view b) {
+  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
+}
+
+// gRPC would only say that it cannot listen.
+absl::Status CheckKeyPair(const Access& access) {
+  const auto reader = [](const std::string& text) {
+    return std::unique_ptr<BIO, decltype(&BIO_free)>(
+        BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free);
+  };
+  const auto no_password = [](char*, int, int, void*) { return -1; };
+  const std::unique_ptr<X509, decltype(&X509_free)> certificate(
+      PEM_read_bio_X509(reader(access.certificate()).get(), nullptr, no_password, nullptr),
+      X509_free);
+  const std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)> key(
+      PEM_read_bio_PrivateKey(reader(access.key()).get(), nullptr, no_password, nullptr),
+      EVP_PKEY_free);
+  const auto refuse = [](const auto&... words) {
+    return absl::InvalidArgumentError(absl::StrCat(words...));
+  };
+  if (!certificate) return refuse(access.certificate_file(), " holds no certificate in PEM form");
+  if (!key) return refuse(access.key_file(), " holds no unencrypted key in PEM form");
+  if (X509_check_private_key(certificate.get(), key.get()) != 1) {
+    return refuse(access.key_file(), " is not the key of ", access.certificate_file());
+  }
+  if (X509_cmp_current_time(X509_get0_notAfter(certificate.get())) < 0) {
+    return refuse(access.certificate_file(), " has expired");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Access> Access::Load(const std::string& credentials, bool insecure) {
+  Access access;
+  access.folder_ = credentials;
+  access.insecure_ = insecure;
+  if (credentials.empty()) {
+    ZEROD_ASSIGN_OR_RETURN(const std::string token, TokenFromEnvironment());
+    access.Grant(token, Role::kOperator);
+    access.Grant(token, Role::kWorker);
+    const char* viewer = std::getenv(kViewerTokenVariable);
+    if (viewer == nullptr || *viewer == '\0') return access;
+    if (!IsToken(viewer)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(kViewerTokenVariable, " must be printable ASCII, with no spaces"));
+    }
+    access.Grant(viewer, Role::kViewer);
+    return access;
+  }
+  for (const Role role : {Role::kViewer, Role::kOperator, Role::kWorker}) {
+    ZEROD_RETURN_IF_ERROR(access.ReadTokens(role));
+  }
+  if (insecure) return access;
+  ZEROD_ASSIGN_OR_RETURN(access.certificate_, ReadCredential(credentials, kCertificateFile));
+  ZEROD_ASSIGN_OR_RETURN(access.key_, ReadCredential(credentials, kKeyFile));
+  ZEROD_RETURN_IF_ERROR(CheckKeyPair(access));
+  return access;
+}
+
+absl::Status Access::ReadTokens(Role role) {
+  const std::string name = absl::StrCat(NameOf(role), ".token");
+  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadCredential(folder_, name));
+  const auto refuse = [&](const auto&... words) {
+    return absl::InvalidArgumentError(absl::StrCat(folder_, "/", name, words...));
+  };
+  const size_t before = holders_.size();
+  int number = 0;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    const std::string_view token = absl::StripAsciiWhitespace(line);
+    if (token.empty() || token.starts_with('#')) continue;
+    if (!IsToken(token) || token.size() < kShortestToken) {
+      return refuse(", line ", number, ": a token is at least ", kShortestToken,
+                    " printable ASCII characters, with no spaces");
+    }
+    for (const Holder& holder : holders_) {
+      if (holder.token != token || holder.role == role) continue;
+      return refuse(", line ", number, ": that token has the role ", NameOf(holder.role), " too");
+    }
+    Grant(std::string(token), role);
+  }
+  return holders_.size() > before ? absl::OkStatus() : refuse(" holds no token");
+}
+
+void Access::Grant(std::string token, Role role) {
+  holders_.push_back({.token = std::move(token), .role = role});
+}
+
+absl::Status Access::Check(std::string_view token, Role needed) const {
+  const Holder* known = nullptr;
+  for (const Holder& holder : holders_) {
+    if (!SecretsEqual(holder.token, token)) continue;
+    if (holder.role == needed || (holder.role == Role::kOperator && needed == Role::kViewer)) {
+      return absl::OkStatus();
+    }
+    known = &holder;
+  }
+  if (known != nullptr) {
+    return absl::PermissionDeniedError(absl::StrCat("this needs the role ", NameOf(needed),
+                                                    ", and the token has the role ",
+                                                    NameOf(known->role)));
+  }
+  return absl::UnauthenticatedError(absl::StrCat("the token is wrong or missing: set ",
+                                                 kTokenVariable, " or ", kCredentialsVariable,
+                                                 " to the coordinator's"));
+}
+
+absl::Status Access::CheckHeader(std::string_view header, Role needed) const {
+  constexpr std::string_view kScheme = "Bearer ";
+  return Check(absl::StartsWithIgnoreCase(header, kScheme) ? header.substr(kScheme.size()) : "",
+               needed);
+}
+
+absl::StatusOr<Address> Access::ListenAddress(std::string_view address) const {
+  ZEROD_ASSIGN_OR_RETURN(Address parsed, ParseAddress(address));
+  if (parsed.loopback || tls() || insecure_) return parsed;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "'", address, "' is not on loopback, and tokens would cross the network unencrypted: give ",
+      "--credentials for TLS, or --insecure"));
+}
+
+std::string Access::certificate_file() const {
+  return absl::StrCat(folder_, "/", kCertificateFile);
+}
+
+std::string Access::key_file() const { return absl::StrCat(folder_, "/", kKeyFile); }
+
+}  // namespace zerod

@@ -1,0 +1,238 @@
+// Format 2 is a RocksDB folder with these keys:
+//
+//   job/ID           a Job without its status and checkpoints, written once
+//   spec/ID          its JobSpec, if it came as a request and has been prepared
+//   status/ID        its JobStatus
+//   checkpoints/ID   its Checkpoints
+//   step/ID/NUMBER   a StepRecord; NUMBER has 19 digits, so the keys sort by it
+//   event/ID/NUMBER  a JobEvent
+//   meet/ID/KEY      a value of the current generation's rendezvous
+//
+// The format's number is in a file of its own, so it can be read before RocksDB touches anything.
+// Format 1 has no requests and no cancelled jobs, and becomes format 2 as it is.
+
+#include "storage/job_store/job_store.h"
+
+#include <algorithm>
+#include <limits>
+#include <string>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "core/status_macros.h"
+#include "rocksdb/db.h"
+#include "rocksdb/env.h"
+#include "rocksdb/write_batch.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormat = 2;
+constexpr size_t kWriteBufferBytes = 1 << 20;
+constexpr int kMostOpenFiles = 64;
+constexpr std::string_view kFormatPrefix = "zerod job store ";
+constexpr std::string_view kJobPrefix = "job/";
+
+std::string StatusKey(std::string_view id) { return absl::StrCat("status/", id); }
+std::string SpecKey(std::string_view id) { return absl::StrCat("spec/", id); }
+std::string CheckpointsKey(std::string_view id) { return absl::StrCat("checkpoints/", id); }
+std::string StepPrefix(std::string_view id) { return absl::StrCat("step/", id, "/"); }
+std::string EventPrefix(std::string_view id) { return absl::StrCat("event/", id, "/"); }
+std::string MeetPrefix(std::string_view id) { return absl::StrCat("meet/", id, "/"); }
+std::string Numbered(std::string_view prefix, int64_t number) {
+  return absl::StrCat(prefix, absl::Dec(number, absl::kZeroPad19));
+}
+// The first key after all that start with `prefix`.
+std::string EndOf(std::string prefix) {
+  ++prefix.back();
+  return prefix;
+}
+
+absl::Status Check(const rocksdb::Status& status, std::string_view dir) {
+  if (status.ok()) return absl::OkStatus();
+  return {status.IsCorruption() ? absl::StatusCode::kDataLoss : absl::StatusCode::kInternal,
+          absl::StrCat("the job store in ", dir, ": ", status.ToString())};
+}
+
+absl::Status Damaged(std::string_view dir, std::string_view what) {
+  return absl::DataLossError(absl::StrCat("the job store in ", dir, " is damaged: ", what));
+}
+
+absl::StatusOr<int> ReadFormat(const fs::path& dir) {
+  std::string text;
+  ZEROD_RETURN_IF_ERROR(Check(
+      rocksdb::ReadFileToString(rocksdb::Env::Default(), dir / "FORMAT", &text), dir.native()));
+  std::string_view number = text;
+  int format = 0;
+  if (!absl::ConsumePrefix(&number, kFormatPrefix) || !absl::SimpleAtoi(number, &format)) {
+    return Damaged(dir.native(), "its FORMAT file has no version");
+  }
+  if (format <= kFormat) return format;
+  return absl::FailedPreconditionError(
+      absl::StrCat("the job store in ", dir.native(), " has format ", format,
+                   ", and this zerod reads up to ", kFormat, ": use a newer zerod"));
+}
+
+// RocksDB syncs the folder when it creates the database.
+absl::Status WriteFormat(const fs::path& dir) {
+  std::error_code error;
+  fs::create_directories(dir, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot create " + dir.native());
+  rocksdb::Env* env = rocksdb::Env::Default();
+  const std::string text = absl::StrCat(kFormatPrefix, kFormat, "\n");
+  ZEROD_RETURN_IF_ERROR(
+      Check(rocksdb::WriteStringToFile(env, text, dir / "FORMAT.new", /*should_sync=*/true),
+            dir.native()));
+  return Check(env->RenameFile(dir / "FORMAT.new", dir / "FORMAT"), dir.native());
+}
+
+absl::Status WriteSynced(rocksdb::DB& db, rocksdb::WriteBatch& batch) {
+  rocksdb::WriteOptions options;
+  options.sync = true;
+  return Check(db.Write(options, &batch), db.GetName());
+}
+
+absl::Status Get(rocksdb::DB& db, const std::string& key, google::protobuf::MessageLite& message) {
+  std::string bytes;
+  ZEROD_RETURN_IF_ERROR(Check(db.Get(rocksdb::ReadOptions(), key, &bytes), db.GetName()));
+  return message.ParseFromString(bytes) ? absl::OkStatus()
+                                        : Damaged(db.GetName(), "cannot read " + key);
+}
+
+template <typename Message>
+absl::StatusOr<std::vector<Message>> Scan(rocksdb::DB& db, std::string_view prefix,
+                                          std::string_view first, size_t limit) {
+  std::vector<Message> messages;
+  // Without a bound, the step past the last key would walk over all that was deleted beyond it.
+  const std::string end = EndOf(std::string(prefix));
+  const rocksdb::Slice bound = end;
+  rocksdb::ReadOptions options;
+  options.iterate_upper_bound = &bound;
+  const std::unique_ptr<rocksdb::Iterator> it(db.NewIterator(options));
+  for (it->Seek(first); messages.size() < limit && it->Valid(); it->Next()) {
+    if (!messages.emplace_back().ParseFromString(it->value().ToStringView())) {
+      return Damaged(db.GetName(), "cannot read " + it->key().ToString());
+    }
+  }
+  ZEROD_RETURN_IF_ERROR(Check(it->status(), db.GetName()));
+  return messages;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mode mode) {
+  std::error_code error;
+  const bool has_format = fs::exists(dir / "FORMAT", error);
+  ZEROD_ASSIGN_OR_RETURN(const int format, has_format ? ReadFormat(dir) : 0);
+  const bool has_database = fs::exists(dir / "CURRENT", error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot read " + dir.native());
+  if (has_database && !has_format) return Damaged(dir.native(), "it has no FORMAT file");
+
+  rocksdb::Options options;
+  options.create_if_missing = true;
+  options.allow_fallocate = false;  // It would reserve 70 MB for a job of a few steps.
+  options.max_file_opening_threads = 1;
+  // Each step adds to the store. With the defaults, 64 MiB of that would gather in memory,
+  // and every table would stay open.
+  options.write_buffer_size = kWriteBufferBytes;
+  options.max_open_files = kMostOpenFiles;
+  options.keep_log_file_num = 2;
+  options.db_host_id = "";
+  std::unique_ptr<rocksdb::DB> db;
+  if (mode == Mode::kReadOnly) {
+    if (!has_database) return absl::NotFoundError("there is no job store in " + dir.native());
+    ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::OpenForReadOnly(options, dir, &db), dir.native()));
+  } else {
+    if (format < kFormat) ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
+    ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::Open(options, dir, &db), dir.native()));
+  }
+  return std::unique_ptr<JobStore>(new JobStore(std::move(db)));
+}
+
+JobStore::JobStore(std::unique_ptr<rocksdb::DB> db) : db_(std::move(db)) {}
+JobStore::~JobStore() = default;
+
+absl::Status JobStore::AddJob(const v1::Job& job) {
+  v1::Job fixed = job;
+  fixed.clear_status();
+  fixed.clear_checkpoints();
+  rocksdb::WriteBatch batch;
+  batch.Put(absl::StrCat(kJobPrefix, job.id()), fixed.SerializeAsString());
+  batch.Put(StatusKey(job.id()), job.status().SerializeAsString());
+  batch.Put(CheckpointsKey(job.id()), job.checkpoints().SerializeAsString());
+  return WriteSynced(*db_, batch);
+}
+
+absl::Status JobStore::Update(std::string_view job_id, const JobChange& change) {
+  const int64_t step = change.status.step_state().step();
+  rocksdb::WriteBatch batch;
+  batch.Put(StatusKey(job_id), change.status.SerializeAsString());
+  if (change.step) batch.Put(Numbered(StepPrefix(job_id), step), change.step->SerializeAsString());
+  if (change.spec) batch.Put(SpecKey(job_id), change.spec->SerializeAsString());
+  if (change.checkpoints) {
+    batch.Put(CheckpointsKey(job_id), change.checkpoints->SerializeAsString());
+  }
+  for (const v1::JobEvent& event : change.events) {
+    batch.Put(Numbered(EventPrefix(job_id), event.number()), event.SerializeAsString());
+  }
+  if (change.ends_generation) {
+    batch.DeleteRange(Numbered(StepPrefix(job_id), step + 1), EndOf(StepPrefix(job_id)));
+    batch.DeleteRange(MeetPrefix(job_id), EndOf(MeetPrefix(job_id)));
+  }
+  return WriteSynced(*db_, batch);
+}
+
+absl::Status JobStore::SetRendezvous(std::string_view job_id, std::string_view key,
+                                     std::string_view value) {
+  rocksdb::WriteBatch batch;
+  batch.Put(absl::StrCat(MeetPrefix(job_id), key), value);
+  return WriteSynced(*db_, batch);
+}
+
+absl::StatusOr<std::vector<v1::Job>> JobStore::ReadJobs() const {
+  ZEROD_ASSIGN_OR_RETURN(
+      std::vector<v1::Job> jobs,
+      Scan<v1::Job>(*db_, kJobPrefix, kJobPrefix, std::numeric_limits<size_t>::max()));
+  for (v1::Job& job : jobs) {
+    ZEROD_RETURN_IF_ERROR(Get(*db_, StatusKey(job.id()), *job.mutable_status()));
+    ZEROD_RETURN_IF_ERROR(Get(*db_, CheckpointsKey(job.id()), *job.mutable_checkpoints()));
+    std::string ignored;
+    if (!db_->Get(rocksdb::ReadOptions(), SpecKey(job.id()), &ignored).IsNotFound()) {
+      ZEROD_RETURN_IF_ERROR(Get(*db_, SpecKey(job.id()), *job.mutable_spec()));
+    }
+  }
+  std::ranges::sort(jobs, {}, &v1::Job::sequence);
+  return jobs;
+}
+
+absl::StatusOr<std::vector<v1::StepRecord>> JobStore::ReadSteps(std::string_view job_id,
+                                                                int64_t after_step,
+                                                                size_t limit) const {
+  return Scan<v1::StepRecord>(*db_, StepPrefix(job_id),
+                              Numbered(StepPrefix(job_id), after_step + 1), limit);
+}
+
+absl::StatusOr<std::vector<v1::JobEvent>> JobStore::ReadEvents(std::string_view job_id,
+                                                               int64_t after_event,
+                                                               size_t limit) const {
+  return Scan<v1::JobEvent>(*db_, EventPrefix(job_id),
+                            Numbered(EventPrefix(job_id), after_event + 1), limit);
+}
+
+absl::StatusOr<std::map<std::string, std::string>> JobStore::ReadRendezvous(
+    std::string_view job_id) const {
+  const std::string prefix = MeetPrefix(job_id);
+  std::map<std::string, std::string> values;
+  const std::unique_ptr<rocksdb::Iterator> it(db_->NewIterator(rocksdb::ReadOptions()));
+  for (it->Seek(prefix); it->Valid() && it->key().starts_with(prefix); it->Next()) {
+    values[it->key().ToString().substr(prefix.size())] = it->value().ToString();
+  }
+  ZEROD_RETURN_IF_ERROR(Check(it->status(), db_->GetName()));
+  return values;
+}
+
+}  // namespace zerod

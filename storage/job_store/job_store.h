@@ -1,0 +1,59 @@
+// The coordinator's database: every job, its status, checkpoints, steps and events.
+
+#ifndef ZEROD_STORAGE_JOB_STORE_JOB_STORE_H_
+#define ZEROD_STORAGE_JOB_STORE_JOB_STORE_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "storage/job_store/job_change.h"
+#include "zerod/v1/records.pb.h"
+
+namespace rocksdb {
+class DB;
+}  // namespace rocksdb
+
+namespace zerod {
+
+// Each write is one batch, which is on disk when the call returns.
+class JobStore {
+ public:
+  enum class Mode {
+    kReadWrite,  // Creates the store if there is none. One process at a time.
+    kReadOnly,   // Changes no file. NotFound if there is no store.
+  };
+
+  // A store in a newer format is a FailedPrecondition error, and is left as it is.
+  static absl::StatusOr<std::unique_ptr<JobStore>> Open(const std::filesystem::path& dir,
+                                                        Mode mode);
+  ~JobStore();
+
+  absl::Status AddJob(const v1::Job& job);
+  absl::Status Update(std::string_view job_id, const JobChange& change);
+  // A value of the store in which the ranks of the job's current generation meet.
+  absl::Status SetRendezvous(std::string_view job_id, std::string_view key, std::string_view value);
+
+  // In order of submission.
+  absl::StatusOr<std::vector<v1::Job>> ReadJobs() const;
+  // The steps that follow `after_step`, in order; at most `limit` of them.
+  absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(std::string_view job_id, int64_t after_step,
+                                                        size_t limit) const;
+  absl::StatusOr<std::vector<v1::JobEvent>> ReadEvents(std::string_view job_id, int64_t after_event,
+                                                       size_t limit) const;
+  absl::StatusOr<std::map<std::string, std::string>> ReadRendezvous(std::string_view job_id) const;
+
+ private:
+  explicit JobStore(std::unique_ptr<rocksdb::DB> db);
+
+  std::unique_ptr<rocksdb::DB> db_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_STORAGE_JOB_STORE_JOB_STORE_H_

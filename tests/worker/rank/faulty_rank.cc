@@ -1,0 +1,106 @@
+// zerod-rank with additions for tests.
+//
+// FAULTS has a letter for each step: on rank 1, one element of a real gradient becomes Inf (I),
+// -Inf (J) or NaN (N), or is left alone (.). Around each step it checks that the weights and the
+// moments change unless the step was skipped.
+//
+// With FILE_LIMIT, rank 1 can write no file of more bytes than that. With HOMES, each rank works in
+// the folder that has its number there.
+//
+// With CRASH_AT, the job's first rank to end that step dies. With SET_WEIGHTS, it zeroes a
+// parameter each time that it starts. It always checks that its own state follows the job's step.
+//
+// With LOAD_LIMIT, it fails if building and loading the model raised the peak resident memory by
+// more than that many MiB.
+
+#include <ATen/ATen.h>
+#include <sys/resource.h>
+
+#include <cmath>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+
+#include "host/host.h"
+#include "worker/comm/check.h"
+#include "worker/rank/trainer.h"
+#include "zerod/job.h"
+
+namespace zerod {
+namespace {
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+at::Tensor StateBits(Engine<CausalLm>& engine) {
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& parameter : engine.module().parameters()) {
+    parts.push_back(engine.GetParameter(parameter).flatten());
+    parts.push_back(engine.GetOptimizerState(parameter, "exp_avg").flatten());
+    parts.push_back(engine.GetOptimizerState(parameter, "exp_avg_sq").flatten());
+  }
+  return at::cat(parts).view(at::kInt);
+}
+
+void SpoilDisks(int rank) {
+  if (const std::string bytes = Variable("FILE_LIMIT"); !bytes.empty() && rank == 1) {
+    const rlimit limit{std::stoul(bytes), RLIM_INFINITY};
+    std::signal(SIGXFSZ, SIG_IGN);
+    setrlimit(RLIMIT_FSIZE, &limit);
+  }
+  if (const std::filesystem::path homes = Variable("HOMES"); !homes.empty()) {
+    std::filesystem::current_path(homes / std::to_string(rank));
+  }
+}
+
+void Train(Job& job) {
+  SpoilDisks(job.world().rank());
+  const int64_t before = PeakResidentBytes();
+  Trainer trainer(job);
+  const int64_t growth = (PeakResidentBytes() - before) >> 20;
+  const std::string limit = Variable("LOAD_LIMIT");
+  ZEROD_REQUIRE(limit.empty() || growth <= std::stoi(limit), "loading took ", growth, " MiB");
+
+  Engine<CausalLm>& engine = trainer.engine();
+  ZEROD_REQUIRE(job.user_state() == std::string(engine.steps(), '.'), "the user's state is wrong");
+  if (const at::Tensor first = engine.module().parameters()[0]; !Variable("SET_WEIGHTS").empty()) {
+    engine.SetParameter(first, at::zeros(first.sizes()));
+  }
+  const std::string faults = Variable("FAULTS");
+  if (!faults.empty() && job.world().rank() == 1) {
+    // Its last element is in the last worker's shard.
+    engine.module().named_parameters()["transformer.h.1.mlp.c_proj.weight"].register_hook(
+        [&](const at::Tensor& gradient) {
+          const char fault = faults.at(engine.steps());
+          at::Tensor changed = gradient.clone();
+          if (fault != '.') {
+            changed.view(-1)[-1] = fault == 'I' ? INFINITY : fault == 'J' ? -INFINITY : NAN;
+          }
+          return changed;
+        });
+  }
+
+  trainer.EvaluateIfDue();
+  while (!trainer.done()) {
+    const at::Tensor state = faults.empty() ? at::Tensor() : StateBits(engine);
+    trainer.ComputeGradients();
+    job.user_state() += '.';
+    const StepResult result = engine.Step().value();
+    if (Variable("CRASH_AT") == std::to_string(result.step) &&
+        std::filesystem::create_directory(job.out_dir() + "/crashed")) {
+      std::raise(SIGKILL);
+    }
+    ZEROD_REQUIRE(faults.empty() || StateBits(engine).equal(state) == result.skipped, "step ",
+                  result.step, result.skipped ? " changed the state" : " changed nothing");
+    trainer.EvaluateIfDue();
+  }
+  trainer.WriteResult();
+}
+
+}  // namespace
+}  // namespace zerod
+
+int main() { return zerod::RunRank(zerod::Train); }

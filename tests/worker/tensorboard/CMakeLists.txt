@@ -1,0 +1,1 @@
+zerod_test(tensorboard_test SOURCES tensorboard_test.cc DEPS zerod_tensorboard)

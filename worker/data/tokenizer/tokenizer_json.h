@@ -1,0 +1,19 @@
+#ifndef ZEROD_WORKER_DATA_TOKENIZER_TOKENIZER_JSON_H_
+#define ZEROD_WORKER_DATA_TOKENIZER_TOKENIZER_JSON_H_
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "worker/data/tokenizer/pipeline.h"
+#include "worker/data/tokenizer/tokenizer_config.h"
+
+namespace zerod {
+
+// Reads a tokenizer.json and applies `config` to it. A part that is not supported is
+// InvalidArgument, by name.
+absl::StatusOr<Pipeline> ReadTokenizerJson(const std::filesystem::path& file,
+                                           const TokenizerConfig& config);
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_DATA_TOKENIZER_TOKENIZER_JSON_H_

@@ -1,0 +1,47 @@
+#include "worker/link/heartbeat.h"
+
+#include <utility>
+
+namespace zerod {
+
+Heartbeat::Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval,
+                     std::function<void()> on_aborted)
+    : connection_(std::move(connection)),
+      request_(std::move(request)),
+      interval_(interval),
+      on_aborted_(std::move(on_aborted)),
+      thread_(&Heartbeat::Run, this) {}
+
+Heartbeat::~Heartbeat() {
+  {
+    const absl::MutexLock lock(mutex_);
+    stopping_ = true;
+    if (call_) call_->TryCancel();
+  }
+  thread_.join();
+}
+
+void Heartbeat::CountCollectives(std::function<int64_t()> count) {
+  const absl::MutexLock lock(mutex_);
+  collectives_ = std::move(count);
+}
+
+void Heartbeat::Run() {
+  const std::unique_ptr<v1::WorkerService::Stub> stub =
+      v1::WorkerService::NewStub(connection_.channel());
+  while (true) {
+    std::shared_ptr<grpc::ClientContext> call;
+    {
+      const absl::MutexLock lock(mutex_);
+      if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), interval_)) return;
+      call = call_ = connection_.NewContext(5 * interval_);
+      if (collectives_) request_.set_collective(collectives_());
+    }
+    // What any other error means, the process learns from its other calls.
+    v1::HeartbeatResponse response;
+    const grpc::Status status = stub->Heartbeat(call.get(), request_, &response);
+    if (status.error_code() == grpc::StatusCode::ABORTED && on_aborted_) on_aborted_();
+  }
+}
+
+}  // namespace zerod

@@ -1,0 +1,44 @@
+#ifndef ZEROD_WORKER_LINK_HEARTBEAT_H_
+#define ZEROD_WORKER_LINK_HEARTBEAT_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <thread>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "rpc/rpc.h"
+#include "zerod/v1/worker.grpc.pb.h"
+
+namespace zerod {
+
+// Renews a lease from a thread of its own for as long as it exists, however long a step takes.
+class Heartbeat {
+ public:
+  // `on_aborted` is called on that thread if the sender is a rank whose generation is over.
+  Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval,
+            std::function<void()> on_aborted = nullptr);
+  ~Heartbeat();
+
+  // From now on each beat carries what `count` returns, on that thread.
+  void CountCollectives(std::function<int64_t()> count);
+
+ private:
+  void Run();
+
+  const Connection connection_;
+  v1::HeartbeatRequest request_;
+  const absl::Duration interval_;
+  const std::function<void()> on_aborted_;
+  absl::Mutex mutex_;
+  std::function<int64_t()> collectives_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::shared_ptr<grpc::ClientContext> call_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_WORKER_LINK_HEARTBEAT_H_

@@ -1,0 +1,88 @@
+#include "worker/link/task_channel.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <string>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "core/status_macros.h"
+
+namespace zerod {
+namespace {
+
+constexpr size_t kLongestMessage = 4000;
+
+}  // namespace
+
+TaskChannel::TaskChannel(Connection connection, uint64_t task_id)
+    : connection_(std::move(connection)),
+      stub_(v1::WorkerService::NewStub(connection_.channel())),
+      task_id_(task_id) {}
+
+template <typename Send>
+absl::Status TaskChannel::Repeat(const Send& send) {
+  while (true) {
+    const std::shared_ptr<grpc::ClientContext> call = connection_.NewContext();
+    {
+      const absl::MutexLock lock(mutex_);
+      if (cancelled_) return absl::CancelledError("the task was given up");
+      call_ = call;
+    }
+    absl::Status status = FromGrpc(send(call.get()));
+    if (!absl::IsUnavailable(status)) return status;
+    absl::SleepFor(kRetryPause);
+  }
+}
+
+void TaskChannel::Tell(std::string_view line) {
+  v1::RelayChunkRequest request;
+  request.set_task_id(task_id_);
+  request.set_data(line.substr(0, kLongestMessage));
+  v1::RelayChunkResponse response;
+  stub_->RelayChunk(connection_.NewContext(absl::Seconds(2)).get(), request, &response);
+}
+
+absl::Status TaskChannel::SendFile(int file, int64_t offset, v1::RelayChunkRequest first) {
+  struct stat info{};
+  if (fstat(file, &info) != 0) return absl::ErrnoToStatus(errno, "cannot read the file");
+  const int64_t end = info.st_size;
+  offset = std::clamp<int64_t>(offset < 0 ? end + offset : offset, 0, end);
+  v1::RelayChunkRequest chunk = std::move(first);
+  for (int64_t number = 0; number == 0 || offset < end; ++number, chunk.Clear()) {
+    std::string& data = *chunk.mutable_data();
+    data.resize(std::min<int64_t>(end - offset, kMaxChunkBytes));
+    const ssize_t size = TEMP_FAILURE_RETRY(pread(file, data.data(), data.size(), offset));
+    if (size < 0) return absl::ErrnoToStatus(errno, "cannot read the file");
+    if (size == 0 && offset < end) return absl::AbortedError("the file shrank while it was read");
+    data.resize(size);
+    chunk.set_task_id(task_id_);
+    chunk.set_number(number);
+    chunk.set_offset(offset);
+    v1::RelayChunkResponse response;
+    ZEROD_RETURN_IF_ERROR(Repeat(
+        [&](grpc::ClientContext* call) { return stub_->RelayChunk(call, chunk, &response); }));
+    offset += size;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TaskChannel::Finish(const absl::Status& outcome, v1::FinishTaskRequest result) {
+  result.set_task_id(task_id_);
+  result.set_code(outcome.raw_code());
+  result.set_message(outcome.message().substr(0, kLongestMessage));
+  v1::FinishTaskResponse response;
+  return Repeat(
+      [&](grpc::ClientContext* call) { return stub_->FinishTask(call, result, &response); });
+}
+
+void TaskChannel::Cancel() {
+  const absl::MutexLock lock(mutex_);
+  cancelled_ = true;
+  if (call_) call_->TryCancel();
+}
+
+}  // namespace zerod
