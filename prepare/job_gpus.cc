@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <set>
 #include <utility>
 #include <vector>
@@ -11,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "prepare/observer.h"
 #include "prepare/program_query.h"
 
@@ -21,7 +21,7 @@ constexpr int kLeastFp8Capability = 89;
 
 // The second file is that of Windows' subsystem for Linux.
 bool MayHaveGpus() {
-  if (const char* visible = std::getenv(kVisibleGpusVariable)) return *visible != '\0';
+  if (const auto visible = FindVariable(kVisibleGpusVariable)) return !visible->empty();
   return access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0;
 }
 

@@ -1,7 +1,6 @@
 #include "prepare/program_query.h"
 
 #include <cstdio>
-#include <cstdlib>
 #include <memory>
 #include <utility>
 
@@ -12,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "host/subprocess.h"
 
 namespace zerod {
@@ -75,9 +75,9 @@ absl::StatusOr<Catalog> QueryProgram(const std::string& program,
 }
 
 std::optional<std::vector<std::string>> PendingQuery() {
-  const char* value = std::getenv(kQueryVariable);
-  if (value == nullptr) return std::nullopt;
-  std::vector<std::string> names = absl::StrSplit(value, '/', absl::SkipEmpty());
+  const std::optional<std::string> value = FindVariable(kQueryVariable);
+  if (!value) return std::nullopt;
+  std::vector<std::string> names = absl::StrSplit(*value, '/', absl::SkipEmpty());
   return names;
 }
 

@@ -4,7 +4,6 @@
 #include <openssl/pem.h>
 #include <openssl/x509.h>
 
-#include <cstdlib>
 #include <memory>
 #include <utility>
 
@@ -13,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 
 namespace zerod {
 namespace {
@@ -68,8 +68,8 @@ absl::StatusOr<Access> Access::Load(const std::string& credentials, bool insecur
     ZEROD_ASSIGN_OR_RETURN(const std::string token, TokenFromEnvironment());
     access.Grant(token, Role::kOperator);
     access.Grant(token, Role::kWorker);
-    const char* viewer = std::getenv(kViewerTokenVariable);
-    if (viewer == nullptr || *viewer == '\0') return access;
+    const std::string viewer = Variable(kViewerTokenVariable);
+    if (viewer.empty()) return access;
     if (!IsToken(viewer)) {
       return absl::InvalidArgumentError(
           absl::StrCat(kViewerTokenVariable, " must be printable ASCII, with no spaces"));

@@ -3,7 +3,6 @@
 #include "server/coordinator.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -15,6 +14,7 @@
 #include "core/one_line.h"
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "host/clock.h"
 #include "server/job/input_check.h"
 
 namespace zerod {
@@ -110,19 +110,16 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(std::unique_ptr
 }
 
 Coordinator::Coordinator(std::unique_ptr<JobStore> store, Lease lease, int max_queue)
-    : lease_(lease), max_queue_(max_queue), store_(std::move(store)), last_tick_(Now()) {}
-
-Instant Coordinator::Now() {
-  return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
-}
+    : lease_(lease), max_queue_(max_queue), store_(std::move(store)), last_tick_(SteadyNow()) {}
 
 double Coordinator::WallTime() { return absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()); }
 
 absl::Status Coordinator::Restore(v1::Job job) {
-  const absl::Status refusal = JobMachine::Create(job, lease_, Now()).status();
+  const absl::Status refusal = JobMachine::Create(job, lease_, SteadyNow()).status();
   // A job that this release cannot run fails alone. An ended one is taken as it is.
   if (!refusal.ok()) job.mutable_status()->set_state(v1::JOB_STATE_FAILED);
-  ZEROD_ASSIGN_OR_RETURN(JobMachine machine, JobMachine::Create(std::move(job), lease_, Now()));
+  ZEROD_ASSIGN_OR_RETURN(JobMachine machine,
+                         JobMachine::Create(std::move(job), lease_, SteadyNow()));
   JobEntry& entry = Add(std::move(machine));
   if (!refusal.ok()) Commit(entry, entry.machine.Failure(refusal.code(), refusal.message()));
   ZEROD_ASSIGN_OR_RETURN(entry.rendezvous, store_->ReadRendezvous(entry.machine.job().id()));
@@ -153,8 +150,9 @@ absl::StatusOr<v1::SubmitJobResponse> Coordinator::SubmitJob(const v1::SubmitJob
                                                      max_queue_, ". Wait for one, or cancel one"));
   }
   const int64_t sequence = jobs_.empty() ? 1 : jobs_.back()->machine.job().sequence() + 1;
-  ZEROD_ASSIGN_OR_RETURN(JobMachine machine,
-                         JobMachine::Create(NewJob(request, sequence, WallTime()), lease_, Now()));
+  ZEROD_ASSIGN_OR_RETURN(
+      JobMachine machine,
+      JobMachine::Create(NewJob(request, sequence, WallTime()), lease_, SteadyNow()));
   ZEROD_RETURN_IF_ERROR(request.has_spec() ? CheckOutputsAreFree(request.spec(), nullptr)
                                            : CheckOutDirIsFree(OutDirOf(machine.job()), nullptr));
   DieUnlessStored(store_->AddJob(machine.job()));

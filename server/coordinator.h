@@ -17,6 +17,7 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "host/clock.h"
 #include "rpc/lease.h"
 #include "server/coordinator_state.h"
 #include "server/job/limits.h"
@@ -110,7 +111,6 @@ class Coordinator {
   };
 
   Coordinator(std::unique_ptr<JobStore> store, Lease lease, int max_queue);
-  static Instant Now();
   static double WallTime();
   static void DieUnlessStored(const absl::Status& status);
   // A worker's or a rank's error, within bounds.
@@ -129,8 +129,8 @@ class Coordinator {
       const std::string& job_id,
       const std::function<absl::StatusOr<Outcome>(const JobMachine&)>& wish);
   // Commit(), and then Schedule() if workers may have come free.
-  void Apply(JobEntry& entry, Outcome outcome, Instant now = Now()) ZEROD_LOCKED;
-  void Commit(JobEntry& entry, JobChange change, Instant now = Now()) ZEROD_LOCKED;
+  void Apply(JobEntry& entry, Outcome outcome, Instant now = SteadyNow()) ZEROD_LOCKED;
+  void Commit(JobEntry& entry, JobChange change, Instant now = SteadyNow()) ZEROD_LOCKED;
   void ReadLastStep(JobEntry& entry) const;
 
   // What people see, in coordinator_status.cc.

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
+#include "host/clock.h"
 #include "server/coordinator.h"
 #include "server/job/input_check.h"
 
@@ -130,7 +131,7 @@ const Coordinator::Seat* Coordinator::SeatOf(const WorkerSession& session) const
 
 void Coordinator::Tick() {
   const absl::MutexLock lock(mutex_);
-  const Instant now = Now();
+  const Instant now = SteadyNow();
   const absl::Duration listened = lease_.Listened(now - std::exchange(last_tick_, now));
   std::vector<std::shared_ptr<WorkerSession>> frozen;
   for (const auto& [name, session] : sessions_) {

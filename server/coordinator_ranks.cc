@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "host/clock.h"
 #include "rpc/convert.h"
 #include "rpc/needed_checkpoints.h"
 #include "server/coordinator.h"
@@ -27,7 +28,7 @@ absl::StatusOr<v1::JoinGenerationResponse> Coordinator::JoinGeneration(
     const v1::JoinGenerationRequest& request) {
   const absl::MutexLock lock(mutex_);
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
-  return entry->machine.Join(request.rank(), Now());
+  return entry->machine.Join(request.rank(), SteadyNow());
 }
 
 absl::StatusOr<v1::StoreSetResponse> Coordinator::StoreSet(const v1::StoreSetRequest& request) {
@@ -78,7 +79,7 @@ absl::Status Coordinator::ReportStep(const v1::ReportStepRequest& request,
   const int64_t step = report.step;
   const absl::MutexLock lock(mutex_);
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.rank().job_id()));
-  const Instant now = Now();
+  const Instant now = SteadyNow();
   ZEROD_ASSIGN_OR_RETURN(Outcome outcome, entry->machine.Report(request.rank(), std::move(report),
                                                                 now, request.usage()));
   Apply(*entry, std::move(outcome), now);

@@ -1,7 +1,6 @@
 #include "client/local/local_cluster.h"
 
 #include <algorithm>
-#include <chrono>
 #include <csignal>
 #include <optional>
 #include <set>
@@ -11,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"
+#include "host/clock.h"
 #include "prepare/train_options.h"
 #include "rpc/access.h"
 #include "rpc/finish_signal.h"
@@ -39,8 +39,6 @@ std::string DeviceOf(const std::string& worker, int gpus) {
 std::string SeeLog(const Subprocess& process) {
   return absl::StrCat(" (log: ", process.log().native(), ")");
 }
-
-Instant Now() { return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()); }
 
 }  // namespace
 
@@ -147,7 +145,7 @@ absl::Status LocalCluster::StartWorker(const std::string& name) {
 void LocalCluster::Supervise() {
   v1::JobStatus status;
   bool deserted = false;
-  for (Instant before = Now();;) {
+  for (Instant before = SteadyNow();;) {
     const int64_t step = status.step_state().step();
     {
       const absl::MutexLock lock(mutex_);
@@ -156,7 +154,7 @@ void LocalCluster::Supervise() {
       changed_ = false;
       status = status_;
     }
-    const Instant now = Now();
+    const Instant now = SteadyNow();
     const absl::Duration passed = options_.lease.Listened(now - std::exchange(before, now));
     const auto inspect = [&](Child& child, bool given_up) {
       if (status.step_state().step() > step) child.deaths = 0;

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "host/environment.h"
 
 namespace zerod {
 namespace {
@@ -34,11 +34,8 @@ void Print(std::string_view text) {
 }  // namespace
 
 Console::Console() {
-  const char* term = std::getenv("TERM");
-  is_terminal_ =
-      isatty(STDOUT_FILENO) != 0 && (term == nullptr || std::string_view(term) != "dumb");
-  const char* no_colour = std::getenv("NO_COLOR");
-  colour_ = is_terminal_ && (no_colour == nullptr || *no_colour == '\0');
+  is_terminal_ = isatty(STDOUT_FILENO) != 0 && Variable("TERM") != "dumb";
+  colour_ = is_terminal_ && Variable("NO_COLOR").empty();
 }
 
 int Console::width() const { return WindowSize().ws_col; }

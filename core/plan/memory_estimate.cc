@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/chunk_sizes.h"
 #include "core/model/lora_layout.h"
 
 namespace zerod {
@@ -18,8 +19,6 @@ namespace {
 
 constexpr double kFp32 = 4;
 constexpr double kRankHeapBytes = 55 << 20;  // With the matrix library's scratch space.
-constexpr double kLogitsAtATime = 1 << 24;   // Vocabulary::chunking.
-constexpr double kReductionTile = 1 << 22;   // Of an outsize bucket's shard, in GradientReducer.
 
 double Real(int64_t n) { return static_cast<double>(n); }
 int64_t Bytes(double n) { return static_cast<int64_t>(std::min(n, 0x1p59)); }
@@ -115,7 +114,8 @@ void AddBuckets(const Likeness& like, double all, double largest, const TrainCon
   // The gradient being computed, the last one while it is sent, and what the others send.
   const double sent = each_round ? element : kFp32;
   add(memory.buffers, largest * element * (is_block && each_round ? 2 : 1));
-  const double tile = is_block ? largest / workers : std::min(largest / workers, kReductionTile);
+  const double tile =
+      is_block ? largest / workers : std::min(largest / workers, Real(kReductionTile));
   add(memory.buffers, tile * sent * (workers - 1));
   if (!on_gpu) return;
   // A tile of an offloaded sum, and new weights on their way to the other kind of memory.
@@ -176,7 +176,7 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
   // Of the block whose backward is running.
   const double gradients = block + RemadeBytes(model, element);
   const double all_tokens = tokens * Real(config.batch.rows);
-  const double logits = element * std::min(kLogitsAtATime, all_tokens * Real(model.vocab));
+  const double logits = element * std::min(Real(kCpuLogitChunk), all_tokens * Real(model.vocab));
   return all_tokens * (kept + gradients) + logits;
 }
 

@@ -1,12 +1,10 @@
 #include "server/monitor/serve_monitor.h"
 
-#include <unistd.h>
-
-#include <climits>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "server/monitor/monitor.h"
 
 namespace zerod {
@@ -42,9 +40,7 @@ class CoordinatorView : public ClusterView {
 
 // "Every interface" is no place for a browser to go.
 std::string BrowsableHost(const std::string& host) {
-  char name[HOST_NAME_MAX + 1] = {};
-  const bool wildcard = host == "0.0.0.0" || host == "[::]";
-  return wildcard && gethostname(name, HOST_NAME_MAX) == 0 ? name : host;
+  return host == "0.0.0.0" || host == "[::]" ? HostName() : host;
 }
 
 }  // namespace

@@ -29,6 +29,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "prepare/program_query.h"
 #include "rpc/rank_environment.h"
 #include "storage/checkpoint/checkpoint_root.h"
@@ -37,11 +38,6 @@
 
 namespace zerod {
 namespace {
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 absl::Status Act(std::string_view action, int64_t step) {
   if (action == "quit") std::_Exit(0);

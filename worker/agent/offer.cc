@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <numeric>
 #include <random>
@@ -14,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
 #include "prepare/program_query.h"
@@ -22,12 +22,6 @@ namespace zerod {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string HostName() {
-  char host[256] = "";
-  gethostname(host, sizeof host - 1);
-  return host;
-}
 
 // A job may name a root as the operator did, or as it really is.
 void ListRoots(const std::vector<std::string>& given, const std::vector<fs::path>& real,
@@ -66,9 +60,8 @@ absl::StatusOr<std::vector<int>> ChooseGpus(const OfferFlags& flags, const GpuLi
 
 // Numbers count within what this process was given, as by Slurm.
 std::string VisibleName(int gpu) {
-  const char* given = std::getenv(kVisibleGpusVariable);
   const std::vector<std::string> names =
-      absl::StrSplit(given == nullptr ? "" : given, ',', absl::SkipEmpty());
+      absl::StrSplit(Variable(kVisibleGpusVariable), ',', absl::SkipEmpty());
   return gpu < std::ssize(names) ? names[gpu] : absl::StrCat(gpu);
 }
 

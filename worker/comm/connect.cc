@@ -1,7 +1,5 @@
 #include "worker/comm/connect.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -10,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_split.h"
+#include "host/environment.h"
 #include "worker/comm/backend_transport.h"
 #include "worker/comm/check.h"
 #include "worker/comm/staged_transport.h"
@@ -24,11 +23,10 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 std::string PlaceKey(int rank) { return c10::str("place/", rank); }
 
 void TellPlace(c10d::Store& store, const ConnectOptions& options) {
-  char host[256] = "";
-  gethostname(host, sizeof host - 1);
   const at::Device device = options.device;
-  store.set(PlaceKey(options.host.rank),
-            c10::str(device.is_cuda() ? ListGpus().gpus.at(device.index()).uuid : "", " ", host));
+  store.set(
+      PlaceKey(options.host.rank),
+      c10::str(device.is_cuda() ? ListGpus().gpus.at(device.index()).uuid : "", " ", HostName()));
 }
 
 std::vector<RankPlace> LearnPlaces(c10d::Store& store, int size) {

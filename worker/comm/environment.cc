@@ -1,7 +1,6 @@
 // World::FromEnvironment(): ranks that torchrun, srun or a script started.
 
 #include <atomic>
-#include <cstdlib>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +8,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "absl/strings/numbers.h"
+#include "host/environment.h"
 #include "worker/comm/check.h"
 #include "worker/comm/connect.h"
 #include "worker/device/device.h"
@@ -17,16 +17,11 @@
 namespace zerod {
 namespace {
 
-std::string_view Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 std::string RequiredVariable(const char* name) {
   ZEROD_REQUIRE(!Variable(name).empty(), "the environment has no ", name,
                 ". A rank needs MASTER_ADDR, MASTER_PORT, RANK and WORLD_SIZE: torchrun sets them "
                 "all, and srun the last two");
-  return std::string(Variable(name));
+  return Variable(name);
 }
 
 int Number(const char* name, int least, int most) {
@@ -71,7 +66,7 @@ c10::intrusive_ptr<c10d::Store> ConnectStore(const std::string& host, const Gloo
 }  // namespace
 
 World World::FromEnvironment() {
-  const std::string_view device = Variable(kDeviceVariable);
+  const std::string device = Variable(kDeviceVariable);
   return FromEnvironment(device.empty() ? "auto" : device);
 }
 

@@ -2,7 +2,6 @@
 
 #include <sched.h>
 
-#include <cstdlib>
 #include <iostream>
 #include <sstream>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "host/environment.h"
 #include "worker/comm/host_transport.h"
 #include "zerod/error.h"
 
@@ -70,9 +70,7 @@ class GlooTransport : public Transport {
     if (options.size == 1) return;
     const PoliteThreads polite;
     using Group = c10d::ProcessGroupGloo;
-    const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
-    const bool by_address =
-        !options.address.empty() && (interfaces == nullptr || *interfaces == '\0');
+    const bool by_address = !options.address.empty() && Variable("GLOO_SOCKET_IFNAME").empty();
     auto group_options = by_address ? Group::Options::create(options.timeout)
                                     : Group::Options::create_default(options.timeout);
     if (by_address) group_options->devices = {Group::createDeviceForHostname(options.address)};

@@ -1,13 +1,13 @@
 #include "worker/engine/checkpoint_save.h"
 
 #include <ATen/ATen.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <iostream>
 #include <random>
 #include <utility>
 
+#include "host/environment.h"
 #include "host/host.h"
 #include "worker/comm/plain_ops.h"
 #include "worker/engine/checkpoint_types.h"
@@ -17,12 +17,6 @@ namespace zerod {
 namespace {
 
 constexpr int64_t kCopyAlignment = 64;
-
-std::string HostName() {
-  char name[256] = {};
-  gethostname(name, sizeof(name) - 1);
-  return name;
-}
 
 int64_t CopyBytes(const at::Tensor& tensor) {
   return DivideUp(static_cast<int64_t>(tensor.nbytes()), kCopyAlignment) * kCopyAlignment;

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "core/chunk_sizes.h"
 #include "worker/kernels/kernels.h"
 
 namespace zerod {
@@ -13,10 +14,9 @@ namespace {
 
 // The usual bucket goes in one piece, so that all of it overlaps the next one's backward.
 int64_t LargestTile(std::vector<Bucket*> buckets) {
-  constexpr int64_t kLeastReductionTile = int64_t{1} << 22;
   const auto shard = [](const Bucket* bucket) { return bucket->layout().Shard(0).size(); };
   std::ranges::sort(buckets, {}, shard);
-  return std::max(kLeastReductionTile, shard(buckets[buckets.size() / 2]));
+  return std::max(kReductionTile, shard(buckets[buckets.size() / 2]));
 }
 
 // At least one, of whole blocks and nearly equal, so that they take turns with one buffer.

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/chunk_sizes.h"
 #include "worker/kernels/kernels.h"
 #include "worker/kernels/layer_kernels.h"
 #include "worker/kernels/products.h"
@@ -25,7 +26,7 @@ using Chunking = Vocabulary::Chunking;
 
 // A GPU needs thousands of rows to fill its cores, and to make up for each chunk's pass over the
 // table's gradient. With an odd side, such as GPT-2's 50257, cuBLAS cannot use its fastest kernels.
-constexpr Chunking kOnCpu{int64_t{1} << 24, 1};
+constexpr Chunking kOnCpu{kCpuLogitChunk, 1};
 constexpr Chunking kOnGpu{int64_t{1} << 28, 64};
 
 at::Tensor OnHost(const at::Tensor& ids) { return ids.to(at::kCPU, at::kLong).contiguous(); }

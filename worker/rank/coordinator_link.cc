@@ -11,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
 #include "rpc/convert.h"
@@ -253,11 +254,6 @@ class GrpcLink final : public CoordinatorLink {
   TensorUploads uploads_;
   std::optional<Heartbeat> heartbeat_;
 };
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 }  // namespace
 

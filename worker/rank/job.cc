@@ -6,11 +6,11 @@
 #include <ATen/Parallel.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <iostream>
 #include <new>
 #include <utility>
 
+#include "host/environment.h"
 #include "host/host.h"
 #include "host/openmp.h"
 #include "prepare/program_query.h"
@@ -29,8 +29,7 @@ namespace {
 
 // The worker shows a rank only its own GPU. If that has gone, it is no fault of the user's.
 at::Device GivenDevice() try {
-  const char* given = std::getenv(kDeviceVariable);
-  return ChooseDevice(given == nullptr ? "cpu" : given);
+  return ChooseDevice(FindVariable(kDeviceVariable).value_or("cpu"));
 } catch (const UsageError& error) {
   throw Error(error.what());
 }

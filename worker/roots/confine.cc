@@ -10,13 +10,13 @@
 
 #include <cerrno>
 #include <cstdint>
-#include <cstdlib>
 #include <set>
 #include <string>
 #include <string_view>
 
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "storage/descriptor.h"
 
 namespace zerod {
@@ -117,12 +117,12 @@ absl::Status Allow(const Descriptor& ruleset, const fs::path& path, uint64_t acc
 absl::Status AllowGpus(const Descriptor& ruleset) {
   std::set<fs::path> readable(std::begin(kGpuPaths), std::end(kGpuPaths));
   for (const char* name : kGpuPathVariables) {
-    const char* value = std::getenv(name);
-    for (const std::string_view path : absl::StrSplit(value == nullptr ? "" : value, ':')) {
+    const std::string value = Variable(name);
+    for (const std::string_view path : absl::StrSplit(value, ':')) {
       if (path.starts_with('/')) readable.emplace(path);
     }
   }
-  if (const char* home = std::getenv("HOME")) readable.insert(fs::path(home) / ".nccl.conf");
+  if (const auto home = FindVariable("HOME")) readable.insert(fs::path(*home) / ".nccl.conf");
   for (const fs::path& path : readable) ZEROD_RETURN_IF_ERROR(Allow(ruleset, path, kRead));
 
   const uint64_t write = LANDLOCK_ACCESS_FS_WRITE_FILE | (LandlockVersion() >= 3 ? kTruncate : 0);

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdlib>
 #include <deque>
 #include <set>
 #include <utility>
@@ -16,6 +15,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 
 namespace zerod {
 namespace {
@@ -32,9 +32,8 @@ std::string Join(const std::vector<fs::path>& paths, std::string_view separator)
 }
 
 std::vector<fs::path> PathsIn(const char* variable) {
-  const char* value = std::getenv(variable);
   const std::vector<std::string> lines =
-      absl::StrSplit(value == nullptr ? "" : value, '\n', absl::SkipEmpty());
+      absl::StrSplit(Variable(variable), '\n', absl::SkipEmpty());
   return {lines.begin(), lines.end()};
 }
 

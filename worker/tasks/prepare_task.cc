@@ -17,6 +17,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "host/gpu.h"
 #include "host/subprocess.h"
 #include "prepare/borrowed_checkpoint.h"
@@ -101,8 +102,7 @@ class Preparation : public Observer {
     options_.workers = request_.max_workers();
     options_.workers_on_host = std::max(task_.workers_on_host(), 1);
     options_.rank_program = context_.rank_program;
-    const char* own = std::getenv(kDeviceVariable);
-    const std::string device = own == nullptr ? "cpu" : own;
+    const std::string device = FindVariable(kDeviceVariable).value_or("cpu");
     if (options_.device != "auto" && options_.device != device) {
       return absl::InvalidArgumentError(
           "--device cannot be among a request's flags: it has a field for it");

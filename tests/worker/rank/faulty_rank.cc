@@ -22,6 +22,7 @@
 #include <filesystem>
 #include <string>
 
+#include "host/environment.h"
 #include "host/host.h"
 #include "worker/comm/check.h"
 #include "worker/rank/trainer.h"
@@ -29,11 +30,6 @@
 
 namespace zerod {
 namespace {
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 at::Tensor StateBits(Engine<CausalLm>& engine) {
   std::vector<at::Tensor> parts;

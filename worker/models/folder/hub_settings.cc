@@ -1,13 +1,13 @@
 #include "worker/models/folder/hub_settings.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <initializer_list>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -18,8 +18,7 @@ namespace fs = std::filesystem;
 // The value of the first variable that has one.
 std::string Env(std::initializer_list<const char*> names, std::string fallback = "") {
   for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
+    if (std::string value = Variable(name); !value.empty()) return value;
   }
   return fallback;
 }
