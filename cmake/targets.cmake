@@ -73,9 +73,7 @@ function(zerod_test name)
     list(APPEND ARGN HEADERS test)
   endif()
   zerod_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
-  target_compile_definitions(${name} PRIVATE
-    ZEROD_SOURCE_DIR="${PROJECT_SOURCE_DIR}" ZEROD_BIN_DIR="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+  target_link_libraries(${name} PRIVATE zerod_test_paths GTest::gmock GTest::gtest_main)
   # A test's label is the name of its set of headers, and that of its program.
   cmake_parse_arguments(ARG "" "HEADERS" "SOURCES;DEPS" ${ARGN})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60

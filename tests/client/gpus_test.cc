@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "core/config/flat_json.h"
 #include "tests/client/train_fixture.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {
@@ -34,7 +35,7 @@ class DeviceChoiceTest : public TrainTest {
     const fs::path folder = Script("bin/nvidia-smi", script).parent_path();
     return RunProcess(
         {"/bin/bash", "-c", "set -euo pipefail; source \"$0/scripts/setup.sh\"; detect_device",
-         ZEROD_SOURCE_DIR},
+         SourcePath(".")},
         {{"PATH", folder.native() + ":/usr/bin:/bin"}, {"ZEROD_DEVICE", "auto"}});
   }
   ProcessResult Detect(const std::string& driver, const std::string& capabilities) const {

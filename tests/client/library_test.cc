@@ -18,6 +18,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "tests/support/paths.h"
 #include "tests/support/process.h"
 #include "zerod/v1/control.grpc.pb.h"
 

@@ -2,6 +2,7 @@
 
 #include "core/config/flat_json.h"
 #include "tests/client/train_fixture.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

@@ -21,6 +21,7 @@
 #include "absl/time/clock.h"
 #include "storage/files.h"
 #include "tests/support/model_fixture.h"
+#include "tests/support/paths.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/train_run.h"
 

@@ -1,6 +1,7 @@
 // Wrong input, and what `train` does with a folder that is already there.
 
 #include "tests/client/train_fixture.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "tests/client/train_fixture.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

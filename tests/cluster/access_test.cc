@@ -8,6 +8,7 @@
 #include <string>
 
 #include "tests/cluster/cluster_fixture.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "absl/strings/ascii.h"
 #include "tests/cluster/cluster_fixture.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

@@ -12,6 +12,7 @@
 
 #include "absl/strings/ascii.h"
 #include "tests/cluster/cluster_fixture.h"
+#include "tests/support/paths.h"
 #include "tests/worker/models/folder/http_server.h"
 
 namespace zerod {

@@ -17,6 +17,7 @@
 #include "absl/strings/str_replace.h"
 #include "nlohmann/json.hpp"
 #include "storage/files.h"
+#include "tests/support/paths.h"
 #include "tests/support/process.h"
 #include "tests/support/temp_dir.h"
 #include "tests/support/train_run.h"
@@ -28,7 +29,7 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 using testing::HasSubstr;
 
-constexpr char kFixture[] = ZEROD_SOURCE_DIR "/tests/fixtures/run_0.1";
+const std::string kFixture = SourcePath("tests/fixtures/run_0.1");
 
 class StoredRun : public testing::Test {
  protected:

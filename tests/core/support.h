@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "core/config/flat_json.h"
 #include "gtest/gtest.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 
@@ -39,7 +40,7 @@ testing::AssertionResult IsRefused(const absl::StatusOr<T>& result,
 }
 
 inline std::vector<std::string> ReadSourceLines(const std::string& path) {
-  std::ifstream file(ZEROD_SOURCE_DIR "/" + path);
+  std::ifstream file(SourcePath(path));
   std::vector<std::string> lines;
   for (std::string line; std::getline(file, line);) lines.push_back(line);
   if (lines.empty()) throw std::runtime_error(path + " is missing or empty");

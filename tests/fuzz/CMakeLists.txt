@@ -1,8 +1,6 @@
 zerod_library(zerod_fuzz_targets
   SOURCES config_targets.cc rows_target.cc storage_targets.cc targets.cc text_targets.cc
-  DEPS zerod_checkpoint zerod_data zerod_model_fixture)
-set_source_files_properties(targets.cc PROPERTIES
-  COMPILE_DEFINITIONS ZEROD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  DEPS zerod_checkpoint zerod_data zerod_model_fixture zerod_test_paths)
 
 zerod_test(limits_test
   SOURCES limits_test.cc targets_test.cc

@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "storage/files.h"
 #include "tests/support/model_fixture.h"
+#include "tests/support/paths.h"
 #include "tests/support/temp_dir.h"
 
 namespace zerod::fuzz {
@@ -33,9 +33,7 @@ absl::Status Verdict(absl::Status status, absl::StatusCode code) {
   return status;
 }
 
-std::string SourceFile(std::string_view path) {
-  return ReadFile(absl::StrCat(ZEROD_SOURCE_DIR "/", path)).value();
-}
+std::string SourceFile(std::string_view path) { return ReadFile(SourcePath(path)).value(); }
 
 std::filesystem::path WriteScratch(const std::filesystem::path& name, std::string_view content) {
   static const TempDir dir;

@@ -13,6 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "tests/client/train_fixture.h"
 #include "tests/monitoring/http_client.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

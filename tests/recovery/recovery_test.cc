@@ -6,6 +6,7 @@
 
 #include "tests/client/train_fixture.h"
 #include "tests/recovery/step_gate.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

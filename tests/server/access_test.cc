@@ -17,6 +17,7 @@
 #include "rpc/access.h"
 #include "rpc/rpc.h"
 #include "tests/support/fails_with.h"
+#include "tests/support/paths.h"
 #include "tests/support/process.h"
 #include "zerod/v1/control.pb.h"
 #include "zerod/v1/worker.pb.h"

@@ -14,6 +14,7 @@
 #include "rpc/rpc.h"
 #include "tests/server/sample_job.h"
 #include "tests/support/fails_with.h"
+#include "tests/support/paths.h"
 #include "tests/support/process.h"
 #include "zerod/v1/worker.grpc.pb.h"
 

@@ -9,6 +9,7 @@
 #include "core/job_bounds.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {
@@ -362,7 +363,7 @@ TEST_F(QueueTest, AStoredJobThatCannotRunFailsAlone) {
 TEST_F(QueueTest, AStoreOfFormat1IsServedAndTakesNewJobs) {
   coordinator_.reset();
   std::filesystem::remove_all(dir_ / "db");
-  std::filesystem::copy(ZEROD_SOURCE_DIR "/tests/fixtures/job_store_v1", dir_ / "db");
+  std::filesystem::copy(SourcePath("tests/fixtures/job_store_v1"), dir_ / "db");
   Restart();
   EXPECT_EQ(Status("1").progress().loss(), 1.0 / 9);
   EXPECT_EQ(Status("1").progress().skipped_steps(), 1);

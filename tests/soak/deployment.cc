@@ -16,6 +16,7 @@
 #include "rpc/rank_environment.h"
 #include "storage/files.h"
 #include "tests/soak/descendants.h"
+#include "tests/support/paths.h"
 
 namespace zerod::soak {
 namespace {

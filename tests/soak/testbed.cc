@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "tests/soak/descendants.h"
+#include "tests/support/paths.h"
 
 namespace zerod::soak {
 

@@ -99,6 +99,4 @@ ProcessResult RunProcess(std::vector<std::string> argv, Environment environment,
   return Process(std::move(argv), std::move(environment)).Wait(deadline);
 }
 
-std::string BuiltProgram(std::string_view name) { return absl::StrCat(ZEROD_BIN_DIR, "/", name); }
-
 }  // namespace zerod

@@ -64,9 +64,6 @@ class Process {
 ProcessResult RunProcess(std::vector<std::string> argv, Environment environment = {},
                          absl::Duration deadline = kProcessDeadline);
 
-// The path of a program of this build.
-std::string BuiltProgram(std::string_view name);
-
 }  // namespace zerod
 
 #endif  // ZEROD_TESTS_SUPPORT_PROCESS_H_

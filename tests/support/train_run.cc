@@ -8,6 +8,7 @@
 
 #include "absl/time/clock.h"
 #include "nlohmann/json.hpp"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {

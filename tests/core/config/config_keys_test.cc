@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "core/config/resolve_config.h"
 #include "tests/core/support.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {
@@ -183,7 +184,7 @@ TEST(ConfigKeys, TheManualsTablesAreMadeFromThem) {
   }
   ASSERT_TRUE(headings.empty() && rows.empty());
   if (std::getenv("ZEROD_REWRITE_DOCS") != nullptr) {
-    std::ofstream(ZEROD_SOURCE_DIR "/docs/config.md") << absl::StrJoin(made, "\n") << '\n';
+    std::ofstream(SourcePath("docs/config.md")) << absl::StrJoin(made, "\n") << '\n';
   }
   EXPECT_TRUE(ReadSourceLines("docs/config.md") == made)
       << "run this test with ZEROD_REWRITE_DOCS=1";

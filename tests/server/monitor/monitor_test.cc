@@ -21,6 +21,7 @@
 #include "storage/files.h"
 #include "tests/monitoring/http_client.h"
 #include "tests/support/fails_with.h"
+#include "tests/support/paths.h"
 
 namespace zerod {
 namespace {
@@ -244,8 +245,7 @@ TEST_F(MonitorTest, WrongRequestsGetTheirStatus) {
 
 TEST_F(MonitorTest, ThePageIsServedAsItIsInTheTreeUnderAStrictPolicy) {
   int files = 0;
-  for (const auto& entry :
-       std::filesystem::directory_iterator(ZEROD_SOURCE_DIR "/server/monitor/page")) {
+  for (const auto& entry : std::filesystem::directory_iterator(SourcePath("server/monitor/page"))) {
     const HttpReply reply = Get("/" + entry.path().filename().string());
     EXPECT_EQ(reply.body, ReadFile(entry.path()).value()) << entry.path();
     EXPECT_THAT(reply.headers, HasSubstr("Content-Security-Policy: default-src 'none';"));

@@ -9,6 +9,7 @@
 #include "tests/storage/checkpoint/memory_file_system.h"
 #include "tests/storage/checkpoint/sample.h"
 #include "tests/support/fails_with.h"
+#include "tests/support/paths.h"
 #include "tests/support/temp_dir.h"
 
 namespace zerod {
@@ -82,7 +83,7 @@ TEST(CheckpointOnDiskTest, ThreadsSaveAndReadAnyRangeWhateverTheCuts) {
 }
 
 TEST(CheckpointOnDiskTest, FormatOneOpensForEver) {
-  const auto checkpoint = Checkpoint::Open(ZEROD_SOURCE_DIR "/tests/fixtures/checkpoint_v1");
+  const auto checkpoint = Checkpoint::Open(SourcePath("tests/fixtures/checkpoint_v1"));
   ASSERT_EQ(Sample(5).IsIn(checkpoint), absl::OkStatus());
   EXPECT_EQ(checkpoint->zerod_version(), "0.1.0");
   EXPECT_EQ(checkpoint->ReadModelFiles().value().at("tokenizer.json"), "{}\n");

@@ -10,6 +10,7 @@
 #include "storage/safetensors.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/model_fixture.h"
+#include "tests/support/paths.h"
 #include "tests/support/process.h"
 #include "worker/models/folder/export_checkpoint.h"
 #include "worker/models/folder/folder_layout.h"

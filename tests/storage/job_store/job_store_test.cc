@@ -7,6 +7,7 @@
 
 #include "storage/files.h"
 #include "tests/support/fails_with.h"
+#include "tests/support/paths.h"
 #include "tests/support/temp_dir.h"
 
 namespace zerod {
@@ -112,7 +113,7 @@ TEST(JobStore, ReadingCreatesNoStore) {
 
 class StoredFormat : public testing::Test {
  protected:
-  StoredFormat() { fs::copy(ZEROD_SOURCE_DIR "/tests/fixtures/job_store_v1", dir_.path()); }
+  StoredFormat() { fs::copy(SourcePath("tests/fixtures/job_store_v1"), dir_.path()); }
 
   const TempDir dir_;
 };
@@ -145,7 +146,7 @@ TEST_F(StoredFormat, WritingRaisesTheFormatSoThatAnOlderZerodKeepsOut) {
 // The fixture has a request that was prepared, given a rate and then cancelled.
 TEST(JobStore, Format2StillOpens) {
   const std::unique_ptr<JobStore> store =
-      JobStore::Open(ZEROD_SOURCE_DIR "/tests/fixtures/job_store_v2", Mode::kReadOnly).value();
+      JobStore::Open(SourcePath("tests/fixtures/job_store_v2"), Mode::kReadOnly).value();
   const v1::Job job = store->ReadJobs().value().at(0);
   EXPECT_EQ(job.name(), "sample");
   EXPECT_EQ(job.request().model(), "/model");

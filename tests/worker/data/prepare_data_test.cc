@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_split.h"
 #include "storage/files.h"
+#include "tests/support/paths.h"
 #include "tests/worker/data/data_fixture.h"
 #include "worker/data/preview.h"
 
@@ -17,8 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 using std::string_view_literals::operator""sv;
 
-const fs::path kCacheV1 = ZEROD_SOURCE_DIR "/tests/fixtures/token_cache_v1.bin";
-const fs::path kCacheV2 = ZEROD_SOURCE_DIR "/tests/fixtures/token_cache_v2.bin";
+const fs::path kCacheV1 = SourcePath("tests/fixtures/token_cache_v1.bin");
+const fs::path kCacheV2 = SourcePath("tests/fixtures/token_cache_v2.bin");
 
 TEST_F(DataTest, TextIsCutIntoRowsAndItsEndIsKept) {
   EXPECT_EQ(TextRows(dir_.Write("a.txt", "one two three")), (Lines{"one two ", "three$"}));

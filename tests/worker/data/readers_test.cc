@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "storage/files.h"
+#include "tests/support/paths.h"
 #include "tests/worker/data/data_fixture.h"
 #include "worker/data/readers/bad_data.h"
 
@@ -16,7 +17,7 @@ namespace fs = std::filesystem;
 
 // Written by pyarrow, with Snappy, in two row groups. Its three rows have `id`, `text` and
 // `messages`, which are those of AParquetFileIsReadWithItsNestedColumns.
-const fs::path kParquet = ZEROD_SOURCE_DIR "/tests/fixtures/rows.parquet";
+const fs::path kParquet = SourcePath("tests/fixtures/rows.parquet");
 
 std::string Gzip(std::string_view text) {
   const TempDir dir;

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <regex>
 
+#include "tests/support/paths.h"
 #include "tests/support/temp_dir.h"
 #include "tests/worker/support/late_device/device.h"
 #include "tests/worker/support/late_device/queues.h"
@@ -219,7 +220,7 @@ TEST(Streams, GiveTheBitsOfTheCpuWhicheverOfThemLags) {
 std::map<std::string, int> WaitsInTheSource() {
   const std::regex call(R"((^|[ .>])Await(OnHost|All|Weights)?\((?!.*place\)))");
   std::map<std::string, int> counts;
-  for (const auto& file : std::filesystem::directory_iterator(ZEROD_SOURCE_DIR "/worker/engine")) {
+  for (const auto& file : std::filesystem::directory_iterator(SourcePath("worker/engine"))) {
     std::ifstream source(file.path());
     for (std::string line; file.path().extension() == ".cc" && std::getline(source, line);) {
       if (line.find("Await") != std::string::npos && std::regex_search(line, call)) {

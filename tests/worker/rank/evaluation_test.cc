@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "storage/files.h"
+#include "tests/support/paths.h"
 #include "tests/worker/rank/plain_model.h"
 #include "tests/worker/rank/tiny_job.h"
 
@@ -75,7 +76,7 @@ TEST(Evaluation, LeavesTheBitsAloneWithDropoutFp8AndACrash) {
 
   // The ranks die between the last checkpoint and the last evaluation.
   const TrainRun crashed = job.Run(
-      kConfig, evaluating + " --rank-program " ZEROD_BIN_DIR "/faulty_rank", {{"CRASH_AT", "4"}});
+      kConfig, evaluating + " --rank-program " + BuiltProgram("faulty_rank"), {{"CRASH_AT", "4"}});
   EXPECT_EQ(crashed.summary->recoveries, 1);
   EXPECT_EQ(crashed.summary->weights_hash, hash);
   EXPECT_EQ(EvalLoss(job), loss);

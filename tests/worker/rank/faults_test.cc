@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "tests/support/paths.h"
 #include "tests/worker/rank/tiny_job.h"
 
 namespace zerod {

@@ -4,6 +4,7 @@
 
 #include "storage/files.h"
 #include "storage/safetensors.h"
+#include "tests/support/paths.h"
 #include "tests/worker/rank/plain_model.h"
 #include "tests/worker/rank/tiny_job.h"
 #include "tests/worker/support/ranks.h"

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "storage/files.h"
 #include "tests/support/fails_with.h"
+#include "tests/support/paths.h"
 #include "worker/data/jinja/template.h"
 #include "worker/data/tokenizer/unicode.h"
 
@@ -17,7 +18,7 @@ using Json = nlohmann::ordered_json;
 // Templates with what Jinja makes of them, or null if it fails. A cross-check holds it to that.
 const Json& Cases() {
   static const Json cases =
-      Json::parse(ReadFile(ZEROD_SOURCE_DIR "/tests/fixtures/jinja_cases.json").value());
+      Json::parse(ReadFile(SourcePath("tests/fixtures/jinja_cases.json")).value());
   return cases;
 }
 
