@@ -1,5 +1,5 @@
 // How long a real zerod-server keeps a step waiting, by the number of workers and the length of the
-// job's history. docs/coordinator.md explains the columns.
+// job's history. docs/performance.md explains the columns.
 
 #include <sys/resource.h>
 #include <unistd.h>

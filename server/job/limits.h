@@ -1,4 +1,4 @@
-// What the coordinator refuses. docs/coordinator.md states them; rpc/rpc.h has the messages'
+// What the coordinator refuses. docs/cluster.md states them; rpc/rpc.h has the messages'
 // sizes.
 
 #ifndef ZEROD_SERVER_JOB_LIMITS_H_
