@@ -95,7 +95,9 @@ void StagedPath::RemoveAbandoned() const {
   for (const std::string& name :
        FileSystem::Real().List(dir).value_or(std::vector<std::string>())) {
     if (name != path_.filename() && name.starts_with(StagingPrefix(target_))) {
-      RemoveAll(dir / name).IgnoreError();
+      // Moved away first, or a frozen writer that wakes could publish a half-deleted folder.
+      const StagedPath doomed(target_);
+      FileSystem::Real().Rename(dir / name, doomed.path()).IgnoreError();
     }
   }
 }

@@ -197,6 +197,11 @@ absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReade
     if (name == kConfigFile) continue;
     ZEROD_RETURN_IF_ERROR(WriteFileAtomically(staged.path() / name, content));
   }
+  // If another export has removed this folder as abandoned, those writes have made it anew.
+  if (!IsFile(staged.path() / kConfigFile)) {
+    return absl::AbortedError(
+        absl::StrCat("cannot export to ", dir.string(), ": another export finished there first"));
+  }
   return Complete(staged, TensorsByName(ListParameters(spec), precision), read, max_file_bytes);
 }
 

@@ -1,18 +1,22 @@
 #include "worker/models/folder/model_folder.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstring>
+#include <future>
 #include <limits>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/model_fixture.h"
 #include "tests/support/temp_dir.h"
 #include "worker/models/folder/export_model.h"
+#include "worker/models/folder/folder_layout.h"
 
 namespace zerod {
 namespace {
@@ -231,6 +235,37 @@ TEST_F(ModelFolderTest, AnExportReplacesAModelAndKeepsTheUsersFiles) {
   EXPECT_FALSE(fs::exists(source_ / "model-00001-of-00002.safetensors"));
   EXPECT_FALSE(fs::exists(source_ / "model.safetensors.index.json"));
   EXPECT_EQ(std::distance(fs::directory_iterator(dir_ / "out"), {}), 1);
+}
+
+TEST_F(ModelFolderTest, AnExportThatIsTakenForAbandonedPublishesNoPartOfItself) {
+  const fs::path model = dir_ / "out/model";
+  ASSERT_EQ(Export(ReadOnes), absl::OkStatus());
+  // So many that the export is still writing them when its folder goes.
+  for (int i = 0; i < 50; ++i) {
+    dir_.Write(absl::StrCat("source/additional_chat_templates/", i, ".jinja"), "{{ messages }}");
+  }
+  const std::vector<std::string> old_files = ListModelFiles(model);
+  const auto has_begun = [&] {
+    return std::ranges::any_of(
+        FileSystem::Real().List(dir_ / "out").value(), [&](const std::string& name) {
+          return name != "model" && IsFile(dir_ / "out" / name / kConfigFile);
+        });
+  };
+
+  absl::Notification swept;
+  const WeightReader waits = [&](const std::string& name, int64_t offset, std::span<float> out) {
+    swept.WaitForNotification();
+    return ReadOnes(name, offset, out);
+  };
+  std::future<absl::Status> late = std::async(std::launch::async, [&] { return Export(waits); });
+  while (!has_begun()) {
+    if (late.wait_for(std::chrono::microseconds(100)) == std::future_status::ready) break;
+  }
+  StagedPath::For(model).value().RemoveAbandoned();
+  swept.Notify();
+  EXPECT_FALSE(late.get().ok());
+  EXPECT_EQ(ListModelFiles(model), old_files);
+  EXPECT_EQ(HashWeights(spec_, ReaderOf(model)), HashWeights(spec_, ReadOnes));
 }
 
 TEST_F(ModelFolderTest, AnExportDoesNotReplaceWhatIsNoModel) {
