@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "storage/descriptor.h"
 
 namespace zerod {
 namespace {
@@ -25,13 +26,11 @@ class PosixFileSystem final : public FileSystem {
  public:
   absl::StatusOr<Handle> Open(const Path& path) override {
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) return Failure("open", path);
+    Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (!file.valid()) return Failure("open", path);
     struct stat info{};
-    absl::Status status = Checked(fstat(descriptor, &info), "examine", path);
-    if (status.ok() && S_ISREG(info.st_mode)) return Handle{path, descriptor, info.st_size};
-    close(descriptor);
-    if (!status.ok()) return status;
+    if (fstat(file.get(), &info) != 0) return Failure("examine", path);
+    if (S_ISREG(info.st_mode)) return Handle{path, file.Release(), info.st_size};
     return absl::InvalidArgumentError(absl::StrCat(path.string(), " is not a regular file"));
   }
 
@@ -97,12 +96,10 @@ class PosixFileSystem final : public FileSystem {
   }
 
   absl::Status SyncDirectory(const Path& dir) override {
-    const int descriptor = open(dir.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (descriptor < 0) return Failure("open", dir);
+    const Descriptor folder(open(dir.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (!folder.valid()) return Failure("open", dir);
     // EINVAL comes from file systems that have no way to sync a folder.
-    const int error = fsync(descriptor) == 0 || errno == EINVAL ? 0 : errno;
-    close(descriptor);
-    return error == 0 ? absl::OkStatus() : Failure("sync", dir, error);
+    return fsync(folder.get()) == 0 || errno == EINVAL ? absl::OkStatus() : Failure("sync", dir);
   }
 
   absl::Status Rename(const Path& from, const Path& to) override {

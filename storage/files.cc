@@ -50,6 +50,17 @@ absl::StatusOr<std::string> File::ReadStart(int64_t count) const {
   return bytes;
 }
 
+absl::Status File::ReadPieces(int64_t begin, int64_t end,
+                              absl::FunctionRef<absl::Status(std::string_view)> use) const {
+  constexpr int64_t kPieceBytes = int64_t{256} << 10;
+  for (std::string piece; begin < end; begin += kPieceBytes) {
+    piece.resize(std::min(kPieceBytes, end - begin));
+    ZEROD_RETURN_IF_ERROR(ReadAt(begin, piece));
+    ZEROD_RETURN_IF_ERROR(use(piece));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status File::WriteAt(int64_t offset, std::string_view bytes) {
   if (bytes.empty()) return absl::OkStatus();
   ZEROD_RETURN_IF_ERROR(system_->Write(handle_, offset, bytes));

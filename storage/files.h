@@ -11,6 +11,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "storage/file_system.h"
@@ -44,6 +45,9 @@ class File {
   absl::Status ReadAt(int64_t offset, std::span<char> out) const;
   // Returns the first `count` bytes, or all of a shorter file.
   absl::StatusOr<std::string> ReadStart(int64_t count) const;
+  // Gives `use` the bytes from `begin` to `end`, 256 KiB at a time, until it fails.
+  absl::Status ReadPieces(int64_t begin, int64_t end,
+                          absl::FunctionRef<absl::Status(std::string_view)> use) const;
   absl::Status WriteAt(int64_t offset, std::string_view bytes);
   absl::Status Append(std::string_view bytes) { return WriteAt(size(), bytes); }
   absl::Status Sync() const;

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <functional>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -116,10 +115,6 @@ absl::Status NotFloats(const StoredTensor& tensor) {
 }
 
 }  // namespace
-
-int64_t StoredTensor::numel() const {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
 
 absl::StatusOr<std::vector<StoredTensor>> ReadSafetensorsHeader(const File& file) {
   const auto invalid = [&](std::string_view problem) {

@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "core/shape.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -22,7 +23,7 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   int64_t file_offset = 0;
 
-  int64_t numel() const;
+  int64_t numel() const { return ElementsOfShape(shape); }
 };
 
 // Returns the tensors in file order, after checking that they fill the file exactly. The header may

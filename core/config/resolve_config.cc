@@ -8,6 +8,7 @@
 #include "core/config/config_values.h"
 #include "core/model/lora_layout.h"
 #include "core/plan/memory_fit.h"
+#include "core/shard_layout.h"
 #include "core/status_macros.h"
 #include "core/step_rule.h"
 
@@ -177,7 +178,7 @@ int64_t AutoBatch(const ConfigRequest& request, const FlatJson& values, int64_t 
   if (const auto& before = request.earlier_batch) return before->rows * before->micro_batches;
   if (IsReproducible(values)) return kDefaultBatch;
   const int64_t round = rows * DataParallelSize(values, BatchWorkers(request));
-  return (kDefaultBatch + round - 1) / round * round;
+  return DivideUp(kDefaultBatch, round) * round;
 }
 
 // Adds batch keys only where the given ones leave a choice that is not DeepSpeed's to make.
@@ -192,7 +193,7 @@ void ResolveBatch(const ConfigRequest& request, Precision precision, FlatJson& v
   if (const JsonLeaf* micro = FindLeaf(values, kMicroBatchKey)) {
     if (!own_config || accumulates) return;
     const int64_t rows = micro->whole();
-    FillMissing(values, kBatchKey, JsonLeaf::Whole((kDefaultBatch + rows - 1) / rows * rows));
+    FillMissing(values, kBatchKey, JsonLeaf::Whole(DivideUp(kDefaultBatch, rows) * rows));
     return;
   }
   if (batch != nullptr && accumulates) return;
@@ -293,7 +294,7 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
     resolved.steps = *request.steps;
   } else {
     resolved.row_limit = request.epochs.value_or(1) * request.dataset_rows;
-    resolved.steps = (*resolved.row_limit - 1) / (shape.rows * shape.micro_batches) + 1;
+    resolved.steps = DivideUp(*resolved.row_limit, shape.rows * shape.micro_batches);
   }
   FitSchedule(request, resolved.steps, values);
   ZEROD_RETURN_IF_ERROR(FitInMemory(request, open, values, resolved.warnings));

@@ -66,12 +66,6 @@ void AddLlama(const ModelSpec& spec, Parameters& list) {
 
 }  // namespace
 
-int64_t ParameterSpec::numel() const {
-  int64_t product = 1;
-  for (const int64_t size : shape) product *= size;
-  return product;
-}
-
 std::vector<ParameterSpec> ListParameters(const ModelSpec& spec) {
   Parameters list;
   if (spec.family == ModelSpec::Family::kGpt2) {

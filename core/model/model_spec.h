@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/shape.h"
 
 namespace zerod {
 
@@ -64,7 +65,7 @@ struct ParameterSpec {
   double init_mean = 0;
   double init_std = 0;
 
-  int64_t numel() const;
+  int64_t numel() const { return ElementsOfShape(shape); }
 };
 
 // Every parameter of the model. A tied head is not listed.

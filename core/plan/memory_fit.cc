@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "core/config/config_values.h"
 #include "core/model/lora_layout.h"
+#include "core/shard_layout.h"
 #include "core/status_macros.h"
 
 namespace zerod {
@@ -33,7 +34,7 @@ MemoryFit MeasureGpuFit(const ConfigRequest& request, const ConfigRequest::GpuHo
   fit.needed.program = kGpuProgramBytes;
   const int on_host = std::max(request.workers_per_device, 1);
   if (!fit.available && request.device_memory_bytes > 0) {
-    fit.available = request.device_memory_bytes / ((on_host + host.gpus - 1) / host.gpus);
+    fit.available = request.device_memory_bytes / DivideUp(on_host, host.gpus);
   }
   if (!config.worker_memory_bytes && host.memory_bytes > 0) {
     fit.host_available = host.memory_bytes / on_host;

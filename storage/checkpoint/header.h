@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/shape.h"
 #include "core/step_rule.h"
 
 namespace zerod {
@@ -32,11 +33,7 @@ struct CheckpointTensor {
   // Each slot's safetensors dtype ("F32", "BF16", "I64"). Every slot has numel() elements.
   std::map<std::string, std::string> slots;
 
-  int64_t numel() const {
-    int64_t count = 1;
-    for (const int64_t size : shape) count *= size;
-    return count;
-  }
+  int64_t numel() const { return ElementsOfShape(shape); }
   bool operator==(const CheckpointTensor&) const = default;
 };
 

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "core/shard_layout.h"
 #include "core/status_macros.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/safetensors.h"
@@ -83,7 +84,7 @@ absl::Status AddShard(const StoredShard& shard, ManifestIndex& index) {
       return invalid("with ", piece.count, " elements from ", piece.first,
                      " on, but the tensor has ", tensor.numel());
     }
-    if (std::ssize(piece.checksums) != (piece.bytes() + kChunkBytes - 1) / kChunkBytes) {
+    if (std::ssize(piece.checksums) != DivideUp(piece.bytes(), kChunkBytes)) {
       return invalid("with the wrong number of checksums");
     }
     found->second.slots[piece.slot].push_back({&shard, &piece, file_offset});

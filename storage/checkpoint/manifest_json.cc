@@ -23,8 +23,8 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int64_t kPreambleBytes = 256;
-constexpr int64_t kMaxValues =
-    16'000'000;  // More than the pieces that fill kMaxManifestBytes have.
+// More than the pieces that fill kMaxManifestBytes have.
+constexpr int64_t kMaxValues = 16'000'000;
 constexpr size_t kHexDigits = 16;
 constexpr std::string_view kKinds[] = {"parameter", "frozen_parameter", "buffer"};
 

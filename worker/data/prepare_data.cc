@@ -1,6 +1,5 @@
 #include "worker/data/prepare_data.h"
 
-#include <algorithm>
 #include <optional>
 #include <set>
 #include <string_view>
@@ -31,16 +30,12 @@ void HashText(std::string_view text, Hasher& hasher) {
 }
 
 absl::Status HashFile(const fs::path& path, Hasher& hasher) {
-  constexpr int64_t kPieceBytes = int64_t{256} << 10;
   ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(path));
   hasher.Add(absl::StrCat(file.size(), ":"));
-  std::string piece;
-  for (int64_t offset = 0; offset < file.size(); offset += kPieceBytes) {
-    piece.resize(std::min(kPieceBytes, file.size() - offset));
-    ZEROD_RETURN_IF_ERROR(file.ReadAt(offset, piece));
+  return file.ReadPieces(0, file.size(), [&](std::string_view piece) {
     hasher.Add(piece);
-  }
-  return absl::OkStatus();
+    return absl::OkStatus();
+  });
 }
 
 // Those that the tokenizer and the chat template may read.

@@ -18,7 +18,6 @@
 #include <bit>
 #include <cerrno>
 #include <cstdlib>
-#include <functional>
 #include <stdexcept>
 #include <vector>
 
@@ -50,7 +49,7 @@ struct Entry {
   int64_t tokens() const { return std::abs(int64_t{length}); }
   int64_t words() const { return tokens() * (length < 0 ? 2 : 1) + (examples > 1 ? examples : 0); }
 };
-static_assert(sizeof(Entry) == 16);
+static_assert(sizeof(Entry) == 16);  // So File::ReadPieces() splits none.
 
 struct Footer {
   uint64_t note_bytes = 0;
@@ -78,18 +77,6 @@ void HashEntries(std::span<const Entry> entries, Hasher& hasher) {
   }
 }
 
-// Gives `use` the bytes from `begin` to `end`, in pieces that split no Entry.
-absl::Status ReadPieces(const File& file, int64_t begin, int64_t end,
-                        const std::function<absl::Status(std::string_view)>& use) {
-  std::string piece;
-  for (; begin < end; begin += kBufferBytes) {
-    piece.resize(std::min(kBufferBytes, end - begin));
-    ZEROD_RETURN_IF_ERROR(file.ReadAt(begin, piece));
-    ZEROD_RETURN_IF_ERROR(use(piece));
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<bool> HasItsFingerprint(const std::filesystem::path& path) {
   ZEROD_RETURN_IF_ERROR(TokenCache::Open(path).status());
   ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(path));
@@ -102,15 +89,15 @@ absl::StatusOr<bool> HasItsFingerprint(const std::filesystem::path& path) {
       file.ReadAt(index_end - int64_t{sizeof(Entry)}, AsWritableBytes(std::span(&last, 1))));
   const int64_t rows_end = int64_t{sizeof(Header)} + (last.offset + last.words()) * 4;
   Hasher hasher;
-  ZEROD_RETURN_IF_ERROR(ReadPieces(file, sizeof(Header), rows_end, [&](std::string_view piece) {
+  ZEROD_RETURN_IF_ERROR(file.ReadPieces(sizeof(Header), rows_end, [&](std::string_view piece) {
     hasher.Add(piece);
     return absl::OkStatus();
   }));
-  ZEROD_RETURN_IF_ERROR(ReadPieces(file, index_end - header.rows * int64_t{sizeof(Entry)},
-                                   index_end, [&](std::string_view piece) {
-                                     HashEntries(ViewAs<Entry>(piece), hasher);
-                                     return absl::OkStatus();
-                                   }));
+  ZEROD_RETURN_IF_ERROR(file.ReadPieces(index_end - header.rows * int64_t{sizeof(Entry)}, index_end,
+                                        [&](std::string_view piece) {
+                                          HashEntries(ViewAs<Entry>(piece), hasher);
+                                          return absl::OkStatus();
+                                        }));
   return std::ranges::equal(hasher.Hex(), header.fingerprint);
 }
 
@@ -258,7 +245,7 @@ absl::Status TokenCacheWriter::Flush() {
 }
 
 absl::Status TokenCacheWriter::AppendIndex() {
-  return ReadPieces(index_, 0, index_.size(), [this](std::string_view piece) {
+  return index_.ReadPieces(0, index_.size(), [this](std::string_view piece) {
     HashEntries(ViewAs<Entry>(piece), hasher_);
     return file_.Append(piece);
   });

@@ -39,6 +39,13 @@ bool IsFromScratch(const Checkpoint& checkpoint) {
   return JobEntry(checkpoint, "from_scratch") == "true";
 }
 
+WeightReader ValuesOf(const Checkpoint& checkpoint, const ExportOptions& options) {
+  return [&](const std::string& name, int64_t offset, std::span<float> out) {
+    if (options.cancelled()) return absl::CancelledError("the export was stopped");
+    return checkpoint.ReadFloats(name, kValueSlot, offset, out);
+  };
+}
+
 // With no layers if the job had no LoRA.
 absl::StatusOr<Adapter> FindAdapter(const Checkpoint& checkpoint, const ModelSpec& spec,
                                     const WeightReader& read) {
@@ -129,10 +136,7 @@ absl::StatusOr<ExportedCheckpoint> ExportPlain(const Checkpoint& checkpoint,
     if (value != tensor.slots.end() && IsFloatDtype(value->second))
       tensors.push_back({tensor.name, tensor.shape});
   }
-  const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
-    if (options.cancelled()) return absl::CancelledError("the export was stopped");
-    return checkpoint.ReadFloats(name, kValueSlot, offset, out);
-  };
+  const WeightReader read = ValuesOf(checkpoint, options);
   ZEROD_ASSIGN_OR_RETURN(std::string hash,
                          ExportTensors(tensors, read, options.precision, options.out));
   return ExportedCheckpoint{checkpoint.dir(), checkpoint.header().step_state.step, std::move(hash)};
@@ -153,10 +157,7 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
   files = WithJobsChatTemplate(std::move(files), checkpoint.header().job);
   files[std::string(kConfigFile)] = config->second;
 
-  const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
-    if (options.cancelled()) return absl::CancelledError("the export was stopped");
-    return checkpoint.ReadFloats(name, kValueSlot, offset, out);
-  };
+  const WeightReader read = ValuesOf(checkpoint, options);
   ZEROD_ASSIGN_OR_RETURN(const Adapter adapter, FindAdapter(checkpoint, *spec, read));
   ZEROD_RETURN_IF_ERROR(CheckParameters(checkpoint, *spec, adapter));
 

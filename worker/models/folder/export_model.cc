@@ -11,7 +11,6 @@
 #include "storage/hasher.h"
 #include "storage/safetensors.h"
 #include "worker/models/folder/folder_layout.h"
-#include "worker/models/folder/job_files.h"
 
 namespace zerod {
 namespace {

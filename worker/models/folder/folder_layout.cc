@@ -56,6 +56,14 @@ std::vector<std::string> ListModelFiles(const fs::path& dir) {
   return names;
 }
 
+absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(const fs::path& dir) {
+  std::map<std::string, std::string> files;
+  for (const std::string& name : ListModelFiles(dir)) {
+    ZEROD_ASSIGN_OR_RETURN(files[name], ReadFile(dir / name));
+  }
+  return files;
+}
+
 absl::StatusOr<std::vector<std::string>> ListWeightFiles(const fs::path& dir) {
   if (IsFile(dir / kWeightsFile)) return std::vector{std::string(kWeightsFile)};
   if (IsFile(dir / kWeightsIndexFile)) return ReadIndex(dir / kWeightsIndexFile);

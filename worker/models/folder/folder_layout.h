@@ -4,6 +4,7 @@
 #define ZEROD_WORKER_MODELS_FOLDER_FOLDER_LAYOUT_H_
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,6 +37,9 @@ inline constexpr std::string_view kChatTemplatesDir = "additional_chat_templates
 
 // Those of the config and the files above that `dir` has, relative to it.
 std::vector<std::string> ListModelFiles(const std::filesystem::path& dir);
+
+// The content of each of ListModelFiles(), by name.
+absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(const std::filesystem::path& dir);
 
 // The names of the files that hold the weights: the single file or, failing that, those in the
 // index, which need not exist. A folder with neither is InvalidArgument.

@@ -56,12 +56,10 @@ absl::StatusOr<std::string> Digest(const EVP_MD* kind, std::string_view prefix, 
                                                                         EVP_MD_CTX_free);
   if (EVP_DigestInit(context.get(), kind) != 1) return absl::InternalError("OpenSSL cannot hash");
   EVP_DigestUpdate(context.get(), prefix.data(), prefix.size());
-  std::string piece;
-  for (int64_t offset = 0; offset < file.size(); offset += std::ssize(piece)) {
-    piece.resize(std::min<int64_t>(1 << 20, file.size() - offset));
-    ZEROD_RETURN_IF_ERROR(file.ReadAt(offset, piece));
+  ZEROD_RETURN_IF_ERROR(file.ReadPieces(0, file.size(), [&](std::string_view piece) {
     EVP_DigestUpdate(context.get(), piece.data(), piece.size());
-  }
+    return absl::OkStatus();
+  }));
   std::string digest(EVP_MD_get_size(kind), '\0');
   EVP_DigestFinal(context.get(), reinterpret_cast<unsigned char*>(digest.data()), nullptr);
   return absl::BytesToHexString(digest);

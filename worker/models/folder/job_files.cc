@@ -1,19 +1,8 @@
 #include "worker/models/folder/job_files.h"
 
-#include "core/status_macros.h"
-#include "storage/files.h"
 #include "worker/models/folder/folder_layout.h"
 
 namespace zerod {
-
-absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(
-    const std::filesystem::path& dir) {
-  std::map<std::string, std::string> files;
-  for (const std::string& name : ListModelFiles(dir)) {
-    ZEROD_ASSIGN_OR_RETURN(files[name], ReadFile(dir / name));
-  }
-  return files;
-}
 
 std::map<std::string, std::string> WithJobsChatTemplate(
     std::map<std::string, std::string> files,

@@ -3,19 +3,13 @@
 #ifndef ZEROD_WORKER_MODELS_FOLDER_JOB_FILES_H_
 #define ZEROD_WORKER_MODELS_FOLDER_JOB_FILES_H_
 
-#include <filesystem>
 #include <map>
 #include <string>
-
-#include "absl/status/statusor.h"
 
 namespace zerod {
 
 // The key of a job's description for the text of its --chat-template, if it has one.
 inline constexpr char kChatTemplateKey[] = "chat_template";
-
-// The content of each of ListModelFiles(), by name.
-absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(const std::filesystem::path& dir);
 
 // A model's `files`, with the job's own chat template, if any, in place of all of the model's.
 std::map<std::string, std::string> WithJobsChatTemplate(

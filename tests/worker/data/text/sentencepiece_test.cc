@@ -5,11 +5,9 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "tests/support/fails_with.h"
-#include "tests/support/temp_dir.h"
 #include "tests/worker/data/text/cuts.h"
+#include "tests/worker/data/text/tokenizer_fixture.h"
 #include "worker/data/tokenizer/tokenizer.h"
 
 namespace zerod {
@@ -24,14 +22,12 @@ std::string Metaspace(std::string_view scheme, bool split = false) {
                       split ? "true" : "false", R"(, "prepend_scheme": ")", scheme, "\"}");
 }
 
-class SentencePieceTest : public testing::Test {
+class SentencePieceTest : public TokenizerFixture {
  protected:
-  absl::StatusOr<Tokenizer> Load() {
-    std::vector<std::string> vocab;
-    vocab.reserve(tokens_.size());
-    for (const std::string& token : tokens_) {
-      vocab.push_back(absl::StrCat("\"", token, "\": ", vocab.size()));
-    }
+  SentencePieceTest()
+      : TokenizerFixture("<unk> <s> </s> <0x0A> <0xC3> <0xA9> ▁ a b . ▁a ab ▁ab ▁▁ .▁") {}
+
+  absl::StatusOr<Tokenizer> Load() override {
     dir_.Write("tokenizer.json", absl::StrCat("{", stages_, R"(,
         "added_tokens": [{"id": 1, "content": "<s>", "special": true}],
         "post_processor": {"type": "TemplateProcessing",
@@ -40,25 +36,12 @@ class SentencePieceTest : public testing::Test {
         "model": {"type": "BPE", "byte_fallback": true, "unk_token": "<unk>", "fuse_unk": )",
                                               fuse_ ? "true" : "false", R"(,
           "merges": ["▁ a", "a b", "▁a b", "▁ ▁", ". ▁"], "vocab": {)",
-                                              absl::StrJoin(vocab, ","), "}}}"));
+                                              Vocab(), "}}}"));
     return Tokenizer::LoadFolder(dir_.path());
   }
 
-  std::string Tokens(std::string_view text) {
-    Encoding encoding;
-    EXPECT_EQ(Load().value().Encode(text, encoding), absl::OkStatus());
-    lost_bytes_ = encoding.lost_bytes;
-    return absl::StrJoin(encoding.ids, " ", [&](std::string* out, int32_t id) {
-      *out += id < std::ssize(tokens_) ? tokens_[id] : absl::StrCat(id);
-    });
-  }
-
-  TempDir dir_;
-  std::vector<std::string> tokens_ =
-      absl::StrSplit("<unk> <s> </s> <0x0A> <0xC3> <0xA9> ▁ a b . ▁a ab ▁ab ▁▁ .▁", ' ');
   std::string stages_{kPrependAndReplace};
   bool fuse_ = true;
-  int64_t lost_bytes_ = 0;
 };
 
 TEST_F(SentencePieceTest, EachLayoutPutsTheFirstSpaceInItsOwnPlaces) {

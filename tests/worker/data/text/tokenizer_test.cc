@@ -1,12 +1,10 @@
 #include "worker/data/tokenizer/tokenizer.h"
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "tests/support/fails_with.h"
-#include "tests/support/temp_dir.h"
 #include "tests/worker/data/text/cuts.h"
+#include "tests/worker/data/text/tokenizer_fixture.h"
 #include "worker/data/tokenizer/pattern.h"
 
 namespace zerod {
@@ -18,39 +16,21 @@ constexpr std::string_view kLlama3Split = R"({"type": "Sequence", "pretokenizers
     {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false}]})";
 
 // In tokens, Ġ is a space, Ċ a newline, and Ã© the two bytes of é.
-class TokenizerTest : public testing::Test {
+class TokenizerTest : public TokenizerFixture {
  protected:
-  absl::StatusOr<Tokenizer> Load() {
-    std::vector<std::string> vocab;
-    vocab.reserve(tokens_.size());
-    for (const std::string& token : tokens_) {
-      vocab.push_back(absl::StrCat("\"", token, "\": ", vocab.size()));
-    }
-    return Tokenizer::Load(
-        dir_.Write("tokenizer.json",
-                   absl::StrCat("{", top_, R"("pre_tokenizer": )", pre_tokenizer_,
-                                R"(, "model": {)", model_, R"("vocab": {)",
-                                absl::StrJoin(vocab, ","), R"(}, "merges": )", merges_, "}}")));
+  TokenizerTest() : TokenizerFixture("a b c e 1 2 . Ġ Ċ Ã © ab bc abc aa Ġa ĠĠ 12 Ã© .Ċ ca") {}
+
+  absl::StatusOr<Tokenizer> Load() override {
+    return Tokenizer::Load(dir_.Write(
+        "tokenizer.json",
+        absl::StrCat("{", top_, R"("pre_tokenizer": )", pre_tokenizer_, R"(, "model": {)", model_,
+                     R"("vocab": {)", Vocab(), R"(}, "merges": )", merges_, "}}")));
   }
 
-  // The tokens, separated by spaces. An added token shows as its id.
-  std::string Tokens(std::string_view text) {
-    Encoding encoding;
-    EXPECT_EQ(Load().value().Encode(text, encoding), absl::OkStatus());
-    lost_bytes_ = encoding.lost_bytes;
-    return absl::StrJoin(encoding.ids, " ", [&](std::string* out, int32_t id) {
-      *out += id < std::ssize(tokens_) ? tokens_[id] : absl::StrCat(id);
-    });
-  }
-
-  TempDir dir_;
-  std::vector<std::string> tokens_ =
-      absl::StrSplit("a b c e 1 2 . Ġ Ċ Ã © ab bc abc aa Ġa ĠĠ 12 Ã© .Ċ ca", ' ');
   std::string merges_ = R"(["b c", "a b", "a a", "Ġ a", "Ġ Ġ", "1 2", "Ã ©", ". Ċ", "ab c"])";
   std::string pre_tokenizer_ = R"({"type": "ByteLevel", "add_prefix_space": false})";
   std::string model_;
   std::string top_;
-  int64_t lost_bytes_ = 0;
 };
 
 TEST_F(TokenizerTest, MergesByRankAndThenFromTheLeft) {
