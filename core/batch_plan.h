@@ -1,3 +1,6 @@
+// Which rows of the data each micro-batch holds. The run is one stream of rows, epoch after epoch,
+// each epoch in an order of its own; no order is ever stored.
+
 #ifndef ZEROD_CORE_BATCH_PLAN_H_
 #define ZEROD_CORE_BATCH_PLAN_H_
 
@@ -9,8 +12,6 @@
 
 namespace zerod {
 
-// Which rows of the data each micro-batch holds. The run is one stream of rows, epoch after epoch,
-// each epoch in an order of its own; no order is ever stored.
 struct BatchPlan {
   BatchShape shape;
   int64_t dataset_rows = 0;

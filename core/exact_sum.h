@@ -1,3 +1,6 @@
+// A sum of non-negative doubles that is never rounded, so neither the order of the terms nor their
+// grouping by thread or by worker can change it.
+
 #ifndef ZEROD_CORE_EXACT_SUM_H_
 #define ZEROD_CORE_EXACT_SUM_H_
 
@@ -10,8 +13,6 @@
 
 namespace zerod {
 
-// A sum of non-negative doubles that is never rounded, so neither the order of the terms nor their
-// grouping by thread or by worker can change it.
 class ExactSum {
  public:
   // `term` is not negative. An Inf or a NaN makes the sum non-finite for good.

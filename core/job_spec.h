@@ -1,3 +1,5 @@
+// What a job is, as its ranks are told it.
+
 #ifndef ZEROD_CORE_JOB_SPEC_H_
 #define ZEROD_CORE_JOB_SPEC_H_
 

@@ -1,3 +1,5 @@
+// Makes somebody else's text safe to log.
+
 #ifndef ZEROD_CORE_ONE_LINE_H_
 #define ZEROD_CORE_ONE_LINE_H_
 

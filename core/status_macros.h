@@ -1,3 +1,5 @@
+// Passing an error up to the caller.
+
 #ifndef ZEROD_CORE_STATUS_MACROS_H_
 #define ZEROD_CORE_STATUS_MACROS_H_
 

@@ -1,3 +1,5 @@
+// Cleans up after OpenMP's runtime.
+
 #ifndef ZEROD_HOST_OPENMP_H_
 #define ZEROD_HOST_OPENMP_H_
 

@@ -1,3 +1,5 @@
+// Owns a file descriptor, or none if it is given a negative one.
+
 #ifndef ZEROD_STORAGE_DESCRIPTOR_H_
 #define ZEROD_STORAGE_DESCRIPTOR_H_
 
@@ -7,7 +9,6 @@
 
 namespace zerod {
 
-// Owns a file descriptor, or none if it is given a negative one.
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}

@@ -1,3 +1,5 @@
+// Checksums and fingerprints. Their values are stored, so they must never change.
+
 #ifndef ZEROD_STORAGE_HASHER_H_
 #define ZEROD_STORAGE_HASHER_H_
 

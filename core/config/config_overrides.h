@@ -1,3 +1,5 @@
+// What the command line changes in a config.
+
 #ifndef ZEROD_CORE_CONFIG_CONFIG_OVERRIDES_H_
 #define ZEROD_CORE_CONFIG_CONFIG_OVERRIDES_H_
 

@@ -1,3 +1,5 @@
+// The looser JSON that a config may be written in.
+
 #ifndef ZEROD_CORE_CONFIG_RELAXED_JSON_H_
 #define ZEROD_CORE_CONFIG_RELAXED_JSON_H_
 

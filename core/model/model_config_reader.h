@@ -1,3 +1,5 @@
+// The values of a model's config.json, by type and within limits.
+
 #ifndef ZEROD_CORE_MODEL_MODEL_CONFIG_READER_H_
 #define ZEROD_CORE_MODEL_MODEL_CONFIG_READER_H_
 

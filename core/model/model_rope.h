@@ -1,3 +1,5 @@
+// The rotary embedding's part of a model's config.json.
+
 #ifndef ZEROD_CORE_MODEL_MODEL_ROPE_H_
 #define ZEROD_CORE_MODEL_MODEL_ROPE_H_
 

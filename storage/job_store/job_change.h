@@ -1,3 +1,5 @@
+// One write to a job's records.
+
 #ifndef ZEROD_STORAGE_JOB_STORE_JOB_CHANGE_H_
 #define ZEROD_STORAGE_JOB_STORE_JOB_CHANGE_H_
 

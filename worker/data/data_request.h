@@ -1,3 +1,5 @@
+// Which data to read, and how to make rows of it.
+
 #ifndef ZEROD_WORKER_DATA_DATA_REQUEST_H_
 #define ZEROD_WORKER_DATA_DATA_REQUEST_H_
 

@@ -1,3 +1,6 @@
+// Runs tasks on several threads, and gives their results in the order of the tasks. One thread uses
+// it. Tasks that have not begun when it is destroyed never run.
+
 #ifndef ZEROD_WORKER_DATA_ORDERED_POOL_H_
 #define ZEROD_WORKER_DATA_ORDERED_POOL_H_
 
@@ -12,8 +15,6 @@
 
 namespace zerod {
 
-// Runs tasks on several threads, and gives their results in the order of the tasks. One thread uses
-// it. Tasks that have not begun when it is destroyed never run.
 template <typename Result>
 class OrderedPool {
  public:

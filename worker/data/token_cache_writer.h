@@ -1,3 +1,5 @@
+// Writes the file that TokenCache reads, in constant memory.
+
 #ifndef ZEROD_WORKER_DATA_TOKEN_CACHE_WRITER_H_
 #define ZEROD_WORKER_DATA_TOKEN_CACHE_WRITER_H_
 
@@ -14,7 +16,6 @@
 
 namespace zerod {
 
-// Writes the file that TokenCache reads, in constant memory.
 class TokenCacheWriter {
  public:
   static absl::StatusOr<TokenCacheWriter> Create(const std::filesystem::path& file);

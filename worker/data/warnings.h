@@ -1,3 +1,5 @@
+// What the user should hear about their data.
+
 #ifndef ZEROD_WORKER_DATA_WARNINGS_H_
 #define ZEROD_WORKER_DATA_WARNINGS_H_
 

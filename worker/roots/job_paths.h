@@ -1,3 +1,5 @@
+// Holds a job's paths to a worker's roots.
+
 #ifndef ZEROD_WORKER_ROOTS_JOB_PATHS_H_
 #define ZEROD_WORKER_ROOTS_JOB_PATHS_H_
 

@@ -1,3 +1,5 @@
+// A conversation's messages, checked and ready for a template.
+
 #ifndef ZEROD_WORKER_DATA_CHAT_MESSAGES_H_
 #define ZEROD_WORKER_DATA_CHAT_MESSAGES_H_
 

@@ -1,3 +1,5 @@
+// Finds the chat templates among a model's files.
+
 #ifndef ZEROD_WORKER_DATA_CHAT_TEMPLATE_FILES_H_
 #define ZEROD_WORKER_DATA_CHAT_TEMPLATE_FILES_H_
 

@@ -1,3 +1,5 @@
+// Runs a parsed template.
+
 #ifndef ZEROD_WORKER_DATA_JINJA_EVALUATOR_H_
 #define ZEROD_WORKER_DATA_JINJA_EVALUATOR_H_
 

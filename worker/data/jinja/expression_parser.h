@@ -1,3 +1,5 @@
+// From tokens to the tree of an expression.
+
 #ifndef ZEROD_WORKER_DATA_JINJA_EXPRESSION_PARSER_H_
 #define ZEROD_WORKER_DATA_JINJA_EXPRESSION_PARSER_H_
 

@@ -1,3 +1,5 @@
+// From a template's text to tokens.
+
 #ifndef ZEROD_WORKER_DATA_JINJA_LEXER_H_
 #define ZEROD_WORKER_DATA_JINJA_LEXER_H_
 

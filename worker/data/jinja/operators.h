@@ -1,3 +1,5 @@
+// Python's operators on a template's values.
+
 #ifndef ZEROD_WORKER_DATA_JINJA_OPERATORS_H_
 #define ZEROD_WORKER_DATA_JINJA_OPERATORS_H_
 

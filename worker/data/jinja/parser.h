@@ -1,3 +1,5 @@
+// From a template's text to its statements.
+
 #ifndef ZEROD_WORKER_DATA_JINJA_PARSER_H_
 #define ZEROD_WORKER_DATA_JINJA_PARSER_H_
 

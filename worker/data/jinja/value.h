@@ -73,7 +73,7 @@ class Value {
 
   // Roughly the bytes that it takes to write the value out.
   size_t weight() const;
-  // Such as "a list" or "'x', which is undefined,".
+  // Such as "a list" or "the undefined 'x'".
   std::string Describe() const;
 
   friend bool operator==(const Value& left, const Value& right);

@@ -1,3 +1,5 @@
+// A file's bytes, unpacked if it begins like gzip or zstd.
+
 #ifndef ZEROD_WORKER_DATA_READERS_BYTE_STREAM_H_
 #define ZEROD_WORKER_DATA_READERS_BYTE_STREAM_H_
 
@@ -11,7 +13,6 @@
 
 namespace zerod {
 
-// A file's bytes, unpacked if it begins like gzip or zstd.
 class ByteStream {
  public:
   class Decompressor;

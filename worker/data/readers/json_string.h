@@ -1,3 +1,5 @@
+// Quoting, for the readers that write their rows as JSON.
+
 #ifndef ZEROD_WORKER_DATA_READERS_JSON_STRING_H_
 #define ZEROD_WORKER_DATA_READERS_JSON_STRING_H_
 

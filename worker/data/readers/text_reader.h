@@ -1,3 +1,5 @@
+// A file of data as text, whatever its encoding.
+
 #ifndef ZEROD_WORKER_DATA_READERS_TEXT_READER_H_
 #define ZEROD_WORKER_DATA_READERS_TEXT_READER_H_
 

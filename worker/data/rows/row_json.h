@@ -1,3 +1,5 @@
+// Parses the JSON of one row.
+
 #ifndef ZEROD_WORKER_DATA_ROWS_ROW_JSON_H_
 #define ZEROD_WORKER_DATA_ROWS_ROW_JSON_H_
 

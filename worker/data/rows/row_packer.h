@@ -1,3 +1,5 @@
+// Cuts running text into rows, and packs short examples together.
+
 #ifndef ZEROD_WORKER_DATA_ROWS_ROW_PACKER_H_
 #define ZEROD_WORKER_DATA_ROWS_ROW_PACKER_H_
 

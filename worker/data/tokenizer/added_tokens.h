@@ -1,3 +1,5 @@
+// Strings such as <|endoftext|> that become one token wherever they stand in the text.
+
 #ifndef ZEROD_WORKER_DATA_TOKENIZER_ADDED_TOKENS_H_
 #define ZEROD_WORKER_DATA_TOKENIZER_ADDED_TOKENS_H_
 
@@ -14,7 +16,6 @@
 
 namespace zerod {
 
-// Strings such as <|endoftext|> that become one token wherever they stand in the text.
 class AddedTokens {
  public:
   struct Token {

@@ -1,3 +1,10 @@
+// Byte-pair encoding of single words. A word starts as one symbol for each *unit*: a byte in a
+// byte-level vocabulary, and otherwise a character.
+//
+// SentencePiece-style tokenizers do not split words, so a whole text is one. But no merge can cross
+// a *seam*, a place between two units that no merge in the table brings together. So a long word is
+// encoded as its parts between seams, which are short and recur.
+
 #ifndef ZEROD_WORKER_DATA_TOKENIZER_BPE_H_
 #define ZEROD_WORKER_DATA_TOKENIZER_BPE_H_
 
@@ -16,12 +23,6 @@
 
 namespace zerod {
 
-// Byte-pair encoding of single words. A word starts as one symbol for each *unit*: a byte in a
-// byte-level vocabulary, and otherwise a character.
-//
-// SentencePiece-style tokenizers do not split words, so a whole text is one. But no merge can cross
-// a *seam*, a place between two units that no merge in the table brings together. So a long word is
-// encoded as its parts between seams, which are short and recur.
 class Bpe {
  public:
   static constexpr int32_t kNone = -1;

@@ -1,3 +1,5 @@
+// What a tokenizer makes of a text.
+
 #ifndef ZEROD_WORKER_DATA_TOKENIZER_ENCODING_H_
 #define ZEROD_WORKER_DATA_TOKENIZER_ENCODING_H_
 

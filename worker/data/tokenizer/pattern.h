@@ -1,3 +1,5 @@
+// A tokenizer's regular expression: written for Oniguruma, and run by PCRE2. Thread-safe.
+
 #ifndef ZEROD_WORKER_DATA_TOKENIZER_PATTERN_H_
 #define ZEROD_WORKER_DATA_TOKENIZER_PATTERN_H_
 
@@ -12,7 +14,6 @@ struct pcre2_real_code_8;
 
 namespace zerod {
 
-// A tokenizer's regular expression: written for Oniguruma, and run by PCRE2. Thread-safe.
 class Pattern {
  public:
   // Syntax that the two libraries read differently is translated or refused.

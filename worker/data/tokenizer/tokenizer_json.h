@@ -1,3 +1,5 @@
+// From tokenizer.json to a pipeline.
+
 #ifndef ZEROD_WORKER_DATA_TOKENIZER_TOKENIZER_JSON_H_
 #define ZEROD_WORKER_DATA_TOKENIZER_TOKENIZER_JSON_H_
 

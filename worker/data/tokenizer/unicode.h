@@ -1,3 +1,5 @@
+// UTF-8, and what a tokenizer needs to know of Unicode.
+
 #ifndef ZEROD_WORKER_DATA_TOKENIZER_UNICODE_H_
 #define ZEROD_WORKER_DATA_TOKENIZER_UNICODE_H_
 

@@ -1,3 +1,5 @@
+// From a checkpoint to a model folder: what `zerod export` does.
+
 #ifndef ZEROD_WORKER_MODELS_FOLDER_EXPORT_CHECKPOINT_H_
 #define ZEROD_WORKER_MODELS_FOLDER_EXPORT_CHECKPOINT_H_
 

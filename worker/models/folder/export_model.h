@@ -1,3 +1,5 @@
+// Writes a model's weights as a Hugging Face folder, and hashes them.
+
 #ifndef ZEROD_WORKER_MODELS_FOLDER_EXPORT_MODEL_H_
 #define ZEROD_WORKER_MODELS_FOLDER_EXPORT_MODEL_H_
 

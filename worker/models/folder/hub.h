@@ -1,3 +1,5 @@
+// From --model to a folder on this machine.
+
 #ifndef ZEROD_WORKER_MODELS_FOLDER_HUB_H_
 #define ZEROD_WORKER_MODELS_FOLDER_HUB_H_
 

@@ -1,3 +1,5 @@
+// Where the model hub and its cache are, and how to reach it.
+
 #ifndef ZEROD_WORKER_MODELS_FOLDER_HUB_SETTINGS_H_
 #define ZEROD_WORKER_MODELS_FOLDER_HUB_SETTINGS_H_
 
