@@ -15,5 +15,5 @@ zerod_program(zerod HEADERS rpc
     local/local_cluster.cc local/train.cc terminal/console.cc terminal/job_view.cc
     terminal/progress.cc
   DEPS zerod_cli11 zerod_client zerod_export_checkpoint zerod_page zerod_prepare zerod_process
-       zerod_program_flags zerod_train_flags OpenSSL::Crypto)
+       zerod_program_flags zerod_proto_convert zerod_train_flags OpenSSL::Crypto)
 add_dependencies(zerod zerod-server zerod-worker)

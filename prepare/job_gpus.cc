@@ -9,9 +9,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
-#include "prepare/observer.h"
 #include "prepare/program_query.h"
 
 namespace zerod {

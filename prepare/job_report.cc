@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -14,17 +13,17 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/config/flat_json.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
 
 namespace zerod {
 namespace {
 
-// The shortest text that reads back as the same double. JSON has no Inf or NaN.
+// JSON has no Inf or NaN.
 std::string JsonNumber(double value) {
   if (!std::isfinite(value)) return "null";
-  char buffer[32];
-  std::string text(buffer, std::to_chars(buffer, std::end(buffer), value).ptr);
+  std::string text = ExactText(value);
   if (text.find_first_of(".e") == std::string::npos) text += ".0";
   return text;
 }

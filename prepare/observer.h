@@ -7,6 +7,9 @@
 #include <string>
 #include <string_view>
 
+#include "absl/strings/str_cat.h"
+#include "core/number_text.h"
+
 namespace zerod {
 
 class Observer {
@@ -21,12 +24,11 @@ class Observer {
   virtual void Note(std::string_view text) = 0;
 };
 
-// "950", "12.3k", "81.9M", "6.7G".
-std::string ShortCount(int64_t count);
-// "1 step", "2 steps".
-std::string Counted(int64_t count, std::string_view noun);
 // "Downloading model.safetensors: 1.2GB of 6.7GB".
-std::string DescribeDownload(std::string_view file, int64_t bytes, int64_t total);
+inline std::string DescribeDownload(std::string_view file, int64_t bytes, int64_t total) {
+  return absl::StrCat("Downloading ", file, ": ", ShortCount(bytes), "B",
+                      total > 0 ? absl::StrCat(" of ", ShortCount(total), "B") : "");
+}
 
 }  // namespace zerod
 

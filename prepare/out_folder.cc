@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "prepare/job_data.h"
 #include "prepare/job_report.h"

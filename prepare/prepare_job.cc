@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "core/job_bounds.h"
 #include "core/model/lora_layout.h"
+#include "core/number_text.h"
 #include "core/plan/memory_fit.h"
 #include "core/status_macros.h"
 #include "host/host.h"

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "host/subprocess.h"
 #include "prepare/job_gpus.h"

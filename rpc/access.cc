@@ -17,8 +17,6 @@
 namespace zerod {
 namespace {
 
-constexpr char kCertificateFile[] = "cert.pem";
-constexpr char kKeyFile[] = "key.pem";
 constexpr size_t kShortestToken = 16;
 
 std::string_view NameOf(Role role) {

@@ -13,6 +13,9 @@
 namespace zerod {
 
 inline constexpr char kViewerTokenVariable[] = "ZEROD_VIEWER_TOKEN";
+// In the coordinator's folder of credentials.
+inline constexpr char kCertificateFile[] = "cert.pem";
+inline constexpr char kKeyFile[] = "key.pem";
 
 // An operator is a viewer too. A worker is neither.
 enum class Role { kViewer, kOperator, kWorker };

@@ -41,6 +41,12 @@ absl::StatusOr<Ours> Decode(const std::array<std::pair<Ours, Wire>, N>& table, W
 
 }  // namespace
 
+v1::Precision ToProto(Precision precision) { return Encode(kPrecisions, precision); }
+
+absl::StatusOr<Precision> FromProto(v1::Precision proto) {
+  return Decode(kPrecisions, proto, "precision");
+}
+
 v1::JobSpec ToProto(const JobSpec& spec) {
   v1::JobSpec proto;
   proto.set_config_json(spec.config_json);

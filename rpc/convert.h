@@ -11,12 +11,14 @@
 
 namespace zerod {
 
+v1::Precision ToProto(Precision precision);
 v1::JobSpec ToProto(const JobSpec& spec);
 v1::StepState ToProto(const StepState& state);
 v1::StepReport ToProto(const StepReport& report);
 v1::StepDecision ToProto(const StepDecision& decision);
 
 // A value that this release does not know is an InvalidArgument error.
+absl::StatusOr<Precision> FromProto(v1::Precision proto);
 absl::StatusOr<JobSpec> FromProto(const v1::JobSpec& proto);
 StepState FromProto(const v1::StepState& proto);
 absl::StatusOr<StepReport> FromProto(const v1::StepReport& proto);

@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -16,8 +15,10 @@
 #include "client/commands/certificates.h"
 #include "client/commands/cluster_commands.h"
 #include "client/terminal/console.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "prepare/flag_types.h"
+#include "rpc/access.h"
 #include "rpc/endpoint.h"
 #include "storage/files.h"
 
@@ -38,8 +39,8 @@ struct CredentialsOptions {
 absl::Status WriteRoles(const fs::path& dir, const Certificates& certificates) {
   const fs::path coordinator = dir / "coordinator";
   ZEROD_RETURN_IF_ERROR(CreateDirectories(coordinator));
-  ZEROD_RETURN_IF_ERROR(WriteNewFile(coordinator / "cert.pem", certificates.certificate));
-  ZEROD_RETURN_IF_ERROR(WriteNewFile(coordinator / "key.pem", certificates.key));
+  ZEROD_RETURN_IF_ERROR(WriteNewFile(coordinator / kCertificateFile, certificates.certificate));
+  ZEROD_RETURN_IF_ERROR(WriteNewFile(coordinator / kKeyFile, certificates.key));
   for (const char* role : {"viewer", "operator", "worker"}) {
     ZEROD_ASSIGN_OR_RETURN(std::string token, RandomToken());
     token += '\n';

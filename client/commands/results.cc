@@ -16,6 +16,8 @@
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
 #include "prepare/flag_types.h"
+#include "rpc/convert.h"
+#include "rpc/job_status.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -57,11 +59,6 @@ absl::Status ListCheckpoints(const CheckpointOptions& options, const Session& se
     session.console.Lines(Tabulate(table, "lrrl"));
   }
   return absl::OkStatus();
-}
-
-v1::Precision ToProto(Precision precision) {
-  if (precision == Precision::kFp32) return v1::PRECISION_FP32;
-  return precision == Precision::kBf16 ? v1::PRECISION_BF16 : v1::PRECISION_FP16;
 }
 
 absl::Status ExportCheckpoint(const CheckpointOptions& options, const Session& session) {
@@ -146,7 +143,7 @@ absl::StatusOr<std::vector<Item>> FindItems(const FetchOptions& options, Client&
   }
   if (!items.empty()) return items;
   return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no such files. Its state is ",
-                                          StateName(job.status().state()).text, "."));
+                                          StateWord(job.status().state()), "."));
 }
 
 // Returns its size.

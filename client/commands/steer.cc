@@ -16,6 +16,7 @@
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"
 #include "prepare/flag_types.h"
+#include "rpc/job_status.h"
 
 namespace zerod {
 namespace {
@@ -62,7 +63,7 @@ absl::Status Pause(const SteerOptions& options, const Session& session) {
   if (paused) return Say(options, session, "is paused after step ", status.step_state().step());
   if (status.state() == v1::JOB_STATE_SUCCEEDED) return Say(options, session, "finished first");
   return absl::AbortedError(absl::StrCat("job ", options.job_id, " did not pause: its state is ",
-                                         StateName(status.state()).text));
+                                         StateWord(status.state())));
 }
 
 absl::Status Resume(const SteerOptions& options, const Session& session) {

@@ -19,9 +19,11 @@
 #include "client/commands/remote.h"
 #include "client/terminal/job_view.h"
 #include "client/terminal/news_order.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
 #include "prepare/flag_types.h"
+#include "rpc/job_status.h"
 
 namespace zerod {
 namespace {
@@ -55,7 +57,7 @@ absl::Status Verdict(const v1::Job& job) {
 }
 
 std::string Situation(const v1::JobStatus& status) {
-  return absl::StrCat(StateName(status.state()).text, status.reason().empty() ? "" : ": ",
+  return absl::StrCat(StateWord(status.state()), status.reason().empty() ? "" : ": ",
                       status.reason());
 }
 

@@ -8,12 +8,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "client/terminal/job_view.h"
 #include "core/status_macros.h"
 #include "host/clock.h"
 #include "prepare/train_options.h"
 #include "rpc/access.h"
 #include "rpc/finish_signal.h"
+#include "rpc/job_status.h"
 
 namespace zerod {
 namespace {

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/local/job_runner.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "prepare/job_description.h"
 #include "prepare/job_gpus.h"

@@ -1,25 +1,19 @@
 #include "client/terminal/job_view.h"
 
 #include <cmath>
-#include <string_view>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "core/number_text.h"
 #include "nlohmann/json.hpp"
-#include "prepare/observer.h"
+#include "rpc/job_status.h"
 
 namespace zerod {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-std::string LowerName(std::string_view name, std::string_view prefix) {
-  return name.empty() ? "unknown" : absl::AsciiStrToLower(absl::StripPrefix(name, prefix));
-}
 
 template <typename T>
 Json If(bool known, const T& value) {
@@ -100,18 +94,7 @@ Phrase StateName(v1::JobState state) {
   if (state == v1::JOB_STATE_RUNNING || state == v1::JOB_STATE_SUCCEEDED) style = Style::kGood;
   if (state == v1::JOB_STATE_FAILED) style = Style::kBad;
   if (state == v1::JOB_STATE_CANCELLED) style = Style::kPlain;
-  return {LowerName(v1::JobState_Name(state), "JOB_STATE_"), style};
-}
-
-bool HasEnded(v1::JobState state) {
-  return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
-         state == v1::JOB_STATE_CANCELLED;
-}
-
-std::string WorkerRange(const v1::JobStatus& status) {
-  const bool elastic = status.min_workers() > 0 && status.min_workers() < status.wanted_workers();
-  return (elastic ? absl::StrCat(status.min_workers(), " to ") : "") +
-         Counted(status.wanted_workers(), "worker");
+  return {StateWord(state), style};
 }
 
 std::string Age(double time) {
@@ -199,7 +182,7 @@ Json JobJson(const v1::Job& job) {
   Json json;
   json["id"] = job.id();
   json["name"] = job.name();
-  json["state"] = StateName(status.state()).text;
+  json["state"] = StateWord(status.state());
   json["reason"] = status.reason();
   json["step"] = status.step_state().step();
   json["steps"] = If(progress.steps() > 0, progress.steps());
@@ -255,7 +238,7 @@ Json StepJson(const v1::StepRecord& record) {
 
 Json EventJson(const v1::JobEvent& event) {
   Json json;
-  json["kind"] = LowerName(v1::JobEventKind_Name(event.kind()), "JOB_EVENT_KIND_");
+  json["kind"] = KindWord(event.kind());
   json["step"] = event.step();
   json["message"] = event.message();
   json["value"] = If(event.has_value(), event.value());

@@ -12,9 +12,6 @@
 namespace zerod {
 
 Phrase StateName(v1::JobState state);
-bool HasEnded(v1::JobState state);
-// "2 workers", "1 to 4 workers".
-std::string WorkerRange(const v1::JobStatus& status);
 // How long ago `time` was, by this machine's clock.
 std::string Age(double time);
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/terminal/job_view.h"
+#include "core/number_text.h"
 
 namespace zerod {
 namespace {

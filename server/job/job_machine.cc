@@ -6,15 +6,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "rpc/convert.h"
 
 namespace zerod {
-
-bool JobMachine::ended() const {
-  return status().state() == v1::JOB_STATE_SUCCEEDED || status().state() == v1::JOB_STATE_FAILED ||
-         status().state() == v1::JOB_STATE_CANCELLED;
-}
 
 v1::Assignment JobMachine::AssignmentFor(int rank) const {
   v1::Assignment assignment;
@@ -63,7 +59,7 @@ JobChange JobMachine::Start(std::span<const v1::WorkerId> workers,
   change.status.mutable_members()->Assign(workers.begin(), workers.end());
   std::map<std::string_view, int> on_host;
   for (const std::string& host : hosts) change.status.add_local_ranks(on_host[host]++);
-  AddEvent(change, v1::JOB_EVENT_KIND_STARTED, step(), Workers(std::ssize(workers)))
+  AddEvent(change, v1::JOB_EVENT_KIND_STARTED, step(), Counted(std::ssize(workers), "worker"))
       .set_value(static_cast<double>(workers.size()));
   return change;
 }
@@ -220,10 +216,6 @@ void JobMachine::Commit(const JobChange& change, Instant now) {
     step_began_ = now;
   }
   if (change.step && change.step->orders().save()) last_save_ = now;
-}
-
-std::string JobMachine::Workers(int64_t count) {
-  return absl::StrCat(count, count == 1 ? " worker" : " workers");
 }
 
 v1::JobEvent& JobMachine::AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,

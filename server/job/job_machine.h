@@ -21,6 +21,7 @@
 #include "absl/status/statusor.h"
 #include "core/config/config.h"
 #include "core/step_rule.h"
+#include "rpc/job_status.h"
 #include "rpc/lease.h"
 #include "server/job/lr_journal.h"
 #include "server/job/pace.h"
@@ -61,7 +62,7 @@ class JobMachine {
   bool queued() const { return status().state() == v1::JOB_STATE_QUEUED; }
   bool running() const { return status().state() == v1::JOB_STATE_RUNNING; }
   bool recovering() const { return status().state() == v1::JOB_STATE_RECOVERING; }
-  bool ended() const;
+  bool ended() const { return HasEnded(status().state()); }
   bool prepared() const { return job_.has_spec() || !job_.has_request(); }
   int64_t step() const { return status().step_state().step(); }
   v1::Assignment AssignmentFor(int rank) const;
@@ -159,7 +160,6 @@ class JobMachine {
 
   JobMachine() = default;
 
-  static std::string Workers(int64_t count);
   static v1::JobEvent& AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,
                                 std::string_view message);
   JobChange Decide(Instant now) const;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "rpc/job_status.h"
 #include "server/job/input_check.h"
 #include "server/job/job_machine.h"
 #include "server/job/limits.h"
@@ -39,10 +40,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Resize(int workers, int min_work
   ZEROD_RETURN_IF_ERROR(CheckFit(job_.spec(), next));
   next.set_resizes(status().resizes() + 1);
   if (workers != status().wanted_workers() || next.min_workers() != status().min_workers()) {
-    const bool range = next.min_workers() > 0 && next.min_workers() < workers;
-    AddEvent(change, v1::JOB_EVENT_KIND_RESIZED, step(),
-             absl::StrCat(range ? absl::StrCat(next.min_workers(), " to ") : "", Workers(workers)))
-        .set_value(workers);
+    AddEvent(change, v1::JOB_EVENT_KIND_RESIZED, step(), WorkerRange(next)).set_value(workers);
   }
   return Outcome(std::move(change));
 }

@@ -1,12 +1,12 @@
 #include "server/job/lr_journal.h"
 
-#include <charconv>
 #include <iterator>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "core/number_text.h"
 
 namespace zerod {
 namespace {
@@ -14,9 +14,7 @@ namespace {
 constexpr std::string_view kSchedule = "schedule";
 
 std::string Text(const LrJournal::Rate& rate) {
-  if (!rate) return std::string(kSchedule);
-  char buffer[32];
-  return {buffer, std::to_chars(buffer, std::end(buffer), *rate).ptr};
+  return rate ? ExactText(*rate) : std::string(kSchedule);
 }
 
 }  // namespace

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/strip.h"
 #include "core/status_macros.h"
 
 namespace zerod {
@@ -27,14 +25,6 @@ absl::StatusOr<std::vector<v1::Job>> CurrentJobs(const ClusterView& cluster, int
     ZEROD_ASSIGN_OR_RETURN(*request.mutable_page_token(), take_page());
   } while (!request.page_token().empty());
   return jobs;
-}
-
-std::string StateWord(v1::JobState state) {
-  return absl::AsciiStrToLower(absl::StripPrefix(v1::JobState_Name(state), "JOB_STATE_"));
-}
-
-std::string KindWord(v1::JobEventKind kind) {
-  return absl::AsciiStrToLower(absl::StripPrefix(v1::JobEventKind_Name(kind), "JOB_EVENT_KIND_"));
 }
 
 }  // namespace zerod

@@ -34,10 +34,6 @@ class ClusterView {
 // Every job that has not ended, and those among the `newest` that have. Newest first.
 absl::StatusOr<std::vector<v1::Job>> CurrentJobs(const ClusterView& cluster, int newest);
 
-// "running", "went_back".
-std::string StateWord(v1::JobState state);
-std::string KindWord(v1::JobEventKind kind);
-
 }  // namespace zerod
 
 #endif  // ZEROD_SERVER_MONITOR_CLUSTER_VIEW_H_

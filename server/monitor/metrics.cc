@@ -1,7 +1,6 @@
 #include "server/monitor/metrics.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <cstdint>
 #include <initializer_list>
@@ -13,7 +12,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
+#include "rpc/job_status.h"
 #include "utf8proc.h"
 
 namespace zerod {
@@ -41,8 +42,7 @@ std::string LabelValue(std::string_view text) {
 std::string SampleValue(double value) {
   if (std::isnan(value)) return "NaN";
   if (std::isinf(value)) return value > 0 ? "+Inf" : "-Inf";
-  char buffer[32];
-  return {buffer, std::to_chars(buffer, std::end(buffer), value).ptr};
+  return ExactText(value);
 }
 
 // The format wants each metric's samples together.

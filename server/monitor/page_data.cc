@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
+#include "rpc/job_status.h"
 #include "server/monitor/curves.h"
 
 namespace zerod {

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/descriptor.h"
@@ -45,11 +46,6 @@ absl::Status CheckInside(const Roots& folder, const fs::path& path) {
   return absl::InvalidArgumentError(absl::StrCat(path.native(), " leads out of the job's folder"));
 }
 
-Precision PrecisionOf(v1::Precision precision) {
-  if (precision == v1::PRECISION_BF16) return Precision::kBf16;
-  return precision == v1::PRECISION_FP16 ? Precision::kFp16 : Precision::kFp32;
-}
-
 }  // namespace
 
 absl::Status TaskContext::Reach(const fs::path& path, Roots::Access access) {
@@ -69,15 +65,14 @@ absl::Status BlameRetention(const absl::Status& status, const fs::path& checkpoi
 }
 
 absl::Status Export(const v1::ExportTask& task, TaskContext& context) {
+  ZEROD_ASSIGN_OR_RETURN(const Precision precision, FromProto(task.precision()));
   ZEROD_RETURN_IF_ERROR(BlameRetention(context.Reach(task.checkpoint(), kRead), task.checkpoint()));
   ZEROD_RETURN_IF_ERROR(context.Reach(task.out_dir(), kWrite));
   // The folder is staged beside its place.
   ZEROD_RETURN_IF_ERROR(
       context.Decline(context.roots.Find(fs::path(task.out_dir()) / "..", kWrite).status()));
   const StopSignals::Handler handler(context.signals, [] {});
-  ExportOptions options{.source = task.checkpoint(),
-                        .out = task.out_dir(),
-                        .precision = PrecisionOf(task.precision())};
+  ExportOptions options{.source = task.checkpoint(), .out = task.out_dir(), .precision = precision};
   options.cancelled = [&] { return context.signals.received() != 0; };
   options.may_read = [&](const fs::path& dir) { return context.roots.CheckTree(dir, kRead).ok(); };
   return BlameRetention(ExportCheckpoint(options).status(), task.checkpoint());

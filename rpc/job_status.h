@@ -1,0 +1,46 @@
+// What the coordinator, its page and the command line all read from a job's status in the same way.
+
+#ifndef ZEROD_RPC_JOB_STATUS_H_
+#define ZEROD_RPC_JOB_STATUS_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "core/number_text.h"
+#include "zerod/v1/records.pb.h"
+
+namespace zerod {
+
+inline bool HasEnded(v1::JobState state) {
+  return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
+         state == v1::JOB_STATE_CANCELLED;
+}
+
+// "2 workers", "1 to 4 workers".
+inline std::string WorkerRange(const v1::JobStatus& status) {
+  const bool elastic = status.min_workers() > 0 && status.min_workers() < status.wanted_workers();
+  return (elastic ? absl::StrCat(status.min_workers(), " to ") : "") +
+         Counted(status.wanted_workers(), "worker");
+}
+
+// A value of a later release has no `name`.
+inline std::string EnumWord(std::string_view name, std::string_view prefix) {
+  return name.empty() ? "unknown" : absl::AsciiStrToLower(absl::StripPrefix(name, prefix));
+}
+
+// "running".
+inline std::string StateWord(v1::JobState state) {
+  return EnumWord(v1::JobState_Name(state), "JOB_STATE_");
+}
+
+// "went_back".
+inline std::string KindWord(v1::JobEventKind kind) {
+  return EnumWord(v1::JobEventKind_Name(kind), "JOB_EVENT_KIND_");
+}
+
+}  // namespace zerod
+
+#endif  // ZEROD_RPC_JOB_STATUS_H_
