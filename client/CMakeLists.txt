@@ -8,12 +8,11 @@ zerod_library(zerod_client HEADERS rpc
 zerod_library(zerod_page SOURCES terminal/page.cc DEPS absl::str_format absl::strings utf8proc::utf8proc)
 
 zerod_program(zerod HEADERS rpc
-  SOURCES main.cc commands/certificates.cc commands/completion_command.cc commands/credentials.cc
+  SOURCES main.cc commands/certificates.cc commands/completion.cc commands/credentials.cc
     commands/daemons.cc commands/export.cc commands/param.cc commands/plan.cc commands/remote.cc
-    commands/reports.cc commands/results.cc commands/steer.cc commands/submit.cc
-    commands/train_command.cc commands/watch.cc commands/worker_group.cc local/job_runner.cc
-    local/local_cluster.cc local/train.cc terminal/console.cc terminal/job_view.cc
-    terminal/progress.cc
+    commands/reports.cc commands/results.cc commands/steer.cc commands/submit.cc commands/train.cc
+    commands/watch.cc commands/worker_group.cc local/job_runner.cc local/local_cluster.cc
+    local/train.cc terminal/console.cc terminal/job_view.cc terminal/progress.cc
   DEPS zerod_cli11 zerod_client zerod_export_checkpoint zerod_page zerod_prepare zerod_process
        zerod_program_flags zerod_proto_convert zerod_train_flags OpenSSL::Crypto)
 add_dependencies(zerod zerod-server zerod-worker)

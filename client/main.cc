@@ -11,12 +11,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
 #include "cli/program_flags.h"
-#include "client/commands/cluster_commands.h"
 #include "client/commands/commands.h"
-#include "client/commands/completion_command.h"
-#include "client/commands/export.h"
-#include "client/commands/plan.h"
-#include "client/commands/train_command.h"
 #include "client/terminal/page.h"
 #include "prepare/flag_types.h"
 

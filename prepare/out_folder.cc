@@ -16,7 +16,7 @@
 #include "core/status_macros.h"
 #include "prepare/job_data.h"
 #include "prepare/job_report.h"
-#include "rpc/rank_environment.h"
+#include "rpc/conventions.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "worker/data/token_cache.h"

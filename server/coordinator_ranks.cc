@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "host/clock.h"
+#include "rpc/conventions.h"
 #include "rpc/convert.h"
-#include "rpc/needed_checkpoints.h"
 #include "server/coordinator.h"
 
 namespace zerod {

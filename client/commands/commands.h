@@ -1,4 +1,4 @@
-// The commands of `zerod`. Each declares its flags in its own file.
+// The commands of `zerod`. Each declares its flags in its own file. See docs/cli.md.
 
 #ifndef ZEROD_CLIENT_COMMANDS_COMMANDS_H_
 #define ZEROD_CLIENT_COMMANDS_COMMANDS_H_
@@ -50,6 +50,26 @@ class Commands {
   virtual CLI::App& AddCommand(const std::string& name, const std::string& help,
                                std::function<int(StopSignals&)> run) = 0;
 };
+
+// On this machine.
+void AddTrainCommand(Commands& commands);
+void AddPlanCommand(Commands& commands);
+void AddExportCommand(Commands& commands);
+void AddSelftestCommand(Commands& commands);
+// `root` has the commands. A prefix command among them is another program, with AddProgramFlags().
+void AddCompletionCommand(Commands& commands, const CLI::App& root);
+
+// Running a cluster.
+void AddCredentialsCommand(Commands& commands);
+void AddDaemonCommands(Commands& commands);  // serve, worker
+
+// Using a cluster.
+void AddSubmitCommand(Commands& commands);
+void AddReportCommands(Commands& commands);    // jobs, workers, status
+void AddWatchCommands(Commands& commands);     // watch, wait, logs
+void AddSteeringCommands(Commands& commands);  // pause, resume, cancel, save, resize, set, drain
+void AddResultCommands(Commands& commands);    // checkpoints, fetch
+void AddParamCommand(Commands& commands);
 
 }  // namespace zerod
 

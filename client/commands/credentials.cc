@@ -13,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/commands/certificates.h"
-#include "client/commands/cluster_commands.h"
+#include "client/commands/commands.h"
 #include "client/terminal/console.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"

@@ -11,7 +11,7 @@
 
 #include "absl/status/status.h"
 #include "cli/program_flags.h"
-#include "client/commands/cluster_commands.h"
+#include "client/commands/commands.h"
 #include "client/commands/worker_group.h"
 #include "client/terminal/console.h"
 #include "host/subprocess.h"

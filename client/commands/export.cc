@@ -1,7 +1,9 @@
-#include "client/commands/export.h"
+// zerod export. After Ctrl-C or SIGTERM it removes what it has written, and then ends the process
+// by that signal.
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
+#include "client/commands/commands.h"
 #include "client/terminal/console.h"
 #include "prepare/flag_types.h"
 #include "worker/models/folder/export_checkpoint.h"

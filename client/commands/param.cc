@@ -13,7 +13,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/commands/cluster_commands.h"
+#include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"

@@ -1,4 +1,4 @@
-#include "client/commands/plan.h"
+// zerod plan: what `train` would do with the same flags, and whether it fits.
 
 #include <cstdint>
 #include <filesystem>
@@ -8,6 +8,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "client/commands/commands.h"
 #include "client/terminal/console.h"
 #include "core/plan/memory_fit.h"
 #include "core/plan/plan_report.h"

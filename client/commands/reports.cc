@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/commands/cluster_commands.h"
+#include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"

@@ -10,7 +10,7 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
-#include "client/commands/cluster_commands.h"
+#include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"

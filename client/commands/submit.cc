@@ -12,7 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "client/commands/cluster_commands.h"
+#include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "core/config/relaxed_json.h"
 #include "core/job_spec.h"

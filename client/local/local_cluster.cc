@@ -12,7 +12,7 @@
 #include "host/clock.h"
 #include "prepare/train_options.h"
 #include "rpc/access.h"
-#include "rpc/finish_signal.h"
+#include "rpc/conventions.h"
 #include "rpc/job_status.h"
 
 namespace zerod {

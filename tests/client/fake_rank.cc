@@ -31,7 +31,7 @@
 #include "core/status_macros.h"
 #include "host/environment.h"
 #include "prepare/program_query.h"
-#include "rpc/rank_environment.h"
+#include "rpc/conventions.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "worker/rank/coordinator_link.h"

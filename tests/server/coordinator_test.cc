@@ -10,7 +10,7 @@
 
 #include "absl/time/clock.h"
 #include "client/client.h"
-#include "rpc/finish_signal.h"
+#include "rpc/conventions.h"
 #include "rpc/rpc.h"
 #include "tests/server/sample_job.h"
 #include "tests/support/fails_with.h"

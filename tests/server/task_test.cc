@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/job_bounds.h"
-#include "rpc/needed_checkpoints.h"
+#include "rpc/conventions.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 

@@ -13,7 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/client.h"
-#include "rpc/rank_environment.h"
+#include "rpc/conventions.h"
 #include "storage/files.h"
 #include "tests/soak/descendants.h"
 #include "tests/support/paths.h"

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "rpc/rank_environment.h"
+#include "rpc/conventions.h"
 #include "tests/soak/controls.h"
 #include "worker/engine/tensor_heap.h"
 #include "worker/rank/trainer.h"

@@ -20,7 +20,7 @@
 #include "core/status_macros.h"
 #include "host/openmp.h"
 #include "host/subprocess.h"
-#include "rpc/rank_environment.h"
+#include "rpc/conventions.h"
 #include "rpc/rpc.h"
 #include "storage/descriptor.h"
 #include "worker/agent/task_pool.h"

@@ -14,7 +14,7 @@
 #include "host/host.h"
 #include "host/openmp.h"
 #include "prepare/program_query.h"
-#include "rpc/rank_environment.h"
+#include "rpc/conventions.h"
 #include "worker/comm/check.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/connect.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
-#include "rpc/needed_checkpoints.h"
+#include "rpc/conventions.h"
 #include "worker/comm/check.h"
 #include "worker/engine/checkpoint_load.h"
 #include "worker/engine/engine_core.h"

@@ -1,10 +1,11 @@
-#include "client/commands/train_command.h"
+// zerod train: the flags of a job, and those of the processes that run it.
 
 #include <string>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "client/commands/commands.h"
 #include "client/local/train.h"
 #include "host/subprocess.h"
 #include "prepare/flag_types.h"

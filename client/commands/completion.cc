@@ -1,7 +1,5 @@
 // zerod completion.
 
-#include "client/commands/completion_command.h"
-
 #include <cerrno>
 #include <cstdio>
 #include <map>
@@ -15,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "cli/completion.h"
 #include "cli/program_flags.h"
+#include "client/commands/commands.h"
 #include "client/terminal/console.h"
 #include "core/status_macros.h"
 #include "host/subprocess.h"
