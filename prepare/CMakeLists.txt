@@ -1,7 +1,7 @@
 # From the flags of `train` to a job and its --out: for `zerod train`, and for a worker's task.
 zerod_library(zerod_prepare HEADERS rpc
   SOURCES borrowed_checkpoint.cc earlier_job.cc job_data.cc job_description.cc job_gpus.cc
-          job_report_store.cc out_folder.cc prepare_job.cc registered_job.cc
+          job_report_store.cc out_folder.cc prepare_job.cc registered_job.cc resolve_job.cc
   DEPS zerod_checkpoint zerod_data zerod_files zerod_host zerod_hub
        zerod_job_report zerod_job_store zerod_model_folder zerod_program_query zerod_proto_convert
        absl::crc32c)

@@ -3,28 +3,18 @@
 #ifndef ZEROD_PREPARE_PREPARE_JOB_H_
 #define ZEROD_PREPARE_PREPARE_JOB_H_
 
-#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/config/resolve_config.h"
-#include "core/job_spec.h"
 #include "prepare/job_description.h"
 #include "prepare/observer.h"
+#include "prepare/resolve_job.h"
 #include "prepare/train_options.h"
 
 namespace zerod {
-
-struct PreparedJob {
-  JobSpec spec;  // But for its out_dir.
-  // With the config that the flags give at the earlier job's length, so that the two compare.
-  JobDescription comparable;
-  std::string plan;  // A line on what will run, and one or two on the data.
-  std::vector<std::string> warnings;
-};
 
 // The text of the file that --config names.
 absl::StatusOr<std::string> ReadConfig(const std::string& path);
@@ -45,12 +35,6 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                                        const std::filesystem::path& new_tokens,
                                        const std::filesystem::path& tokens, Observer& observer,
                                        std::optional<int> least_workers = {});
-
-// The part of PrepareJob() that is the same for every kind of model. `request` and `job.comparable`
-// already describe the model and the data; this fills in the rest of `job`, but for its plan.
-absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigRequest request,
-                                       const std::optional<JobDescription>& earlier,
-                                       PreparedJob& job, std::optional<int> least_workers = {});
 
 }  // namespace zerod
 

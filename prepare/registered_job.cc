@@ -95,7 +95,6 @@ absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, Co
   request.from_scratch = true;  // For the default rate.
   request.dataset_rows = names.rows;
   request.longest_row = 1;
-  if (earlier) request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
 
   PreparedJob job;
   job.comparable.model_dir = job.comparable.model_fingerprint = kRegisteredPrefix + names.model;

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "prepare/prepare_job.h"
+#include "prepare/resolve_job.h"
 
 namespace zerod {
 
@@ -14,7 +14,7 @@ namespace zerod {
 // A name needs no kRegisteredPrefix unless a folder has it too. NotFound if the program lacks one.
 absl::Status FindRegistered(TrainOptions& options);
 
-// PrepareJob() for those options.
+// The rest of PrepareJob(), for those options.
 absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, ConfigRequest request,
                                                  const std::optional<JobDescription>& earlier);
 
