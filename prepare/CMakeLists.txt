@@ -7,8 +7,8 @@ zerod_library(zerod_prepare HEADERS rpc
        absl::crc32c)
 
 zerod_library(zerod_train_flags
-  SOURCES flag_types.cc train_flags.cc
-  DEPS zerod_cli11 zerod_core absl::statusor absl::strings absl::time)
+  SOURCES train_flags.cc
+  DEPS zerod_cli11 zerod_core zerod_program_flags absl::statusor absl::strings absl::time)
 
 zerod_library(zerod_job_report HEADERS rpc
   SOURCES job_report.cc

@@ -5,7 +5,7 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
-#include "prepare/flag_types.h"
+#include "cli/flag_types.h"
 
 namespace zerod {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
+#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/terminal/console.h"
-#include "prepare/flag_types.h"
 #include "worker/models/folder/export_checkpoint.h"
 
 namespace zerod {

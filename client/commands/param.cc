@@ -13,11 +13,11 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
-#include "prepare/flag_types.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 

@@ -7,9 +7,9 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
+#include "cli/flag_types.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
-#include "prepare/flag_types.h"
 
 namespace zerod {
 namespace {

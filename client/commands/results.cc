@@ -10,12 +10,12 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
+#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
-#include "prepare/flag_types.h"
 #include "rpc/convert.h"
 #include "rpc/job_status.h"
 #include "storage/files.h"

@@ -15,6 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
+#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "client/terminal/job_view.h"
@@ -22,7 +23,6 @@
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
-#include "prepare/flag_types.h"
 #include "rpc/job_status.h"
 
 namespace zerod {

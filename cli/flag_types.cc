@@ -1,4 +1,4 @@
-#include "prepare/flag_types.h"
+#include "cli/flag_types.h"
 
 #include <cmath>
 #include <vector>

@@ -1,7 +1,7 @@
 // Kinds of flag that several commands have. A wrong value is a CLI::ValidationError.
 
-#ifndef ZEROD_PREPARE_FLAG_TYPES_H_
-#define ZEROD_PREPARE_FLAG_TYPES_H_
+#ifndef ZEROD_CLI_FLAG_TYPES_H_
+#define ZEROD_CLI_FLAG_TYPES_H_
 
 #include <functional>
 #include <limits>
@@ -65,4 +65,4 @@ std::string DescribeParseError(const CLI::App& app, const CLI::ParseError& error
 
 }  // namespace zerod
 
-#endif  // ZEROD_PREPARE_FLAG_TYPES_H_
+#endif  // ZEROD_CLI_FLAG_TYPES_H_
