@@ -1,3 +1,5 @@
+// The release's number, as every program prints it.
+
 #ifndef ZEROD_CLI_VERSION_H_
 #define ZEROD_CLI_VERSION_H_
 

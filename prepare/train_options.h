@@ -1,3 +1,5 @@
+// What a job's preparation starts from.
+
 #ifndef ZEROD_PREPARE_TRAIN_OPTIONS_H_
 #define ZEROD_PREPARE_TRAIN_OPTIONS_H_
 

@@ -1,3 +1,5 @@
+// A coordinator's address and a caller's credentials, from flags and from the environment.
+
 #ifndef ZEROD_RPC_ENDPOINT_H_
 #define ZEROD_RPC_ENDPOINT_H_
 

@@ -1,3 +1,5 @@
+// How long a process may be silent before it counts as frozen.
+
 #ifndef ZEROD_RPC_LEASE_H_
 #define ZEROD_RPC_LEASE_H_
 

@@ -1,3 +1,5 @@
+// How a file or a tensor passes through the coordinator, which stores none.
+
 #ifndef ZEROD_SERVER_RELAY_H_
 #define ZEROD_SERVER_RELAY_H_
 

@@ -1,3 +1,5 @@
+// How the coordinator answers a call that may wait.
+
 #ifndef ZEROD_SERVER_REPLY_H_
 #define ZEROD_SERVER_REPLY_H_
 

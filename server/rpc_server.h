@@ -1,3 +1,5 @@
+// The coordinator's gRPC server.
+
 #ifndef ZEROD_SERVER_RPC_SERVER_H_
 #define ZEROD_SERVER_RPC_SERVER_H_
 

@@ -1,3 +1,5 @@
+// Lets gRPC's threads take turns at the coordinator without blocking.
+
 #ifndef ZEROD_SERVER_STRAND_H_
 #define ZEROD_SERVER_STRAND_H_
 

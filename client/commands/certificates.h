@@ -1,3 +1,5 @@
+// The TLS certificates that `zerod credentials` makes.
+
 #ifndef ZEROD_CLIENT_COMMANDS_CERTIFICATES_H_
 #define ZEROD_CLIENT_COMMANDS_CERTIFICATES_H_
 

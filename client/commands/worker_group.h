@@ -1,3 +1,5 @@
+// `zerod worker` on a machine with several devices.
+
 #ifndef ZEROD_CLIENT_COMMANDS_WORKER_GROUP_H_
 #define ZEROD_CLIENT_COMMANDS_WORKER_GROUP_H_
 

@@ -1,3 +1,5 @@
+// `zerod train`, from its parsed flags to its exit status.
+
 #ifndef ZEROD_CLIENT_LOCAL_TRAIN_H_
 #define ZEROD_CLIENT_LOCAL_TRAIN_H_
 

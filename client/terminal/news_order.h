@@ -1,3 +1,5 @@
+// The order in which a watch's steps and events are shown.
+
 #ifndef ZEROD_CLIENT_TERMINAL_NEWS_ORDER_H_
 #define ZEROD_CLIENT_TERMINAL_NEWS_ORDER_H_
 

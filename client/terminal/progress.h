@@ -1,3 +1,5 @@
+// What `zerod train` shows while its job runs.
+
 #ifndef ZEROD_CLIENT_TERMINAL_PROGRESS_H_
 #define ZEROD_CLIENT_TERMINAL_PROGRESS_H_
 

@@ -1,3 +1,5 @@
+// Learning rates that were set by hand, kept so that a job which goes back replays them.
+
 #ifndef ZEROD_SERVER_JOB_LR_JOURNAL_H_
 #define ZEROD_SERVER_JOB_LR_JOURNAL_H_
 

@@ -1,3 +1,5 @@
+// A running job's speed, and its stragglers.
+
 #ifndef ZEROD_SERVER_JOB_PACE_H_
 #define ZEROD_SERVER_JOB_PACE_H_
 

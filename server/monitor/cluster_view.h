@@ -1,3 +1,5 @@
+// The monitor's read-only view of the coordinator.
+
 #ifndef ZEROD_SERVER_MONITOR_CLUSTER_VIEW_H_
 #define ZEROD_SERVER_MONITOR_CLUSTER_VIEW_H_
 

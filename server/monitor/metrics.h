@@ -1,3 +1,5 @@
+// The answer to /metrics.
+
 #ifndef ZEROD_SERVER_MONITOR_METRICS_H_
 #define ZEROD_SERVER_MONITOR_METRICS_H_
 

@@ -1,3 +1,5 @@
+// The page's own files.
+
 #ifndef ZEROD_SERVER_MONITOR_PAGE_FILES_H_
 #define ZEROD_SERVER_MONITOR_PAGE_FILES_H_
 

@@ -1,3 +1,5 @@
+// Starts the HTTP server of the page and the metrics, for a coordinator.
+
 #ifndef ZEROD_SERVER_MONITOR_SERVE_MONITOR_H_
 #define ZEROD_SERVER_MONITOR_SERVE_MONITOR_H_
 

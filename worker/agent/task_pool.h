@@ -1,3 +1,5 @@
+// The tasks that a worker has under way, beside its rank.
+
 #ifndef ZEROD_WORKER_AGENT_TASK_POOL_H_
 #define ZEROD_WORKER_AGENT_TASK_POOL_H_
 

@@ -1,3 +1,5 @@
+// How a worker or a rank shows the coordinator that it is alive.
+
 #ifndef ZEROD_WORKER_LINK_HEARTBEAT_H_
 #define ZEROD_WORKER_LINK_HEARTBEAT_H_
 

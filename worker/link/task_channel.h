@@ -1,3 +1,5 @@
+// How a task sends its progress, its bytes and its outcome.
+
 #ifndef ZEROD_WORKER_LINK_TASK_CHANNEL_H_
 #define ZEROD_WORKER_LINK_TASK_CHANNEL_H_
 

@@ -1,3 +1,5 @@
+// A worker's own log, which `zerod logs --worker` reads.
+
 #ifndef ZEROD_WORKER_LINK_WORKER_LOG_H_
 #define ZEROD_WORKER_LINK_WORKER_LOG_H_
 
