@@ -40,6 +40,19 @@ CLI::Option* AddSeconds(CLI::App& app, const std::string& name, std::optional<do
   });
 }
 
+CLI::Option* AddDuration(CLI::App& app, const std::string& name, absl::Duration& target,
+                         double fewest, double most, const std::string& help) {
+  return AddValue(app, name, "SECONDS", help,
+                  [&target, name, fewest, most](const std::string& text) {
+                    const double seconds = ParseNumber(name, text);
+                    if (seconds < fewest || seconds > most) {
+                      throw CLI::ValidationError(
+                          name, absl::StrCat("it must be from ", fewest, " to ", most, " seconds"));
+                    }
+                    target = absl::Seconds(seconds);
+                  });
+}
+
 std::string DescribeParseError(const CLI::App& app, const CLI::ParseError& error) {
   // A misspelt flag also leaves a required one missing, and is the more useful of the two to name.
   const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);

@@ -12,6 +12,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
 #include "core/config/config.h"
 
 namespace zerod {
@@ -49,6 +50,10 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, std::optional<dou
 // 0 or more.
 CLI::Option* AddSeconds(CLI::App& app, const std::string& name, std::optional<double>& target,
                         const std::string& help);
+
+// In seconds, from `fewest` to `most`.
+CLI::Option* AddDuration(CLI::App& app, const std::string& name, absl::Duration& target,
+                         double fewest, double most, const std::string& help);
 
 template <typename Target>
 CLI::Option* AddPrecision(CLI::App& app, const std::string& name, Target& target,

@@ -13,6 +13,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
+#include "cli/flag_types.h"
 #include "cli/program_flags.h"
 #include "core/status_macros.h"
 #include "rpc/access.h"
@@ -31,7 +32,7 @@ struct Options {
   std::string http = "127.0.0.1:0";
   std::string credentials;
   bool insecure = false;
-  double lease_seconds = absl::ToDoubleSeconds(Lease().length);
+  Lease lease;
   int max_queue = kDefaultMaxQueue;
 };
 
@@ -49,21 +50,20 @@ absl::Status Serve(const Options& options) {
   sigemptyset(&finish);
   sigaddset(&finish, kFinishSignal);
   pthread_sigmask(SIG_BLOCK, &finish, nullptr);  // Before there is another thread.
-  const Lease lease{absl::Seconds(options.lease_seconds)};
   ZEROD_ASSIGN_OR_RETURN(const Access access, Access::Load(options.credentials, options.insecure));
   ZEROD_ASSIGN_OR_RETURN(const Address wanted, access.ListenAddress(options.listen));
   AllowManyConnections();
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<JobStore> store,
                          JobStore::Open(options.state, JobStore::Mode::kReadWrite));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,
-                         Coordinator::Create(std::move(store), lease, options.max_queue));
+                         Coordinator::Create(std::move(store), options.lease, options.max_queue));
   ZEROD_ASSIGN_OR_RETURN(const RunningMonitor monitor,
                          ServeMonitor(*coordinator, access, options.http));
   ZEROD_ASSIGN_OR_RETURN(const RpcServer rpcs, ServeRpcs(*coordinator, wanted, access));
   absl::PrintF("%s\n", rpcs.address);
   if (monitor.server) absl::PrintF("%s\n", monitor.url);
   std::fflush(stdout);
-  const timespec interval = absl::ToTimespec(lease.interval());
+  const timespec interval = absl::ToTimespec(options.lease.interval());
   while (sigtimedwait(&finish, nullptr, &interval) < 0) coordinator->Tick();
   rpcs.finish();
   std::_Exit(0);
@@ -90,10 +90,8 @@ int main(int argc, char** argv) {
       ->type_name("DIR")
       ->envname(zerod::kCredentialsVariable);
   app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
-  app.add_option("--lease", options.lease_seconds,
-                 "Seconds of silence after which a process is frozen")
-      ->check(CLI::Range(Lease::kFewestSeconds, Lease::kMostSeconds))
-      ->capture_default_str();
+  zerod::AddDuration(app, "--lease", options.lease.length, Lease::kFewestSeconds,
+                     Lease::kMostSeconds, "Silence after which a process is frozen (default: 15)");
   app.add_option("--max-queue", options.max_queue, "The most jobs that have not ended")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();

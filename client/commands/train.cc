@@ -14,15 +14,6 @@
 namespace zerod {
 namespace {
 
-Lease ParseLease(const std::string& text) {
-  const double seconds = ParseNumber("--lease", text);
-  if (seconds < Lease::kFewestSeconds || seconds > Lease::kMostSeconds) {
-    throw CLI::ValidationError("--lease", absl::StrCat("it must be from ", Lease::kFewestSeconds,
-                                                       " to ", Lease::kMostSeconds, " seconds"));
-  }
-  return {absl::Seconds(seconds)};
-}
-
 std::string CheckFitsOneMachine(const std::string& text) {
   int workers = 0;
   if (absl::SimpleAtoi(text, &workers) && workers >= 1 && workers <= kMostLocalWorkers) return "";
@@ -36,8 +27,8 @@ void AddTrainCommand(Commands& commands) {
       "train", "Train on a coordinator and workers on this machine", Train);
   AddJobFlags(app, options);
   app.get_option("--workers")->check(CheckFitsOneMachine);
-  AddValue(app, "--lease", "SECONDS", "Silence after which a process is frozen (default: 15)",
-           [&lease = options.lease](const std::string& text) { lease = ParseLease(text); });
+  AddDuration(app, "--lease", options.lease.length, Lease::kFewestSeconds, Lease::kMostSeconds,
+              "Silence after which a process is frozen (default: 15)");
   options.rank_program = SiblingProgram("zerod-rank");
   AddText(app, "--rank-program", options.rank_program, "PATH", "Run this in place of zerod-rank");
 }

@@ -332,6 +332,16 @@ TEST_F(CoordinatorTest, AServerNeedsATokenAStoreAndAPortOfItsOwn) {
   EXPECT_TRUE(absl::StrContains(same_port.err, "cannot listen on " + address_)) << same_port.err;
 }
 
+TEST_F(CoordinatorTest, AServerRefusesALeaseThatWouldNeverRunOut) {
+  for (const char* lease : {"nan", "inf", "1e9"}) {
+    std::vector<std::string> command = ServerCommand();
+    command.back() = lease;
+    const ProcessResult result = RunProcess(command, {{kTokenVariable, "t"}});
+    EXPECT_EQ(result.exit_code, 2) << lease;
+    EXPECT_TRUE(absl::StrContains(result.err, "--lease")) << result.err;
+  }
+}
+
 TEST_F(CoordinatorTest, AServerThatIsToldToFinishStillAnswersTheCallsUnderWay) {
   StartJob(5);
   const auto watcher = [&](const v1::WatchJobResponse& news) {
