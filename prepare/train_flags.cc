@@ -11,7 +11,7 @@ namespace zerod {
 namespace {
 
 void AddModelFlags(CLI::App& app, TrainOptions& options) {
-  AddText(app, "--model", options.model, "DIR|HUB_ID", "A Hugging Face model: GPT-2 or Llama")
+  AddText(app, "--model", options.model, "DIR|HUB_ID", "A Hugging Face model, or a registered name")
       ->required();
   app.add_flag("--from-scratch", options.from_scratch, "Start from random weights");
 }
@@ -103,7 +103,7 @@ void AddOutputFlags(CLI::App& app, TrainOptions& options) {
 }
 
 void AddWorkerFlags(CLI::App& app, TrainOptions& options) {
-  AddWhole(app, "--workers", options.workers, 1, "Worker processes (default: 2)");
+  AddWhole(app, "--workers", options.workers, 1, "Worker processes (default: one a GPU, or 2)");
   AddWhole(app, "--threads", options.threads, 1, "For each worker (default: cores / workers)",
            1024);
   AddText(app, "--device", options.device, "auto|cpu|cuda", "Where to compute (default: auto)")
