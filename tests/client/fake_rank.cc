@@ -34,7 +34,7 @@
 #include "rpc/conventions.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
-#include "worker/rank/coordinator_link.h"
+#include "worker/rank/link/coordinator_link.h"
 
 namespace zerod {
 namespace {

@@ -6,7 +6,7 @@
 #include "rpc/conventions.h"
 #include "tests/soak/controls.h"
 #include "worker/engine/tensor_heap.h"
-#include "worker/rank/trainer.h"
+#include "worker/rank/trainer/trainer.h"
 #include "zerod/job.h"
 
 int main() {

@@ -163,10 +163,9 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
     const int tag = static_cast<int>(hash >> 33) | 1;
     collective.transfer_ =
         tensor.numel() == 0 ? host_->Start({}, {}, tag) : start(on_host ? *host_ : *device_, tag);
-  } catch (const PeerLostError&) {
-    of_device().Abort();
+  } catch (const PeerLostError& error) {
     // The peer may have left because of a disagreement that this rank has yet to look at.
-    if (!std::exchange(failure_, std::current_exception())) RequireAgreementUpTo(number);
+    if (RecordFailure(error)) RequireAgreementUpTo(number);
     throw;
   }
   return collective;
@@ -179,14 +178,19 @@ void Communicator::Finish(const Collective& collective, Transfer& transfer) {
   try {
     RequireAgreementUpTo(collective.number_);
     transfer.Wait();
-  } catch (const PeerLostError&) {
-    failure_ = std::current_exception();
-    of_device().Abort();
+  } catch (const PeerLostError& error) {
+    RecordFailure(error);
     throw;
   }
   waited_nanoseconds_ += absl::ToInt64Nanoseconds(absl::Now() - start);
   timeline_.Record(Timeline::Kind::kWait, "wait to " + collective.label_, start);
   timeline_.Record(Timeline::Kind::kCollective, collective.label_, collective.start_);
+}
+
+bool Communicator::RecordFailure(const Error& error) {
+  const bool is_first = !std::exchange(failure_, std::current_exception());
+  if (is_first && dynamic_cast<const PeerLostError*>(&error) != nullptr) of_device().Abort();
+  return is_first;
 }
 
 void Communicator::RequireAgreementUpTo(int64_t number) {
@@ -195,8 +199,8 @@ void Communicator::RequireAgreementUpTo(int64_t number) {
       unchecked_.front().transfer->Wait();
       RequireAgreement(unchecked_.front());
     }
-  } catch (const Error&) {
-    failure_ = std::current_exception();
+  } catch (const Error& error) {
+    RecordFailure(error);
     throw;
   }
 }

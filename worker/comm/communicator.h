@@ -26,6 +26,7 @@
 #include "worker/comm/streams.h"
 #include "worker/comm/timeline.h"
 #include "worker/comm/transport.h"
+#include "zerod/error.h"
 
 namespace zerod {
 
@@ -112,6 +113,9 @@ class Communicator {
   Transport& of_device() const { return device_ ? *device_ : *host_; }
   Collective Start(std::string_view label, const at::Tensor& tensor, const Starter& start);
   void Finish(const Collective& collective, Transfer& transfer);
+  // Call it in the handler of `error`. Returns whether that is the first failure; if it is, and a
+  // peer was lost, the device's transfers are aborted.
+  bool RecordFailure(const Error& error);
   void RequireAgreementUpTo(int64_t number);
   void RequireAgreement(const Announcement& announcement) const;
 

@@ -1,3 +1,5 @@
+// The Transport for host memory: Gloo between hosts, and shared memory within one.
+
 #ifndef ZEROD_WORKER_COMM_GLOO_TRANSPORT_H_
 #define ZEROD_WORKER_COMM_GLOO_TRANSPORT_H_
 

@@ -1,3 +1,5 @@
+// Shields zerod's own tensor operations from the modes that a user has set.
+
 #ifndef ZEROD_WORKER_COMM_PLAIN_OPS_H_
 #define ZEROD_WORKER_COMM_PLAIN_OPS_H_
 

@@ -1,3 +1,5 @@
+// A Transport for a GPU's tensors that needs no library of the GPU's.
+
 #ifndef ZEROD_WORKER_COMM_STAGED_TRANSPORT_H_
 #define ZEROD_WORKER_COMM_STAGED_TRANSPORT_H_
 

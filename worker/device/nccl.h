@@ -1,3 +1,5 @@
+// Makes NCCL's backend, without showing its headers to the caller.
+
 #ifndef ZEROD_WORKER_DEVICE_NCCL_H_
 #define ZEROD_WORKER_DEVICE_NCCL_H_
 

@@ -1,3 +1,5 @@
+// Loads a checkpoint into an engine, whatever the stage and the ranks that saved it.
+
 #ifndef ZEROD_WORKER_ENGINE_CHECKPOINT_LOAD_H_
 #define ZEROD_WORKER_ENGINE_CHECKPOINT_LOAD_H_
 

@@ -1,3 +1,5 @@
+// What an engine needs to know of parameters that were built under zerod/construction.h.
+
 #ifndef ZEROD_WORKER_ENGINE_CONSTRUCTION_H_
 #define ZEROD_WORKER_ENGINE_CONSTRUCTION_H_
 

@@ -31,32 +31,6 @@ bool Trains(const TrainConfig& config, const EngineOptions& options) {
   return trains;
 }
 
-// Returns the groups, with one more if any trained parameter is in none.
-std::vector<ParameterGroup> AssignGroups(ShardedModel& model, const EngineOptions& options) {
-  std::vector<ParameterGroup> groups = options.groups;
-  const size_t rest = groups.size();
-  for (Parameter& parameter : model.parameters()) parameter.group = rest;
-  for (size_t i = 0; i < rest; ++i) {
-    const ParameterGroup& group = groups[i];
-    ZEROD_REQUIRE(group.lr_scale >= 0 && group.weight_decay.value_or(0) >= 0, "parameter group ", i,
-                  " has a negative lr_scale or weight_decay");
-    ZEROD_REQUIRE(!options.optimizer || !group.weight_decay, "parameter group ", i,
-                  " has a weight_decay; with your own optimizer, set it in the factory");
-    for (const at::Tensor& tensor : group.parameters) {
-      Parameter& parameter = model.Find(tensor);
-      ZEROD_REQUIRE(parameter.group == rest || parameter.group == i, parameter.name,
-                    " is in parameter groups ", parameter.group, " and ", i);
-      parameter.group = i;
-    }
-  }
-  if (std::ranges::any_of(model.parameters(), [&](const Parameter& parameter) {
-        return parameter.group == rest && parameter.bucket->trained();
-      })) {
-    groups.emplace_back();
-  }
-  return groups;
-}
-
 }  // namespace
 
 EngineCore::EngineCore(const ModelDescription& description, World world, std::string_view config,
@@ -77,7 +51,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
                 "there is an optimizer, but no parameter of the module requires a gradient");
   ZEROD_REQUIRE(!config_.fp8.enabled || !trackers_.empty(),
                 "the config has fp8.enabled, but the module has no zerod::Fp8Linear");
-  std::vector<ParameterGroup> groups = AssignGroups(model_, options);
+  std::vector<ParameterGroup> groups = model_.AssignGroups(options);
   const std::vector<std::string> configs =
       resources_.communicator.GatherStrings("create an engine", config);
   const auto other = std::ranges::find_if(configs, [&](const auto& c) { return c != configs[0]; });

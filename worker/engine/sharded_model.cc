@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <tuple>
@@ -66,6 +67,31 @@ ShardedModel::ShardedModel(Resources& resources, const ModelDescription& descrip
     if (trained) trained_.push_back(&bucket);
     for (const int unit : members.units) unit_buckets_[unit].push_back(&bucket);
   }
+}
+
+std::vector<ParameterGroup> ShardedModel::AssignGroups(const EngineOptions& options) {
+  std::vector<ParameterGroup> groups = options.groups;
+  const size_t rest = groups.size();
+  for (Parameter& parameter : parameters_) parameter.group = rest;
+  for (size_t i = 0; i < rest; ++i) {
+    const ParameterGroup& group = groups[i];
+    ZEROD_REQUIRE(group.lr_scale >= 0 && group.weight_decay.value_or(0) >= 0, "parameter group ", i,
+                  " has a negative lr_scale or weight_decay");
+    ZEROD_REQUIRE(!options.optimizer || !group.weight_decay, "parameter group ", i,
+                  " has a weight_decay; with your own optimizer, set it in the factory");
+    for (const at::Tensor& tensor : group.parameters) {
+      Parameter& parameter = Find(tensor);
+      ZEROD_REQUIRE(parameter.group == rest || parameter.group == i, parameter.name,
+                    " is in parameter groups ", parameter.group, " and ", i);
+      parameter.group = i;
+    }
+  }
+  if (std::ranges::any_of(parameters_, [&](const Parameter& parameter) {
+        return parameter.group == rest && parameter.bucket->trained();
+      })) {
+    groups.emplace_back();
+  }
+  return groups;
 }
 
 void ShardedModel::Load(const Initializer& initializer) {

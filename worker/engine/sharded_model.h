@@ -21,6 +21,9 @@ class ShardedModel {
   // parameter is frozen.
   ShardedModel(Resources& resources, const ModelDescription& description, bool trains);
 
+  // Sets each Parameter::group. Returns the groups, with one more if a trained parameter is in
+  // none.
+  std::vector<ParameterGroup> AssignGroups(const EngineOptions& options);
   // Collective. Gives the parameters and buffers rank 0's values, or the initializer's.
   void Load(const Initializer& initializer);
 

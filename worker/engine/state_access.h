@@ -1,3 +1,5 @@
+// Reads a range of a sharded parameter from its owners.
+
 #ifndef ZEROD_WORKER_ENGINE_STATE_ACCESS_H_
 #define ZEROD_WORKER_ENGINE_STATE_ACCESS_H_
 

@@ -25,7 +25,7 @@
 #include "host/environment.h"
 #include "host/host.h"
 #include "worker/comm/check.h"
-#include "worker/rank/trainer.h"
+#include "worker/rank/trainer/trainer.h"
 #include "zerod/job.h"
 
 namespace zerod {

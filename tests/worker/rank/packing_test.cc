@@ -7,7 +7,7 @@
 #include "tests/worker/support/ranks.h"
 #include "worker/data/token_cache_writer.h"
 #include "worker/models/causal_lm.h"
-#include "worker/rank/micro_batch.h"
+#include "worker/rank/trainer/micro_batch.h"
 
 namespace zerod {
 namespace {

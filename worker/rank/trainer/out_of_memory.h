@@ -1,5 +1,7 @@
-#ifndef ZEROD_WORKER_RANK_OUT_OF_MEMORY_H_
-#define ZEROD_WORKER_RANK_OUT_OF_MEMORY_H_
+// Turns a failed allocation into advice.
+
+#ifndef ZEROD_WORKER_RANK_TRAINER_OUT_OF_MEMORY_H_
+#define ZEROD_WORKER_RANK_TRAINER_OUT_OF_MEMORY_H_
 
 #include <exception>
 
@@ -13,4 +15,4 @@ void ExplainIfOutOfMemory(const Job& job, const std::exception& error);
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_OUT_OF_MEMORY_H_
+#endif  // ZEROD_WORKER_RANK_TRAINER_OUT_OF_MEMORY_H_

@@ -1,4 +1,4 @@
-#include "worker/rank/micro_batch.h"
+#include "worker/rank/trainer/micro_batch.h"
 
 #include <ATen/ATen.h>
 

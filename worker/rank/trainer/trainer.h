@@ -1,5 +1,5 @@
-#ifndef ZEROD_WORKER_RANK_TRAINER_H_
-#define ZEROD_WORKER_RANK_TRAINER_H_
+#ifndef ZEROD_WORKER_RANK_TRAINER_TRAINER_H_
+#define ZEROD_WORKER_RANK_TRAINER_TRAINER_H_
 
 #include <optional>
 #include <vector>
@@ -49,4 +49,4 @@ class Trainer {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_TRAINER_H_
+#endif  // ZEROD_WORKER_RANK_TRAINER_TRAINER_H_

@@ -1,4 +1,4 @@
-#include "worker/rank/evaluation.h"
+#include "worker/rank/trainer/evaluation.h"
 
 #include <ATen/ATen.h>
 
@@ -8,7 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/shard_layout.h"
-#include "worker/rank/micro_batch.h"
+#include "worker/rank/trainer/micro_batch.h"
 
 namespace zerod {
 

@@ -1,5 +1,5 @@
-#ifndef ZEROD_WORKER_RANK_RANK_REPORT_H_
-#define ZEROD_WORKER_RANK_RANK_REPORT_H_
+#ifndef ZEROD_WORKER_RANK_LINK_RANK_REPORT_H_
+#define ZEROD_WORKER_RANK_LINK_RANK_REPORT_H_
 
 #include <cstdint>
 #include <deque>
@@ -40,4 +40,4 @@ class RankReport {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_RANK_REPORT_H_
+#endif  // ZEROD_WORKER_RANK_LINK_RANK_REPORT_H_

@@ -1,5 +1,5 @@
-#ifndef ZEROD_WORKER_RANK_TENSOR_UPLOADS_H_
-#define ZEROD_WORKER_RANK_TENSOR_UPLOADS_H_
+#ifndef ZEROD_WORKER_RANK_LINK_TENSOR_UPLOADS_H_
+#define ZEROD_WORKER_RANK_LINK_TENSOR_UPLOADS_H_
 
 #include <cstdint>
 #include <future>
@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "rpc/rpc.h"
 #include "worker/link/task_channel.h"
-#include "worker/rank/coordinator_link.h"
+#include "worker/rank/link/coordinator_link.h"
 
 namespace zerod {
 
@@ -37,4 +37,4 @@ class TensorUploads {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_TENSOR_UPLOADS_H_
+#endif  // ZEROD_WORKER_RANK_LINK_TENSOR_UPLOADS_H_

@@ -1,4 +1,4 @@
-#include "worker/rank/rank_report.h"
+#include "worker/rank/link/rank_report.h"
 
 #include <sys/file.h>
 

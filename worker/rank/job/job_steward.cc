@@ -1,4 +1,4 @@
-#include "worker/rank/job_steward.h"
+#include "worker/rank/job/job_steward.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -12,7 +12,7 @@
 #include "worker/engine/checkpoint_load.h"
 #include "worker/engine/engine_core.h"
 #include "worker/models/folder/folder_layout.h"
-#include "worker/rank/parameter_copy.h"
+#include "worker/rank/job/parameter_copy.h"
 
 namespace zerod {
 namespace {

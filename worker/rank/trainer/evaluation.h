@@ -1,5 +1,7 @@
-#ifndef ZEROD_WORKER_RANK_EVALUATION_H_
-#define ZEROD_WORKER_RANK_EVALUATION_H_
+// A built-in model's loss on held-out rows.
+
+#ifndef ZEROD_WORKER_RANK_TRAINER_EVALUATION_H_
+#define ZEROD_WORKER_RANK_TRAINER_EVALUATION_H_
 
 #include <cstdint>
 
@@ -20,4 +22,4 @@ EvaluationLoss Evaluate(Engine<CausalLm>& engine, const TokenCache& data);
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_EVALUATION_H_
+#endif  // ZEROD_WORKER_RANK_TRAINER_EVALUATION_H_

@@ -1,4 +1,4 @@
-#include "worker/rank/coordinator_link.h"
+#include "worker/rank/link/coordinator_link.h"
 
 #include <cstdio>
 #include <cstdlib>
@@ -18,8 +18,8 @@
 #include "rpc/convert.h"
 #include "rpc/rpc.h"
 #include "worker/link/heartbeat.h"
-#include "worker/rank/rank_report.h"
-#include "worker/rank/tensor_uploads.h"
+#include "worker/rank/link/rank_report.h"
+#include "worker/rank/link/tensor_uploads.h"
 #include "worker/roots/confine.h"
 #include "worker/roots/job_paths.h"
 #include "zerod/v1/worker.grpc.pb.h"

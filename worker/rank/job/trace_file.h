@@ -2,8 +2,8 @@
 // opens. The file is whole after each step. A generation adds to it, so a step that was done again
 // shows twice.
 
-#ifndef ZEROD_WORKER_RANK_TRACE_FILE_H_
-#define ZEROD_WORKER_RANK_TRACE_FILE_H_
+#ifndef ZEROD_WORKER_RANK_JOB_TRACE_FILE_H_
+#define ZEROD_WORKER_RANK_JOB_TRACE_FILE_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -32,4 +32,4 @@ class TraceFile {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_TRACE_FILE_H_
+#endif  // ZEROD_WORKER_RANK_JOB_TRACE_FILE_H_

@@ -1,11 +1,13 @@
-#ifndef ZEROD_WORKER_RANK_PARAMETER_COPY_H_
-#define ZEROD_WORKER_RANK_PARAMETER_COPY_H_
+// A running job's answer to `zerod param`.
+
+#ifndef ZEROD_WORKER_RANK_JOB_PARAMETER_COPY_H_
+#define ZEROD_WORKER_RANK_JOB_PARAMETER_COPY_H_
 
 #include <filesystem>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "worker/rank/coordinator_link.h"
+#include "worker/rank/link/coordinator_link.h"
 
 namespace zerod {
 
@@ -19,4 +21,4 @@ absl::StatusOr<TensorCopy> CopyParameter(EngineCore& core, const std::string& na
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_PARAMETER_COPY_H_
+#endif  // ZEROD_WORKER_RANK_JOB_PARAMETER_COPY_H_

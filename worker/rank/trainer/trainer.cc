@@ -1,4 +1,4 @@
-#include "worker/rank/trainer.h"
+#include "worker/rank/trainer/trainer.h"
 
 #include <ATen/ATen.h>
 
@@ -15,8 +15,8 @@
 #include "worker/models/folder/job_files.h"
 #include "worker/models/folder/model_folder.h"
 #include "worker/models/random_weights.h"
-#include "worker/rank/evaluation.h"
-#include "worker/rank/micro_batch.h"
+#include "worker/rank/trainer/evaluation.h"
+#include "worker/rank/trainer/micro_batch.h"
 #include "zerod/construction.h"
 #include "zerod/lora.h"
 

@@ -1,5 +1,5 @@
-#ifndef ZEROD_WORKER_RANK_COORDINATOR_STORE_H_
-#define ZEROD_WORKER_RANK_COORDINATOR_STORE_H_
+#ifndef ZEROD_WORKER_RANK_JOB_COORDINATOR_STORE_H_
+#define ZEROD_WORKER_RANK_JOB_COORDINATOR_STORE_H_
 
 #include <chrono>
 #include <cstdint>
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "worker/comm/check.h"
-#include "worker/rank/coordinator_link.h"
+#include "worker/rank/link/coordinator_link.h"
 
 namespace zerod {
 
@@ -51,4 +51,4 @@ class CoordinatorStore : public c10d::Store {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_COORDINATOR_STORE_H_
+#endif  // ZEROD_WORKER_RANK_JOB_COORDINATOR_STORE_H_

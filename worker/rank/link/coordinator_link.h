@@ -11,8 +11,8 @@
 // Every call waits for a coordinator that is down, and outlasts its restart. Aborted means that
 // the generation is over. The process is then about to be ended, and must write nothing more.
 
-#ifndef ZEROD_WORKER_RANK_COORDINATOR_LINK_H_
-#define ZEROD_WORKER_RANK_COORDINATOR_LINK_H_
+#ifndef ZEROD_WORKER_RANK_LINK_COORDINATOR_LINK_H_
+#define ZEROD_WORKER_RANK_LINK_COORDINATOR_LINK_H_
 
 #include <cstdint>
 #include <functional>
@@ -144,4 +144,4 @@ class CoordinatorLink {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_COORDINATOR_LINK_H_
+#endif  // ZEROD_WORKER_RANK_LINK_COORDINATOR_LINK_H_

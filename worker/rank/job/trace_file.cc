@@ -1,4 +1,4 @@
-#include "worker/rank/trace_file.h"
+#include "worker/rank/job/trace_file.h"
 
 #include <algorithm>
 #include <cerrno>

@@ -1,5 +1,5 @@
-#ifndef ZEROD_WORKER_RANK_JOB_STEWARD_H_
-#define ZEROD_WORKER_RANK_JOB_STEWARD_H_
+#ifndef ZEROD_WORKER_RANK_JOB_JOB_STEWARD_H_
+#define ZEROD_WORKER_RANK_JOB_JOB_STEWARD_H_
 
 #include <chrono>
 #include <future>
@@ -12,8 +12,8 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "worker/engine/checkpoint_save.h"
 #include "worker/engine/step_authority.h"
-#include "worker/rank/coordinator_link.h"
-#include "worker/rank/trace_file.h"
+#include "worker/rank/job/trace_file.h"
+#include "worker/rank/link/coordinator_link.h"
 #include "worker/tensorboard/event_log.h"
 
 namespace zerod {
@@ -71,4 +71,4 @@ class JobSteward : public StepAuthority {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_JOB_STEWARD_H_
+#endif  // ZEROD_WORKER_RANK_JOB_JOB_STEWARD_H_

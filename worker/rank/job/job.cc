@@ -19,10 +19,10 @@
 #include "worker/comm/communicator.h"
 #include "worker/comm/connect.h"
 #include "worker/device/device.h"
-#include "worker/rank/coordinator_link.h"
-#include "worker/rank/coordinator_store.h"
-#include "worker/rank/job_steward.h"
-#include "worker/rank/peer_address.h"
+#include "worker/rank/job/coordinator_store.h"
+#include "worker/rank/job/job_steward.h"
+#include "worker/rank/link/coordinator_link.h"
+#include "worker/rank/link/peer_address.h"
 
 namespace zerod {
 namespace {

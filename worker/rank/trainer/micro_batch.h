@@ -1,5 +1,7 @@
-#ifndef ZEROD_WORKER_RANK_MICRO_BATCH_H_
-#define ZEROD_WORKER_RANK_MICRO_BATCH_H_
+// From the token cache's rows to a built-in model's input.
+
+#ifndef ZEROD_WORKER_RANK_TRAINER_MICRO_BATCH_H_
+#define ZEROD_WORKER_RANK_TRAINER_MICRO_BATCH_H_
 
 #include <ATen/core/Tensor.h>
 
@@ -28,4 +30,4 @@ int64_t CountStepTargets(const TokenCache& data, const BatchPlan& plan, int64_t 
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_MICRO_BATCH_H_
+#endif  // ZEROD_WORKER_RANK_TRAINER_MICRO_BATCH_H_

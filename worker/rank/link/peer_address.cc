@@ -1,4 +1,4 @@
-#include "worker/rank/peer_address.h"
+#include "worker/rank/link/peer_address.h"
 
 #include <netdb.h>
 #include <sys/socket.h>

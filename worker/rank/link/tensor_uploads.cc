@@ -1,4 +1,4 @@
-#include "worker/rank/tensor_uploads.h"
+#include "worker/rank/link/tensor_uploads.h"
 
 #include <chrono>
 

@@ -1,13 +1,13 @@
 // The address at which a rank listens for its peers. A host's name is no guide: it often resolves
 // to loopback, or to an interface that the other hosts cannot reach.
 
-#ifndef ZEROD_WORKER_RANK_PEER_ADDRESS_H_
-#define ZEROD_WORKER_RANK_PEER_ADDRESS_H_
+#ifndef ZEROD_WORKER_RANK_LINK_PEER_ADDRESS_H_
+#define ZEROD_WORKER_RANK_LINK_PEER_ADDRESS_H_
 
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "worker/rank/coordinator_link.h"
+#include "worker/rank/link/coordinator_link.h"
 
 namespace zerod {
 
@@ -17,4 +17,4 @@ absl::StatusOr<std::string> ChoosePeerAddress(CoordinatorLink& link);
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_PEER_ADDRESS_H_
+#endif  // ZEROD_WORKER_RANK_LINK_PEER_ADDRESS_H_

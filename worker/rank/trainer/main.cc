@@ -4,8 +4,8 @@
 
 #include "cli/version.h"
 #include "worker/engine/tensor_heap.h"
-#include "worker/rank/out_of_memory.h"
-#include "worker/rank/trainer.h"
+#include "worker/rank/trainer/out_of_memory.h"
+#include "worker/rank/trainer/trainer.h"
 #include "zerod/job.h"
 
 namespace {

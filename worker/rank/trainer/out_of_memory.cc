@@ -1,4 +1,4 @@
-#include "worker/rank/out_of_memory.h"
+#include "worker/rank/trainer/out_of_memory.h"
 
 #include <string>
 #include <string_view>

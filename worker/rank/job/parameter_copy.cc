@@ -1,4 +1,4 @@
-#include "worker/rank/parameter_copy.h"
+#include "worker/rank/job/parameter_copy.h"
 
 #include <ATen/ATen.h>
 
