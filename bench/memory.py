@@ -7,12 +7,12 @@ import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from trainers import plan_zerod
 from workload import BATCH, MICRO_BATCH, WORKERS, Workload, cpu_name, run
 
 TOLERANCE = 0.15
@@ -26,11 +26,6 @@ LLAMA_70B = {
 }
 
 
-def planned_bytes(flags: list[str]) -> int:
-    command = [os.environ["ZEROD"], "plan", "--json", *flags]
-    return int(json.loads(subprocess.check_output(command))["bytes_per_worker"])
-
-
 def measured_bytes(flags: list[str], out: Path) -> int:
     run([os.environ["ZEROD"], "train", f"--out={out}", *flags])
     peak: int = max(json.loads((out / "summary.json").read_text())["peak_rss_bytes"])
@@ -42,7 +37,7 @@ def seconds_to_plan_70b(folder: Path) -> float:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(LLAMA_70B))
     start = time.perf_counter()
-    planned_bytes([f"--model={folder}"])
+    plan_zerod(f"--model={folder}")
     return time.perf_counter() - start
 
 
@@ -74,7 +69,8 @@ def main() -> None:
         )
         for stage in stages:
             job = [*flags, f"--stage={stage}"]
-            plan, peak = planned_bytes(job), measured_bytes(job, folder / "out")
+            plan = plan_zerod(*job)["bytes_per_worker"]
+            peak = measured_bytes(job, folder / "out")
             ratios.append(plan / peak)
             print(
                 f"| {stage} | {plan / 2**30:.2f} | {peak / 2**30:.2f} | {plan / peak:.2f} |",

@@ -1,14 +1,12 @@
 """Times zerod on GPT-2 124M, on rows four times as long, and on a model ten times as large."""
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from trainers import measure_floor, run_zerod
+from trainers import measure_floor, plan_zerod, run_zerod
 from workload import Workload, cpu_name
 
 CASES = [("gpt2", 256), ("gpt2", 1024), ("gpt2-1.2b", 256)]
@@ -17,8 +15,8 @@ CASES = [("gpt2", 256), ("gpt2", 1024), ("gpt2-1.2b", 256)]
 def measure(workload: Workload, stage: int, steps: int) -> bool:
     """Prints a row, and returns whether the peak was within the plan's estimate."""
     workload.write(steps, weights=False)
-    zerod, _, *flags = workload.zerod_command(stage, steps, workload.dir / "out")
-    plan = json.loads(subprocess.check_output([zerod, "plan", "--json", "--from-scratch", *flags]))
+    _, _, *flags = workload.zerod_command(stage, steps, workload.dir / "out")
+    plan = plan_zerod("--from-scratch", *flags)
     floor = measure_floor(workload)
     result = run_zerod(workload, stage, steps, "--from-scratch")
     seconds = statistics.median(step["seconds"] for step in result.steps[1:])

@@ -1,8 +1,10 @@
 """Runs one trainer on a workload, and says what it took."""
 
 import json
+import os
 import shutil
 import statistics
+import subprocess
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -37,6 +39,11 @@ class Result:
         return statistics.median(
             min(workers.values()) for step, workers in sums.items() if step > WARM_UP_STEPS
         )
+
+
+def plan_zerod(*flags: str) -> dict[str, Any]:
+    command = [os.environ["ZEROD"], "plan", "--json", *flags]
+    return dict(json.loads(subprocess.check_output(command)))
 
 
 def run_zerod(workload: Workload, stage: int, steps: int, *flags: str) -> Result:
