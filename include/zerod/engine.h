@@ -1,3 +1,5 @@
+// The engine, which shards a module and trains it. docs/library.md is the guide.
+
 #ifndef ZEROD_ENGINE_H_
 #define ZEROD_ENGINE_H_
 

@@ -1,3 +1,5 @@
+// The exceptions that zerod throws.
+
 #ifndef ZEROD_ERROR_H_
 #define ZEROD_ERROR_H_
 

@@ -1,3 +1,5 @@
+// A linear layer that multiplies in FP8.
+
 #ifndef ZEROD_FP8_H_
 #define ZEROD_FP8_H_
 

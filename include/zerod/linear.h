@@ -1,3 +1,5 @@
+// A linear layer made for sharded weights.
+
 #ifndef ZEROD_LINEAR_H_
 #define ZEROD_LINEAR_H_
 

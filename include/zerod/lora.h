@@ -1,3 +1,5 @@
+// Low-rank adapters (LoRA) for the linear layers of a module.
+
 #ifndef ZEROD_LORA_H_
 #define ZEROD_LORA_H_
 

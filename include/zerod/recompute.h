@@ -1,3 +1,5 @@
+// Activation checkpointing: less memory, for a second forward.
+
 #ifndef ZEROD_RECOMPUTE_H_
 #define ZEROD_RECOMPUTE_H_
 

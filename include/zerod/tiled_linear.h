@@ -1,3 +1,5 @@
+// Linear layers that are too large to gather whole.
+
 #ifndef ZEROD_TILED_LINEAR_H_
 #define ZEROD_TILED_LINEAR_H_
 

@@ -1,3 +1,5 @@
+// Units: the parts of a module that are gathered and released together.
+
 #ifndef ZEROD_UNIT_H_
 #define ZEROD_UNIT_H_
 

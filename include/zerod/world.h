@@ -1,3 +1,5 @@
+// The ranks of a training, and the collectives between them.
+
 #ifndef ZEROD_WORLD_H_
 #define ZEROD_WORLD_H_
 

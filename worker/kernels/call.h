@@ -1,3 +1,5 @@
+// From tensors to a backend's raw arrays.
+
 #ifndef ZEROD_WORKER_KERNELS_CALL_H_
 #define ZEROD_WORKER_KERNELS_CALL_H_
 

@@ -1,3 +1,5 @@
+// FP8's limits and scaling, the same for every device.
+
 #ifndef ZEROD_WORKER_KERNELS_FP8_SCALE_H_
 #define ZEROD_WORKER_KERNELS_FP8_SCALE_H_
 

@@ -1,3 +1,5 @@
+// The model families, of which MakeCausalLm() picks one.
+
 #ifndef ZEROD_WORKER_MODELS_FAMILIES_H_
 #define ZEROD_WORKER_MODELS_FAMILIES_H_
 

@@ -1,3 +1,5 @@
+// Initial values for what no file gives: a model from scratch, and new adapters.
+
 #ifndef ZEROD_WORKER_MODELS_RANDOM_WEIGHTS_H_
 #define ZEROD_WORKER_MODELS_RANDOM_WEIGHTS_H_
 

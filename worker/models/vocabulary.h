@@ -1,3 +1,5 @@
+// The two ends of a language model: the embedding, and the output layer with its loss.
+
 #ifndef ZEROD_WORKER_MODELS_VOCABULARY_H_
 #define ZEROD_WORKER_MODELS_VOCABULARY_H_
 

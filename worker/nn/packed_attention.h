@@ -1,3 +1,5 @@
+// A GPU's attention over examples of different lengths.
+
 #ifndef ZEROD_WORKER_NN_PACKED_ATTENTION_H_
 #define ZEROD_WORKER_NN_PACKED_ATTENTION_H_
 

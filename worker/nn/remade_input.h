@@ -1,3 +1,5 @@
+// Saves the memory of a linear layer's input by computing it again in backward.
+
 #ifndef ZEROD_WORKER_NN_REMADE_INPUT_H_
 #define ZEROD_WORKER_NN_REMADE_INPUT_H_
 

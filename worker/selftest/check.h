@@ -1,3 +1,5 @@
+// A check of the self-test, and the lists of them.
+
 #ifndef ZEROD_WORKER_SELFTEST_CHECK_H_
 #define ZEROD_WORKER_SELFTEST_CHECK_H_
 
