@@ -7,7 +7,7 @@ endif()
 
 set(address_checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 if(ZEROD_SANITIZER STREQUAL address)
-  add_compile_options(${address_checks} -O1 -D_GLIBCXX_ASSERTIONS)
+  add_compile_options(${address_checks} -Og -D_GLIBCXX_ASSERTIONS)
   # As shared libraries, only one of GCC's two would write its reports where it is told to.
   add_link_options(${address_checks} -static-libasan -static-libubsan)
 elseif(ZEROD_SANITIZER STREQUAL thread)
