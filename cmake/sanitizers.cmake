@@ -8,6 +8,8 @@ endif()
 set(address_checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 if(ZEROD_SANITIZER STREQUAL address)
   add_compile_options(${address_checks} -Og -D_GLIBCXX_ASSERTIONS)
+  # With these, GCC does not take a function's address for a constant, as Abseil's hash maps need.
+  add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
   # As shared libraries, only one of GCC's two would write its reports where it is told to.
   add_link_options(${address_checks} -static-libasan -static-libubsan)
 elseif(ZEROD_SANITIZER STREQUAL thread)

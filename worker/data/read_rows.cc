@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "worker/data/ordered_pool.h"
 #include "worker/data/readers/bad_data.h"
@@ -187,15 +188,12 @@ class Pipeline {
 }  // namespace
 
 std::string ReadTotals::Describe() const {
-  const auto counted = [](int64_t count, std::string_view noun) {
-    return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
-  };
   const double share =
       static_cast<double>(targets) / static_cast<double>(std::max<int64_t>(tokens, 1));
   return absl::StrFormat(
       "%s%s of up to %s: %s, %.0f%% of them targets",
-      records > 0 ? counted(records, "example") + (packed ? " packed into " : " in ") : "",
-      counted(rows, "row"), counted(longest_row, "token"), counted(tokens, "token"), 100 * share);
+      records > 0 ? Counted(records, "example") + (packed ? " packed into " : " in ") : "",
+      Counted(rows, "row"), Counted(longest_row, "token"), Counted(tokens, "token"), 100 * share);
 }
 
 absl::StatusOr<ReadTotals> ReadRows(const DataRequest& request, const std::vector<Source>& sources,
