@@ -12,6 +12,7 @@ if(ZEROD_SANITIZER STREQUAL address)
   add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
   # As shared libraries, only one of GCC's two would write its reports where it is told to.
   add_link_options(${address_checks} -static-libasan -static-libubsan)
+  set(ZEROD_SANITIZER_OBJECTS zerod_confined)
 elseif(ZEROD_SANITIZER STREQUAL thread)
   add_compile_options(-fsanitize=thread -Og -Wno-tsan)
   add_link_options(-fsanitize=thread)

@@ -50,6 +50,13 @@ int Race() {
   return count;
 }
 
+// Many blocks, since a register may still hold the address of the last.
+int Leak(int size) {
+  int sum = 0;
+  for (int i = 0; i < kCount; ++i) sum += *std::make_unique<char[]>(size).release();
+  return sum;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -57,5 +64,6 @@ int main(int argc, char** argv) {
   if (fault == "race") return Race();
   if (fault == "overflow") return std::numeric_limits<int>::max() - 1 + argc;
   if (fault == "overrun") return std::make_unique<char[]>(argc)[fault.size()];
+  if (fault == "leak") return Leak(argc);
   return ShareRightly() ? 0 : 1;
 }

@@ -48,7 +48,7 @@ void AddInOrder(const at::Tensor& sum, std::span<const at::Tensor> sources, bool
 
 std::optional<NonFinite> ReadFault(int64_t fault) {
   if (fault == 0) return std::nullopt;
-  const int64_t place = FaultAt(0, 0) - fault;
+  const int64_t place = FaultAt(0, 0) & ~fault;  // A subtraction that no value overflows.
   return NonFinite{static_cast<int>(place % (1 << kSourceBits)), place >> kSourceBits};
 }
 
