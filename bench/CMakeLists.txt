@@ -6,5 +6,5 @@ endif()
 
 zerod_executable(coordinator_bench HEADERS rpc
   SOURCES coordinator.cc simulated_workers.cc
-  DEPS zerod_cli11 zerod_control_proto zerod_job_machine zerod_job_store zerod_process zerod_rpc)
+  DEPS zerod_cli11 zerod_control_proto zerod_job_machine zerod_job_store zerod_host zerod_rpc)
 add_dependencies(coordinator_bench zerod-server)

@@ -22,7 +22,7 @@
 #include "host/subprocess.h"
 #include "rpc/convert.h"
 #include "rpc/rpc.h"
-#include "server/job/job_machine.h"
+#include "server/jobs/job_machine.h"
 #include "storage/job_store/job_store.h"
 #include "tests/support/temp_dir.h"
 #include "zerod/v1/control.grpc.pb.h"

@@ -12,11 +12,11 @@
 #include <vector>
 
 #include "absl/time/clock.h"
+#include "engine/check.h"
+#include "engine/device/device.h"
+#include "engine/device/tensor_heap.h"
+#include "models/lm/causal_lm.h"
 #include "storage/files.h"
-#include "worker/comm/check.h"
-#include "worker/device/device.h"
-#include "worker/engine/tensor_heap.h"
-#include "worker/models/causal_lm.h"
 #include "zerod/construction.h"
 #include "zerod/engine.h"
 

@@ -80,7 +80,7 @@ def main() -> None:
             f"\nA plan for 70 billion parameters took {seconds_to_plan_70b(folder / '70b'):.3f} s."
         )
     if any(abs(ratio - 1) > TOLERANCE for ratio in ratios):
-        sys.exit(f"The plan is off by more than {TOLERANCE:.0%}: see core/plan/memory_estimate.cc.")
+        sys.exit(f"The plan is off by more than {TOLERANCE:.0%}: see job/plan/memory_estimate.cc.")
 
 
 if __name__ == "__main__":

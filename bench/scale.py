@@ -44,7 +44,7 @@ def main() -> None:
             workload = Workload(Path(folder), name, arguments.precision, row_tokens)
             within &= measure(workload, arguments.stage, 1 + arguments.steps)
     if not within:
-        sys.exit("A peak is above the plan's estimate: see core/plan/memory_estimate.cc.")
+        sys.exit("A peak is above the plan's estimate: see job/plan/memory_estimate.cc.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,5 @@ zerod_program(zerod HEADERS rpc
     commands/reports.cc commands/results.cc commands/steer.cc commands/submit.cc commands/train.cc
     commands/watch.cc commands/worker_group.cc local/job_runner.cc local/local_cluster.cc
     local/train.cc terminal/console.cc terminal/job_view.cc terminal/progress.cc
-  DEPS zerod_cli11 zerod_client zerod_export_checkpoint zerod_page zerod_prepare zerod_process
-       zerod_program_flags zerod_proto_convert zerod_train_flags OpenSSL::Crypto)
+  DEPS zerod_client zerod_page zerod_prepare OpenSSL::Crypto)
 add_dependencies(zerod zerod-server zerod-worker)

@@ -10,10 +10,10 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
-#include "cli/flag_types.h"
-#include "cli/program_flags.h"
 #include "client/commands/commands.h"
 #include "client/terminal/page.h"
+#include "host/flags/flag_types.h"
+#include "host/flags/program_flags.h"
 
 namespace zerod {
 namespace {

@@ -1,7 +1,11 @@
-# This machine, and the processes on it.
+zerod_library(zerod_host
+  SOURCES host.cc stop_signals.cc subprocess.cc version.cc sandbox/confine.cc sandbox/roots.cc
+  DEPS zerod_core absl::synchronization absl::time Threads::Threads)
 
-zerod_library(zerod_host SOURCES host.cc DEPS absl::status absl::statusor absl::strings)
+if(ZEROD_ENGINE_ONLY)
+  return()
+endif()
 
-zerod_library(zerod_process
-  SOURCES stop_signals.cc subprocess.cc
-  DEPS absl::status absl::statusor absl::strings absl::synchronization absl::time Threads::Threads)
+include(${PROJECT_SOURCE_DIR}/cmake/cli11.cmake)
+zerod_library(zerod_flags SOURCES flags/completion.cc flags/flag_types.cc flags/program_flags.cc
+  DEPS zerod_cli11 zerod_host)

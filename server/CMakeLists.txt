@@ -3,10 +3,10 @@ add_subdirectory(monitor)
 find_package(gRPC CONFIG REQUIRED)
 
 zerod_library(zerod_job_machine HEADERS rpc
-  SOURCES job/input_check.cc job/job_machine.cc job/job_machine_faults.cc job/job_machine_orders.cc
-    job/job_machine_prepare.cc job/job_machine_wishes.cc job/lr_journal.cc job/needs.cc job/pace.cc
-    job/scheduler.cc
-  DEPS zerod_proto_convert absl::str_format absl::time utf8_range::utf8_validity)
+  SOURCES jobs/input_check.cc jobs/job_machine.cc jobs/job_machine_faults.cc jobs/job_machine_orders.cc
+    jobs/job_machine_prepare.cc jobs/job_machine_wishes.cc jobs/lr_journal.cc jobs/needs.cc jobs/pace.cc
+    jobs/scheduler.cc
+  DEPS zerod_rpc absl::str_format absl::time utf8_range::utf8_validity)
 
 zerod_library(zerod_coordinator HEADERS rpc
   SOURCES coordinator.cc coordinator_files.cc coordinator_pool.cc coordinator_queue.cc
@@ -24,5 +24,4 @@ zerod_reuse_headers(zerod_health_proto rpc)
 
 zerod_program(zerod-server HEADERS rpc
   SOURCES main.cc rpc_server.cc monitor/serve_monitor.cc
-  DEPS zerod_access zerod_coordinator zerod_health_proto zerod_monitor zerod_cli11
-       zerod_program_flags gRPC::grpc++_reflection)
+  DEPS zerod_coordinator zerod_flags zerod_health_proto zerod_monitor gRPC::grpc++_reflection)

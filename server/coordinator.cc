@@ -15,7 +15,7 @@
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "host/clock.h"
-#include "server/job/input_check.h"
+#include "server/jobs/input_check.h"
 
 namespace zerod {
 namespace {

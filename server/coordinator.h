@@ -20,7 +20,7 @@
 #include "host/clock.h"
 #include "rpc/lease.h"
 #include "server/coordinator_state.h"
-#include "server/job/limits.h"
+#include "server/jobs/limits.h"
 #include "server/reply.h"
 #include "storage/job_store/job_store.h"
 #include "zerod/v1/control.pb.h"

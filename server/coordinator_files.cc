@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
 #include "server/coordinator.h"
-#include "server/job/input_check.h"
+#include "server/jobs/input_check.h"
 
 namespace zerod {
 namespace {

@@ -9,7 +9,7 @@
 #include "core/status_macros.h"
 #include "host/clock.h"
 #include "server/coordinator.h"
-#include "server/job/input_check.h"
+#include "server/jobs/input_check.h"
 
 namespace zerod {
 

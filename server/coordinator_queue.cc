@@ -15,7 +15,7 @@
 #include "absl/strings/str_join.h"
 #include "core/job_bounds.h"
 #include "server/coordinator.h"
-#include "server/job/scheduler.h"
+#include "server/jobs/scheduler.h"
 
 namespace zerod {
 namespace {

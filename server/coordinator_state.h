@@ -15,8 +15,8 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "server/job/job_machine.h"
-#include "server/job/needs.h"
+#include "server/jobs/job_machine.h"
+#include "server/jobs/needs.h"
 #include "server/relay.h"
 #include "server/reply.h"
 #include "zerod/v1/worker.pb.h"

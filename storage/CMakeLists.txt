@@ -1,5 +1,3 @@
-# Files and safetensors, apart from the job store so that their users do not link RocksDB.
-
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
@@ -9,4 +7,16 @@ zerod_library(zerod_files
     absl::random_random nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
 target_include_directories(zerod_files SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 
-add_subdirectory(checkpoint)
+zerod_library(zerod_checkpoint
+  SOURCES checkpoint/checkpoint.cc checkpoint/checkpoint_root.cc checkpoint/layout.cc
+    checkpoint/manifest.cc checkpoint/manifest_json.cc checkpoint/save.cc
+  DEPS zerod_core zerod_files absl::synchronization)
+
+if(ZEROD_ENGINE_ONLY)
+  return()
+endif()
+
+find_package(RocksDB CONFIG REQUIRED)
+zerod_library(zerod_job_store HEADERS rpc
+  SOURCES job_store/job_store.cc
+  DEPS zerod_records_proto absl::status absl::statusor absl::strings RocksDB::rocksdb-shared)

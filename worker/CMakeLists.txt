@@ -1,39 +1,41 @@
-include(${PROJECT_SOURCE_DIR}/cmake/libtorch.cmake)
-find_package(hwy CONFIG REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+zerod_library(zerod_kernel_checks HEADERS torch
+  SOURCES selftest/check.cc selftest/kernel_checks.cc selftest/layer_checks.cc
+  DEPS zerod_models)
 
-add_subdirectory(device)
-add_subdirectory(kernels)
+# With main(), so that a test can link the whole program to other kernels.
+zerod_library(zerod_selftest HEADERS torch
+  SOURCES selftest/child.cc selftest/collective_checks.cc selftest/group.cc selftest/machine.cc
+    selftest/main.cc selftest/report.cc selftest/selftest.cc selftest/training_checks.cc
+  DEPS zerod_kernel_checks)
 
-# The library of include/zerod/.
-zerod_library(zerod_engine HEADERS torch
-  SOURCES comm/backend_transport.cc comm/communicator.cc comm/connect.cc comm/environment.cc
-    comm/gloo_transport.cc comm/host_transport.cc comm/neighbours.cc comm/shared_memory.cc
-    comm/staged_transport.cc comm/streams.cc comm/world.cc engine/bucket.cc engine/buffer_pool.cc
-    engine/checkpoint_load.cc engine/checkpoint_save.cc engine/construction.cc engine/engine.cc
-    engine/engine_core.cc engine/fused_optimizer.cc engine/gradient_exchange.cc
-    engine/gradient_reducer.cc engine/hidden_parameter.cc engine/scheduler.cc
-    engine/sharded_model.cc engine/state_access.cc engine/tensor_heap.cc engine/user_optimizer.cc
-    kernels/products.cc nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/packed_attention.cc
-    nn/recompute.cc nn/remade_input.cc nn/tiled_linear.cc
-  DEPS zerod_checkpoint zerod_core zerod_device zerod_host zerod_kernels libtorch absl::cleanup
-       absl::time Threads::Threads)
-target_include_directories(zerod_engine SYSTEM PRIVATE comm/gloo_shim)
-add_library(zerod::zerod ALIAS zerod_engine)
+zerod_program(zerod-selftest HEADERS none SOURCES ${PROJECT_BINARY_DIR}/empty.cc DEPS
+  zerod_selftest)
 
-zerod_library(zerod_models HEADERS torch
-  SOURCES models/attention.cc models/causal_lm.cc models/gpt2.cc models/layers.cc models/llama.cc
-    models/random_weights.cc models/vocabulary.cc
-  DEPS zerod_engine)
-
-add_subdirectory(models/folder)
-add_subdirectory(selftest)
-
-# All above builds without gRPC and RocksDB.
 if(ZEROD_ENGINE_ONLY)
   return()
 endif()
 
-foreach(folder agent data link rank roots tasks tensorboard)
-  add_subdirectory(${folder})
-endforeach()
+# How a worker's processes reach the coordinator.
+zerod_library(zerod_link HEADERS rpc
+  SOURCES link/heartbeat.cc link/task_channel.cc link/worker_log.cc rank/link/coordinator_link.cc
+    rank/link/peer_address.cc rank/link/rank_report.cc rank/link/tensor_uploads.cc
+  DEPS zerod_job_output zerod_program_query zerod_rpc)
+
+zerod_program(zerod-worker HEADERS rpc
+  SOURCES agent/agent.cc agent/main.cc agent/offer.cc agent/task_pool.cc tasks/file_tasks.cc
+    tasks/prepare_task.cc tasks/run_task.cc
+  DEPS zerod_link zerod_prepare)
+
+# The library of zerod/job.h and zerod/program.h.
+zerod_library(zerod_job HEADERS torch
+  SOURCES rank/job/job.cc rank/job/job_steward.cc rank/job/parameter_copy.cc rank/job/program.cc
+    rank/job/trace_file.cc
+  DEPS zerod_engine zerod_link zerod_model_folder)
+add_library(zerod::job ALIAS zerod_job)
+
+zerod_library(zerod_trainer HEADERS torch
+  SOURCES rank/trainer/evaluation.cc rank/trainer/micro_batch.cc rank/trainer/out_of_memory.cc
+    rank/trainer/trainer.cc
+  DEPS zerod_job zerod_models zerod_plan zerod_token_cache)
+
+zerod_program(zerod-rank HEADERS torch SOURCES rank/trainer/main.cc DEPS zerod_trainer)

@@ -11,11 +11,11 @@
 #include "CLI/CLI.hpp"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "cli/completion.h"
-#include "cli/program_flags.h"
 #include "client/commands/commands.h"
 #include "client/terminal/console.h"
 #include "core/status_macros.h"
+#include "host/flags/completion.h"
+#include "host/flags/program_flags.h"
 #include "host/subprocess.h"
 
 namespace zerod {

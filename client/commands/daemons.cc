@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "cli/program_flags.h"
 #include "client/commands/commands.h"
 #include "client/commands/worker_group.h"
 #include "client/terminal/console.h"
+#include "host/flags/program_flags.h"
 #include "host/subprocess.h"
 
 namespace zerod {

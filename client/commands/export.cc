@@ -3,10 +3,10 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
-#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/terminal/console.h"
-#include "worker/models/folder/export_checkpoint.h"
+#include "host/flags/flag_types.h"
+#include "models/hf/export_checkpoint.h"
 
 namespace zerod {
 namespace {

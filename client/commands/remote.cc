@@ -7,8 +7,8 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
-#include "cli/flag_types.h"
 #include "core/status_macros.h"
+#include "host/flags/flag_types.h"
 #include "nlohmann/json.hpp"
 
 namespace zerod {

@@ -10,11 +10,11 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
-#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"
+#include "host/flags/flag_types.h"
 #include "nlohmann/json.hpp"
 #include "rpc/convert.h"
 #include "rpc/job_status.h"

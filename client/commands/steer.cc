@@ -11,11 +11,11 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"
+#include "host/flags/flag_types.h"
 #include "rpc/job_status.h"
 
 namespace zerod {

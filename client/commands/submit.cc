@@ -12,15 +12,15 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
 #include "core/config/relaxed_json.h"
 #include "core/job_spec.h"
 #include "core/status_macros.h"
+#include "host/flags/flag_types.h"
+#include "job/prepare/prepare_job.h"
+#include "job/prepare/train_flags.h"
 #include "nlohmann/json.hpp"
-#include "prepare/prepare_job.h"
-#include "prepare/train_flags.h"
 #include "storage/files.h"
 
 namespace zerod {

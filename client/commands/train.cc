@@ -5,11 +5,11 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "cli/flag_types.h"
 #include "client/commands/commands.h"
 #include "client/local/train.h"
+#include "host/flags/flag_types.h"
 #include "host/subprocess.h"
-#include "prepare/train_flags.h"
+#include "job/prepare/train_flags.h"
 
 namespace zerod {
 namespace {

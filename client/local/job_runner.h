@@ -15,9 +15,9 @@
 #include "client/terminal/console.h"
 #include "client/terminal/progress.h"
 #include "host/stop_signals.h"
-#include "prepare/job_report.h"
-#include "prepare/out_folder.h"
-#include "prepare/train_options.h"
+#include "job/output/job_report.h"
+#include "job/prepare/out_folder.h"
+#include "job/prepare/train_options.h"
 
 namespace zerod {
 

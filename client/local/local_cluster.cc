@@ -10,7 +10,7 @@
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "host/clock.h"
-#include "prepare/train_options.h"
+#include "job/prepare/train_options.h"
 #include "rpc/access.h"
 #include "rpc/conventions.h"
 #include "rpc/job_status.h"

@@ -11,12 +11,12 @@
 #include "client/local/job_runner.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
-#include "prepare/job_description.h"
-#include "prepare/job_gpus.h"
-#include "prepare/job_report.h"
-#include "prepare/out_folder.h"
-#include "prepare/prepare_job.h"
-#include "prepare/registered_job.h"
+#include "job/output/job_report.h"
+#include "job/prepare/job_description.h"
+#include "job/prepare/job_gpus.h"
+#include "job/prepare/out_folder.h"
+#include "job/prepare/prepare_job.h"
+#include "job/prepare/registered_job.h"
 #include "rpc/convert.h"
 
 namespace zerod {

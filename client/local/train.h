@@ -5,7 +5,7 @@
 
 #include "client/commands/commands.h"
 #include "host/stop_signals.h"
-#include "prepare/train_options.h"
+#include "job/prepare/train_options.h"
 
 namespace zerod {
 

@@ -12,7 +12,7 @@
 #include <string_view>
 
 #include "client/terminal/page.h"
-#include "prepare/observer.h"
+#include "job/prepare/observer.h"
 
 namespace zerod {
 

@@ -1,16 +1,10 @@
-zerod_executable(fake_rank SOURCES fake_rank.cc DEPS zerod_checkpoint zerod_coordinator_link)
-
-zerod_test(plan_test SOURCES plan_test.cc DEPS zerod_model_fixture zerod_test_process)
-add_dependencies(plan_test fake_rank zerod)
-
-zerod_test(gpus_test SOURCES gpus_test.cc DEPS zerod_model_fixture zerod_test_process)
-add_dependencies(gpus_test fake_rank zerod zerod-rank)
+zerod_executable(fake_rank SOURCES fake_rank.cc DEPS zerod_checkpoint zerod_link)
 
 zerod_test(client_test
-  SOURCES train_failure_test.cc train_input_test.cc train_resume_test.cc train_steer_test.cc
-          train_data_test.cc train_test.cc
-  DEPS zerod_checkpoint zerod_host zerod_model_fixture zerod_test_process zerod_token_cache)
-add_dependencies(client_test fake_rank zerod)
+  SOURCES gpus_test.cc plan_test.cc train_data_test.cc train_failure_test.cc train_input_test.cc
+    train_resume_test.cc train_steer_test.cc train_test.cc
+  DEPS zerod_checkpoint zerod_model_fixture zerod_test_process zerod_token_cache)
+add_dependencies(client_test fake_rank zerod zerod-rank)
 
 zerod_test(client_library_test HEADERS rpc_test
   SOURCES library_test.cc page_test.cc

@@ -30,7 +30,7 @@
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
-#include "prepare/program_query.h"
+#include "job/prepare/program_query.h"
 #include "rpc/conventions.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"

@@ -1,6 +1,6 @@
+#include "data/token_cache.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "tests/client/train_fixture.h"
-#include "worker/data/token_cache.h"
 
 namespace zerod {
 namespace {

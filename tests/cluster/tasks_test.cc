@@ -12,8 +12,8 @@
 
 #include "absl/strings/ascii.h"
 #include "tests/cluster/cluster_fixture.h"
+#include "tests/models/hf/http_server.h"
 #include "tests/support/paths.h"
-#include "tests/worker/models/folder/http_server.h"
 
 namespace zerod {
 namespace {

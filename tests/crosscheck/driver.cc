@@ -8,12 +8,12 @@
 
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
+#include "data/prepare_data.h"
+#include "data/token_cache.h"
 #include "host/host.h"
-#include "worker/data/prepare_data.h"
-#include "worker/data/token_cache.h"
-#include "worker/models/folder/export_model.h"
-#include "worker/models/folder/hub.h"
-#include "worker/models/folder/model_folder.h"
+#include "models/hf/export_model.h"
+#include "models/hf/hub.h"
+#include "models/hf/model_folder.h"
 
 namespace zerod {
 namespace {

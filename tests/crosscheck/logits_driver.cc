@@ -10,10 +10,10 @@
 #include <string>
 #include <vector>
 
+#include "engine/check.h"
+#include "models/hf/model_folder.h"
+#include "models/lm/causal_lm.h"
 #include "storage/files.h"
-#include "worker/comm/check.h"
-#include "worker/models/causal_lm.h"
-#include "worker/models/folder/model_folder.h"
 #include "zerod/construction.h"
 
 namespace zerod {

@@ -12,9 +12,9 @@
 #include <string>
 
 #include "core/status_macros.h"
-#include "worker/data/chat/chat_template.h"
-#include "worker/data/jinja/template.h"
-#include "worker/data/tokenizer/tokenizer.h"
+#include "data/chat/chat_template.h"
+#include "data/jinja/template.h"
+#include "data/tokenizer/tokenizer.h"
 
 namespace zerod {
 namespace {

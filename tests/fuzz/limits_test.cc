@@ -8,12 +8,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/config/relaxed_json.h"
-#include "core/model/lora_layout.h"
+#include "core/lora_targets.h"
+#include "data/tokenizer/unicode.h"
+#include "models/hf/folder_layout.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/temp_dir.h"
-#include "worker/data/tokenizer/unicode.h"
-#include "worker/models/folder/folder_layout.h"
 
 namespace zerod::fuzz {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "data/data_sources.h"
+#include "data/read_rows.h"
+#include "data/tokenizer/unicode.h"
 #include "tests/fuzz/targets.h"
-#include "worker/data/data_sources.h"
-#include "worker/data/read_rows.h"
-#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::fuzz {
 namespace {

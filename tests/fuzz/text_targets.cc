@@ -4,12 +4,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "data/chat/chat_template.h"
+#include "data/jinja/template.h"
+#include "data/rows/row_json.h"
+#include "data/tokenizer/tokenizer.h"
+#include "data/tokenizer/unicode.h"
 #include "tests/fuzz/targets.h"
-#include "worker/data/chat/chat_template.h"
-#include "worker/data/jinja/template.h"
-#include "worker/data/rows/row_json.h"
-#include "worker/data/tokenizer/tokenizer.h"
-#include "worker/data/tokenizer/unicode.h"
 
 namespace zerod::fuzz {
 namespace {

@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <string>
 
+#include "engine/device/tensor_heap.h"
 #include "rpc/conventions.h"
 #include "tests/soak/controls.h"
-#include "worker/engine/tensor_heap.h"
 #include "worker/rank/trainer/trainer.h"
 #include "zerod/job.h"
 

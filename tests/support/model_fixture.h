@@ -15,7 +15,7 @@
 #include <span>
 #include <string>
 
-#include "core/model/model_spec.h"
+#include "models/spec/model_spec.h"
 
 namespace zerod {
 

@@ -1,38 +1,16 @@
-zerod_library(zerod_test_ranks HEADERS torch_test
-  SOURCES support/late_transport.cc support/ranks.cc support/training.cc
-  DEPS zerod_engine GTest::gmock)
+zerod_executable(wrong_selftest HEADERS torch SOURCES selftest/wrong_kernels.cc DEPS zerod_selftest)
 
-function(zerod_torch_test name)
-  zerod_test(${name} HEADERS torch_test ${ARGN})
-  target_link_libraries(${name} PRIVATE zerod_test_ranks)
-endfunction()
+zerod_test(selftest_test SOURCES selftest/selftest_test.cc DEPS zerod_test_process)
+add_dependencies(selftest_test wrong_selftest zerod-selftest)
 
-zerod_torch_test(optimizer_test SOURCES engine/optimizer_test.cc)
-zerod_torch_test(worker_test
-  SOURCES comm/comm_test.cc comm/host_transport_test.cc engine/checkpoint_test.cc
-    engine/engine_access_test.cc engine/engine_memory_test.cc engine/engine_misuse_test.cc
-    engine/engine_training_test.cc kernels/kernels_test.cc models/vocabulary_test.cc nn/fp8_test.cc
-    nn/fused_test.cc nn/layers_test.cc nn/recompute_test.cc nn/remade_input_test.cc
-  DEPS zerod_models)
-
-add_subdirectory(support/emulator)
-zerod_torch_test(cuda_kernels_test
-  SOURCES kernels/cuda_twins_test.cc kernels/emulation.cc kernels/emulator_test.cc
-    kernels/host_waits_test.cc nn/packed_attention_test.cc
-  DEPS zerod_emulator zerod_kernel_checks zerod_models)
-
-zerod_torch_test(lora_test SOURCES nn/lora_test.cc)
-
-zerod_torch_test(streams_test
-  SOURCES engine/streams_test.cc support/late_device/device.cc support/late_device/operations.cc
-    support/late_device/ranks.cc)
-zerod_torch_test(device_test SOURCES device/device_test.cc)
-
-add_subdirectory(selftest)
 if(ZEROD_ENGINE_ONLY)
   return()
 endif()
 
-foreach(folder data data/text models/folder rank roots tensorboard)
-  add_subdirectory(${folder})
-endforeach()
+zerod_executable(faulty_rank HEADERS torch SOURCES rank/faulty_rank.cc DEPS zerod_trainer)
+
+zerod_torch_test(rank_test
+  SOURCES rank/evaluation_test.cc rank/faults_test.cc rank/lora_test.cc rank/packing_test.cc
+    rank/plain_model.cc rank/trace_test.cc rank/train_test.cc
+  DEPS zerod_model_fixture zerod_test_process zerod_trainer)
+add_dependencies(rank_test zerod zerod-rank faulty_rank)

@@ -19,6 +19,7 @@
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "host/openmp.h"
+#include "host/sandbox/confine.h"
 #include "host/subprocess.h"
 #include "rpc/conventions.h"
 #include "rpc/rpc.h"
@@ -26,7 +27,6 @@
 #include "worker/agent/task_pool.h"
 #include "worker/link/heartbeat.h"
 #include "worker/link/worker_log.h"
-#include "worker/roots/confine.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {

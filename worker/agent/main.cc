@@ -9,8 +9,8 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
-#include "cli/program_flags.h"
 #include "core/status_macros.h"
+#include "host/flags/program_flags.h"
 #include "host/subprocess.h"
 #include "worker/agent/agent.h"
 #include "worker/tasks/run_task.h"

@@ -16,7 +16,7 @@
 #include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
-#include "prepare/program_query.h"
+#include "job/prepare/program_query.h"
 
 namespace zerod {
 namespace {

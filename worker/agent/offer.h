@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/roots/roots.h"
+#include "host/sandbox/roots.h"
 #include "zerod/v1/records.pb.h"
 
 namespace zerod {

@@ -53,7 +53,7 @@ struct Check {
 Findings RunCheck(const Check& check);
 
 // Each kernel against a plain reference, which runs in doubles on the CPU. The first are those of
-// worker/kernels/kernels.h, and the second the layers', with their gradients.
+// engine/kernels/kernels.h, and the second the layers', with their gradients.
 std::vector<Check> KernelChecks(at::Device device);
 std::vector<Check> LayerChecks(at::Device device);
 

@@ -8,11 +8,11 @@
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <vector>
 
+#include "engine/comm/connect.h"
+#include "engine/device/device.h"
+#include "engine/device/tensor_heap.h"
 #include "host/host.h"
 #include "host/openmp.h"
-#include "worker/comm/connect.h"
-#include "worker/device/device.h"
-#include "worker/engine/tensor_heap.h"
 #include "worker/selftest/check.h"
 #include "worker/selftest/group.h"
 #include "worker/selftest/machine.h"

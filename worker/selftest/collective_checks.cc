@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "worker/comm/communicator.h"
-#include "worker/device/device.h"
+#include "engine/comm/communicator.h"
+#include "engine/device/device.h"
 #include "worker/selftest/check.h"
 
 namespace zerod::selftest {

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "worker/kernels/kernels.h"
-#include "worker/kernels/layer_kernels.h"
+#include "engine/kernels/kernels.h"
+#include "engine/kernels/layer_kernels.h"
 #include "worker/selftest/check.h"
 
 namespace zerod::selftest {

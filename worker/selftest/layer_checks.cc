@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "worker/kernels/products.h"
-#include "worker/kernels/sigmoid_unit.h"
-#include "worker/models/layers.h"
-#include "worker/nn/fused.h"
+#include "engine/kernels/products.h"
+#include "engine/kernels/sigmoid_unit.h"
+#include "engine/nn/fused.h"
+#include "models/lm/layers.h"
 #include "worker/selftest/check.h"
 #include "zerod/fp8.h"
 

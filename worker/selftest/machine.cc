@@ -14,10 +14,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "cli/version.h"
+#include "engine/device/device.h"
+#include "engine/kernels/cpu/targets.h"
 #include "host/host.h"
-#include "worker/device/device.h"
-#include "worker/kernels/cpu/targets.h"
+#include "host/version.h"
 #include "worker/selftest/group.h"
 // After targets.h.
 #include "hwy/targets.h"

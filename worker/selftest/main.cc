@@ -10,8 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "cli/version.h"
 #include "core/status_macros.h"
+#include "host/version.h"
 #include "worker/selftest/group.h"
 #include "worker/selftest/selftest.h"
 
@@ -36,7 +36,7 @@ constexpr Flag kFlags[] = {
 bool PrintIfAsked(std::string_view word) {
   if (word == "--version") {
     std::puts(VersionLine("zerod-selftest").c_str());
-  } else if (word == "--list-flags") {  // See cli/program_flags.h.
+  } else if (word == "--list-flags") {  // See host/flags/program_flags.h.
     for (const Flag& flag : kFlags) absl::PrintF("%s\t%s\t%s\n", flag.name, flag.value, flag.help);
   } else if (word == "--help" || word == "-h") {
     std::puts("Checks the kernels, the collectives and training on this machine's devices.\n");

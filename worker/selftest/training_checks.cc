@@ -10,12 +10,12 @@
 #include <string>
 #include <vector>
 
-#include "worker/comm/check.h"
-#include "worker/comm/communicator.h"
-#include "worker/comm/connect.h"
-#include "worker/device/device.h"
-#include "worker/models/causal_lm.h"
-#include "worker/models/random_weights.h"
+#include "engine/check.h"
+#include "engine/comm/communicator.h"
+#include "engine/comm/connect.h"
+#include "engine/device/device.h"
+#include "models/lm/causal_lm.h"
+#include "models/lm/random_weights.h"
 #include "worker/selftest/check.h"
 #include "zerod/construction.h"
 #include "zerod/engine.h"

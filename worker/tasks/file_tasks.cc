@@ -9,13 +9,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "models/hf/export_checkpoint.h"
 #include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/descriptor.h"
 #include "storage/files.h"
 #include "worker/link/worker_log.h"
-#include "worker/models/folder/export_checkpoint.h"
 #include "worker/tasks/tasks.h"
 
 namespace zerod {

@@ -12,7 +12,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
-#include "worker/roots/confine.h"
+#include "host/sandbox/confine.h"
 #include "worker/tasks/tasks.h"
 
 namespace zerod {

@@ -8,9 +8,9 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "host/sandbox/roots.h"
 #include "host/stop_signals.h"
 #include "worker/link/task_channel.h"
-#include "worker/roots/roots.h"
 #include "zerod/v1/worker.pb.h"
 
 namespace zerod {

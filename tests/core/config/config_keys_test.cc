@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "core/config/resolve_config.h"
+#include "job/plan/resolve_config.h"
 #include "tests/core/support.h"
 #include "tests/support/paths.h"
 

@@ -22,9 +22,9 @@
 #include <filesystem>
 #include <string>
 
+#include "engine/check.h"
 #include "host/environment.h"
 #include "host/host.h"
-#include "worker/comm/check.h"
 #include "worker/rank/trainer/trainer.h"
 #include "zerod/job.h"
 

@@ -2,13 +2,13 @@
 
 #include <ATen/ATen.h>
 
+#include "models/lm/random_weights.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
+#include "tests/engine/support/ranks.h"
 #include "tests/support/paths.h"
 #include "tests/worker/rank/plain_model.h"
 #include "tests/worker/rank/tiny_job.h"
-#include "tests/worker/support/ranks.h"
-#include "worker/models/random_weights.h"
 
 namespace zerod {
 namespace {

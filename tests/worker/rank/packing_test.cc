@@ -2,11 +2,11 @@
 
 #include <ATen/ATen.h>
 
+#include "data/token_cache_writer.h"
+#include "models/lm/causal_lm.h"
+#include "tests/engine/support/ranks.h"
 #include "tests/worker/rank/plain_model.h"
 #include "tests/worker/rank/tiny_job.h"
-#include "tests/worker/support/ranks.h"
-#include "worker/data/token_cache_writer.h"
-#include "worker/models/causal_lm.h"
 #include "worker/rank/trainer/micro_batch.h"
 
 namespace zerod {

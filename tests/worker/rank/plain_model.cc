@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "worker/comm/check.h"
-#include "worker/models/folder/model_folder.h"
+#include "engine/check.h"
+#include "models/hf/model_folder.h"
 
 namespace zerod {
 namespace {

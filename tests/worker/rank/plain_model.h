@@ -10,7 +10,7 @@
 #include <map>
 #include <string>
 
-#include "core/model/model_spec.h"
+#include "models/spec/model_spec.h"
 
 namespace zerod {
 

@@ -8,9 +8,9 @@
 #include <numeric>
 #include <set>
 
+#include "tests/engine/support/ranks.h"
 #include "tests/worker/rank/plain_model.h"
 #include "tests/worker/rank/tiny_job.h"
-#include "tests/worker/support/ranks.h"
 
 namespace zerod {
 namespace {

@@ -10,8 +10,8 @@
 #include <string>
 #include <utility>
 
-#include "worker/kernels/backends.h"
-#include "worker/kernels/cpu/backend.h"
+#include "engine/kernels/backends.h"
+#include "engine/kernels/cpu/backend.h"
 
 namespace zerod::kernels {
 namespace {

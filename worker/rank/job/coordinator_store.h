@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
-#include "worker/comm/check.h"
+#include "engine/check.h"
 #include "worker/rank/link/coordinator_link.h"
 
 namespace zerod {

@@ -10,15 +10,15 @@
 #include <new>
 #include <utility>
 
+#include "engine/check.h"
+#include "engine/comm/communicator.h"
+#include "engine/comm/connect.h"
+#include "engine/device/device.h"
 #include "host/environment.h"
 #include "host/host.h"
 #include "host/openmp.h"
-#include "prepare/program_query.h"
+#include "job/prepare/program_query.h"
 #include "rpc/conventions.h"
-#include "worker/comm/check.h"
-#include "worker/comm/communicator.h"
-#include "worker/comm/connect.h"
-#include "worker/device/device.h"
 #include "worker/rank/job/coordinator_store.h"
 #include "worker/rank/job/job_steward.h"
 #include "worker/rank/link/coordinator_link.h"

@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
+#include "engine/check.h"
+#include "engine/zero/checkpoint_load.h"
+#include "engine/zero/engine_core.h"
+#include "models/hf/folder_layout.h"
 #include "rpc/conventions.h"
-#include "worker/comm/check.h"
-#include "worker/engine/checkpoint_load.h"
-#include "worker/engine/engine_core.h"
-#include "worker/models/folder/folder_layout.h"
 #include "worker/rank/job/parameter_copy.h"
 
 namespace zerod {

@@ -9,12 +9,12 @@
 
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "engine/zero/checkpoint_save.h"
+#include "engine/zero/step_authority.h"
+#include "job/output/event_log.h"
 #include "storage/checkpoint/checkpoint_root.h"
-#include "worker/engine/checkpoint_save.h"
-#include "worker/engine/step_authority.h"
 #include "worker/rank/job/trace_file.h"
 #include "worker/rank/link/coordinator_link.h"
-#include "worker/tensorboard/event_log.h"
 
 namespace zerod {
 

@@ -11,8 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
-#include "worker/engine/engine_core.h"
-#include "worker/engine/state_access.h"
+#include "engine/zero/engine_core.h"
+#include "engine/zero/state_access.h"
 
 namespace zerod {
 namespace {

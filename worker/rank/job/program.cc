@@ -15,14 +15,14 @@
 #include "core/batch_plan.h"
 #include "core/job_spec.h"
 #include "core/seed.h"
-#include "prepare/job_description.h"
-#include "prepare/program_query.h"
+#include "engine/check.h"
+#include "engine/device/device.h"
+#include "engine/device/tensor_heap.h"
+#include "host/sandbox/confine.h"
+#include "job/prepare/job_description.h"
+#include "job/prepare/program_query.h"
+#include "models/hf/export_model.h"
 #include "storage/checkpoint/layout.h"
-#include "worker/comm/check.h"
-#include "worker/device/device.h"
-#include "worker/engine/tensor_heap.h"
-#include "worker/models/folder/export_model.h"
-#include "worker/roots/confine.h"
 
 namespace zerod {
 namespace {

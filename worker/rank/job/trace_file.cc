@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "worker/comm/check.h"
+#include "engine/check.h"
 
 namespace zerod {
 namespace {

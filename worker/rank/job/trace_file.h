@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "worker/comm/communicator.h"
+#include "engine/comm/communicator.h"
 
 namespace zerod {
 

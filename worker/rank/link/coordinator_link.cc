@@ -14,14 +14,14 @@
 #include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
+#include "host/sandbox/confine.h"
+#include "job/job_paths.h"
 #include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "rpc/rpc.h"
 #include "worker/link/heartbeat.h"
 #include "worker/rank/link/rank_report.h"
 #include "worker/rank/link/tensor_uploads.h"
-#include "worker/roots/confine.h"
-#include "worker/roots/job_paths.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {

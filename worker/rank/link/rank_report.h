@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "prepare/job_report.h"
+#include "job/output/job_report.h"
 #include "storage/files.h"
 
 namespace zerod {

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "worker/data/token_cache.h"
-#include "worker/models/causal_lm.h"
+#include "data/token_cache.h"
+#include "models/lm/causal_lm.h"
 #include "zerod/engine.h"
 
 namespace zerod {

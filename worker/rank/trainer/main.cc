@@ -2,8 +2,8 @@
 
 #include <exception>
 
-#include "cli/version.h"
-#include "worker/engine/tensor_heap.h"
+#include "engine/device/tensor_heap.h"
+#include "host/version.h"
 #include "worker/rank/trainer/out_of_memory.h"
 #include "worker/rank/trainer/trainer.h"
 #include "zerod/job.h"

@@ -9,8 +9,8 @@
 #include <span>
 
 #include "core/batch_plan.h"
-#include "worker/data/token_cache.h"
-#include "worker/models/examples.h"
+#include "data/token_cache.h"
+#include "models/lm/examples.h"
 
 namespace zerod {
 

@@ -5,11 +5,11 @@
 
 #include "absl/strings/match.h"
 #include "core/job_spec.h"
-#include "core/plan/memory_fit.h"
-#include "worker/comm/check.h"
-#include "worker/data/token_cache.h"
-#include "worker/device/device.h"
-#include "worker/models/folder/model_folder.h"
+#include "data/token_cache.h"
+#include "engine/check.h"
+#include "engine/device/device.h"
+#include "job/plan/memory_fit.h"
+#include "models/hf/model_folder.h"
 
 namespace zerod {
 

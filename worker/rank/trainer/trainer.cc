@@ -9,12 +9,12 @@
 #include <string>
 
 #include "core/job_spec.h"
-#include "worker/comm/check.h"
-#include "worker/models/folder/export_adapter.h"
-#include "worker/models/folder/folder_layout.h"
-#include "worker/models/folder/job_files.h"
-#include "worker/models/folder/model_folder.h"
-#include "worker/models/random_weights.h"
+#include "engine/check.h"
+#include "models/hf/export_adapter.h"
+#include "models/hf/folder_layout.h"
+#include "models/hf/job_files.h"
+#include "models/hf/model_folder.h"
+#include "models/lm/random_weights.h"
 #include "worker/rank/trainer/evaluation.h"
 #include "worker/rank/trainer/micro_batch.h"
 #include "zerod/construction.h"

@@ -6,11 +6,11 @@
 
 #include "core/batch_plan.h"
 #include "core/config/config.h"
-#include "core/model/lora_layout.h"
-#include "core/model/model_spec.h"
-#include "worker/data/token_cache.h"
-#include "worker/models/causal_lm.h"
-#include "worker/models/folder/export_model.h"
+#include "data/token_cache.h"
+#include "models/hf/export_model.h"
+#include "models/lm/causal_lm.h"
+#include "models/spec/lora_layout.h"
+#include "models/spec/model_spec.h"
 #include "zerod/engine.h"
 #include "zerod/job.h"
 

@@ -1,0 +1,50 @@
+// Turns a conversation into tokens with the model's own chat template, and finds the assistant's.
+
+#ifndef ZEROD_DATA_CHAT_CHAT_TEMPLATE_H_
+#define ZEROD_DATA_CHAT_CHAT_TEMPLATE_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "data/tokenizer/tokenizer.h"
+
+namespace zerod {
+
+struct ChatEncoding {
+  std::string text;
+  std::vector<int32_t> ids;     // Complete: nothing is to be put before or after them.
+  std::vector<bool> is_target;  // For each id: it is part of an answer, or ends one.
+  int64_t lost_bytes = 0;
+  bool system_left_out = false;  // The template does not show the system message of this chat.
+};
+
+// Thread-safe, and cheap to copy. Every error is InvalidArgument unless it says otherwise.
+class ChatTemplate {
+ public:
+  // Reads the model's template, or `file` (Jinja) in its place. NotFound if the model has none.
+  static absl::StatusOr<ChatTemplate> Load(const std::filesystem::path& model_dir,
+                                           const Tokenizer& tokenizer,
+                                           const std::filesystem::path& file = {});
+
+  // `messages` is a list of objects with a `role`, as `apply_chat_template` takes it, and `tools` a
+  // list or null. A chat without an assistant's message has no target.
+  absl::StatusOr<ChatEncoding> Encode(const nlohmann::ordered_json& messages,
+                                      const nlohmann::ordered_json& tools) const;
+
+ private:
+  struct State;
+
+  explicit ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_DATA_CHAT_CHAT_TEMPLATE_H_

@@ -1,0 +1,291 @@
+#include "data/data_sources.h"
+
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "core/status_macros.h"
+#include "data/data_files.h"
+#include "data/readers/bad_data.h"
+#include "data/readers/text_reader.h"
+#include "data/rows/row_shapes.h"
+#include "storage/files.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+enum class Split { kNone, kTrain, kValidation, kTest };
+
+struct Candidate {
+  Source source;
+  std::string_view binary_kind;  // Empty if it can be read.
+  bool has_rows = false;         // Surely: other JSON and tables may be part of a tree of text.
+  bool is_card = false;          // The README of a Hugging Face dataset.
+  bool is_about_data = false;    // Such as a README or a licence, if there is a dataset.
+  bool is_lone_object = false;   // JSON that is no row, such as statistics.
+  Split split = Split::kNone;
+};
+
+bool IsOneOf(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+// In lower case, and without the extension of an archive.
+fs::path PlainName(const fs::path& path) {
+  const fs::path name = absl::AsciiStrToLower(path.filename().native());
+  return IsOneOf(name.extension().native(), {".gz", ".gzip", ".zst", ".zstd"}) ? name.stem() : name;
+}
+
+// Whether its first line is an object with one of `keys`.
+bool BeginsLikeRows(std::string_view text, const std::vector<std::string>& keys) {
+  text = absl::StripLeadingAsciiWhitespace(text);
+  const std::string_view line = text.substr(0, text.find('\n'));
+  return line.starts_with('{') && std::ranges::any_of(keys, [line](const std::string& key) {
+           return absl::StrContains(line, absl::StrCat("\"", key, "\""));
+         });
+}
+
+bool BeginsLikeDatasetCard(std::string_view text) {
+  if (!text.starts_with("---\n")) return false;
+  const std::string_view header = text.substr(0, text.find("\n---"));
+  return std::ranges::any_of(std::array{"\ndataset_info:", "\nconfigs:", "\ntask_categories:",
+                                        "\nsize_categories:", "\npretty_name:", "\nlicense:"},
+                             [header](const char* key) { return absl::StrContains(header, key); });
+}
+
+bool IsDatasetMetadata(const fs::path& name) {
+  return IsOneOf(name.native(),
+                 {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"});
+}
+
+// The word nearest to the end decides, as in "test_set/train-00001.parquet".
+Split SplitOf(const fs::path& relative) {
+  Split split = Split::kNone;
+  const std::string path = absl::AsciiStrToLower(relative.native());
+  for (const std::string_view word : absl::StrSplit(path, absl::ByAnyChar("/-_. 0123456789"))) {
+    if (IsOneOf(word, {"train", "training"})) split = Split::kTrain;
+    if (IsOneOf(word, {"validation", "valid", "val", "dev"})) split = Split::kValidation;
+    if (IsOneOf(word, {"test", "testing", "eval", "evaluation"})) split = Split::kTest;
+  }
+  return split;
+}
+
+DataFormat FormatOf(const fs::path& name, std::string_view start, const ColumnNames& columns) {
+  const std::string extension = name.extension();
+  if (IsOneOf(extension, {".jsonl", ".ndjson", ".jsonlines", ".json"})) return DataFormat::kJson;
+  if (IsOneOf(extension, {".parquet", ".pq"})) return DataFormat::kParquet;
+  if (BeginsLikeRows(start, {"input_ids"})) return DataFormat::kJson;
+  if (extension == ".csv") return DataFormat::kCsv;
+  if (IsOneOf(extension, {".tsv", ".tab"})) return DataFormat::kTsv;
+  const bool named_as_text = IsOneOf(extension, {".txt", ".md"});
+  return !named_as_text && BeginsLikeRows(start, KnownColumns(columns)) ? DataFormat::kJson
+                                                                        : DataFormat::kText;
+}
+
+void LookAtFirstRows(const ColumnNames& columns, Candidate& file) {
+  const absl::StatusOr<std::unique_ptr<RecordReader>> reader = OpenRecords(file.source, columns);
+  Record record;
+  if (!reader.ok() || !(*reader)->Next(record).value_or(false)) return;
+  file.has_rows = HasAShape(record, columns);
+  file.is_lone_object = !file.has_rows && file.source.format == DataFormat::kJson &&
+                        !(*reader)->Next(record).value_or(true);
+}
+
+absl::StatusOr<Candidate> Examine(const fs::path& path, const DataRequest& request,
+                                  Warnings& warnings) {
+  const absl::StatusOr<TextReader> text = TextReader::Open(path);
+  if (!text.ok()) return BadData(text.status().message());
+  std::error_code ignored;
+  Candidate file{
+      .source = {path, request.format, static_cast<int64_t>(fs::file_size(path, ignored))},
+      .binary_kind = text->binary_kind()};
+  const fs::path name = PlainName(path);
+  DataFormat& format = file.source.format;
+  if (file.binary_kind == kParquetKind && format != DataFormat::kText) {
+    file.binary_kind = "";
+    format = DataFormat::kParquet;
+  } else if (format == DataFormat::kAuto) {
+    format = FormatOf(name, text->window(), request.columns);
+    if (format == DataFormat::kText &&
+        BeginsLikeRows(text->window(), KnownColumns(request.columns))) {
+      warnings.Add("read as plain text, by its name. For rows, use --data-format json",
+                   path.native());
+    }
+  }
+  file.is_card = name == "readme.md" && BeginsLikeDatasetCard(text->window());
+  file.is_about_data =
+      IsDatasetMetadata(name) ||
+      (IsOneOf(name.stem().native(), {"readme", "license", "licence", "notice", "citation"}) &&
+       IsOneOf(name.extension().native(), {"", ".md", ".txt", ".rst", ".cff", ".bib"}));
+  if (format != DataFormat::kText && !file.is_about_data) {
+    file.has_rows = !IsOneOf(name.extension().native(), {".json", ".csv", ".tsv", ".tab"});
+    if (!file.has_rows) LookAtFirstRows(request.columns, file);
+    // Flags say that there are rows, so a file that they do not fit is to be an error.
+    const bool flagged = request.format != DataFormat::kAuto || !request.columns.empty();
+    if (flagged && !file.is_lone_object) file.has_rows = true;
+  }
+  return file;
+}
+
+// A folder or a glob is a dataset, or else a tree of text.
+class Chooser {
+ public:
+  Chooser(std::vector<Candidate> files, Warnings& warnings)
+      : files_(std::move(files)), warnings_(warnings) {}
+
+  bool IsDataset() const {
+    const auto is_prose = [](const Candidate& file) {
+      return file.source.format == DataFormat::kText && file.binary_kind.empty() &&
+             !file.is_about_data;
+    };
+    // With only a README beside them, tables and archives are the data, even if they are unusable.
+    const auto may_be_data = [](const Candidate& file) {
+      return file.source.format != DataFormat::kText ||
+             absl::StrContains(file.binary_kind, "Arrow") ||
+             absl::StrContains(file.binary_kind, "archive");
+    };
+    return Any([](const Candidate& file) { return file.has_rows || file.is_card; }) ||
+           (!Any(is_prose) && Any(may_be_data));
+  }
+
+  void KeepTextTree() {
+    for (Candidate& file : files_) {
+      if (file.source.format == DataFormat::kText || !file.binary_kind.empty()) continue;
+      file.source.format = DataFormat::kText;
+      warnings_.Add("read as plain text, with its keys and punctuation", file.source.path.native());
+    }
+  }
+
+  void KeepDataset() {
+    const bool has_readme = Any([](const Candidate& file) {
+      return file.is_about_data && PlainName(file.source.path).stem() == "readme";
+    });
+    const bool has_rows = Any([](const Candidate& file) {
+      return file.source.format != DataFormat::kText && !file.is_about_data;
+    });
+    const bool has_card = Any([](const Candidate& file) { return file.is_card; });
+    const bool has_known_rows = Any([](const Candidate& file) { return file.has_rows; });
+    Drop("it describes the data", [&](const Candidate& file) {
+      return file.is_about_data || (file.is_lone_object && has_known_rows);
+    });
+    Drop("not rows, in a dataset of rows", [&](const Candidate& file) {
+      return has_readme && has_rows && file.source.format == DataFormat::kText &&
+             file.binary_kind.empty();
+    });
+    Drop("a dataset's script",
+         [&](const Candidate& file) { return has_card && file.source.path.extension() == ".py"; });
+  }
+
+  bool IsAllInSplits(const fs::path& folder) const {
+    return !Any([&folder](const Candidate& file) {
+      return file.binary_kind.empty() && !file.is_about_data &&
+             SplitOf(file.source.path.lexically_relative(folder)) == Split::kNone;
+    });
+  }
+
+  void KeepSplit(const fs::path& folder, bool held_out) {
+    for (Candidate& file : files_)
+      file.split = SplitOf(file.source.path.lexically_relative(folder));
+    const auto has = [this](Split split) {
+      return Any([split](const Candidate& file) { return file.split == split; });
+    };
+    if (!has(Split::kTrain) || !(has(Split::kValidation) || has(Split::kTest))) return;
+    const Split for_evaluation = has(Split::kValidation) ? Split::kValidation : Split::kTest;
+    const Split wanted = held_out ? for_evaluation : Split::kTrain;
+    Drop(held_out ? "not the split for evaluation" : "not of the train split",
+         [wanted](const Candidate& file) { return file.split != wanted; });
+    std::set<std::string> folders;
+    for (const Candidate& file : files_) folders.insert(file.source.path.parent_path());
+    if (folders.size() > 1) {
+      warnings_.Add(absl::StrCat("the split lies in ", folders.size(),
+                                 " folders, and all are read. For one subset, name its folder"),
+                    folder.native());
+    }
+  }
+
+  std::vector<Source> Finish() {
+    std::vector<Source> sources;
+    for (Candidate& file : files_) {
+      if (file.binary_kind.empty()) {
+        sources.push_back(std::move(file.source));
+      } else {
+        warnings_.Add(absl::StrCat("skipped: ", file.binary_kind, ", not text"),
+                      file.source.path.native());
+      }
+    }
+    return sources;
+  }
+
+ private:
+  template <typename Predicate>
+  bool Any(Predicate predicate) const {
+    return std::ranges::any_of(files_, predicate);
+  }
+
+  template <typename Predicate>
+  void Drop(std::string_view why, Predicate predicate) {
+    for (const Candidate& file : files_) {
+      if (predicate(file)) warnings_.Add(absl::StrCat("skipped: ", why), file.source.path.native());
+    }
+    std::erase_if(files_, predicate);
+  }
+
+  std::vector<Candidate> files_;
+  Warnings& warnings_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<Source>> ChooseSources(const DataRequest& request, Warnings& warnings) {
+  ZEROD_ASSIGN_OR_RETURN(const DataFiles listed, ListDataFiles(request.data));
+  const bool alone = listed.kind == DataFiles::Kind::kFile;
+  std::vector<Candidate> files;
+  for (const fs::path& path : listed.files) {
+    if (!alone && !IsFile(path)) {
+      warnings.Add("skipped: a broken link or a special file", path.native());
+      continue;
+    }
+    ZEROD_ASSIGN_OR_RETURN(Candidate file, Examine(path, request, warnings));
+    // A shard that is named as rows is never passed over.
+    const bool is_shard = file.has_rows && request.format == DataFormat::kAuto;
+    if (!file.binary_kind.empty() && (alone || is_shard)) {
+      return BadData(path.native(), " is ", file.binary_kind,
+                     ". Unpack or convert it to text, JSON Lines, CSV or Parquet");
+    }
+    files.push_back(std::move(file));
+  }
+
+  Chooser chooser(std::move(files), warnings);
+  if (alone) return chooser.Finish();
+  const bool is_folder = listed.kind == DataFiles::Kind::kFolder;
+  if (request.format == DataFormat::kText || !chooser.IsDataset()) {
+    if (is_folder && chooser.IsAllInSplits(request.data))
+      chooser.KeepSplit(request.data, request.held_out);
+    chooser.KeepTextTree();
+    return chooser.Finish();
+  }
+  chooser.KeepDataset();
+  if (is_folder) chooser.KeepSplit(request.data, request.held_out);
+  return chooser.Finish();
+}
+
+absl::StatusOr<std::unique_ptr<RecordReader>> OpenRecords(const Source& source,
+                                                          const ColumnNames& columns) {
+  if (source.format == DataFormat::kParquet) {
+    return ReadParquetRecords(source.path, KnownColumns(columns));
+  }
+  ZEROD_ASSIGN_OR_RETURN(TextReader text, TextReader::Open(source.path));
+  if (source.format == DataFormat::kJson) return ReadJsonRecords(std::move(text));
+  return ReadCsvRecords(std::move(text), source.format == DataFormat::kTsv ? '\t' : ',');
+}
+
+}  // namespace zerod

@@ -1,0 +1,29 @@
+// What every reader of data refuses, and how it says so.
+
+#ifndef ZEROD_DATA_READERS_BAD_DATA_H_
+#define ZEROD_DATA_READERS_BAD_DATA_H_
+
+#include <cstddef>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+
+namespace zerod {
+
+inline constexpr size_t kMaxRowBytes = size_t{64} << 20;
+inline constexpr size_t kMaxRowDepth = 64;
+inline constexpr size_t kMaxRowKeys = 10'000;  // In one object, or columns in a table.
+
+template <typename... Parts>
+absl::Status BadData(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+inline std::string RowTooLarge() {
+  return absl::StrCat("the row is larger than the limit of ", kMaxRowBytes >> 20, " MiB");
+}
+
+}  // namespace zerod
+
+#endif  // ZEROD_DATA_READERS_BAD_DATA_H_

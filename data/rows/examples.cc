@@ -1,0 +1,259 @@
+#include "data/rows/examples.h"
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <variant>
+
+#include "core/status_macros.h"
+#include "data/readers/bad_data.h"
+#include "data/rows/row_shapes.h"
+#include "data/token_cache.h"
+
+namespace zerod {
+namespace {
+
+constexpr char kLostBytes[] = "bytes for which the tokenizer has no token are lost";
+
+absl::Status CheckVocabulary(std::span<const int32_t> ids, int64_t vocab) {
+  const auto outside =
+      std::ranges::find_if(ids, [vocab](int32_t id) { return id < 0 || id >= vocab; });
+  if (outside == ids.end()) return absl::OkStatus();
+  return BadData("token ", *outside, " is outside the model's vocabulary of ", vocab,
+                 ". tokenizer.json or eos_token_id does not fit the model");
+}
+
+// A text that has its own end token gets no second one.
+void AppendEnd(const Tokenizer& tokenizer, std::optional<int64_t> eos, std::vector<int32_t>& ids) {
+  const std::vector<int32_t>& trailing = tokenizer.trailing_ids();
+  const auto has_ended = [&] { return !ids.empty() && ids.back() == eos; };
+  for (const int32_t id : trailing) {
+    if (id != eos || !has_ended()) ids.push_back(id);
+  }
+  if (eos && !has_ended()) ids.push_back(static_cast<int32_t>(*eos));
+}
+
+bool HasAnswerToTrainOn(const ChatRow& chat) {
+  size_t answer = 0;
+  for (const RowJson& message : chat.messages) {
+    if (message.at("role") != "assistant" || !chat.trained[answer++]) continue;
+    if (!message.at("content").get_ref<const std::string&>().empty() ||
+        message.contains("tool_calls"))
+      return true;
+  }
+  return false;
+}
+
+bool HasTarget(const Example& example) {
+  return example.labels.size() > 1 && std::any_of(example.labels.begin() + 1, example.labels.end(),
+                                                  [](int32_t label) { return label != kNoTarget; });
+}
+
+// Keeps the runs of targets for which `trained` is set. Each run is one of the assistant's
+// messages.
+absl::Status KeepAnswers(const std::vector<bool>& trained, std::vector<bool>& is_target) {
+  if (std::ranges::find(trained, false) == trained.end()) return absl::OkStatus();
+  size_t runs = 0;
+  bool in_run = false;
+  for (auto&& target : is_target) {
+    if (target && !in_run) ++runs;
+    in_run = target;
+    if (in_run && runs <= trained.size()) target = trained[runs - 1];
+  }
+  if (runs == trained.size()) return absl::OkStatus();
+  return BadData("the chat template shows ", runs, " answers for the assistant's ", trained.size(),
+                 " messages, so those to train on cannot be told from the others");
+}
+
+}  // namespace
+
+// Visits one row's content.
+class ExampleMaker::RowEncoder {
+ public:
+  RowEncoder(ExampleMaker& maker, const std::string& where, ExampleBatch& out)
+      : maker_(maker), request_(maker.request_), where_(where), out_(out) {}
+
+  absl::Status operator()(IdRow& row) {
+    if (row.had_labelled_padding) Warn("labels where attention_mask is 0 are not trained on");
+    if (const int64_t limit = request_.max_row_tokens; limit > 0 && std::ssize(row.ids) > limit) {
+      row.ids.resize(limit);
+      row.labels.resize(limit);
+      Warn(absl::StrCat("cut short to ", limit, " tokens"));
+    }
+    out_.list.push_back({Example::Kind::kWholeRow, std::move(row.ids), std::move(row.labels)});
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const TextRow& row) {
+    if (row.text.empty()) return Skip("its text is empty");
+    ZEROD_RETURN_IF_ERROR(maker_.tokenizer().status());
+    Encoding encoding{.ids = tokenizer().leading_ids()};
+    ZEROD_RETURN_IF_ERROR(tokenizer().Encode(row.text, encoding));
+    AppendEnd(tokenizer(), request_.eos_token, encoding.ids);
+    ZEROD_RETURN_IF_ERROR(CheckVocabulary(encoding.ids, request_.vocab));
+    if (encoding.lost_bytes > 0) Warn(kLostBytes);
+    if (encoding.ids.size() < 2) return Skip("it has no target");
+    if (encoding.ids.size() > limit()) {
+      Warn(absl::StrCat("longer than --seq-len ", limit(), ", so split into several rows"));
+    }
+    // A last part of one token would have nothing to predict.
+    for (std::span<const int32_t> rest = encoding.ids; rest.size() > 1;) {
+      const std::span<const int32_t> part = rest.first(std::min(rest.size(), limit()));
+      out_.list.push_back({.ids{part.begin(), part.end()}, .labels{part.begin(), part.end()}});
+      rest = rest.subspan(part.size());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const CompletionRow& row) {
+    if (row.completion.empty()) return Skip("its answer is empty");
+    if (row.prompt.empty()) Warn("its prompt is empty");
+    Example example;
+    ZEROD_RETURN_IF_ERROR(AppendTurn(row.prompt, row.completion, example));
+    return Finish(std::move(example));
+  }
+
+  absl::Status operator()(const InstructionRow& row) {
+    if (row.turns.back().output.empty()) return Skip("its answer is empty");
+    if (row.turns.back().instruction.empty()) Warn("its instruction is empty");
+    ZEROD_RETURN_IF_ERROR(maker_.tokenizer().status());
+    if (absl::IsNotFound(maker_.chat_template().status()) && request_.chat_template.empty()) {
+      return AddUnderHeadings(row);
+    }
+    ChatRow chat;
+    if (!row.system.empty()) chat.Add("system", row.system);
+    for (const InstructionRow::Turn& turn : row.turns) {
+      chat.Add("user",
+               absl::StrCat(turn.instruction, turn.input.empty() ? "" : "\n\n", turn.input));
+      chat.Add("assistant", turn.output);
+    }
+    return (*this)(chat);
+  }
+
+  absl::Status operator()(const ChatRow& row) {
+    if (!HasAnswerToTrainOn(row)) {
+      return Skip("it has no answer from the assistant to train on");
+    }
+    ZEROD_RETURN_IF_ERROR(maker_.chat_template().status());
+    ZEROD_ASSIGN_OR_RETURN(ChatEncoding chat,
+                           maker_.chat_template()->Encode(row.messages, row.tools));
+    ZEROD_RETURN_IF_ERROR(KeepAnswers(row.trained, chat.is_target));
+    if (chat.system_left_out) Warn("the chat template leaves out its system message");
+    if (chat.lost_bytes > 0) Warn(kLostBytes);
+    Example example{.ids = chat.ids, .labels = std::move(chat.ids)};
+    for (size_t i = 0; i < example.ids.size(); ++i) {
+      if (!chat.is_target[i]) example.labels[i] = kNoTarget;
+    }
+    return Finish(std::move(example));
+  }
+
+ private:
+  const Tokenizer& tokenizer() { return *maker_.tokenizer(); }
+  size_t limit() const { return request_.example_row_tokens; }
+  void Warn(const std::string& what) { out_.warnings.AddForRow(what, where_); }
+
+  absl::Status Skip(std::string_view why) {
+    Warn(absl::StrCat("skipped: ", why));
+    return absl::OkStatus();
+  }
+
+  absl::Status AddUnderHeadings(const InstructionRow& row) {
+    Example example;
+    std::string before = row.system.empty() ? "" : row.system + "\n\n";
+    for (const InstructionRow::Turn& turn : row.turns) {
+      const std::string prompt = absl::StrCat(before, "### Instruction:\n", turn.instruction,
+                                              turn.input.empty() ? "" : "\n\n### Input:\n",
+                                              turn.input, "\n\n### Response:\n");
+      ZEROD_RETURN_IF_ERROR(AppendTurn(prompt, turn.output, example));
+      before = "\n\n";
+    }
+    return Finish(std::move(example));
+  }
+
+  // The two are encoded as one text, as the model would meet them. The targets begin at the first
+  // token that the prompt alone does not have, so a token that spans both is one.
+  absl::Status AppendTurn(const std::string& prompt, const std::string& answer, Example& example) {
+    ZEROD_RETURN_IF_ERROR(maker_.tokenizer().status());
+    Encoding whole;
+    if (example.ids.empty()) whole.ids = tokenizer().leading_ids();
+    Encoding alone = whole;
+    ZEROD_RETURN_IF_ERROR(tokenizer().Encode(prompt, alone));
+    ZEROD_RETURN_IF_ERROR(tokenizer().Encode(prompt + answer, whole));
+    if (whole.lost_bytes > 0) Warn(kLostBytes);
+    const auto context = std::ranges::mismatch(whole.ids, alone.ids).in1 - whole.ids.begin();
+    // Generation stops at the tokenizer's own end token.
+    const std::optional<int64_t> own_eos = tokenizer().eos_id();
+    AppendEnd(tokenizer(), own_eos ? own_eos : request_.eos_token, whole.ids);
+    example.ids.insert(example.ids.end(), whole.ids.begin(), whole.ids.end());
+    example.labels.insert(example.labels.end(), context, kNoTarget);
+    example.labels.insert(example.labels.end(), whole.ids.begin() + context, whole.ids.end());
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish(Example example) {
+    ZEROD_RETURN_IF_ERROR(CheckVocabulary(example.ids, request_.vocab));
+    if (!HasTarget(example)) return Skip("it has no target");
+    if (example.ids.size() > limit()) {
+      for (std::vector<int32_t>* tokens : {&example.ids, &example.labels}) {
+        tokens->resize(limit());
+        tokens->shrink_to_fit();
+      }
+      if (!HasTarget(example)) {
+        return Skip(absl::StrCat("too long, with no target within --seq-len ", limit()));
+      }
+      Warn(absl::StrCat("too long, and cut short to --seq-len ", limit()));
+    }
+    out_.list.push_back(std::move(example));
+    return absl::OkStatus();
+  }
+
+  ExampleMaker& maker_;
+  const DataRequest& request_;
+  const std::string& where_;
+  ExampleBatch& out_;
+};
+
+const absl::StatusOr<Tokenizer>& ExampleMaker::tokenizer() {
+  std::call_once(tokenizer_loaded_,
+                 [this] { tokenizer_ = Tokenizer::LoadFolder(request_.model_dir); });
+  return tokenizer_;
+}
+
+const absl::StatusOr<ChatTemplate>& ExampleMaker::chat_template() {
+  std::call_once(template_loaded_, [this] {
+    if (tokenizer().ok()) {
+      template_ = ChatTemplate::Load(request_.model_dir, *tokenizer(), request_.chat_template);
+    } else {
+      template_ = tokenizer().status();
+    }
+  });
+  return template_;
+}
+
+absl::Status ExampleMaker::AddText(std::string_view piece, bool first, bool last,
+                                   const std::filesystem::path& file, ExampleBatch& out) {
+  ZEROD_RETURN_IF_ERROR(tokenizer().status());
+  Encoding encoding;
+  if (first) encoding.ids = tokenizer_->leading_ids();
+  absl::Status status =
+      first ? tokenizer_->Encode(piece, encoding) : tokenizer_->EncodeContinuation(piece, encoding);
+  if (last) AppendEnd(*tokenizer_, request_.eos_token, encoding.ids);
+  status.Update(CheckVocabulary(encoding.ids, request_.vocab));
+  if (!status.ok()) return BadData(file.native(), ": ", status.message());
+  if (encoding.lost_bytes > 0) out.warnings.Add(kLostBytes, file.native());
+  out.list.push_back({.kind = Example::Kind::kRunningText, .ids = std::move(encoding.ids)});
+  return absl::OkStatus();
+}
+
+absl::Status ExampleMaker::AddRow(const Record& record, const std::filesystem::path& file,
+                                  ExampleBatch& out) {
+  ZEROD_ASSIGN_OR_RETURN(ShapedRow row, ShapeRow(record, file, request_.columns, request_.vocab));
+  const std::string where = record.place.In(file);
+  for (const std::string& key : row.unused_keys) out.warnings.AddUnusedKey(key, where);
+  const absl::Status status = std::visit(RowEncoder(*this, where, out), row.content);
+  return status.ok() ? status : BadData(where, ": ", status.message());
+}
+
+}  // namespace zerod

@@ -1,0 +1,26 @@
+// Parses the JSON of one row.
+
+#ifndef ZEROD_DATA_ROWS_ROW_JSON_H_
+#define ZEROD_DATA_ROWS_ROW_JSON_H_
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+// Keys keep their order, since a chat template may print them.
+using RowJson = nlohmann::ordered_json;
+
+// Parses within the limits of bad_data.h, and takes Python's NaN as null. On an error, adds to
+// `line` the line breaks before it.
+absl::StatusOr<RowJson> ParseRowJson(std::string_view text, int64_t& line);
+
+// Tables hold lists and objects as strings of JSON. Parses `value` if it is such a string.
+absl::Status Unquote(std::string_view name, RowJson& value);
+
+}  // namespace zerod
+
+#endif  // ZEROD_DATA_ROWS_ROW_JSON_H_

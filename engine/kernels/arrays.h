@@ -1,0 +1,132 @@
+// The kernels' arguments as raw memory, the same for every device. kernels.h and layer_kernels.h
+// say what each computes.
+
+#ifndef ZEROD_ENGINE_KERNELS_ARRAYS_H_
+#define ZEROD_ENGINE_KERNELS_ARRAYS_H_
+
+#include <cstdint>
+
+#include "engine/kernels/sigmoid_unit.h"
+
+namespace zerod::kernels {
+
+// What a `void*` points to.
+enum class Element { kFp32, kBf16, kFp16 };
+
+struct SumArrays {
+  static constexpr int kMostSources = 64;
+
+  int64_t numel;
+  float* sum;
+  Element source_type;
+  int count;
+  int first_source;  // The number of sources[0], in a fault.
+  bool overwrite;
+  int64_t* fault;  // May be null.
+  const void* sources[kMostSources];
+};
+
+struct SquareArrays {
+  int64_t numel;
+  const float* values;
+  uint64_t* words;
+};
+
+struct UpdateArrays {
+  int64_t numel;
+  const float* gradient;
+  float* master;
+  float* first;
+  float* second;
+  void* weights;  // May be null.
+  Element weights_type;
+};
+
+struct LogitArrays {
+  Element type;
+  int64_t rows;
+  int64_t classes;
+  int64_t stride;  // From one row to the next.
+  void* logits;
+  const int64_t* targets;
+  const float* gradient_scale;  // May be null.
+  float* losses;
+};
+
+struct Fp8Arrays {
+  // All start as 0.
+  struct Results {
+    float inverse_scale;
+    float maximum;
+    float own_maximum;  // Room for a first pass, when there is no past maximum.
+  };
+
+  Element type;
+  int64_t rows;
+  int64_t columns;
+  const void* source;
+  const float* past_maximum;
+  bool e4m3;
+  void* values;         // Bytes or floats, as the backend says. Bytes may be null.
+  uint8_t* transposed;  // [columns, padded_rows]. May be null.
+  int64_t padded_rows;
+  Results* results;
+};
+
+// In the next two, a kernel runs backward if there is a `gradient`, and `output` gets the input's.
+
+struct NormArrays {
+  Element type;
+  int64_t rows;
+  int64_t width;
+  bool centred;
+  const void* input;
+  const void* weight;
+  void* output;
+  float* moments;
+  // Forward.
+  const void* bias;  // If `centred`.
+  float eps;
+  // Backward.
+  const void* gradient;
+  float* parts;  // Room for partial sums: [Backend::NormParts(), 2, width].
+  void* sums;    // Gets the weight's gradient, and then the bias's if `centred`.
+};
+
+struct ActivationArrays {
+  Element type;
+  int64_t numel;
+  SigmoidUnit unit;
+  const void* input;
+  const void* factor;  // May be null.
+  void* output;
+  const void* gradient;
+  void* factor_gradient;
+};
+
+struct RotationArrays {
+  Element type;
+  int64_t tokens;
+  int64_t heads;
+  int64_t width;
+  const void* input;
+  const float* turns;
+  float direction;  // 1 or -1.
+  void* output;
+};
+
+// Group g is of the terms places[starts[g]] to places[starts[g + 1] - 1], and goes to rows[g].
+struct RowArrays {
+  Element type;
+  int64_t groups;
+  int64_t width;
+  const void* terms;
+  const int64_t* rows;
+  const int64_t* starts;
+  const int64_t* places;
+  void* table;
+};
+
+}  // namespace zerod::kernels
+
+#endif  // ZEROD_ENGINE_KERNELS_ARRAYS_H_

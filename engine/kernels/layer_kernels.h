@@ -1,0 +1,57 @@
+// Fused kernels for the layers between the matrix products. Each reads and writes its tensors
+// once, and computes in fp32. Tensors are contiguous, of any size, and of one floating type.
+// No result depends on the number of threads. They run where kernels.h says.
+
+#ifndef ZEROD_ENGINE_KERNELS_LAYER_KERNELS_H_
+#define ZEROD_ENGINE_KERNELS_LAYER_KERNELS_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <span>
+
+#include "engine/kernels/sigmoid_unit.h"
+
+namespace zerod::kernels {
+
+struct Normalized {
+  at::Tensor output;
+  at::Tensor moments;  // For backward: each row's mean and inverse deviation, in fp32.
+};
+
+// Over the last dimension: LayerNorm with a bias, and RMSNorm with none.
+Normalized Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                     float eps);
+
+struct NormGradients {
+  at::Tensor input;
+  at::Tensor weight;
+  at::Tensor bias;
+};
+
+NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& input,
+                                const at::Tensor& weight, const at::Tensor& moments, bool has_bias);
+
+// unit(input), times `factor` if that is defined.
+at::Tensor Activate(SigmoidUnit unit, const at::Tensor& input, const at::Tensor& factor);
+
+struct ActivationGradients {
+  at::Tensor input;
+  at::Tensor factor;
+};
+
+ActivationGradients ActivateBackward(SigmoidUnit unit, const at::Tensor& gradient,
+                                     const at::Tensor& input, const at::Tensor& factor);
+
+// Turns element i of each head with element i + width / 2. `heads` is [tokens, heads, width], and
+// `turns` is fp32 [tokens, width]: a token's cosines, and then its sines. Backward is the inverse.
+at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns, bool inverse);
+
+// An embedding's gradient: adds terms[i] to table[rows[i]], unless that is `skipped_row`. A row's
+// terms are summed in their order, and it is rounded once, to the same bits on any device.
+void AddRows(const at::Tensor& table, const at::Tensor& terms, std::span<const int64_t> rows,
+             int64_t skipped_row);
+
+}  // namespace zerod::kernels
+
+#endif  // ZEROD_ENGINE_KERNELS_LAYER_KERNELS_H_

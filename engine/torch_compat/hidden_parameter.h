@@ -1,0 +1,35 @@
+// A sharded parameter keeps its shape but has no memory. Hiding it makes any use an error, where
+// there would otherwise be a crash:
+//  - an operation on it meets a dispatch key whose only kernel throws;
+//  - a view of it, or a reader of raw memory such as torch::save, meets a locked storage.
+
+#ifndef ZEROD_ENGINE_TORCH_COMPAT_HIDDEN_PARAMETER_H_
+#define ZEROD_ENGINE_TORCH_COMPAT_HIDDEN_PARAMETER_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+
+namespace zerod {
+
+void Hide(const at::Tensor& parameter);
+void Show(const at::Tensor& parameter);
+bool IsHidden(const at::Tensor& parameter);
+
+// Makes any access to the storage's memory throw an error that names `owner`.
+void Lock(const c10::Storage& storage, const std::string& owner);
+// Unlocks it, and points it at the memory of `buffer`, which it does not own.
+void Unlock(const c10::Storage& storage, const at::Tensor& buffer);
+
+// Makes `parameter` a contiguous view into `storage`, which need not have memory yet.
+void PointAt(const at::Tensor& parameter, const c10::Storage& storage, at::ScalarType dtype,
+             int64_t offset);
+
+// A storage with no memory. It owns `context`.
+c10::Storage EmptyStorage(at::Device device, void* context = nullptr,
+                          c10::DeleterFnPtr deleter = nullptr);
+
+}  // namespace zerod
+
+#endif  // ZEROD_ENGINE_TORCH_COMPAT_HIDDEN_PARAMETER_H_

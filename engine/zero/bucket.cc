@@ -1,0 +1,166 @@
+#include "engine/zero/bucket.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/torch_compat/hidden_parameter.h"
+
+namespace zerod {
+
+Bucket::Bucket(Resources& resources, std::string name, std::vector<Parameter*> parameters,
+               bool trained, bool sharded)
+    : resources_(resources),
+      name_(std::move(name)),
+      parameters_(std::move(parameters)),
+      trained_(trained),
+      sharded_(sharded),
+      layout_(resources.communicator.size()) {
+  for (Parameter* parameter : parameters_) {
+    parameter->bucket = this;
+    parameter->range = layout_.Append(parameter->tensor.numel());
+  }
+}
+
+Bucket::~Bucket() {
+  if (sharded_ && pinned()) SetVisible(false);
+}
+
+Range Bucket::OwnedBy(int rank) const {
+  return resources_.zero.stage == 0 ? layout_.whole() : layout_.Shard(rank);
+}
+
+const std::string& Bucket::NameAt(int64_t index) const {
+  const auto found = std::ranges::find_if(
+      parameters_, [&](const Parameter* parameter) { return parameter->range.Contains(index); });
+  return found == parameters_.end() ? name_ : (*found)->name;
+}
+
+void Bucket::Load(const Source& source) {
+  const at::ScalarType dtype = resources_.dtype;
+  BufferPool& pool =
+      sharded_ && resources_.zero.offload_param ? resources_.host : resources_.device;
+  const bool values_are_apart = trained_ && &resources_.optimizer_pool() != &pool;
+  if (sharded_) {
+    storage_ = EmptyStorage(resources_.communicator.device());
+    const bool is_master = trained_ && !values_are_apart && &pool == &resources_.device;
+    owned_weights_ = pool.Allocate(owned().size(), is_master ? at::kFloat : dtype);
+  } else {
+    const bool is_sent = trained_ && resources_.zero.stage > 0;
+    whole_ = (is_sent ? resources_.outgoing : pool).Allocate(layout_.whole().size(), dtype);
+    storage_ = whole_.storage();
+    owned_weights_ = Slice(whole_, layout_.whole(), owned());
+  }
+  values_ = values_are_apart || (trained_ && owned_weights_.scalar_type() != at::kFloat)
+                ? resources_.optimizer_pool().Allocate(owned().size(), at::kFloat)
+                : owned_weights_;
+
+  for (Parameter* parameter : parameters_) {
+    const Range part = parameter->range.Within(owned());
+    const at::Tensor values = Slice(values_, owned(), part);
+    const bool direct = values.is_cpu() && values.scalar_type() == at::kFloat;
+    const at::Tensor out = direct ? values : at::empty(part.size(), at::kFloat);
+    source(*parameter, part.empty() ? 0 : part.begin - parameter->range.begin, out);
+    if (!direct) values.copy_(out);
+    PointAt(parameter->tensor, storage_, dtype, parameter->range.begin);
+  }
+  if (sharded_) SetVisible(false);
+  Republish();
+}
+
+bool Bucket::IsUntouched(const Parameter& parameter) const {
+  const at::Tensor& tensor = parameter.tensor;
+  return tensor._version() == parameter.version && tensor.storage().is_alias_of(storage_) &&
+         tensor.storage_offset() == parameter.range.begin && tensor.is_contiguous();
+}
+
+void Bucket::Prefetch() {
+  if (whole_.defined()) return;
+  whole_ = resources_.outgoing.Borrow(layout_.whole().size(), resources_.dtype,
+                                      {Stream::kGather, Stream::kCompute});
+  StartGather();
+}
+
+void Bucket::CancelPrefetch() {
+  if (!sharded_ || pinned()) return;
+  AwaitWeights();
+  whole_.reset();
+}
+
+void Bucket::Pin() {
+  resources_.streams.RequireCompute();
+  Prefetch();
+  AwaitWeights();
+  if (pins_++ == 0 && sharded_) SetVisible(true);
+}
+
+void Bucket::Unpin(bool stay_prefetched) {
+  if (--pins_ > 0 || !sharded_) return;
+  SetVisible(false);
+  if (!stay_prefetched) whole_.reset();
+}
+
+void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& write) {
+  const at::Tensor weights = Slice(owned_weights_, owned(), part);
+  if (values_.device() == weights.device()) {
+    return write(values_.is_same(owned_weights_) ? at::Tensor() : weights);
+  }
+  if (!staging_.defined()) {
+    resources_.last_staging = staging_ = resources_.optimizer_pool().Borrow(
+        owned().size(), resources_.dtype, {Stream::kCompute, Stream::kCopy});
+  }
+  const at::Tensor staged = Slice(staging_, owned(), part);
+  write(staged);
+  Streams& streams = resources_.streams;
+  streams.Await(Stream::kCopy, streams.Record(Stream::kCompute));
+  const c10::OptionalStreamGuard on_copy = streams.Use(Stream::kCopy);
+  weights.copy_(staged, /*non_blocking=*/true);
+}
+
+void Bucket::Republish() {
+  Write(owned(), [&](const at::Tensor& weights) {
+    if (weights.defined()) weights.copy_(values_);
+  });
+  Publish();
+  AwaitWeights();
+}
+
+void Bucket::Publish() {
+  for (Parameter* parameter : parameters_) {
+    // A graph that saved the old weights must refuse to run.
+    parameter->tensor.unsafeGetTensorImpl()->bump_version();
+    parameter->version = parameter->tensor._version();
+  }
+  written_ = resources_.streams.Record(
+      values_.device() == owned_weights_.device() ? Stream::kCompute : Stream::kCopy);
+  staging_.reset();
+  if (whole_.defined() && resources_.zero.stage > 0) StartGather();
+}
+
+void Bucket::AwaitWeights(Streams::Place place) {
+  gather_.Wait();
+  resources_.streams.Await(Stream::kCompute, std::exchange(own_part_arrived_, nullptr), place);
+}
+
+void Bucket::StartGather() {
+  Streams& streams = resources_.streams;
+  streams.Await(Stream::kGather, written_);
+  const c10::OptionalStreamGuard on_gather = streams.Use(Stream::kGather);
+  if (sharded_) {
+    Slice(whole_, layout_.whole(), owned()).copy_(owned_weights_, /*non_blocking=*/true);
+  }
+  own_part_arrived_ = streams.Record(Stream::kGather);
+  gather_ = resources_.communicator.AllGather("gather the weights of " + name_, whole_);
+}
+
+void Bucket::SetVisible(bool visible) {
+  if (visible) {
+    Unlock(storage_, whole_);
+  } else {
+    Lock(storage_, name_);
+  }
+  for (const Parameter* parameter : parameters_) (visible ? Show : Hide)(parameter->tensor);
+}
+
+}  // namespace zerod

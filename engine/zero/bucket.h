@@ -1,0 +1,161 @@
+// A bucket is the parameters that live in one flat buffer: those of the same units that are alike
+// in being trained and in being sharded. Most units are one bucket.
+//
+// Its tensors, each flat and in the bucket's coordinates:
+//   whole   all the weights, in the engine's precision. The parameters are views into it.
+//   shard   this rank's part of them, if the weights are sharded (stage 3). With no offload, the
+//           master serves as the shard, and each gather rounds it.
+//   master  the owned range in fp32: the shard from stage 1 on, and everything at stage 0. In fp32
+//           and without offload it is the weights' own memory. A frozen bucket has none.
+//
+// One storage, many buffers: the parameters of a sharded bucket view one storage for good. While
+// the bucket is pinned that storage points at a pooled buffer, so whatever autograd saved in
+// forward is valid again in backward. The engine writes only through the buffer's own tensor, which
+// leaves the parameters' version counters alone.
+//
+// Streams: the owned weights are written on kCompute, or on kCopy if they come from another kind of
+// memory. kGather awaits that, and kCompute awaits the gather before it reads or releases `whole`.
+
+#ifndef ZEROD_ENGINE_ZERO_BUCKET_H_
+#define ZEROD_ENGINE_ZERO_BUCKET_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "core/config/config.h"
+#include "core/shard_layout.h"
+#include "engine/comm/communicator.h"
+#include "engine/zero/buffer_pool.h"
+
+namespace zerod {
+
+class Bucket;
+
+struct Parameter {
+  std::string name;
+  std::vector<std::string> aliases;
+  at::Tensor tensor;
+  Bucket* bucket = nullptr;
+  Range range;
+  size_t group = 0;
+  int64_t version = 0;  // As the engine left it. Any other means a write behind its back.
+  bool used = false;    // It has a gradient in this step.
+};
+
+// What the parts of one engine share.
+struct Resources {
+  Communicator& communicator;
+  ZeroConfig zero;
+  at::ScalarType dtype;
+  Streams& streams = *communicator.streams();
+  BufferPool device{communicator.streams(), communicator.device()};
+  // Also on the device, for what is sent to other ranks.
+  BufferPool outgoing{communicator.streams(), communicator.device(),
+                      [this](int64_t bytes) { return communicator.AllocateForSending(bytes); }};
+  // For what is offloaded, even if the device is a CPU.
+  BufferPool host{communicator.streams(), at::kCPU,
+                  [this](int64_t bytes) { return streams.AllocatePinned(bytes); }};
+  // Kept until the next bucket has its own, so that one is updated while the other is copied.
+  at::Tensor last_staging;
+
+  BufferPool& optimizer_pool() { return zero.offload_optimizer ? host : device; }
+  void Trim() {
+    last_staging.reset();
+    for (BufferPool* pool : {&device, &outgoing, &host}) pool->Trim();
+  }
+};
+
+// `part` of a flat tensor that holds `held`.
+inline at::Tensor Slice(const at::Tensor& flat, Range held, Range part) {
+  return flat.narrow(0, part.begin - held.begin, part.size());
+}
+
+class Bucket {
+ public:
+  // Fills `out` (fp32) with a parameter's elements from `offset` on.
+  using Source = std::function<void(const Parameter&, int64_t offset, const at::Tensor& out)>;
+
+  Bucket(Resources& resources, std::string name, std::vector<Parameter*> parameters, bool trained,
+         bool sharded);
+  Bucket(const Bucket&) = delete;
+  Bucket& operator=(const Bucket&) = delete;
+  ~Bucket();
+
+  // Collective. Allocates, fills the owned range, and takes over the parameters' memory.
+  void Load(const Source& source);
+
+  const std::string& name() const { return name_; }
+  const std::vector<Parameter*>& parameters() const { return parameters_; }
+  bool trained() const { return trained_; }
+  bool sharded() const { return sharded_; }
+  bool pinned() const { return pins_ > 0; }
+  const ShardLayout& layout() const { return layout_; }
+  Range OwnedBy(int rank) const;
+  Range owned() const { return OwnedBy(resources_.communicator.rank()); }
+  // The name of the parameter that has this element, or the bucket's own for its padding.
+  const std::string& NameAt(int64_t index) const;
+  // The owned range at its best precision: the master, or a frozen bucket's weights.
+  const at::Tensor& values() const { return values_; }
+
+  // Whether the parameter is still a view of this bucket, and only the engine has written to it.
+  bool IsUntouched(const Parameter& parameter) const;
+
+  // The weights are whole from Pin() to the matching Unpin(). Prefetch() only starts the gather.
+  void Prefetch();
+  void CancelPrefetch();
+  void Pin();
+  void Unpin(bool stay_prefetched = false);
+
+  // To change weights: change values() on `part` inside `write`, which must also copy the result to
+  // its argument if that is defined; then Publish(), which is collective, and AwaitWeights().
+  void Write(Range part, const std::function<void(const at::Tensor& weights)>& write);
+  void Publish();
+  void AwaitWeights(Streams::Place place = Streams::Place::current());
+  // All three, for values() that are already changed.
+  void Republish();
+
+  // The call clock when a unit first used this bucket on the way to the next backward.
+  static constexpr int64_t kNeverUsed = std::numeric_limits<int64_t>::max();
+  int64_t first_use = kNeverUsed;
+
+ private:
+  void StartGather();
+  void SetVisible(bool visible);
+
+  Resources& resources_;
+  std::string name_;
+  std::vector<Parameter*> parameters_;
+  bool trained_;
+  bool sharded_;
+  ShardLayout layout_;
+
+  // A sharded bucket is released (no `whole_`), arriving (`gather_` is in flight) or whole.
+  c10::Storage storage_;
+  at::Tensor whole_;
+  Collective gather_;
+  Event own_part_arrived_;
+  int pins_ = 0;
+
+  at::Tensor owned_weights_;  // The shard, or a range of `whole_`.
+  Event written_;             // Of `owned_weights_`.
+  at::Tensor values_;
+  at::Tensor staging_;  // New weights beside `values_`, on their way to another kind of memory.
+};
+
+inline Range OwnedPart(const Parameter& parameter) {
+  return parameter.range.Within(parameter.bucket->owned());
+}
+
+// A parameter's elements in a tensor that holds its bucket's owned range.
+inline at::Tensor Piece(const Parameter& parameter, const at::Tensor& owned) {
+  return Slice(owned, parameter.bucket->owned(), OwnedPart(parameter));
+}
+
+}  // namespace zerod
+
+#endif  // ZEROD_ENGINE_ZERO_BUCKET_H_

@@ -1,0 +1,121 @@
+#include "engine/zero/construction.h"
+
+#include <ATen/ATen.h>
+#include <torch/library.h>
+
+#include <utility>
+
+#include "core/shard_layout.h"
+#include "engine/check.h"
+#include "engine/torch_compat/hidden_parameter.h"
+#include "engine/torch_compat/plain_ops.h"
+#include "zerod/construction.h"
+#include "zerod/unit.h"
+
+namespace zerod {
+namespace {
+
+// LibTorch sets this key aside for putting off initialisation, and registers nothing under it.
+constexpr c10::DispatchKey kEmptyKey = c10::DispatchKey::DeferredInit;
+
+// For in-place operations that return their first argument.
+void SkipOnParameters(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      torch::jit::Stack* stack) {
+  const size_t arguments = op.schema().arguments().size();
+  const at::Tensor& self = torch::jit::peek(stack, 0, arguments).toTensor();
+  if (self.requires_grad() && self.is_leaf()) {
+    torch::jit::drop(stack, arguments - 1);
+  } else {
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kEmptyKey),
+                       stack);
+  }
+}
+
+TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, DeferredInit, library) {
+  for (const char* name : {"uniform_", "normal_", "fill_.Scalar", "zero_"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&SkipOnParameters>());
+  }
+}
+
+thread_local const World* sharding_world = nullptr;
+
+// What a rank keeps of a parameter until an engine lays it out. The parameter's storage owns it.
+struct Stash {
+  int workers;
+  at::Tensor part;  // Undefined after an EmptyScope.
+};
+
+void DeleteStash(void* stash) { delete static_cast<Stash*>(stash); }
+
+const Stash* FindStash(const at::Tensor& parameter) {
+  return parameter.storage()
+      .unsafeGetStorageImpl()
+      ->_mutable_data_ptr_no_checks()
+      .cast_context<Stash>(&DeleteStash);
+}
+
+at::Tensor RankZeroValue(const at::Tensor& parameter, const std::string& name,
+                         Communicator& communicator) {
+  at::Tensor value = parameter.tensor_data().to(communicator.device()).contiguous().view(-1);
+  communicator.Broadcast("take the initial " + name, value, 0).Wait();
+  return value;
+}
+
+void ShardEarly(const at::Tensor& parameter, const std::string& name, const World& world) {
+  const bool empty = c10::impl::tls_is_dispatch_key_included(kEmptyKey);
+  const PlainOps plain;
+  auto stash = std::make_unique<Stash>(Stash{world.size(), {}});
+  if (!empty) {
+    const at::Tensor value = RankZeroValue(parameter, name, world.communicator());
+    const int64_t length = DivideUp(value.numel(), world.size());
+    const at::Tensor own = value.slice(0, world.rank() * length, (world.rank() + 1) * length);
+    stash->part = at::zeros(length, value.options());
+    stash->part.narrow(0, 0, own.numel()).copy_(own);
+  }
+  PointAt(parameter, EmptyStorage(world.device(), stash.release(), &DeleteStash),
+          parameter.scalar_type(), 0);
+  Hide(parameter);
+  Lock(parameter.storage(), "a unit that was built in a ShardedScope");
+}
+
+}  // namespace
+
+ShardedScope::ShardedScope(World world)
+    : world_(std::move(world)), outer_(std::exchange(sharding_world, &world_)) {}
+
+ShardedScope::~ShardedScope() { sharding_world = outer_; }
+
+EmptyScope::EmptyScope() : was_active_(c10::impl::tls_is_dispatch_key_included(kEmptyKey)) {
+  c10::impl::tls_set_dispatch_key_included(kEmptyKey, true);
+}
+
+EmptyScope::~EmptyScope() { c10::impl::tls_set_dispatch_key_included(kEmptyKey, was_active_); }
+
+void internal::OnUnitConstructed(torch::nn::Module& module) {
+  if (sharding_world == nullptr) return;
+  for (const auto& item : module.named_parameters()) {
+    if (item.value().is_floating_point() && !IsHidden(item.value())) {
+      ShardEarly(item.value(), item.key(), *sharding_world);
+    }
+  }
+}
+
+bool AwaitsEngine(const at::Tensor& parameter) { return FindStash(parameter) != nullptr; }
+
+at::Tensor ConstructedValue(const at::Tensor& parameter, const std::string& name,
+                            Communicator& communicator) {
+  const Stash* stash = FindStash(parameter);
+  if (stash == nullptr) return RankZeroValue(parameter, name, communicator);
+  ZEROD_REQUIRE(stash->workers == communicator.size(), name, " was sharded over ", stash->workers,
+                " ranks, but the engine has ", communicator.size());
+  if (!stash->part.defined()) return at::zeros(1).expand(parameter.numel());
+  return communicator.GatherCopies("gather the initial " + name, stash->part)
+      .view(-1)
+      .narrow(0, 0, parameter.numel());
+}
+
+}  // namespace zerod

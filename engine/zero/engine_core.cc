@@ -1,0 +1,323 @@
+#include "engine/zero/engine_core.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <limits>
+
+#include "absl/time/clock.h"
+#include "core/seed.h"
+#include "engine/check.h"
+#include "engine/device/device.h"
+#include "engine/torch_compat/plain_ops.h"
+#include "engine/zero/step_authority.h"
+
+namespace zerod {
+namespace {
+
+at::ScalarType TypeOf(Precision precision) {
+  if (precision == Precision::kFp32) return at::kFloat;
+  return precision == Precision::kBf16 ? at::kBFloat16 : at::kHalf;
+}
+
+bool Trains(const TrainConfig& config, const EngineOptions& options) {
+  ZEROD_REQUIRE(!config.optimizer || !options.optimizer,
+                "there is an optimizer in the config and another in EngineOptions: remove one");
+  const bool trains = config.optimizer || options.optimizer;
+  ZEROD_REQUIRE(trains || (options.groups.empty() && !options.coordinator),
+                "an engine with no optimizer is frozen, and takes no groups and no coordinator");
+  return trains;
+}
+
+}  // namespace
+
+EngineCore::EngineCore(const ModelDescription& description, World world, std::string_view config,
+                       const EngineOptions& options)
+    : world_(std::move(world)),
+      config_json_(config),
+      config_(ValueOrThrow(ParseConfig(config, world_.size()))),
+      resources_{world_.communicator(), config_.zero, TypeOf(config_.precision)},
+      model_(resources_, description, Trains(config_, options)),
+      trackers_(description.trackers),
+      coordinator_(options.coordinator),
+      state_(InitialStepState(config_)) {
+  const PlainOps plain;
+  resources_.streams.RequireCompute();
+  if (config_.reproducible) MakeDeterministic(world_.device());
+  const bool trains = Trains(config_, options);
+  ZEROD_REQUIRE(!trains || !model_.trained_buckets().empty(),
+                "there is an optimizer, but no parameter of the module requires a gradient");
+  ZEROD_REQUIRE(!config_.fp8.enabled || !trackers_.empty(),
+                "the config has fp8.enabled, but the module has no zerod::Fp8Linear");
+  std::vector<ParameterGroup> groups = model_.AssignGroups(options);
+  const std::vector<std::string> configs =
+      resources_.communicator.GatherStrings("create an engine", config);
+  const auto other = std::ranges::find_if(configs, [&](const auto& c) { return c != configs[0]; });
+  ZEROD_REQUIRE(other == configs.end(), "workers 0 and ", other - configs.begin(),
+                " have different configs");
+  just_resumed_ = coordinator_ && coordinator_->Enlist(config);
+  if (!coordinator_ && world_.is_global_zero()) {
+    for (const std::string& warning : config_.warnings) std::cerr << "zerod: " << warning << '\n';
+    if (config_.recompute) {
+      std::cerr << "zerod: zerod.recompute is for the built-in models; call zerod::Recompute()\n";
+    }
+  }
+
+  model_.Load(just_resumed_ ? Initializer([](const auto&...) {}) : options.initializer);
+  internal::Scheduler::Options scheduling{config_.zero.prefetch, config_.cpu_checkpointing,
+                                          world_.device(), &timeline(), description.units};
+  if (config_.seed) scheduling.next_seed = [this] { return NextSeed(); };
+  scheduler_ = std::make_shared<internal::Scheduler>(model_.unit_buckets(), std::move(scheduling));
+  if (!trains) return;
+
+  const std::vector<Bucket*>& buckets = model_.trained_buckets();
+  reducer_ = std::make_shared<GradientReducer>(resources_, buckets, config_.reproducible);
+  reducer_->Attach();
+  optimizer_ = options.optimizer
+                   ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)
+                   : MakeFusedOptimizer(resources_, buckets, std::move(groups), *config_.optimizer,
+                                        config_.schedule);
+  if (coordinator_) coordinator_->OnCreated(*this);
+}
+
+// The other streams may still have work for the buffers that are about to be freed.
+EngineCore::~EngineCore() {
+  try {
+    resources_.streams.AwaitAll();
+  } catch (const c10::Error& error) {
+    std::cerr << "zerod: " << error.what_without_backtrace() << '\n';
+  }
+}
+
+std::optional<int64_t> EngineCore::micro_batch() const {
+  const int64_t number = step_.rounds * world_.size() + world_.rank();
+  return number < config_.batch.micro_batches ? std::optional(number) : std::nullopt;
+}
+
+// Forwards without gradients are counted apart, so that evaluating does not change the training.
+uint64_t EngineCore::NextSeed() {
+  const int64_t training = at::GradMode::is_enabled() ? 1 : 0;
+  return DeriveSeed(*config_.seed, "forward",
+                    {state_.step, step_.rounds * world_.size() + world_.rank(), training,
+                     step_.forwards[training]++});
+}
+
+void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_targets) {
+  RequireBackwardAllowed(loss, step_targets);
+  const Timeline::Span span(timeline(), Timeline::Kind::kCompute, "backward");
+  std::optional<PlainOps> plain(std::in_place);
+  const std::optional<int64_t> number = micro_batch();
+  const int64_t left = config_.batch.micro_batches - step_.rounds * world_.size();
+  step_.targets = step_targets;
+  just_resumed_ = false;
+
+  reducer_->BeginRound(static_cast<int>(std::min<int64_t>(left, world_.size())),
+                       left <= world_.size());
+  const at::Tensor seed = at::full(loss.sizes(), state_.loss_scale.scale / LossDivisor(),
+                                   loss.options().dtype(at::kFloat))
+                              .to(loss.scalar_type());
+  plain.reset();  // Backward runs the user's code too.
+  scheduler_->RunBackward([&] { loss.backward(seed); },
+                          [this](int64_t tick) { reducer_->ReduceUsedAfter(tick); });
+  plain.emplace();
+  reducer_->EndRound();
+
+  if (number) step_.losses.emplace_back(*number, loss.detach().clone());
+  CollectMaxima(number.has_value());
+  ++step_.rounds;
+  std::ranges::fill(step_.forwards, 0);
+}
+
+void EngineCore::RequireBackwardAllowed(const at::Tensor& loss,
+                                        std::optional<int64_t> step_targets) {
+  ZEROD_REQUIRE(optimizer_, "this engine is frozen, since it was given no optimizer");
+  ZEROD_REQUIRE(!reducer_->in_round(), "this engine cannot go on: an earlier Backward() failed");
+  ZEROD_REQUIRE(step_.rounds < rounds_per_step(), "this step has had its ", rounds_per_step(),
+                " calls of Backward(): call Step(), or raise gradient_accumulation_steps");
+  ZEROD_REQUIRE(loss.defined() && loss.numel() == 1, "the loss must be one number, not of shape ",
+                loss.sizes());
+  ZEROD_REQUIRE(loss.requires_grad(), "the loss does not depend on any trained parameter");
+  ZEROD_REQUIRE(step_targets.value_or(0) >= 0, "step_targets is negative");
+  ZEROD_REQUIRE(step_.rounds == 0 || step_targets == step_.targets,
+                "step_targets counts the whole step, so it must not change within one");
+  RequireUntouchedWeights();
+}
+
+void EngineCore::RequireUntouchedWeights() {
+  for (const Parameter& parameter : model_.parameters()) {
+    ZEROD_REQUIRE(parameter.bucket->IsUntouched(parameter), parameter.name,
+                  " was changed in place or given other data, which its shards would not see. Use "
+                  "SetParameter(), or a "
+                  "GatherScope with Access::kWrite");
+    ZEROD_REQUIRE(parameter.bucket->trained() || !parameter.tensor.requires_grad(), parameter.name,
+                  " was frozen when the engine was created, and cannot be unfrozen. Create the "
+                  "engine with it trainable, and freeze it afterwards");
+  }
+}
+
+double EngineCore::LossDivisor() const {
+  return static_cast<double>(
+      std::max<int64_t>(1, step_.targets.value_or(config_.batch.micro_batches)));
+}
+
+void EngineCore::CollectMaxima(bool counts) {
+  step_.maxima.resize(trackers_.size());
+  for (size_t i = 0; i < trackers_.size(); ++i) {
+    const at::Tensor maxima =
+        trackers_[i]->TakeMaxima().to(at::device(world_.device()), /*non_blocking=*/true);
+    if (!step_.maxima[i].defined()) step_.maxima[i] = at::zeros_like(maxima);
+    if (counts) step_.maxima[i] = at::maximum(step_.maxima[i], maxima);
+  }
+}
+
+std::optional<StepResult> EngineCore::Step() {
+  ZEROD_REQUIRE(optimizer_, "this engine is frozen, since it was given no optimizer");
+  ZEROD_REQUIRE(step_.rounds > 0, "Step() was called with no Backward() before it");
+  if (step_.rounds < rounds_per_step()) return std::nullopt;
+  RequireUntouchedWeights();
+  resources_.streams.RequireCompute();
+  const PlainOps plain;
+  scheduler_->Settle();
+  const Readings readings = ReadDevice();
+  ShareUseAndMaxima(readings.maxima);
+  const StepDecision decision = Decide(MakeReport(readings));
+
+  ReclaimState();
+  const absl::Time update_start = absl::Now();
+  const bool apply = decision.action == StepDecision::Action::kApply;
+  const double lr = apply ? optimizer_->Step(decision, *reducer_) : decision.lr;
+  for (Bucket* bucket : model_.trained_buckets()) bucket->AwaitWeights();
+  timeline().Record(Timeline::Kind::kCompute, "update", update_start);
+  for (size_t i = 0; i < trackers_.size(); ++i) {
+    trackers_[i]->EndStep(apply ? step_.maxima[i] : at::Tensor(),
+                          decision.next.loss_scale.scale / decision.loss_scale);
+  }
+  reducer_->EndStep(decision.action == StepDecision::Action::kSkipOverflow);
+  step_ = {};
+  state_ = decision.next;
+  if (decision.action == StepDecision::Action::kFail) throw DivergedError(decision.reason);
+  if (coordinator_) coordinator_->OnStepEnded(*this);
+  return StepResult{.step = state_.step,
+                    .skipped = !apply,
+                    .skip_reason = decision.reason,
+                    .loss = decision.loss,
+                    .grad_norm = decision.grad_norm,
+                    .lr = lr,
+                    .loss_scale = decision.loss_scale};
+}
+
+// The one place where a step makes the host wait for the device, unless its sums are offloaded.
+EngineCore::Readings EngineCore::ReadDevice() {
+  const Timeline::Span span(timeline(), Timeline::Kind::kCompute, "gradient norm");
+  const auto fetch = [](const at::Tensor& tensor) {
+    return tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/true);
+  };
+  Readings readings;
+  for (const auto& [number, loss] : step_.losses) readings.losses.push_back(fetch(loss));
+  if (!step_.maxima.empty()) readings.maxima = fetch(at::cat(step_.maxima));
+  const GradientReducer::Findings findings = reducer_->Measure();
+  readings.findings = {fetch(findings.squares), fetch(findings.faults)};
+  resources_.streams.AwaitOnHost(resources_.streams.Record(Stream::kCompute));
+  return readings;
+}
+
+// One small collective ends every step, so ranks that are out of step find out here, and not while
+// one of them waits for a coordinator.
+void EngineCore::ShareUseAndMaxima(const at::Tensor& maxima) {
+  std::vector<float> used;
+  for (const Parameter& parameter : model_.parameters()) used.push_back(parameter.used ? 1 : 0);
+  std::vector<at::Tensor> parts = {at::tensor(used)};
+  if (maxima.defined()) parts.push_back(maxima);
+  const std::string label =
+      c10::str("end step ", state_.step + 1,
+               step_.targets ? c10::str(" of ", *step_.targets, " targets") : std::string());
+  const at::Tensor shared = resources_.communicator.GatherCopies(label, at::cat(parts)).amax(0);
+
+  int64_t next = 0;
+  for (Parameter& parameter : model_.parameters()) {
+    parameter.used = shared.const_data_ptr<float>()[next++] != 0;
+  }
+  if (!maxima.defined()) return;
+  const at::Tensor on_device =
+      maxima.copy_(shared.slice(0, next)).to(step_.maxima[0].options(), /*non_blocking=*/true);
+  next = 0;
+  for (at::Tensor& own : step_.maxima) {
+    own = on_device.narrow(0, next, own.numel());
+    next += own.numel();
+  }
+}
+
+StepReport EngineCore::MakeReport(const Readings& readings) const {
+  StepReport report{.step = state_.step + 1};
+  report.has_targets = step_.targets != 0;
+  report.tokens = step_.tokens;
+  for (size_t i = 0; i < step_.losses.size(); ++i) {
+    report.losses.push_back(
+        {step_.losses[i].first, readings.losses[i].item<double>() / LossDivisor()});
+  }
+  reducer_->Report(readings.findings, report);
+  if (!step_.poisoned.empty()) {
+    report.squared_norm.Add(std::numeric_limits<double>::infinity());
+    report.fault = {world_.rank(), *step_.poisoned.begin()};
+  }
+  return report;
+}
+
+StepDecision EngineCore::Decide(const StepReport& report) {
+  if (coordinator_) {
+    const Timeline::Span span(timeline(), Timeline::Kind::kCoordinator, "report the step");
+    return coordinator_->Decide(report);
+  }
+  std::vector<StepReport> reports;
+  for (const std::string& bytes :
+       resources_.communicator.GatherStrings("share the step's report", SerializeReport(report))) {
+    reports.push_back(ValueOrThrow(ParseReport(bytes)));
+  }
+  return ValueOrThrow(DecideStep(config_, state_, reports));
+}
+
+void EngineCore::ReclaimState() {
+  if (!state_released_.valid()) return;
+  const absl::Time start = absl::Now();
+  std::exchange(state_released_, {}).wait();
+  reclaim_time_ += absl::Now() - start;
+}
+
+void EngineCore::BeginWrite() {
+  ReclaimState();
+  ZEROD_REQUIRE(!just_resumed_, "this engine has resumed its job at step ", state_.step,
+                ", and setting weights now would undo that training. Give initial values only "
+                "if steps() is 0");
+}
+
+void EngineCore::RequireBetweenSteps(std::string_view verb) {
+  ZEROD_REQUIRE(step_.rounds == 0, "a checkpoint can be ", verb,
+                " only between steps, and this step has had a Backward()");
+  RequireUntouchedWeights();
+}
+
+const at::Tensor& EngineCore::GradientSum(const Parameter& parameter) const {
+  ZEROD_REQUIRE(parameter.bucket->trained(), parameter.name, " is frozen, and has no gradient");
+  ZEROD_REQUIRE(step_.rounds == rounds_per_step(),
+                "gradients exist between a step's last Backward() and Step(); this step has had ",
+                step_.rounds, " of its ", rounds_per_step());
+  return reducer_->sum(*parameter.bucket);
+}
+
+Optimizer& EngineCore::OptimizerOf(const Parameter& parameter) const {
+  ZEROD_REQUIRE(parameter.bucket->trained(), parameter.name,
+                " is frozen, and has no optimizer state");
+  return *optimizer_;
+}
+
+void EngineCore::MarkPoisoned(const Parameter& parameter, bool poisoned) {
+  if (poisoned) {
+    step_.poisoned.insert(parameter.name);
+  } else {
+    step_.poisoned.erase(parameter.name);
+  }
+}
+
+}  // namespace zerod

@@ -1,0 +1,123 @@
+#ifndef ZEROD_ENGINE_ZERO_ENGINE_CORE_H_
+#define ZEROD_ENGINE_ZERO_ENGINE_CORE_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "core/config/config.h"
+#include "core/step_rule.h"
+#include "engine/zero/copy_room.h"
+#include "engine/zero/gradient_reducer.h"
+#include "engine/zero/model_description.h"
+#include "engine/zero/optimizer.h"
+#include "engine/zero/scheduler.h"
+#include "engine/zero/sharded_model.h"
+#include "zerod/engine.h"
+
+namespace zerod {
+
+// The course of a step: its rounds, its report, its update. It knows tensors and units, but no
+// modules. zerod/engine.h documents the calls.
+class EngineCore {
+ public:
+  EngineCore(const ModelDescription& description, World world, std::string_view config,
+             const EngineOptions& options);
+  ~EngineCore();
+
+  // With no `step_targets`, the loss is a mean.
+  void Backward(const at::Tensor& loss, std::optional<int64_t> step_targets);
+  std::optional<StepResult> Step();
+  void CountTokens(int64_t tokens) { step_.tokens += tokens; }
+
+  const World& world() const { return world_; }
+  const TrainConfig& config() const { return config_; }
+  const std::string& config_json() const { return config_json_; }
+  bool has_coordinator() const { return coordinator_ != nullptr; }
+  const StepState& state() const { return state_; }
+  void set_state(const StepState& state) { state_ = state; }
+  Resources& resources() { return resources_; }
+  Optimizer* optimizer() const { return optimizer_.get(); }
+  const std::shared_ptr<CopyRoom>& copy_room() const { return copy_room_; }
+  ShardedModel& model() { return model_; }
+  const std::shared_ptr<internal::Scheduler>& scheduler() const { return scheduler_; }
+  int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
+  std::optional<int64_t> micro_batch() const;
+
+  // A save reads the weights and the optimizer's state until `released`. Whatever changes them
+  // calls ReclaimState() first, which waits.
+  void LendState(std::future<void> released) { state_released_ = std::move(released); }
+  void ReclaimState();
+  // The time that ReclaimState() has waited since the last call.
+  absl::Duration TakeReclaimTime() { return std::exchange(reclaim_time_, {}); }
+  // For a user's writes. It also refuses those of a set-up that runs again after a recovery.
+  void BeginWrite();
+  // `verb` is "saved" or "loaded".
+  void RequireBetweenSteps(std::string_view verb);
+  // These throw unless the parameter is trained, and the first unless the step's rounds are done.
+  const at::Tensor& GradientSum(const Parameter& parameter) const;
+  Optimizer& OptimizerOf(const Parameter& parameter) const;
+  // Whether this rank has set the parameter's gradient to something that is not finite.
+  void MarkPoisoned(const Parameter& parameter, bool poisoned);
+
+ private:
+  // What lasts for one step.
+  struct StepProgress {
+    int64_t rounds = 0;
+    int64_t forwards[2] = {};  // In this round, without and with gradients.
+    std::optional<int64_t> targets;
+    std::vector<std::pair<int64_t, at::Tensor>> losses;  // By micro-batch, not yet divided.
+    int64_t tokens = 0;
+    std::vector<at::Tensor> maxima;  // By tracker.
+    std::set<std::string> poisoned;
+  };
+
+  // All that the host needs of a step, in its own memory.
+  struct Readings {
+    std::vector<at::Tensor> losses;
+    at::Tensor maxima;  // All trackers' together, if there are any.
+    GradientReducer::Findings findings;
+  };
+
+  Timeline& timeline() { return resources_.communicator.timeline(); }
+  void RequireBackwardAllowed(const at::Tensor& loss, std::optional<int64_t> step_targets);
+  void RequireUntouchedWeights();
+  double LossDivisor() const;
+  uint64_t NextSeed();
+  void CollectMaxima(bool counts);
+  Readings ReadDevice();
+  void ShareUseAndMaxima(const at::Tensor& maxima);
+  StepReport MakeReport(const Readings& readings) const;
+  StepDecision Decide(const StepReport& report);
+
+  World world_;
+  std::string config_json_;
+  TrainConfig config_;
+  Resources resources_;
+  ShardedModel model_;
+  std::vector<MaximaTracker*> trackers_;
+  std::shared_ptr<internal::Scheduler> scheduler_;
+  std::shared_ptr<GradientReducer> reducer_;
+  std::unique_ptr<Optimizer> optimizer_;  // Null in a frozen engine.
+  std::shared_ptr<StepAuthority> coordinator_;
+  std::shared_ptr<CopyRoom> copy_room_ = std::make_shared<CopyRoom>();
+
+  StepState state_;
+  std::future<void> state_released_;
+  absl::Duration reclaim_time_;
+  StepProgress step_;
+  bool just_resumed_ = false;  // From a coordinator's checkpoint, with no Backward() since.
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_ENGINE_ZERO_ENGINE_CORE_H_

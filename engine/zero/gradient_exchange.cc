@@ -1,0 +1,153 @@
+#include "engine/zero/gradient_exchange.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "core/chunk_sizes.h"
+#include "engine/kernels/kernels.h"
+
+namespace zerod {
+namespace {
+
+// The usual bucket goes in one piece, so that all of it overlaps the next one's backward.
+int64_t LargestTile(std::vector<Bucket*> buckets) {
+  const auto shard = [](const Bucket* bucket) { return bucket->layout().Shard(0).size(); };
+  std::ranges::sort(buckets, {}, shard);
+  return std::max(kReductionTile, shard(buckets[buckets.size() / 2]));
+}
+
+// At least one, of whole blocks and nearly equal, so that they take turns with one buffer.
+std::vector<Range> Tiles(Range shard, int64_t largest) {
+  const int64_t blocks = shard.size() / kBlock;
+  const int64_t count = std::max<int64_t>(1, DivideUp(shard.size(), largest));
+  std::vector<Range> tiles(count);
+  for (int64_t i = 0; i < count; ++i) {
+    tiles[i] = {shard.begin + blocks * i / count * kBlock,
+                shard.begin + blocks * (i + 1) / count * kBlock};
+  }
+  return tiles;
+}
+
+}  // namespace
+
+GradientExchange::GradientExchange(Resources& resources, const std::vector<Bucket*>& buckets,
+                                   bool reproducible)
+    : resources_(resources),
+      // Sums in fp16 would overflow where no term does.
+      may_scatter_(!reproducible && resources.dtype != at::kHalf &&
+                   resources.communicator.has_reduce_scatter()),
+      scatters_(may_scatter_) {
+  const int64_t largest = LargestTile(buckets);
+  int64_t tiles = 0;
+  for (const Bucket* bucket : buckets) {
+    Route& route = routes_[bucket];
+    route = {Tiles(bucket->layout().Shard(resources.communicator.rank()), largest), tiles};
+    tiles += std::ssize(route.tiles);
+  }
+  faults_ = at::zeros(tiles, at::device(resources.communicator.device()).dtype(at::kLong));
+}
+
+void GradientExchange::Start(const Bucket& bucket, const at::Tensor& whole, int ranks,
+                             const at::Tensor& sum, bool overwrite) {
+  Communicator& communicator = resources_.communicator;
+  Streams& streams = resources_.streams;
+  const int rank = communicator.rank();
+  const std::string label = "reduce the gradients of " + bucket.name();
+  const Range shard = bucket.layout().Shard(rank);
+  const at::Tensor shards = whole.view({communicator.size(), shard.size()});
+  Route& route = routes_.at(&bucket);
+
+  // First, so that the last bucket is added while this one is still being computed.
+  Finish();
+  streams.Await(Stream::kReduce, streams.Record(Stream::kCompute));
+  const c10::OptionalStreamGuard on_reduce = streams.Use(Stream::kReduce);
+  Collective scatter;
+  if (scatters_) {
+    if (rank >= ranks) whole.zero_();
+    scatter = communicator.ReduceScatter(label, whole);
+  }
+  for (int64_t i = 0; i < std::ssize(route.tiles); ++i) {
+    Finish();
+    const Range tile = route.tiles[i];
+    const at::Tensor rows = shards.narrow(1, tile.begin - shard.begin, tile.size());
+    Reduction reduction{&route, Slice(sum, bucket.owned(), tile), {}, overwrite};
+    if (scatters_) {
+      reduction.terms = {rows[rank]};
+      reduction.collective = std::exchange(scatter, {});
+    } else {
+      const at::Tensor received =
+          resources_.device
+              .Borrow(tile.size() * (communicator.size() - 1), whole.scalar_type(),
+                      {Stream::kReduce, Stream::kReduce})
+              .view({communicator.size() - 1, tile.size()});
+      for (int peer = 0; peer < ranks; ++peer) {
+        reduction.terms.push_back(peer == rank ? rows[rank]
+                                               : received[peer - (peer > rank ? 1 : 0)]);
+      }
+      reduction.fault = faults_.narrow(0, route.first_fault + i, 1);
+      reduction.collective = communicator.AllToAll(label, rows, received);
+    }
+    in_flight_ = std::move(reduction);
+  }
+}
+
+void GradientExchange::Finish() {
+  if (!in_flight_) return;
+  const c10::OptionalStreamGuard on_reduce = resources_.streams.Use(Stream::kReduce);
+  Reduction reduction = *std::exchange(in_flight_, std::nullopt);
+  reduction.collective.Wait();
+  if (reduction.sum.device() != faults_.device()) return AddToOffloaded(reduction);
+  kernels::AddInOrder(reduction.sum, reduction.terms, reduction.overwrite, reduction.fault);
+  reduction.route->summed = resources_.streams.Record(Stream::kReduce);
+}
+
+void GradientExchange::AddToOffloaded(const Reduction& reduction) {
+  Streams& streams = resources_.streams;
+  const at::Tensor staged = resources_.device.Borrow(
+      reduction.sum.numel(), at::kFloat,
+      {reduction.overwrite ? Stream::kReduce : Stream::kCopy, Stream::kCopy});
+  const auto copy = [&](const at::Tensor& to, const at::Tensor& from) {
+    const c10::OptionalStreamGuard on_copy = streams.Use(Stream::kCopy);
+    to.copy_(from, /*non_blocking=*/true);
+    return streams.Record(Stream::kCopy);
+  };
+  if (!reduction.overwrite) streams.Await(Stream::kReduce, copy(staged, reduction.sum));
+  kernels::AddInOrder(staged, reduction.terms, reduction.overwrite, reduction.fault);
+  streams.Await(Stream::kCopy, streams.Record(Stream::kReduce));
+  reduction.route->summed = copy(reduction.sum, staged);
+}
+
+void GradientExchange::Share(const std::vector<std::pair<const Bucket*, at::Tensor>>& sums) {
+  const c10::OptionalStreamGuard on_reduce = resources_.streams.Use(Stream::kReduce);
+  std::vector<Collective> gathers;
+  gathers.reserve(sums.size());
+  for (const auto& [bucket, sum] : sums) {
+    gathers.push_back(
+        resources_.communicator.AllGather("share the gradients of " + bucket->name(), sum));
+  }
+  for (Collective& gather : gathers) gather.Wait();
+  const Event shared = resources_.streams.Record(Stream::kReduce);
+  for (const auto& [bucket, sum] : sums) routes_.at(bucket).summed = shared;
+}
+
+std::optional<GradientFault> GradientExchange::FindFault(const Bucket& bucket,
+                                                         const at::Tensor& faults) const {
+  const Route& route = routes_.at(&bucket);
+  const int64_t* fault = faults.const_data_ptr<int64_t>() + route.first_fault;
+  for (const Range tile : route.tiles) {
+    if (const std::optional<kernels::NonFinite> bad = kernels::ReadFault(*fault++)) {
+      return GradientFault{bad->source, bucket.NameAt(tile.begin + bad->index)};
+    }
+  }
+  return std::nullopt;
+}
+
+void GradientExchange::EndStep(bool overflowed) {
+  faults_.zero_();
+  scatters_ = may_scatter_ && !overflowed;
+}
+
+}  // namespace zerod

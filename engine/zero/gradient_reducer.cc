@@ -1,0 +1,276 @@
+#include "engine/zero/gradient_reducer.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <iostream>
+#include <optional>
+#include <utility>
+
+#include "engine/check.h"
+#include "engine/device/tensor_heap.h"
+#include "engine/kernels/kernels.h"
+#include "engine/torch_compat/plain_ops.h"
+
+namespace zerod {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// A parameter's last node in autograd's graph.
+struct Collector : autograd::AccumulateGrad {
+  Collector(Parameter& parameter, std::weak_ptr<GradientReducer> reducer)
+      : AccumulateGrad(parameter.tensor), parameter(&parameter), reducer(std::move(reducer)) {}
+
+  autograd::variable_list apply(autograd::variable_list&& gradients) override {
+    const at::Tensor& gradient = gradients.at(0);
+    if (!gradient.defined()) return {};
+    const std::shared_ptr<GradientReducer> live = reducer.lock();
+    ZEROD_REQUIRE(live && live->in_round(), variable.name(),
+                  " got a gradient outside its engine's Backward(). Call that in place of "
+                  "loss.backward(); to pass another engine's loss through this model, switch off "
+                  "its parameters' requires_grad for that forward");
+    const PlainOps plain;
+    const auto [buffer, is_empty] = live->Claim(*parameter);
+    if (is_empty && !gradient.is_sparse()) {
+      buffer.copy_(gradient);
+    } else {
+      (is_empty ? buffer.zero_() : buffer).add_(gradient);
+    }
+    return {};
+  }
+
+  Parameter* parameter;  // Valid while `reducer` is.
+  std::weak_ptr<GradientReducer> reducer;
+};
+
+std::shared_ptr<Collector> FindCollector(const at::Tensor& parameter) {
+  return std::dynamic_pointer_cast<Collector>(autograd::impl::try_get_grad_accumulator(parameter));
+}
+
+}  // namespace
+
+bool IsCollected(const at::Tensor& parameter) {
+  const std::shared_ptr<Collector> collector = FindCollector(parameter);
+  return collector && !collector->reducer.expired();
+}
+
+std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
+  const std::shared_ptr<Collector> collector = FindCollector(parameter);
+  const std::shared_ptr<GradientReducer> reducer = collector ? collector->reducer.lock() : nullptr;
+  // With a list of wanted inputs, the caller is autograd::grad, which returns its gradients.
+  const auto* wanted = autograd::get_current_graph_task_exec_info();
+  if (!reducer || !reducer->in_round() || !autograd::impl::hooks(parameter).empty() ||
+      (wanted != nullptr && !wanted->empty())) {
+    return std::nullopt;
+  }
+  const PlainOps plain;
+  return reducer->Claim(*collector->parameter);
+}
+
+GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buckets,
+                                 bool reproducible)
+    : resources_(resources),
+      order_(std::move(buckets)),
+      exchange_(resources, order_, reproducible),
+      reproducible_(reproducible),
+      each_round_(reproducible || resources.zero.stage >= 2),
+      sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
+                          AllocatorKeepsMemory(resources.communicator.device())) {
+  for (const Bucket* bucket : order_) {
+    Gradients& gradients = gradients_[bucket];
+    const Range whole = bucket->layout().whole();
+    if (sums_are_transient_) continue;
+    if (!each_round_) gradients.local = resources.outgoing.Allocate(whole.size(), at::kFloat);
+    BufferPool& pool = resources.zero.stage == 0 ? resources.outgoing : resources.optimizer_pool();
+    gradients.sum = each_round_ || resources.zero.offload_optimizer
+                        ? pool.Allocate(bucket->owned().size(), at::kFloat)
+                        : Slice(gradients.local, whole, bucket->owned());
+  }
+}
+
+bool GradientReducer::IsSummedLocally(const Bucket& bucket) const {
+  return !each_round_ && !gradients_.at(&bucket).has_sum;
+}
+
+at::Tensor GradientReducer::NewRound(const Bucket& bucket) {
+  BufferPool& pool = each_round_ ? resources_.outgoing : resources_.device;
+  return pool.Borrow(bucket.layout().whole().size(), resources_.dtype,
+                     {.last = IsSummedLocally(bucket) ? Stream::kCompute : Stream::kReduce});
+}
+
+void GradientReducer::Attach() {
+  for (const Bucket* bucket : order_) {
+    for (Parameter* parameter : bucket->parameters()) {
+      collectors_.push_back(std::make_shared<Collector>(*parameter, weak_from_this()));
+      autograd::impl::set_grad_accumulator(parameter->tensor, collectors_.back());
+    }
+  }
+}
+
+void GradientReducer::BeginRound(int busy_ranks, bool is_last) {
+  if (!std::exchange(order_agreed_, true)) AgreeOnOrder();
+  in_round_ = true;
+  is_last_round_ = is_last;
+  busy_ranks_ = busy_ranks;
+  reduced_ = 0;
+  for (auto& [bucket, gradients] : gradients_) gradients.gone.clear();
+}
+
+// The reverse of rank 0's first forward, so that each bucket can go as soon as it is complete.
+void GradientReducer::AgreeOnOrder() {
+  std::vector<int64_t> first_uses;
+  first_uses.reserve(order_.size());
+  for (const Bucket* bucket : order_) first_uses.push_back(bucket->first_use);
+  const at::Tensor ticks =
+      resources_.communicator.GatherCopies("begin the first backward", at::tensor(first_uses))[0];
+  const at::Tensor places = at::argsort(ticks, /*stable=*/true, 0, /*descending=*/true);
+  const std::vector<Bucket*> buckets = order_;
+  for (int64_t i = 0; i < places.numel(); ++i) order_[i] = buckets[places[i].item<int64_t>()];
+}
+
+void GradientReducer::CheckLateGradient(const Parameter& parameter) {
+  // The two parts would be added in an order that depends on the number of ranks.
+  ZEROD_REQUIRE(!reproducible_ || !gradients_.at(parameter.bucket).gone.contains(&parameter),
+                parameter.name,
+                " is used before its unit runs, which cannot be reproducible. Register it in the "
+                "module that uses it, too");
+  if (parameter.bucket->first_use == Bucket::kNeverUsed &&
+      !std::exchange(warned_of_bypass_, true)) {
+    std::cerr << "zerod: " << parameter.name
+              << " has a gradient, but its unit never ran, which costs time and memory. Call "
+                 "forward() on the zerod::Unit, and not on its base class\n";
+  }
+}
+
+GradientBuffer GradientReducer::Claim(Parameter& parameter) {
+  CheckLateGradient(parameter);
+  Gradients& gradients = gradients_.at(parameter.bucket);
+  const Range whole = parameter.bucket->layout().whole();
+  if (!gradients.round.defined()) gradients.round = NewRound(*parameter.bucket);
+  if (rank() < busy_ranks_) parameter.used = true;
+  return {Slice(gradients.round, whole, parameter.range).view(parameter.tensor.sizes()),
+          gradients.in_round.insert(&parameter).second};
+}
+
+void GradientReducer::ReduceUsedAfter(int64_t tick) {
+  while (reduced_ < order_.size() && order_[reduced_]->first_use > tick) {
+    StartReduction(*order_[reduced_++]);
+  }
+}
+
+void GradientReducer::EndRound() {
+  while (reduced_ < order_.size()) StartReduction(*order_[reduced_++]);
+  // A parameter that was used outside its unit can get its gradient after its bucket has gone.
+  for (Bucket* bucket : order_) {
+    if (gradients_.at(bucket).round.defined()) StartReduction(*bucket);
+  }
+  exchange_.Finish();
+  if (is_last_round_ && resources_.zero.stage == 0) {
+    std::vector<std::pair<const Bucket*, at::Tensor>> sums;
+    sums.reserve(order_.size());
+    for (const Bucket* bucket : order_) sums.emplace_back(bucket, gradients_.at(bucket).sum);
+    exchange_.Share(sums);
+  }
+  in_round_ = false;
+}
+
+// Takes the round's buffer, with zeros wherever nothing was written.
+at::Tensor GradientReducer::SealRound(const Bucket& bucket) {
+  Gradients& gradients = gradients_.at(&bucket);
+  const Range whole = bucket.layout().whole();
+  at::Tensor round = std::exchange(gradients.round, {});
+  if (!round.defined()) round = NewRound(bucket);
+  int64_t done = 0;
+  const auto zero_up_to = [&](int64_t end) {
+    if (end > done) Slice(round, whole, {done, end}).zero_();
+  };
+  for (const Parameter* parameter : bucket.parameters()) {
+    if (!gradients.in_round.contains(parameter)) continue;
+    zero_up_to(parameter->range.begin);
+    done = parameter->range.end;
+  }
+  zero_up_to(whole.end);
+  gradients.gone = std::exchange(gradients.in_round, {});
+  return round;
+}
+
+void GradientReducer::StartReduction(Bucket& bucket) {
+  Communicator& communicator = resources_.communicator;
+  Gradients& gradients = gradients_.at(&bucket);
+  at::Tensor sent = SealRound(bucket);
+  int ranks = busy_ranks_;
+  if (IsSummedLocally(bucket)) {
+    const bool overwrite = !std::exchange(gradients.has_local, true);
+    if (rank() < busy_ranks_) {
+      kernels::AddInOrder(gradients.local, {&sent, 1}, overwrite);
+    } else if (overwrite) {
+      gradients.local.zero_();
+    }
+    if (!is_last_round_) return;
+    sent = gradients.local;
+    ranks = communicator.size();
+  }
+
+  if (!gradients.sum.defined()) {
+    // The step's last buffer would lie idle until the next step, so in fp32 it takes the sum. Not
+    // with streams: it would go back with an event of kReduce, while the update still reads it.
+    // Others are made on kCompute, whose freed activations the allocator gives to no other stream.
+    const bool in_place =
+        sent.is_cpu() && is_last_round_ && &bucket == order_.back() && sent.dtype() == at::kFloat;
+    gradients.sum = in_place ? Slice(sent, bucket.layout().whole(), bucket.owned())
+                             : at::empty(bucket.owned().size(), sent.options().dtype(at::kFloat));
+  }
+  exchange_.Start(bucket, sent, ranks, gradients.sum, !std::exchange(gradients.has_sum, true));
+}
+
+const at::Tensor& GradientReducer::sum(const Bucket& bucket) const {
+  if (resources_.zero.offload_optimizer) {
+    resources_.streams.AwaitOnHost(exchange_.summed(bucket));
+  } else {
+    resources_.streams.Await(Stream::kCompute, exchange_.summed(bucket));
+  }
+  return gradients_.at(&bucket).sum;
+}
+
+// In the order of their reductions, so the host measures an offloaded sum while backward goes on.
+GradientReducer::Findings GradientReducer::Measure() const {
+  const at::Tensor squares = at::zeros(
+      kernels::kSquareWords, gradients_.at(order_.front()).sum.options().dtype(at::kLong));
+  for (const Bucket* bucket : order_) {
+    kernels::AddSquares(Slice(sum(*bucket), bucket->owned(), Shard(*bucket)), squares);
+  }
+  return {squares, exchange_.faults()};
+}
+
+void GradientReducer::Report(const Findings& findings, StepReport& report) const {
+  report.squared_norm = kernels::ReadSquares(findings.squares);
+  if (report.squared_norm.finite() || !exchange_.sees_terms()) return;
+  for (const Bucket* bucket : order_) {
+    report.fault = exchange_.FindFault(*bucket, findings.faults);
+    if (report.fault) return;
+  }
+  // With no fault on the way in, a sum itself overflowed, or was set.
+  for (const Bucket* bucket : order_) {
+    const at::Tensor finite = Slice(sum(*bucket), bucket->owned(), Shard(*bucket)).isfinite();
+    if (finite.all().item<bool>()) continue;
+    const auto index = finite.to(at::kByte).argmin().item<int64_t>();
+    report.fault = {rank(), bucket->NameAt(Shard(*bucket).begin + index)};
+    return;
+  }
+}
+
+void GradientReducer::EndStep(bool overflowed) {
+  for (auto& [bucket, gradients] : gradients_) {
+    gradients.has_local = gradients.has_sum = false;
+    if (sums_are_transient_) gradients.sum.reset();
+    for (Parameter* parameter : bucket->parameters()) parameter->used = false;
+  }
+  exchange_.EndStep(overflowed);
+  // The next forward can use the memory into which gradients were received, too.
+  if (sums_are_transient_) resources_.device.Trim();
+}
+
+}  // namespace zerod

@@ -1,0 +1,102 @@
+// Carries gradients from autograd to their owners. A round is one micro-batch on each rank.
+//
+// A bucket's gradient tensors:
+//   round  this rank's gradient of one micro-batch, whole, in the engine's precision. Pooled.
+//   local  the fp32 sum of this rank's rounds, whole. Only where gradients are not sharded: there
+//          it is reduced once a step, and otherwise each round is.
+//   sum    the step's fp32 gradient on the owned range, still multiplied by the loss scale.
+//          Where the allocator keeps freed memory, a sharded one lasts only from its first
+//          reduction to the step's end: its memory serves the first micro-batch's activations too.
+//
+// Buckets go in one order on every rank, so ranks that run different branches still agree.
+
+#ifndef ZEROD_ENGINE_ZERO_GRADIENT_REDUCER_H_
+#define ZEROD_ENGINE_ZERO_GRADIENT_REDUCER_H_
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "core/step_rule.h"
+#include "engine/zero/bucket.h"
+#include "engine/zero/gradient_exchange.h"
+#include "zerod/layer_hooks.h"
+
+namespace zerod {
+
+class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
+ public:
+  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, bool reproducible);
+
+  // Has autograd deliver the buckets' gradients here, and no longer to the parameters' grad().
+  void Attach();
+
+  // Collective. Only ranks below `busy_ranks` have a micro-batch that counts.
+  void BeginRound(int busy_ranks, bool is_last);
+  bool in_round() const { return in_round_; }
+  GradientBuffer Claim(Parameter& parameter);
+  // Backward is done with all that forward did after `tick` of the call clock.
+  void ReduceUsedAfter(int64_t tick);
+  void EndRound();
+
+  // From the last round's end until EndStep(). kCompute awaits it, or the host if it is offloaded.
+  const at::Tensor& sum(const Bucket& bucket) const;
+
+  // What the kernels have found in this rank's shard, wherever they ran.
+  struct Findings {
+    at::Tensor squares;
+    at::Tensor faults;
+  };
+  Findings Measure() const;
+  // From `findings` on the host: the squared norm, and where an Inf or NaN came from.
+  void Report(const Findings& findings, StepReport& report) const;
+  void EndStep(bool overflowed);
+
+ private:
+  struct Gradients {
+    at::Tensor round;
+    at::Tensor local;
+    at::Tensor sum;
+    std::unordered_set<const Parameter*> in_round;  // Written to `round`.
+    std::unordered_set<const Parameter*> gone;      // In an earlier `round` of the same backward.
+    bool has_local = false;
+    bool has_sum = false;
+  };
+
+  bool IsSummedLocally(const Bucket& bucket) const;
+  at::Tensor NewRound(const Bucket& bucket);
+  void AgreeOnOrder();
+  void CheckLateGradient(const Parameter& parameter);
+  at::Tensor SealRound(const Bucket& bucket);
+  void StartReduction(Bucket& bucket);
+  Range Shard(const Bucket& bucket) const { return bucket.layout().Shard(rank()); }
+  int rank() const { return resources_.communicator.rank(); }
+
+  Resources& resources_;
+  std::vector<Bucket*> order_;
+  GradientExchange exchange_;
+  bool order_agreed_ = false;
+  bool reproducible_;
+  bool each_round_;
+  bool sums_are_transient_;
+  bool warned_of_bypass_ = false;
+  std::unordered_map<const Bucket*, Gradients> gradients_;
+  std::vector<std::shared_ptr<torch::autograd::Node>> collectors_;
+
+  bool in_round_ = false;
+  bool is_last_round_ = false;
+  int busy_ranks_ = 0;
+  size_t reduced_ = 0;  // Of `order_`, in this round.
+};
+
+// Whether a live engine collects this tensor's gradient.
+bool IsCollected(const at::Tensor& parameter);
+
+}  // namespace zerod
+
+#endif  // ZEROD_ENGINE_ZERO_GRADIENT_REDUCER_H_

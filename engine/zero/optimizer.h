@@ -1,0 +1,83 @@
+#ifndef ZEROD_ENGINE_ZERO_OPTIMIZER_H_
+#define ZEROD_ENGINE_ZERO_OPTIMIZER_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/str_join.h"
+#include "core/config/config.h"
+#include "core/step_rule.h"
+#include "engine/check.h"
+#include "engine/zero/bucket.h"
+#include "engine/zero/gradient_reducer.h"
+#include "storage/checkpoint/header.h"
+#include "zerod/engine.h"
+
+namespace zerod {
+
+// Updates the owned range of each trained bucket. As in PyTorch, a parameter that got no gradient
+// on any rank is left alone.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  // Updates and publishes the buckets, and returns the learning rate. The caller awaits the
+  // weights.
+  virtual double Step(const StepDecision& decision, const GradientReducer& gradients) = 0;
+
+  // Null if the optimizer is a fused one.
+  virtual torch::optim::Optimizer* users() { return nullptr; }
+
+  // The state for a parameter's owned elements, flat and in fp32. An unknown key is a UsageError.
+  virtual at::Tensor GetState(const Parameter& parameter, std::string_view key) = 0;
+  virtual void SetState(const Parameter& parameter, std::string_view key,
+                        const at::Tensor& value) = 0;
+
+  // All of a parameter's state, with PyTorch's names. The slots are as from GetState().
+  struct Saved {
+    std::map<std::string, at::Tensor> slots;
+    std::map<std::string, CheckpointTensor::Scalar> scalars;
+  };
+  virtual Saved Save(const Parameter& parameter) = 0;
+  // Throws if `entry` has the state of another kind of optimizer. One with none starts afresh.
+  virtual void RequireLoadable(const Parameter& parameter, const CheckpointTensor& entry) = 0;
+  // `read` fills a tensor with a slot's owned elements.
+  using SlotReader = std::function<void(const std::string& slot, const at::Tensor& out)>;
+  virtual void Load(const Parameter& parameter, const CheckpointTensor& entry,
+                    const SlotReader& read) = 0;
+
+ protected:
+  // For RequireLoadable(): `entry` has no state, or exactly these slots.
+  static void RequireSlots(const CheckpointTensor& entry, const std::set<std::string>& slots) {
+    std::set<std::string> stored;
+    for (const auto& [slot, type] : entry.slots) {
+      if (slot != kValueSlot) stored.insert(slot);
+    }
+    ZEROD_REQUIRE(stored.empty() || stored == slots, "the checkpoint's optimizer kept {",
+                  absl::StrJoin(stored, ", "), "} for ", entry.name, ", but this one keeps {",
+                  absl::StrJoin(slots, ", "),
+                  "}. To take the weights, set LoadOptions::weights_only");
+  }
+};
+
+// `groups` is indexed by Parameter::group.
+std::unique_ptr<Optimizer> MakeFusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
+                                              std::vector<ParameterGroup> groups,
+                                              const OptimizerConfig& config,
+                                              const ScheduleConfig& schedule);
+
+std::unique_ptr<Optimizer> MakeUserOptimizer(std::vector<Bucket*> buckets,
+                                             const std::vector<ParameterGroup>& groups,
+                                             const OptimizerFactory& factory,
+                                             const ScheduleConfig& schedule);
+
+}  // namespace zerod
+
+#endif  // ZEROD_ENGINE_ZERO_OPTIMIZER_H_

@@ -1,0 +1,132 @@
+#include "engine/zero/sharded_model.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "engine/check.h"
+#include "engine/torch_compat/hidden_parameter.h"
+#include "engine/zero/construction.h"
+#include "engine/zero/gradient_reducer.h"
+
+namespace zerod {
+namespace {
+
+void RequireUsable(const ModelDescription& description) {
+  std::unordered_map<const void*, const std::string*> by_memory;
+  for (const auto& [name, tensor, units, aliases] : description.parameters) {
+    if (AwaitsEngine(tensor)) continue;
+    ZEROD_REQUIRE(!IsHidden(tensor) && !IsCollected(tensor), name,
+                  " belongs to another engine, or was sharded by one that has ended");
+    ZEROD_REQUIRE(tensor.is_leaf() && tensor.layout() == at::kStrided, name,
+                  " must be a dense leaf tensor to be a parameter");
+    if (tensor.numel() == 0) continue;
+    const auto [other, is_new] = by_memory.emplace(tensor.const_data_ptr(), &name);
+    ZEROD_REQUIRE(is_new, *other->second, " and ", name,
+                  " are two tensors over one memory, and would drift apart. To tie weights, "
+                  "register the same tensor in both modules");
+  }
+}
+
+}  // namespace
+
+ShardedModel::ShardedModel(Resources& resources, const ModelDescription& description, bool trains)
+    : resources_(resources),
+      buffers_(description.buffers),
+      unit_buckets_(description.units.size()) {
+  RequireUsable(description);
+
+  struct Members {
+    std::vector<Parameter*> parameters;
+    std::set<int> units;
+  };
+  std::map<std::tuple<std::set<int>, bool, bool>, Members> plan;
+  for (const auto& [name, tensor, units, aliases] : description.parameters) {
+    Parameter& parameter = parameters_.emplace_back(Parameter{name, aliases, tensor});
+    by_tensor_[tensor.unsafeGetTensorImpl()] = &parameter;
+    const bool stage3 = resources.zero.stage == 3;
+    const bool sharded = stage3 && tensor.numel() > resources.zero.persistence_threshold;
+    // The parameters that persist at stage 3 are small, so the whole model's share a bucket.
+    Members& members = plan[{stage3 && !sharded ? std::set<int>() : units,
+                             trains && tensor.requires_grad(), sharded}];
+    members.parameters.push_back(&parameter);
+    members.units.insert(units.begin(), units.end());
+  }
+
+  const int engine = resources.communicator.NewUser();
+  for (const auto& [key, members] : plan) {
+    const auto& [units, trained, sharded] = key;
+    std::string name = units.empty() ? "the persistent parameters" : "";
+    for (const int unit : units) name += (name.empty() ? "" : " and ") + description.units[unit];
+    name = c10::str(name, trained ? "" : ", frozen,", " in engine ", engine);
+    Bucket& bucket = buckets_.emplace_back(resources, name, members.parameters, trained, sharded);
+    if (trained) trained_.push_back(&bucket);
+    for (const int unit : members.units) unit_buckets_[unit].push_back(&bucket);
+  }
+}
+
+std::vector<ParameterGroup> ShardedModel::AssignGroups(const EngineOptions& options) {
+  std::vector<ParameterGroup> groups = options.groups;
+  const size_t rest = groups.size();
+  for (Parameter& parameter : parameters_) parameter.group = rest;
+  for (size_t i = 0; i < rest; ++i) {
+    const ParameterGroup& group = groups[i];
+    ZEROD_REQUIRE(group.lr_scale >= 0 && group.weight_decay.value_or(0) >= 0, "parameter group ", i,
+                  " has a negative lr_scale or weight_decay");
+    ZEROD_REQUIRE(!options.optimizer || !group.weight_decay, "parameter group ", i,
+                  " has a weight_decay; with your own optimizer, set it in the factory");
+    for (const at::Tensor& tensor : group.parameters) {
+      Parameter& parameter = Find(tensor);
+      ZEROD_REQUIRE(parameter.group == rest || parameter.group == i, parameter.name,
+                    " is in parameter groups ", parameter.group, " and ", i);
+      parameter.group = i;
+    }
+  }
+  if (std::ranges::any_of(parameters_, [&](const Parameter& parameter) {
+        return parameter.group == rest && parameter.bucket->trained();
+      })) {
+    groups.emplace_back();
+  }
+  return groups;
+}
+
+void ShardedModel::Load(const Initializer& initializer) {
+  Communicator& communicator = resources_.communicator;
+  for (Bucket& bucket : buckets_) {
+    bucket.Load([&](const Parameter& parameter, int64_t offset, const at::Tensor& out) {
+      if (!initializer) {
+        out.copy_(ConstructedValue(parameter.tensor, parameter.name, communicator)
+                      .narrow(0, offset, out.numel()));
+      } else if (out.numel() > 0) {
+        initializer(parameter.name, offset, out);
+      }
+    });
+    for (const Parameter* parameter : bucket.parameters()) {
+      torch::autograd::impl::set_name(parameter->tensor, parameter->name);
+      parameter->tensor.mutable_grad().reset();
+      if (!bucket.trained()) parameter->tensor.set_requires_grad(false);
+    }
+  }
+  for (const auto& [name, tensor, keeps_type] : buffers_) {
+    const bool cast = tensor.is_floating_point() && !keeps_type;
+    const at::Tensor value =
+        tensor.to(communicator.device(), cast ? resources_.dtype : tensor.scalar_type())
+            .contiguous();
+    communicator.Broadcast("take the initial " + name, value, 0).Wait();
+    if (!value.is_same(tensor)) tensor.set_data(value);
+  }
+  resources_.Trim();
+}
+
+Parameter& ShardedModel::Find(const at::Tensor& tensor) const {
+  const auto found = by_tensor_.find(tensor.unsafeGetTensorImpl());
+  ZEROD_REQUIRE(found != by_tensor_.end(), "a tensor of shape ", tensor.sizes(),
+                " is not a parameter of this engine's module");
+  return *found->second;
+}
+
+}  // namespace zerod

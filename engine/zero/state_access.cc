@@ -1,0 +1,183 @@
+// Whole values of what is sharded: the engine's getters and setters, and GatherScope.
+
+#include "engine/zero/state_access.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "engine/check.h"
+#include "engine/torch_compat/plain_ops.h"
+#include "engine/zero/engine_core.h"
+#include "zerod/engine.h"
+
+namespace zerod {
+namespace {
+
+// Fills `out` with the elements from `offset` on, each from its owner's `piece`.
+void Assemble(EngineCore& core, const std::string& what, const Parameter& parameter,
+              const at::Tensor& piece, int64_t offset, const at::Tensor& out) {
+  Communicator& communicator = core.resources().communicator;
+  const Range wanted{parameter.range.begin + offset, parameter.range.begin + offset + out.numel()};
+  const Range own = wanted.Within(parameter.bucket->owned());
+  if (!own.empty()) Slice(out, wanted, own).copy_(Slice(piece, OwnedPart(parameter), own));
+  if (core.config().zero.stage == 0) return;
+  for (int owner = 0; owner < communicator.size(); ++owner) {
+    const Range part = wanted.Within(parameter.bucket->OwnedBy(owner));
+    if (part.empty()) continue;
+    communicator.Broadcast("get " + what + parameter.name, Slice(out, wanted, part), owner).Wait();
+  }
+}
+
+at::Tensor AssembleWhole(EngineCore& core, const std::string& what, const Parameter& parameter,
+                         const at::Tensor& piece) {
+  const at::Tensor out =
+      at::empty(parameter.range.size(), at::device(core.world().device()).dtype(at::kFloat));
+  Assemble(core, what, parameter, piece, 0, out);
+  return out.view(parameter.tensor.sizes());
+}
+
+// Rank 0's `value` on this rank's owned elements, in fp32.
+at::Tensor Distribute(EngineCore& core, const std::string& what, const Parameter& parameter,
+                      const at::Tensor& value) {
+  ZEROD_REQUIRE(value.defined() && value.sizes() == parameter.tensor.sizes(), "cannot set ", what,
+                parameter.name, ", of shape ", parameter.tensor.sizes(), ", to a value of shape ",
+                value.sizes());
+  const at::Tensor whole =
+      at::empty(value.sizes(), at::device(core.world().device()).dtype(at::kFloat))
+          .copy_(value)
+          .view(-1);
+  core.resources().communicator.Broadcast("set " + what + parameter.name, whole, 0).Wait();
+  const Range part = OwnedPart(parameter);
+  return part.empty() ? whole.narrow(0, 0, 0) : Slice(whole, parameter.range, part);
+}
+
+}  // namespace
+
+at::Tensor EngineBase::GetParameter(const at::Tensor& parameter) {
+  const PlainOps plain;
+  const Parameter& found = core_->model().Find(parameter);
+  return AssembleWhole(*core_, "", found, Piece(found, found.bucket->values()));
+}
+
+void EngineBase::ReadParameter(const at::Tensor& parameter, int64_t offset, const at::Tensor& out) {
+  const Parameter& found = core_->model().Find(parameter);
+  ZEROD_REQUIRE(out.dim() == 1 && out.is_contiguous() && out.scalar_type() == at::kFloat,
+                "ReadParameter() fills a flat, contiguous fp32 tensor");
+  ZEROD_REQUIRE(offset >= 0 && offset <= found.range.size() - out.numel(), "cannot read ",
+                out.numel(), " elements at ", offset, " of ", found.name, ", which has ",
+                found.range.size());
+  ReadParameterRange(*core_, found, offset, out);
+}
+
+void ReadParameterRange(EngineCore& core, const Parameter& parameter, int64_t offset,
+                        const at::Tensor& out) {
+  const PlainOps plain;
+  Assemble(core, "", parameter, Piece(parameter, parameter.bucket->values()), offset, out);
+}
+
+void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& value) {
+  const PlainOps plain;
+  core_->BeginWrite();
+  const Parameter& found = core_->model().Find(parameter);
+  Piece(found, found.bucket->values()).copy_(Distribute(*core_, "", found, value));
+  core_->scheduler()->Settle();
+  found.bucket->Republish();
+}
+
+at::Tensor EngineBase::GetGradient(const at::Tensor& parameter) {
+  const PlainOps plain;
+  const Parameter& found = core_->model().Find(parameter);
+  return AssembleWhole(*core_, "the gradient of ", found, Piece(found, core_->GradientSum(found)))
+      .div_(loss_scale());
+}
+
+void EngineBase::SetGradient(const at::Tensor& parameter, const at::Tensor& value) {
+  const PlainOps plain;
+  Parameter& found = core_->model().Find(parameter);
+  const at::Tensor piece = Piece(found, core_->GradientSum(found));
+  piece.copy_(Distribute(*core_, "the gradient of ", found, value).mul_(loss_scale()));
+  found.used = true;
+  core_->MarkPoisoned(found, !value.isfinite().all().item<bool>());
+}
+
+at::Tensor EngineBase::GetOptimizerState(const at::Tensor& parameter, std::string_view key) {
+  const PlainOps plain;
+  const Parameter& found = core_->model().Find(parameter);
+  return AssembleWhole(*core_, c10::str(key, " of "), found,
+                       core_->OptimizerOf(found).GetState(found, key));
+}
+
+void EngineBase::SetOptimizerState(const at::Tensor& parameter, std::string_view key,
+                                   const at::Tensor& value) {
+  const PlainOps plain;
+  const Parameter& found = core_->model().Find(parameter);
+  core_->ReclaimState();
+  core_->OptimizerOf(found).SetState(found, key,
+                                     Distribute(*core_, c10::str(key, " of "), found, value));
+}
+
+struct GatherScope::State {
+  EngineCore& core;
+  Access access;
+  std::vector<Parameter*> parameters;
+  std::vector<Bucket*> buckets;
+  int exceptions = std::uncaught_exceptions();
+
+  ~State() {
+    for (Bucket* bucket : buckets) bucket->Unpin();
+    if (std::uncaught_exceptions() == exceptions) core.resources().outgoing.Trim();
+  }
+
+  // The name of a gathered parameter that was changed without leave, or nothing.
+  std::string FindStrayWrite() const {
+    for (const Bucket* bucket : buckets) {
+      for (const Parameter* parameter : bucket->parameters()) {
+        const bool allowed = access == Access::kWrite && std::ranges::count(parameters, parameter);
+        if (!allowed && !bucket->IsUntouched(*parameter)) {
+          return parameter->name;
+        }
+      }
+    }
+    return "";
+  }
+
+  void WriteBack() {
+    for (const Parameter* parameter : parameters) {
+      const at::Tensor piece = Piece(*parameter, parameter->bucket->values());
+      const at::Tensor value =
+          Distribute(core, "", *parameter, parameter->tensor).to(piece.device());
+      // An element that was left alone keeps the bits that the engine's precision cannot show.
+      piece.copy_(at::where(piece.to(core.resources().dtype) == value, piece, value));
+    }
+    core.scheduler()->Settle();
+    for (Bucket* bucket : buckets) bucket->Republish();
+  }
+};
+
+GatherScope::GatherScope(EngineBase& engine, const std::vector<at::Tensor>& parameters,
+                         Access access)
+    : state_(std::make_unique<State>(*engine.core_, access)) {
+  const PlainOps plain;
+  if (access == Access::kWrite) state_->core.BeginWrite();
+  for (const at::Tensor& tensor : parameters) {
+    state_->parameters.push_back(&state_->core.model().Find(tensor));
+  }
+  for (const Parameter* parameter : state_->parameters) {
+    if (std::ranges::count(state_->buckets, parameter->bucket) > 0) continue;
+    parameter->bucket->Pin();
+    state_->buckets.push_back(parameter->bucket);
+  }
+}
+
+GatherScope::~GatherScope() noexcept(false) {
+  if (std::uncaught_exceptions() > state_->exceptions) return;
+  const PlainOps plain;
+  const std::string stray = state_->FindStrayWrite();
+  if (state_->access == Access::kWrite) state_->WriteBack();
+  ZEROD_REQUIRE(stray.empty(), stray,
+                " was changed inside a GatherScope that does not list it with Access::kWrite");
+}
+
+}  // namespace zerod

@@ -1,0 +1,152 @@
+#include "job/output/job_report.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "core/config/flat_json.h"
+#include "core/number_text.h"
+#include "core/status_macros.h"
+#include "storage/files.h"
+
+namespace zerod {
+namespace {
+
+// JSON has no Inf or NaN.
+std::string JsonNumber(double value) {
+  if (!std::isfinite(value)) return "null";
+  std::string text = ExactText(value);
+  if (text.find_first_of(".e") == std::string::npos) text += ".0";
+  return text;
+}
+
+struct MetricsLine {
+  int64_t step = 0;
+  std::optional<double> loss;  // Unless the step had no target.
+};
+
+std::optional<MetricsLine> ParseLine(std::string_view text) {
+  const FlatJson values =
+      text.ends_with('\n') ? FlattenJson(text).value_or(FlatJson()) : FlatJson();
+  const JsonLeaf* step = FindLeaf(values, "step");
+  const JsonLeaf* loss = FindLeaf(values, "loss");
+  const JsonLeaf* norm = FindLeaf(values, "grad_norm");
+  const JsonLeaf* skipped = FindLeaf(values, "skipped");
+  if (step == nullptr || loss == nullptr || norm == nullptr || skipped == nullptr) return {};
+  MetricsLine line{.step = step->whole()};
+  // A step is skipped for a norm that is not finite, or else for having no target.
+  if (!skipped->is_true() || norm->kind == JsonLeaf::Kind::kNull) {
+    line.loss = loss->kind == JsonLeaf::Kind::kNull ? std::nan("") : loss->number;
+  }
+  return line;
+}
+
+}  // namespace
+
+absl::StatusOr<JobReport> JobReport::Open(const std::filesystem::path& out_dir) {
+  JobReport report(out_dir / kMetricsFile);
+  report.file_.reset(std::fopen(report.path_.c_str(), "a+e"));
+  ZEROD_RETURN_IF_ERROR(report.Check(report.file_ != nullptr));
+  return report;
+}
+
+absl::Status JobReport::Check(bool ok) const {
+  return ok ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path_.native());
+}
+
+// From the end, so that a long history costs nothing.
+absl::Status JobReport::GoBack(int64_t step) {
+  constexpr int64_t kLongestLine = 512;
+  const int file = fileno(file_.get());
+  int64_t kept = 0;
+  steps_ = 0;
+  final_loss_ = std::nan("");
+  for (int64_t end = lseek(file, 0, SEEK_END); end > 0;) {
+    std::string text(std::min(end, kLongestLine), '\0');
+    ZEROD_RETURN_IF_ERROR(
+        Check(pread(file, text.data(), text.size(), end - std::ssize(text)) == std::ssize(text)));
+    text.erase(0, std::string_view(text).substr(0, text.size() - 1).rfind('\n') + 1);
+    if (const std::optional<MetricsLine> line = ParseLine(text); line && line->step <= step) {
+      kept = std::max(kept, end);
+      steps_ = std::max(steps_, line->step);
+      if (line->loss) {
+        final_loss_ = *line->loss;
+        break;
+      }
+    }
+    end -= std::ssize(text);
+  }
+  return Check(ftruncate(file, kept) == 0);
+}
+
+absl::Status JobReport::Add(const v1::StepRecord& record) {
+  const v1::StepDecision& decision = record.decision();
+  const std::string line = absl::StrFormat(
+      R"({"step": %d, "loss": %s, "lr": %s, "grad_norm": %s, "loss_scale": %s, "skipped": %v, )"
+      R"("tokens": %d, "seconds": %s, "workers": %d})"
+      "\n",
+      decision.next().step(), JsonNumber(decision.loss()), JsonNumber(decision.lr()),
+      JsonNumber(decision.grad_norm()), JsonNumber(decision.loss_scale()),
+      decision.action() != v1::STEP_ACTION_APPLY, decision.tokens(), JsonNumber(record.seconds()),
+      record.workers());
+  // Unbuffered, so that nothing of a failed write turns up later.
+  for (std::string_view rest = line; !rest.empty();) {
+    const ssize_t written = write(fileno(file_.get()), rest.data(), rest.size());
+    ZEROD_RETURN_IF_ERROR(Check(written > 0));
+    rest.remove_prefix(written);
+  }
+  steps_ = decision.next().step();
+  if (decision.action() != v1::STEP_ACTION_SKIP_NO_TARGETS) final_loss_ = decision.loss();
+  return absl::OkStatus();
+}
+
+absl::Status JobReport::Sync() const { return Check(fsync(fileno(file_.get())) == 0); }
+
+absl::Status JobReport::WriteSummary(const v1::JobStatus& status) const {
+  ZEROD_RETURN_IF_ERROR(Sync());  // A summary vouches for the metrics.
+  const v1::StepState& state = status.step_state();
+  const std::string evaluation =
+      status.has_evaluation() ? "\n  \"eval_loss\": " + JsonNumber(status.evaluation().loss()) + ","
+                              : "";
+  return WriteFileAtomically(
+      path_.parent_path() / kSummaryFile,
+      absl::StrFormat(R"({
+  "steps": %d,
+  "skipped_steps": %d,
+  "recoveries": %d,
+  "final_loss": %s,%s
+  "weights_hash": %s,
+  "peak_rss_bytes": [%s]
+}
+)",
+                      state.step(), state.step() - state.applied(), status.recoveries(),
+                      JsonNumber(final_loss_), evaluation,
+                      JsonLeaf::String(status.result().weights_hash()).text,
+                      absl::StrJoin(status.result().peak_rss_bytes(), ", ")));
+}
+
+absl::StatusOr<v1::JobResult> ReadResult(const std::filesystem::path& out_dir) {
+  const std::filesystem::path path = out_dir / kSummaryFile;
+  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, 1 << 20));
+  v1::JobResult result;
+  try {
+    const nlohmann::json summary = nlohmann::json::parse(text);
+    result.set_weights_hash(summary.at("weights_hash").get<std::string>());
+    for (const nlohmann::json& peak : summary.at("peak_rss_bytes")) {
+      result.add_peak_rss_bytes(peak.get<int64_t>());
+    }
+  } catch (const nlohmann::json::exception& error) {
+    return absl::InvalidArgumentError(path.native() + " is damaged: " + error.what());
+  }
+  return result;
+}
+
+}  // namespace zerod

@@ -1,0 +1,62 @@
+// metrics.jsonl and summary.json. Both are copies of what the job store holds, but the metrics also
+// have the steps of the earlier runs that a job continues.
+
+#ifndef ZEROD_JOB_OUTPUT_JOB_REPORT_H_
+#define ZEROD_JOB_OUTPUT_JOB_REPORT_H_
+
+#include <cstdint>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "zerod/v1/records.pb.h"
+
+namespace zerod {
+
+inline constexpr char kMetricsFile[] = "metrics.jsonl";
+inline constexpr char kSummaryFile[] = "summary.json";
+// Held by whoever writes the two. It is also the mark of a folder that zerod has written to.
+inline constexpr char kLockFile[] = "state/zerod.lock";
+
+class JobReport {
+ public:
+  // Opens the metrics.jsonl in `out_dir`, or begins one. Then call GoBack() or CatchUp().
+  static absl::StatusOr<JobReport> Open(const std::filesystem::path& out_dir);
+
+  // Steps come in order.
+  absl::Status Add(const v1::StepRecord& record);
+  // Drops the steps after `step`, and what a crash left of a line.
+  absl::Status GoBack(int64_t step);
+  // Makes the metrics agree with the store, which no coordinator has open, and syncs them.
+  absl::Status CatchUp(const std::filesystem::path& store_dir);
+  absl::Status Sync() const;
+  // For a job that has succeeded.
+  absl::Status WriteSummary(const v1::JobStatus& status) const;
+
+  int64_t steps() const { return steps_; }
+  // Of the last step that had a target.
+  double final_loss() const { return final_loss_; }
+
+ private:
+  struct Closer {
+    void operator()(std::FILE* file) const { std::fclose(file); }
+  };
+
+  explicit JobReport(std::filesystem::path path) : path_(std::move(path)) {}
+
+  absl::Status Check(bool ok) const;
+
+  std::filesystem::path path_;
+  std::unique_ptr<std::FILE, Closer> file_;
+  int64_t steps_ = 0;
+  double final_loss_ = 0;
+};
+
+// What the summary.json in `out_dir` says of the result.
+absl::StatusOr<v1::JobResult> ReadResult(const std::filesystem::path& out_dir);
+
+}  // namespace zerod
+
+#endif  // ZEROD_JOB_OUTPUT_JOB_REPORT_H_

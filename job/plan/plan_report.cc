@@ -1,0 +1,150 @@
+#include "job/plan/plan_report.h"
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "core/config/config_values.h"
+#include "job/plan/memory_fit.h"
+#include "models/spec/lora_layout.h"
+#include "nlohmann/json.hpp"
+
+namespace zerod {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+struct Layout {
+  int stage = 0;
+  bool offload = false;
+  MemoryFit fit;
+};
+
+std::vector<Layout> ListLayouts(const Plan& plan) {
+  std::vector<Layout> layouts;
+  for (int stage = 0; stage <= 3; ++stage) {
+    for (const bool offload : {false, true}) {
+      if (offload && stage == 0) continue;
+      const TrainConfig config = WithLayout(plan.resolved.config, stage, offload);
+      layouts.push_back({stage, offload, MeasureFit(plan.request, config)});
+    }
+  }
+  return layouts;
+}
+
+std::array<std::pair<std::string_view, int64_t>, 6> Terms(const WorkerMemory& memory) {
+  return {{{"program", memory.program},
+           {"weights", memory.weights},
+           {"gradients", memory.gradients},
+           {"optimizer", memory.optimizer},
+           {"buffers", memory.buffers},
+           {"activations", memory.activations}}};
+}
+
+int64_t CountTrained(const Plan& plan) {
+  const LoraConfig& lora = plan.resolved.config.lora;
+  return lora.rank == 0 ? CountParameters(plan.request.model)
+                        : CountAdapterParameters(plan.request.model, lora).value();
+}
+
+// The job's config, and the accumulation that it means on these workers if DeepSpeed has one.
+std::string ShownConfig(const Plan& plan) {
+  FlatJson values = FlattenJson(plan.resolved.config_json).value();
+  const int64_t micro_batches = plan.resolved.config.batch.micro_batches;
+  const int64_t sharers = DataParallelSize(values, plan.request.workers);
+  if (micro_batches % sharers == 0) {
+    values.emplace(kAccumulationKey, JsonLeaf::Whole(micro_batches / sharers));
+  }
+  return WriteJson(values);
+}
+
+std::string DescribeLayouts(const Plan& plan) {
+  const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / 0x1p30; };
+  const ZeroConfig& chosen = plan.resolved.config.zero;
+  std::string table = "  stage  offload";
+  for (const auto& [name, bytes] : Terms({})) absl::StrAppendFormat(&table, "  %7s", name);
+  table += "    total  offloaded  fits";
+  for (const auto& [stage, offload, fit] : ListLayouts(plan)) {
+    const bool is_chosen =
+        stage == chosen.stage && offload == (chosen.offload_optimizer || chosen.offload_param);
+    absl::StrAppendFormat(&table, "\n%c %5d  %7s", is_chosen ? '>' : ' ', stage,
+                          offload ? "yes" : "no");
+    for (const auto& [name, bytes] : Terms(fit.needed)) {
+      absl::StrAppendFormat(&table, "  %*.2f", static_cast<int>(name.size()), gib(bytes));
+    }
+    absl::StrAppendFormat(&table, "  %7.2f  %9.2f  %4s", gib(fit.needed.total()),
+                          gib(fit.needed.offloaded), fit.fits() ? "yes" : "no");
+  }
+  return table;
+}
+
+Json ToJson(const MemoryFit& fit) {
+  Json terms = Json::object();
+  for (const auto& [name, bytes] : Terms(fit.needed)) terms[std::string(name)] = bytes;
+  return {{"bytes_per_worker", fit.device_bytes()},
+          {"offloaded_bytes", fit.needed.offloaded},
+          {"fits", fit.fits()},
+          {"memory", std::move(terms)}};
+}
+
+}  // namespace
+
+std::string DescribePlan(const Plan& plan) {
+  const auto indented = [](std::string_view text) {
+    return absl::StrCat("  ", absl::StrReplaceAll(text, {{"\n", "\n  "}}));
+  };
+  const TrainConfig& config = plan.resolved.config;
+  std::vector<std::string> parts = {"Config:\n" + indented(ShownConfig(plan))};
+  if (!plan.marked_row.empty()) {
+    parts.push_back("The first row, with its targets marked:\n" + indented(plan.marked_row));
+  }
+  parts.push_back(absl::StrFormat(
+      "Model: %s, with %d parameters%s\nData:  %s\nRun:   %d step(s) of %d micro-batch(es) of %d "
+      "row(s), in %s, on %d worker(s)",
+      plan.model, CountParameters(plan.request.model),
+      config.lora.rank > 0 ? absl::StrCat(", frozen, and ", CountTrained(plan), " in adapters")
+                           : "",
+      plan.data, plan.resolved.steps, config.batch.micro_batches, config.batch.rows,
+      PrecisionName(config.precision), plan.request.workers));
+  parts.push_back(absl::StrCat(
+      "GiB that a worker needs for rows of ", plan.request.longest_row,
+      plan.request.gpu_host ? " tokens (the GPU holds the total less what is offloaded):\n"
+                            : " tokens (on a CPU, what is offloaded stays in the same memory):\n",
+      DescribeLayouts(plan)));
+  const MemoryFit fit = MeasureFit(plan.request, config);
+  parts.push_back(absl::StrCat(
+      "At stage ", config.zero.stage, ", a worker needs ", FormatGiB(fit.device_bytes()),
+      fit.available ? absl::StrCat(" and has ", FormatGiB(*fit.available)) : "",
+      fit.fits() ? "." : ": it does not fit."));
+  return absl::StrJoin(parts, "\n\n");
+}
+
+std::string PlanToJson(const Plan& plan) {
+  const MemoryFit fit = MeasureFit(plan.request, plan.resolved.config);
+  Json json = {{"config", Json::parse(ShownConfig(plan))},
+               {"warnings", plan.warnings},
+               {"parameters", CountParameters(plan.request.model)},
+               {"trained_parameters", CountTrained(plan)},
+               {"workers", plan.request.workers},
+               {"device", plan.request.gpu_host ? "cuda" : "cpu"},
+               {"steps", plan.resolved.steps},
+               {"row_tokens", plan.request.longest_row},
+               {"data", plan.data},
+               {"row", plan.marked_row},
+               {"available_bytes", fit.available ? Json(*fit.available) : Json()}};
+  json.update(ToJson(fit));
+  for (const Layout& layout : ListLayouts(plan)) {
+    Json entry = {{"stage", layout.stage}, {"offload", layout.offload}};
+    entry.update(ToJson(layout.fit));
+    json["layouts"].push_back(std::move(entry));
+  }
+  // In ASCII, since the row may hold characters that a terminal acts on.
+  return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
+}  // namespace zerod

@@ -1,0 +1,28 @@
+// What `zerod plan` prints.
+
+#ifndef ZEROD_JOB_PLAN_PLAN_REPORT_H_
+#define ZEROD_JOB_PLAN_PLAN_REPORT_H_
+
+#include <string>
+#include <vector>
+
+#include "job/plan/resolve_config.h"
+
+namespace zerod {
+
+struct Plan {
+  std::string model;  // As it was named.
+  ConfigRequest request;
+  ResolvedConfig resolved;
+  std::string data;        // A line on the rows.
+  std::string marked_row;  // One of them, with its targets marked. May be empty.
+  std::vector<std::string> warnings;
+};
+
+// For a person, without the warnings. Neither ends in a newline.
+std::string DescribePlan(const Plan& plan);
+std::string PlanToJson(const Plan& plan);
+
+}  // namespace zerod
+
+#endif  // ZEROD_JOB_PLAN_PLAN_REPORT_H_

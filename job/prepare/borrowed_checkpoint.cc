@@ -1,0 +1,118 @@
+#include "job/prepare/borrowed_checkpoint.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "core/job_spec.h"
+#include "core/status_macros.h"
+#include "rpc/convert.h"
+#include "storage/files.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+// What decides which state a checkpoint holds.
+constexpr std::string_view kFixedKeys[] = {"optimizer.type", "fp16.", "bf16.", "fp8.",
+                                           "zerod.lora."};
+
+absl::Status CopyCheckpoint(const fs::path& from, const fs::path& to) {
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(to));
+  std::error_code error;
+  // A checkpoint's files never change.
+  fs::copy(from, staged.path(), fs::copy_options::recursive | fs::copy_options::create_hard_links,
+           error);
+  if (error || !Checkpoint::Open(staged.path()).ok()) {
+    ZEROD_RETURN_IF_ERROR(RemoveAll(staged.path()));
+    fs::copy(from, staged.path(), fs::copy_options::recursive, error);
+    if (error) return absl::ErrnoToStatus(error.value(), "cannot copy " + from.native());
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(staged.path())) {
+      if (!entry.is_regular_file()) continue;
+      ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(entry.path()));
+      ZEROD_RETURN_IF_ERROR(file.Sync());
+    }
+  }
+  ZEROD_RETURN_IF_ERROR(staged.Publish());
+  staged.RemoveAbandoned();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<BorrowedCheckpoint> BorrowedCheckpoint::Open(const fs::path& dir) {
+  const auto refuse = [&dir](std::string_view why) {
+    return absl::InvalidArgumentError(absl::StrCat("cannot go on from ", dir.native(), ": ", why));
+  };
+  absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(dir);
+  if (!checkpoint.ok()) return refuse(checkpoint.status().message());
+  const CheckpointHeader& header = checkpoint->header();
+  absl::StatusOr<JobDescription> job = JobDescription::FromMap(header.job, header.config_json);
+  if (!job.ok()) return refuse(job.status().message());
+  // If it were found damaged later, the job would set it aside and begin at step 1.
+  if (const absl::Status whole = checkpoint->Verify(); !whole.ok()) return refuse(whole.message());
+  return BorrowedCheckpoint(*std::move(checkpoint), *std::move(job));
+}
+
+absl::StatusOr<bool> BorrowedCheckpoint::IsNeededBy(const OutFolder& out) const {
+  const EarlierJob& earlier = out.earlier();
+  if (earlier.step() > step()) return false;
+  if (!earlier.description) return true;
+  if (earlier.step() == step()) {  // From an earlier try, perhaps.
+    ZEROD_ASSIGN_OR_RETURN(
+        const Checkpoint own,
+        Checkpoint::Open(earlier.inheritance.checkpoints().kept().rbegin()->path()));
+    if (own.header() == checkpoint_.header()) return true;
+  }
+  return out.Refuse(
+      absl::StrCat("it holds a job that did not come from ", checkpoint_.dir().native()));
+}
+
+absl::StatusOr<std::vector<std::string>> BorrowedCheckpoint::Changes(
+    const JobDescription& now) const {
+  const auto refuse = [this](std::string_view why) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot go on from ", checkpoint_.dir().native(), ": ", why));
+  };
+  if (now.steps < step()) {
+    return refuse(absl::StrCat("it is of step ", step(), ", and this job would end at step ",
+                               now.steps, ". Steps count from the first job's start"));
+  }
+  if (now.model_config != description_.model_config ||
+      (now.model_config.empty() && now.model_fingerprint != description_.model_fingerprint)) {
+    return refuse(absl::StrCat("it is of another model, ", description_.model_dir));
+  }
+  std::vector<std::string> changes = JobDifferences(description_, now);
+  for (const std::string& change : changes) {
+    const auto begins = [&change](std::string_view key) { return change.starts_with(key); };
+    if (std::ranges::any_of(kFixedKeys, begins)) return refuse(change);
+  }
+  return changes;
+}
+
+absl::StatusOr<v1::Inheritance> BorrowedCheckpoint::Lend(const OutFolder& out,
+                                                         const JobDescription& now,
+                                                         const fs::path& metrics) const {
+  v1::Inheritance inheritance = out.earlier().inheritance;
+  if (out.earlier().step() == 0) {
+    if (IsFile(metrics) && !IsFile(out.path() / kMetricsFile)) {
+      std::error_code error;
+      fs::copy_file(metrics, out.path() / kMetricsFile, error);
+      if (error) return absl::ErrnoToStatus(error.value(), "cannot copy " + metrics.native());
+    }
+    const fs::path copy = out.checkpoints() / absl::StrCat("step-", step());
+    ZEROD_RETURN_IF_ERROR(CopyCheckpoint(checkpoint_.dir(), copy));
+    v1::Checkpoint& kept = *inheritance.mutable_checkpoints()->add_kept();
+    kept.set_path(copy.native());
+    *kept.mutable_step_state() = ToProto(checkpoint_.header().step_state);
+  }
+  // A rate that was set by hand must not override a new --lr.
+  const auto& job = checkpoint_.header().job;
+  const bool keeps_rate = job.contains(kLrJournalKey) &&
+                          ConfigDifferences(description_.config_json, now.config_json).empty();
+  inheritance.set_lr_journal(keeps_rate ? job.at(kLrJournalKey) : "");
+  return inheritance;
+}
+
+}  // namespace zerod

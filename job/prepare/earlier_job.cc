@@ -1,0 +1,169 @@
+#include "job/prepare/earlier_job.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/job_spec.h"
+#include "core/number_text.h"
+#include "core/status_macros.h"
+#include "job/output/job_report.h"
+#include "rpc/convert.h"
+#include "storage/checkpoint/checkpoint_root.h"
+#include "storage/job_store/job_store.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<std::optional<v1::Job>> ReadStoredJob(const fs::path& dir) {
+  const absl::StatusOr<std::unique_ptr<JobStore>> store =
+      JobStore::Open(dir, JobStore::Mode::kReadOnly);
+  if (absl::IsNotFound(store.status())) return std::nullopt;
+  const absl::StatusOr<std::vector<v1::Job>> jobs =
+      store.ok() ? (*store)->ReadJobs() : store.status();
+  if (absl::IsDataLoss(jobs.status())) {
+    return absl::DataLossError(
+        absl::StrCat(jobs.status().message(), "; without that folder, its checkpoints resume"));
+  }
+  if (!jobs.ok()) return jobs.status();
+  if (jobs->empty()) return std::nullopt;
+  return jobs->back();
+}
+
+// Whether `step` was published but never committed, and the job then went back from it. The steps
+// that led there are no longer in the history.
+bool WasGivenUp(const std::optional<v1::Job>& job, int64_t step) {
+  return job && step > job->status().step_state().step() && step < job->status().fault().step();
+}
+
+absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<CheckpointRoot::Entry> entries,
+                         CheckpointRoot(dir).Candidates());
+  auto& kept = *earlier.inheritance.mutable_checkpoints()->mutable_kept();
+  for (const auto& [tag, checkpoint] : entries) {
+    if (absl::IsDataLoss(checkpoint.status())) {
+      earlier.damaged.push_back({.tag = tag, .why = std::string(checkpoint.status().message())});
+      continue;
+    }
+    if (!checkpoint.ok()) return checkpoint.status();
+    const CheckpointHeader& header = checkpoint->header();
+    const int64_t step = header.step_state.step;
+    if (step < 1 || WasGivenUp(earlier.stored, step)) continue;
+    absl::StatusOr<JobDescription> job = JobDescription::FromMap(header.job, header.config_json);
+    if (kept.empty()) {
+      if (!job.ok()) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "cannot resume from ", checkpoint->dir().native(), ": ", job.status().message()));
+      }
+      earlier.description = *std::move(job);
+      if (const auto journal = header.job.find(kLrJournalKey); journal != header.job.end()) {
+        earlier.inheritance.set_lr_journal(journal->second);
+      }
+    } else if (!job.ok() || step >= kept.rbegin()->step_state().step() ||
+               job->model_fingerprint != earlier.description->model_fingerprint ||
+               job->data_fingerprint != earlier.description->data_fingerprint) {
+      continue;  // No way back from the newest leads to it.
+    }
+    v1::Checkpoint& added = *kept.Add();
+    added.set_path(checkpoint->dir().native());
+    *added.mutable_step_state() = ToProto(header.step_state);
+  }
+  std::reverse(kept.pointer_begin(), kept.pointer_end());
+  return absl::OkStatus();
+}
+
+// How many rows short of whole batches the job is after `step`.
+int64_t RowsLacking(const JobDescription& job, int64_t step) {
+  const absl::StatusOr<TrainConfig> config = ParseConfig(job.config_json, 1);
+  if (!job.row_limit || !config.ok()) return 0;
+  return std::max<int64_t>(
+      0, step * config->batch.rows * config->batch.micro_batches - *job.row_limit);
+}
+
+}  // namespace
+
+absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::path& checkpoints,
+                                            bool has_summary) {
+  EarlierJob earlier;
+  ZEROD_ASSIGN_OR_RETURN(earlier.stored, ReadStoredJob(store));
+  ZEROD_RETURN_IF_ERROR(ReadCheckpoints(checkpoints, earlier));
+  if (!earlier.stored) {
+    earlier.finished =
+        has_summary && earlier.description && earlier.step() == earlier.description->steps;
+    return earlier;
+  }
+  const v1::JobStatus& status = earlier.stored->status();
+  const bool cut_off = status.state() == v1::JOB_STATE_RUNNING && !status.pause_wanted();
+  earlier.inheritance.set_generation(status.generation());
+  if (earlier.description) {
+    earlier.inheritance.set_recoveries(status.recoveries() + (cut_off ? 1 : 0));
+    // The store also has the changes that came after the checkpoint.
+    earlier.inheritance.set_lr_journal(status.lr_journal());
+  }
+  earlier.finished = status.state() == v1::JOB_STATE_SUCCEEDED;
+  if (earlier.finished) {
+    ZEROD_ASSIGN_OR_RETURN(const JobSpec spec, FromProto(earlier.stored->spec()));
+    ZEROD_ASSIGN_OR_RETURN(earlier.description,
+                           JobDescription::FromMap(spec.description, spec.config_json));
+  }
+  return earlier;
+}
+
+int64_t EarlierJob::step() const {
+  const auto& kept = inheritance.checkpoints().kept();
+  return kept.empty() ? 0 : kept.rbegin()->step_state().step();
+}
+
+std::vector<std::string> EarlierJob::ResumeNotes(const JobSpec& now, int64_t reported) const {
+  std::vector<std::string> notes;
+  if (!description || step() == 0) return notes;
+  const std::vector<std::string> stretched =
+      ConfigDifferences(description->config_json, now.config_json);
+  if (!stretched.empty()) {
+    notes.push_back(absl::StrCat("the schedule is stretched to the new length: ",
+                                 absl::StrJoin(stretched, "; ")));
+  }
+  if (const int64_t rows = RowsLacking(*description, step()); rows > 0 && now.steps > step()) {
+    notes.push_back(absl::StrCat("step ", step(),
+                                 " ended an epoch and was short, so the next epoch passes over ",
+                                 Counted(rows, "row"), " that would have filled it"));
+  }
+  if (reported < step()) {
+    notes.push_back(
+        absl::StrCat("warning: ", kMetricsFile, " lacks steps ", reported + 1, " to ", step()));
+  }
+  return notes;
+}
+
+std::optional<std::string> EarlierJob::Obstacle(const JobDescription& now) const {
+  constexpr size_t kMostShown = 6;
+  if (!description) return std::nullopt;
+  std::vector<std::string> differences = JobDifferences(*description, now);
+  // The last step of a number of epochs may be short, and that step has been taken.
+  if (now.steps == step() && now.steps == description->steps &&
+      now.row_limit != description->row_limit) {
+    differences.emplace_back("the last step has other rows (--epochs or --steps)");
+  }
+  if (const size_t count = differences.size(); count > kMostShown + 1) {
+    differences.resize(kMostShown);
+    differences.push_back(absl::StrCat("and ", count - kMostShown, " more"));
+  }
+  if (!differences.empty()) {
+    return absl::StrCat("it holds another job: ", absl::StrJoin(differences, "; "));
+  }
+  if (const int64_t reached = finished ? description->steps : step(); reached > now.steps) {
+    return absl::StrCat("its job has reached step ", reached, ", and this one would end at step ",
+                        now.steps);
+  }
+  if (finished && step() == 0 &&
+      (now.steps != description->steps || now.export_dtype != description->export_dtype)) {
+    return "its job has finished, and has no checkpoint to go on from";
+  }
+  return std::nullopt;
+}
+
+}  // namespace zerod

@@ -1,0 +1,48 @@
+// What an `--out` holds of an earlier run, and whether a new command may continue it.
+
+#ifndef ZEROD_JOB_PREPARE_EARLIER_JOB_H_
+#define ZEROD_JOB_PREPARE_EARLIER_JOB_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/job_spec.h"
+#include "job/prepare/job_description.h"
+#include "zerod/v1/records.pb.h"
+
+namespace zerod {
+
+// The checkpoints say where to resume. The store, if it is still there, only adds the history.
+struct EarlierJob {
+  struct Damaged {
+    std::string tag;
+    std::string why;
+  };
+
+  // Changes nothing. `has_summary` stands in for a store that is gone.
+  static absl::StatusOr<EarlierJob> Read(const std::filesystem::path& store,
+                                         const std::filesystem::path& checkpoints,
+                                         bool has_summary);
+
+  // Of the checkpoint to resume from; 0 if there is none.
+  int64_t step() const;
+  // Why the job `now` cannot follow this one, if it cannot. `now` has its config as it would be at
+  // this job's length.
+  std::optional<std::string> Obstacle(const JobDescription& now) const;
+  // What to tell whoever resumes it as `now`, and with metrics up to that step.
+  std::vector<std::string> ResumeNotes(const JobSpec& now, int64_t reported) const;
+
+  std::optional<v1::Job> stored;
+  std::optional<JobDescription> description;  // If it has a checkpoint, or has finished.
+  bool finished = false;
+  v1::Inheritance inheritance;
+  std::vector<Damaged> damaged;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_JOB_PREPARE_EARLIER_JOB_H_

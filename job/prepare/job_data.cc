@@ -1,0 +1,132 @@
+#include "job/prepare/job_data.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "core/status_macros.h"
+#include "data/data_files.h"
+#include "data/prepare_data.h"
+#include "data/rows/row_shapes.h"
+#include "host/host.h"
+#include "storage/files.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kDefaultTextRow = 256;
+constexpr int64_t kDefaultExampleRow = 1024;
+constexpr int64_t kDefaultEvaluations = 10;
+
+absl::Status CheckNamesFiles(std::string_view flag, const fs::path& data) {
+  if (IsFile(data) || IsDirectory(data)) return absl::OkStatus();
+  const absl::Status listed = ListDataFiles(data).status();
+  return listed.ok() ? listed
+                     : absl::InvalidArgumentError(absl::StrCat(flag, ": ", listed.message()));
+}
+
+absl::StatusOr<PreparedData> PrepareWithProgress(const DataRequest& request, const fs::path& cache,
+                                                 const fs::path& earlier_cache,
+                                                 Observer& observer) {
+  const std::string& name = request.data.native();
+  absl::Time shown = absl::Now();
+  const auto on_progress = [&](double part) {
+    const absl::Time now = absl::Now();
+    if (now - shown < absl::Milliseconds(250)) return;
+    shown = now;
+    observer.Doing(absl::StrCat("Tokenizing ", name, ": ", static_cast<int>(100 * part), "%"));
+  };
+  observer.Doing(absl::StrCat("Reading ", name));
+  absl::StatusOr<PreparedData> prepared = PrepareData(request, cache, {earlier_cache, on_progress});
+  observer.Doing("");
+  return prepared;
+}
+
+void Report(std::string_view title, const PreparedData& prepared, JobData& data) {
+  absl::StrAppend(&data.summary, data.summary.empty() ? "" : "\n", title, ": ", prepared.summary,
+                  prepared.reused ? " (from the cache)" : "");
+  data.warnings.insert(data.warnings.end(), prepared.warnings.begin(), prepared.warnings.end());
+}
+
+std::optional<fs::path> FileInBoth(const PreparedData& train, const PreparedData& eval) {
+  std::error_code ignored;
+  std::set<fs::path> trained;
+  for (const fs::path& file : train.files) trained.insert(fs::canonical(file, ignored));
+  for (const fs::path& file : eval.files) {
+    if (trained.contains(fs::canonical(file, ignored))) return file;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::Status CheckDataOptions(const TrainOptions& options) {
+  // A plan needs no data.
+  if (!options.data.empty()) ZEROD_RETURN_IF_ERROR(CheckNamesFiles("--data", options.data));
+  if (options.eval_data) ZEROD_RETURN_IF_ERROR(CheckNamesFiles("--eval-data", *options.eval_data));
+  if (options.chat_template && !IsFile(*options.chat_template)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--chat-template: there is no file '", *options.chat_template, "'. Name a Jinja template"));
+  }
+  return CheckColumnNames(options.columns);
+}
+
+absl::StatusOr<DataRequest> DataRequestFor(const TrainOptions& options, const fs::path& model_dir,
+                                           const ModelSpec& model) {
+  const int64_t positions = model.max_positions;
+  if (options.seq_len > positions) {
+    return absl::InvalidArgumentError(absl::StrCat("--seq-len ", *options.seq_len,
+                                                   " is more than the model's ", positions,
+                                                   " positions. Use at most that."));
+  }
+  return DataRequest{
+      .data = options.data,
+      .model_dir = model_dir,
+      .vocab = model.vocab,
+      .eos_token = model.eos_token,
+      .text_row_tokens = options.seq_len.value_or(std::min(positions, kDefaultTextRow)),
+      .max_row_tokens = options.seq_len.value_or(positions),
+      .example_row_tokens = options.seq_len.value_or(std::min(positions, kDefaultExampleRow)),
+      .pack = !options.no_packing,
+      .format = options.data_format,
+      .columns = options.columns,
+      .chat_template = options.chat_template.value_or(""),
+      .threads = InspectHost().cores};
+}
+
+absl::StatusOr<JobData> PrepareJobData(const TrainOptions& options, const DataRequest& request,
+                                       const fs::path& token_cache, const fs::path& earlier_cache,
+                                       Observer& observer) {
+  // The smaller of the two comes first, so that a fault in it is found early.
+  std::optional<PreparedData> eval;
+  if (options.eval_data) {
+    DataRequest held_out = request;
+    held_out.data = *options.eval_data;
+    held_out.held_out = true;
+    ZEROD_ASSIGN_OR_RETURN(eval, PrepareWithProgress(held_out, EvalCacheOf(token_cache),
+                                                     EvalCacheOf(earlier_cache), observer));
+  }
+  ZEROD_ASSIGN_OR_RETURN(const PreparedData train,
+                         PrepareWithProgress(request, token_cache, earlier_cache, observer));
+  JobData data;
+  Report("Data", train, data);
+  if (!eval) return data;
+  Report("Evaluation data", *eval, data);
+  if (const std::optional<fs::path> file = FileInBoth(train, *eval)) {
+    data.warnings.push_back(absl::StrCat(file->native(), " is in both --data and --eval-data"));
+  }
+  return data;
+}
+
+int64_t EvalInterval(const TrainOptions& options, int64_t steps) {
+  if (!options.eval_data) return 0;
+  return options.eval_every.value_or((steps - 1) / kDefaultEvaluations + 1);
+}
+
+}  // namespace zerod

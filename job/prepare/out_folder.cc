@@ -1,0 +1,265 @@
+#include "job/prepare/out_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "core/number_text.h"
+#include "core/status_macros.h"
+#include "data/token_cache.h"
+#include "job/output/job_report.h"
+#include "job/prepare/job_data.h"
+#include "models/hf/folder_layout.h"
+#include "rpc/conventions.h"
+#include "storage/checkpoint/checkpoint_root.h"
+#include "storage/files.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A link exists even if its target does not.
+bool Exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+absl::Status Remove(const fs::path& path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  return absl::ErrnoToStatus(error.value(), "cannot remove " + path.native());
+}
+
+absl::Status Rename(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+  return absl::ErrnoToStatus(error.value(), "cannot rename " + from.native());
+}
+
+absl::Status MoveAside(const fs::path& dir, Observer& observer) {
+  fs::path aside = dir.native() + ".old";
+  for (int i = 2; Exists(aside); ++i) aside = absl::StrCat(dir.native(), ".old", i);
+  ZEROD_RETURN_IF_ERROR(Rename(dir, aside));
+  observer.Note(
+      absl::StrCat("moved the earlier ", dir.filename().native(), "/ to ", aside.native()));
+  return absl::OkStatus();
+}
+
+bool HaveSameRows(const fs::path& a, const fs::path& b) {
+  const absl::StatusOr<TokenCache> first = TokenCache::Open(a);
+  const absl::StatusOr<TokenCache> second = TokenCache::Open(b);
+  return first.ok() && second.ok() && first->fingerprint() == second->fingerprint();
+}
+
+absl::Status WriteSecret(const fs::path& path, std::string_view text) {
+  const fs::path staged = fs::path(path).concat(".new");
+  ZEROD_RETURN_IF_ERROR(Remove(staged));
+  const Descriptor file(open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  const ssize_t written = file.valid() ? write(file.get(), text.data(), text.size()) : -1;
+  if (written != std::ssize(text)) {
+    return absl::ErrnoToStatus(written < 0 ? errno : ENOSPC, "cannot write " + staged.native());
+  }
+  return Rename(staged, path);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& out,
+                                                            const std::function<bool()>& wait) {
+  while (true) {
+    // Anew, since the holder may have changed or removed the folder.
+    std::unique_ptr<OutFolder> folder(new OutFolder());
+    absl::Status status = folder->Take(out);
+    if (status.ok()) return folder;
+    if (!folder->contended_ || !wait) return status;
+    folder.reset();
+    if (!wait()) return status;
+  }
+}
+
+absl::Status OutFolder::Take(const std::string& out) {
+  name_ = out;
+  std::error_code error;
+  path_ = fs::weakly_canonical(fs::absolute(out, error), error);
+  if (error) return Refuse(error.message());
+  if (!path_.has_filename()) path_ = path_.parent_path();
+  if (Exists(path_) && !IsDirectory(path_)) return Refuse("it is not a folder");
+
+  const bool was_marked = Exists(lock_file());
+  if (!was_marked && Exists(state()) && !fs::is_empty(state(), error)) {
+    return Refuse("it holds 'state', which zerod did not write");
+  }
+  ZEROD_RETURN_IF_ERROR(Lock());
+  absl::StatusOr<EarlierJob> earlier =
+      EarlierJob::Read(store(), checkpoints(), IsFile(path_ / kSummaryFile));
+  if (!earlier.ok()) return Refuse(earlier.status().message());
+  earlier_ = *std::move(earlier);
+  ZEROD_RETURN_IF_ERROR(CheckIsOurs(was_marked));
+  ZEROD_RETURN_IF_ERROR(Remove(scratch()));
+  return CreateDirectories(scratch());
+}
+
+absl::Status OutFolder::Lock() {
+  for (fs::path path = lock_file(); !Exists(path) && path.has_relative_path();
+       path = path.parent_path()) {
+    created_.push_back(path);
+  }
+  std::error_code error;
+  fs::create_directories(state(), error);
+  if (error) return Refuse(absl::StrCat("it cannot be created: ", error.message()));
+  lock_ = Descriptor(open(lock_file().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock_.valid()) {
+    contended_ = errno == ENOENT;  // Its holder has just abandoned it.
+    return Refuse(absl::StrCat("it cannot be written: ", std::strerror(errno)));
+  }
+  const bool acquired = flock(lock_.get(), LOCK_EX | LOCK_NB) == 0;
+  if (!acquired && errno != EWOULDBLOCK) {
+    return Refuse(absl::StrCat("it cannot be locked: ", std::strerror(errno)));
+  }
+  // A file with no name was abandoned by its holder after it was opened here.
+  struct stat file{};
+  if (!acquired || fstat(lock_.get(), &file) != 0 || file.st_nlink == 0) {
+    created_.clear();
+    contended_ = true;
+    return Refuse("another `zerod train` is using it, or a submitted job");
+  }
+  locked_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
+  const auto refuse = [this](std::string_view name) {
+    return Refuse(absl::StrCat("it holds '", name, "', which zerod did not write"));
+  };
+  if (!was_marked && !earlier_.description) {
+    for (const char* name : {kMetricsFile, kSummaryFile}) {
+      if (Exists(path_ / name)) return refuse(name);
+    }
+  }
+  // A job writes model/ after its last step, and at no other time.
+  bool got_to_the_end = earlier_.description.has_value();
+  if (const std::optional<v1::Job>& job = earlier_.stored) {
+    got_to_the_end = job->status().step_state().step() == job->spec().steps() ||
+                     job->status().fault().step() > job->spec().steps();
+  }
+  if (!Exists(model()) || got_to_the_end) return absl::OkStatus();
+  if (earlier_.step() == 0) return refuse("model");
+  return absl::InvalidArgumentError(absl::StrCat(
+      "--out ", name_, " holds 'model', which its job did not write. Move that away to resume."));
+}
+
+bool OutFolder::HoldsResultOf(const JobDescription& now) const {
+  const std::optional<JobDescription>& before = earlier_.description;
+  return earlier_.finished && before && now.steps == before->steps &&
+         now.export_dtype == before->export_dtype && IsDirectory(model());
+}
+
+absl::Status OutFolder::CompleteSummary() const {
+  if (!earlier_.stored || IsFile(path_ / kSummaryFile)) return absl::OkStatus();
+  ZEROD_ASSIGN_OR_RETURN(const JobReport report, OpenReport());
+  return report.WriteSummary(earlier_.stored->status());
+}
+
+void OutFolder::NoteUnusedEvalData(const JobSpec& now, Observer& observer) const {
+  const auto name = now.description.find(kRegisteredEvalKey);
+  const bool registered = name != now.description.end();
+  if (!registered && now.eval_cache.empty()) return;
+  if (const std::optional<v1::Job>& job = earlier_.stored; job && job->status().has_evaluation()) {
+    const auto& before = job->spec().description();
+    const bool same = registered
+                          ? before.contains(name->first) && before.at(name->first) == name->second
+                          : HaveSameRows(EvalCacheOf(new_tokens()), EvalCacheOf(tokens()));
+    if (same) return;
+  }
+  observer.Note(
+      "--eval-data has no effect: no step is left to evaluate, and the summary stays as it was");
+}
+
+absl::StatusOr<JobReport> OutFolder::OpenReport() const {
+  ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Open(path_));
+  if (earlier_.stored) ZEROD_RETURN_IF_ERROR(report.CatchUp(store()));
+  return report;
+}
+
+absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
+  if (Exists(model())) {
+    std::error_code ignored;
+    if (fs::equivalent(model(), model_dir, ignored)) return Refuse("its model/ is the --model");
+    ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
+  }
+  if (Exists(path_ / kAdapterDir / kAdapterWeightsFile)) {
+    ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kAdapterDir, observer));
+  }
+  for (const auto& [tag, why] : earlier_.damaged) {
+    ZEROD_ASSIGN_OR_RETURN(const fs::path aside, CheckpointRoot(checkpoints()).SetAside(tag));
+    observer.Note(absl::StrCat("the checkpoint ", tag, " is damaged, and is now ", aside.native(),
+                               ": ", why));
+  }
+  if (const std::optional<v1::Job>& job = earlier_.stored; job && earlier_.step() == 0) {
+    observer.Note(absl::StrCat(
+        "the job in ", name_,
+        earlier_.finished ? " finished, but its model/ is gone"
+                          : absl::StrCat(" ended after ", job->status().step_state().step(), " of ",
+                                         Counted(job->spec().steps(), "step"), " with no result"),
+        ". It has no checkpoint, so this one starts from step 1."));
+  }
+  created_.clear();
+  // Without CURRENT there is no store, so being killed on the way leaves no damaged one.
+  for (const fs::path& path : {path_ / kSummaryFile, access_file(), store() / "CURRENT", store()}) {
+    ZEROD_RETURN_IF_ERROR(Remove(path));
+  }
+  if (Exists(new_tokens())) ZEROD_RETURN_IF_ERROR(Rename(new_tokens(), tokens()));
+  if (const fs::path eval = EvalCacheOf(new_tokens()); Exists(eval)) {
+    ZEROD_RETURN_IF_ERROR(Rename(eval, EvalCacheOf(tokens())));
+  }
+  ZEROD_RETURN_IF_ERROR(Remove(scratch()));
+  return CreateDirectories(logs());
+}
+
+absl::Status OutFolder::GrantAccess(const Endpoint& endpoint, std::string_view job_id) const {
+  std::string text = absl::StrCat("export ", kJobVariable, "=", job_id, "\n");
+  for (const auto& [name, value] : EndpointVariables(endpoint)) {
+    absl::StrAppend(&text, "export ", name, "=", value, "\n");
+  }
+  return WriteSecret(access_file(), text);
+}
+
+absl::StatusOr<std::string> OutFolder::GrantViewing(std::string_view page_url,
+                                                    std::string_view token) const {
+  ZEROD_RETURN_IF_ERROR(WriteSecret(viewer_token_file(), absl::StrCat(token, "\n")));
+  ZEROD_RETURN_IF_ERROR(WriteSecret(
+      sign_in_file(), absl::StrCat(R"(<!doctype html><meta http-equiv="refresh" content="0; url=)",
+                                   page_url, "#token=", token, "\">\n")));
+  return "file://" + absl::StrReplaceAll(sign_in_file().native(),
+                                         {{"%", "%25"}, {" ", "%20"}, {"#", "%23"}, {"?", "%3F"}});
+}
+
+void OutFolder::WithdrawAccess() const {
+  for (const fs::path& file : {access_file(), viewer_token_file(), sign_in_file()}) {
+    Remove(file).IgnoreError();
+  }
+}
+
+void OutFolder::Abandon() const {
+  std::error_code ignored;
+  if (locked_) fs::remove_all(scratch(), ignored);
+  for (const fs::path& path : created_) fs::remove(path, ignored);  // Only if it is empty.
+}
+
+OutFolder::~OutFolder() { Abandon(); }
+
+absl::Status OutFolder::Refuse(std::string_view why) const {
+  return absl::InvalidArgumentError(
+      absl::StrCat("--out ", name_, ": ", why, ". Choose another --out."));
+}
+
+}  // namespace zerod

@@ -1,0 +1,185 @@
+#include "job/prepare/prepare_job.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <utility>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "core/job_bounds.h"
+#include "core/number_text.h"
+#include "core/status_macros.h"
+#include "data/chat/template_files.h"
+#include "data/token_cache.h"
+#include "data/tokenizer/unicode.h"
+#include "host/host.h"
+#include "job/prepare/job_data.h"
+#include "job/prepare/job_gpus.h"
+#include "job/prepare/registered_job.h"
+#include "models/hf/hub.h"
+#include "models/hf/job_files.h"
+#include "models/hf/model_folder.h"
+#include "models/spec/lora_layout.h"
+#include "storage/files.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<fs::path> FindModel(const std::string& model, bool with_weights,
+                                   Observer& observer) {
+  absl::StatusOr<fs::path> dir =
+      LocateModel(model, with_weights, [&](std::string_view file, int64_t done, int64_t total) {
+        if (done > 0) observer.Downloading(file, done, total);  // Else it may be in the cache.
+        return true;
+      });
+  observer.Doing("");
+  return dir;
+}
+
+// Of the config and the start of each weight: enough to tell models apart, at no cost.
+absl::StatusOr<std::string> FingerprintModel(const fs::path& dir, const ModelSpec& spec,
+                                             bool with_weights) {
+  ZEROD_ASSIGN_OR_RETURN(const std::string config, ReadFile(dir / "config.json"));
+  absl::crc32c_t sum = absl::ComputeCrc32c(config);
+  if (with_weights) {
+    ZEROD_ASSIGN_OR_RETURN(const ModelWeights weights, ModelWeights::Open(dir, spec));
+    for (const ParameterSpec& parameter : ListParameters(spec)) {
+      std::vector<float> start(std::min<int64_t>(parameter.numel(), 1024));
+      ZEROD_RETURN_IF_ERROR(weights.Read(parameter.name, 0, start));
+      sum = absl::ExtendCrc32c(sum, AsBytes(std::span(start)));
+    }
+  }
+  return absl::StrFormat("%08x", static_cast<uint32_t>(sum));
+}
+
+// For the job's description, which travels in messages and in every manifest.
+absl::StatusOr<std::string> ReadOwnTemplate(const std::string& path) {
+  constexpr size_t kLargest = 256 << 10;
+  ZEROD_ASSIGN_OR_RETURN(TemplateSource source, ReadTemplateFile(path));
+  if (source.text.size() > kLargest || ValidUtf8Length(source.text) != source.text.size()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--chat-template ", path, " is over 256 KiB, or is not UTF-8. Name a Jinja template."));
+  }
+  return std::move(source.text);
+}
+
+std::string DescribePlan(const TrainOptions& options, const JobSpec& job, const TrainConfig& config,
+                         const ModelSpec& model, const TokenCache& data) {
+  const double tokens = static_cast<double>(config.batch.rows * config.batch.micro_batches) *
+                        static_cast<double>(data.tokens()) / static_cast<double>(data.rows());
+  const int64_t adapters = CountAdapterParameters(model, config.lora).value_or(0);
+  return absl::StrFormat(
+      "Training %s (%s parameters%s%s): ZeRO stage %d, %s%s, %s, %s of %s%.0f tokens",
+      options.model, ShortCount(CountParameters(model)), job.from_scratch ? ", from scratch" : "",
+      adapters > 0 ? absl::StrCat(", LoRA of ", ShortCount(adapters)) : "", config.zero.stage,
+      PrecisionName(config.precision), config.fp8.enabled ? DescribeFp8(options) : "",
+      DescribeWorkers(options, job.workers, job.threads), Counted(job.steps, "step"),
+      data.tokens() == data.rows() * data.longest_row() ? "" : "about ", tokens);
+}
+
+}  // namespace
+
+// With a stream, so that the config may come from a pipe.
+absl::StatusOr<std::string> ReadConfig(const std::string& path) {
+  constexpr size_t kLargest = 1 << 20;
+  std::string text(kLargest + 1, '\0');
+  std::ifstream stream(path, std::ios::binary);
+  if (stream.is_open()) stream.read(text.data(), std::ssize(text));
+  if (!stream.is_open() || stream.bad()) {
+    const char* why = std::strerror(errno);
+    return absl::InvalidArgumentError(
+        absl::StrCat("--config ", path, ": ", why, ". Name a DeepSpeed JSON file."));
+  }
+  text.resize(stream.gcount());
+  if (text.size() <= kLargest) return text;
+  return absl::InvalidArgumentError(
+      absl::StrCat("--config ", path, " is over 1 MiB. Name a DeepSpeed JSON file."));
+}
+
+absl::Status BlameInput(const absl::Status& status) {
+  const bool users = absl::IsNotFound(status) || absl::IsPermissionDenied(status) ||
+                     absl::IsFailedPrecondition(status) || absl::IsUnauthenticated(status);
+  return users ? absl::InvalidArgumentError(status.message()) : status;
+}
+
+absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
+  if (!options.registered) ZEROD_RETURN_IF_ERROR(CheckDataOptions(options));
+  const Host host = InspectHost();
+  ConfigRequest request;
+  if (options.config) {
+    ZEROD_ASSIGN_OR_RETURN(request.config_text, ReadConfig(*options.config));
+  }
+  if (access(options.rank_program.c_str(), X_OK) != 0 || !IsFile(options.rank_program)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the rank program ", options.rank_program,
+                     " is not an executable file: check --rank-program"));
+  }
+  request.overrides = options.overrides;
+  request.flags = options.flags;
+  request.steps = options.steps;
+  request.epochs = options.epochs;
+  request.from_scratch = options.from_scratch;
+  request.workers = options.workers.value_or(std::min(host.cores, 2));
+  request.fastest_precision = host.fastest_precision;
+  request.device_memory_bytes = host.memory_bytes;
+  request.workers_per_device = request.workers;
+  PlanForGpus(options, request);
+  return request;
+}
+
+absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
+                                       const std::optional<JobDescription>& earlier,
+                                       const fs::path& new_tokens, const fs::path& tokens,
+                                       Observer& observer, std::optional<int> least_workers) {
+  if (earlier) request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
+  if (options.registered) return PrepareRegisteredJob(options, std::move(request), earlier);
+  ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, observer));
+  ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
+  const ModelSpec& model = request.model;
+  ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, dir, model));
+
+  request.longest_row = data_request.text_row_tokens;
+  ZEROD_RETURN_IF_ERROR(TryWithoutData(earlier, request));
+  std::optional<std::string> own_template;
+  if (options.chat_template) {
+    ZEROD_ASSIGN_OR_RETURN(own_template, ReadOwnTemplate(*options.chat_template));
+  }
+
+  PreparedJob job;
+  JobDescription& description = job.comparable;
+  if (!options.from_scratch) {
+    ZEROD_ASSIGN_OR_RETURN(dir, FindModel(options.model, /*with_weights=*/true, observer));
+  }
+  ZEROD_ASSIGN_OR_RETURN(description.model_fingerprint,
+                         FingerprintModel(dir, model, !options.from_scratch));
+
+  data_request.model_dir = dir;
+  ZEROD_ASSIGN_OR_RETURN(const JobData read,
+                         PrepareJobData(options, data_request, new_tokens, tokens, observer));
+  job.warnings = read.warnings;
+  ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(new_tokens));
+  description.data_fingerprint = data.fingerprint();
+
+  request.dataset_rows = data.rows();
+  request.longest_row = data.longest_row();
+  description.model_dir = dir;
+  ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
+  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
+                         ResolveJob(options, request, earlier, job, least_workers));
+  if (own_template) job.spec.description[kChatTemplateKey] = *std::move(own_template);
+  job.spec.description[kFittingWorkersKey] = FittingWorkers(options, request, config).Format();
+  job.spec.token_cache = tokens;
+  if (options.eval_data) job.spec.eval_cache = EvalCacheOf(tokens);
+  job.plan = DescribePlan(options, job.spec, config, model, data);
+  absl::StrAppend(&job.plan, "\n", read.summary);
+  return job;
+}
+
+}  // namespace zerod

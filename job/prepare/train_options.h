@@ -1,0 +1,68 @@
+// What a job's preparation starts from.
+
+#ifndef ZEROD_JOB_PREPARE_TRAIN_OPTIONS_H_
+#define ZEROD_JOB_PREPARE_TRAIN_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/config/config.h"
+#include "data/data_request.h"
+#include "host/gpu.h"
+#include "job/plan/resolve_config.h"
+#include "rpc/lease.h"
+
+namespace zerod {
+
+// The most workers that `zerod train` starts on one machine.
+inline constexpr int kMostLocalWorkers = 256;
+
+// The flags of `zerod train`, as typed. docs/cli.md describes them.
+struct TrainOptions {
+  // What FindRegistered() has learned of the names in `model`, `data` and `eval_data`.
+  struct Registered {
+    std::string model;
+    std::string data;
+    std::string eval_data;
+    int64_t rows = 0;
+    std::string fingerprint;
+  };
+
+  std::string model;
+  std::string data;
+  std::string out;
+  std::optional<std::string> config;
+  std::vector<std::string> overrides;
+  ConfigFlags flags;
+  std::optional<int> workers;
+  std::optional<int> threads;
+  std::string device = "auto";
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  std::optional<int64_t> seq_len;
+  bool no_shuffle = false;
+  bool no_packing = false;
+  DataFormat data_format = DataFormat::kAuto;
+  ColumnNames columns;
+  std::optional<std::string> chat_template;
+  std::optional<std::string> eval_data;
+  std::optional<int64_t> eval_every;
+  bool from_scratch = false;
+  Precision export_precision = Precision::kFp32;
+  std::optional<int64_t> checkpoint_every;
+  std::optional<double> checkpoint_seconds;
+  std::optional<int> keep_checkpoints;
+  std::optional<std::string> trace;
+  // Those that share the cores. By default all of `workers`, as with `zerod train`.
+  std::optional<int> workers_on_host;
+  std::string rank_program;
+  std::optional<Registered> registered;
+  GpuList gpus;  // From FindGpus(). None: the job runs on CPUs.
+  Lease lease;
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_JOB_PREPARE_TRAIN_OPTIONS_H_

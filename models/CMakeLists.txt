@@ -1,0 +1,22 @@
+zerod_library(zerod_model_spec SOURCES spec/lora_layout.cc spec/model_parameters.cc
+  spec/model_rope.cc spec/model_spec.cc DEPS zerod_core)
+
+zerod_library(zerod_models HEADERS torch
+  SOURCES lm/attention.cc lm/causal_lm.cc lm/gpt2.cc lm/layers.cc lm/llama.cc lm/random_weights.cc
+    lm/vocabulary.cc
+  DEPS zerod_engine zerod_model_spec)
+
+zerod_library(zerod_model_folder
+  SOURCES hf/export_adapter.cc hf/export_checkpoint.cc hf/export_model.cc hf/folder_layout.cc
+    hf/job_files.cc hf/model_folder.cc
+  DEPS zerod_checkpoint zerod_model_spec absl::flat_hash_map)
+
+if(ZEROD_ENGINE_ONLY)
+  return()
+endif()
+
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+zerod_library(zerod_hub
+  SOURCES hf/hub.cc hf/hub_client.cc hf/hub_settings.cc
+  DEPS zerod_model_folder absl::time CURL::libcurl OpenSSL::Crypto)

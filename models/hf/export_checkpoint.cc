@@ -1,0 +1,208 @@
+#include "models/hf/export_checkpoint.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/status_macros.h"
+#include "models/hf/export_adapter.h"
+#include "models/hf/folder_layout.h"
+#include "models/hf/job_files.h"
+#include "models/hf/model_folder.h"
+#include "storage/checkpoint/checkpoint_root.h"
+#include "storage/checkpoint/layout.h"
+#include "storage/files.h"
+#include "storage/safetensors.h"
+
+namespace zerod {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status CannotExport(const Checkpoint& checkpoint, std::string_view why) {
+  return absl::InvalidArgumentError(
+      absl::StrCat("cannot export ", checkpoint.dir().string(), ": ", why));
+}
+
+// Empty if the job has no such entry.
+std::string JobEntry(const Checkpoint& checkpoint, const std::string& key) {
+  const auto found = checkpoint.header().job.find(key);
+  return found == checkpoint.header().job.end() ? "" : found->second;
+}
+
+bool IsFromScratch(const Checkpoint& checkpoint) {
+  return JobEntry(checkpoint, "from_scratch") == "true";
+}
+
+WeightReader ValuesOf(const Checkpoint& checkpoint, const ExportOptions& options) {
+  return [&](const std::string& name, int64_t offset, std::span<float> out) {
+    if (options.cancelled()) return absl::CancelledError("the export was stopped");
+    return checkpoint.ReadFloats(name, kValueSlot, offset, out);
+  };
+}
+
+// With no layers if the job had no LoRA.
+absl::StatusOr<Adapter> FindAdapter(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                    const WeightReader& read) {
+  const auto is_factor = [](const auto& tensor) { return tensor.name.ends_with(".lora_A.weight"); };
+  if (std::ranges::none_of(checkpoint.header().tensors, is_factor)) return Adapter();
+  const absl::StatusOr<TrainConfig> config = ParseConfig(checkpoint.header().config_json, 1);
+  if (!config.ok()) return CannotExport(checkpoint, config.status().message());
+  ZEROD_ASSIGN_OR_RETURN(std::vector<LoraLayer> layers, ListLoraLayers(spec, config->lora));
+  return Adapter{config->lora, std::move(layers), read};
+}
+
+// A job in 16 bits saves its frozen base as it held it. This reads the values that those were
+// rounded from, and is FailedPrecondition if they are not to be had.
+absl::StatusOr<WeightReader> UnroundedBase(const fs::path& dir, const ModelSpec& spec,
+                                           const WeightReader& rounded,
+                                           const ExportOptions& options) {
+  absl::Status gone =
+      absl::FailedPreconditionError(absl::StrCat("the base model is no longer in ", dir.string()));
+  if (!options.may_read(dir)) {
+    return absl::FailedPreconditionError(absl::StrCat(dir.string(), " may not be read"));
+  }
+  const absl::StatusOr<ModelWeights> weights = ModelWeights::Open(dir, spec);
+  if (!weights.ok()) return gone;
+  return WeightReader([weights = *weights, rounded, gone](const std::string& name, int64_t offset,
+                                                          std::span<float> out) -> absl::Status {
+    std::vector<float> saved(out.size());
+    ZEROD_RETURN_IF_ERROR(rounded(name, offset, saved));
+    ZEROD_RETURN_IF_ERROR(weights.Read(name, offset, out));
+    const auto rounds_to = [](float exact, float half) {
+      return std::abs(exact - half) <= std::abs(exact) * 0x1p-8F + 0x1p-25F;
+    };
+    return std::ranges::equal(out, saved, rounds_to) ? absl::OkStatus() : gone;
+  });
+}
+
+absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                         const Adapter& adapter,
+                                         const std::map<std::string, std::string>& files,
+                                         const ExportOptions& options) {
+  const auto write = [&](const WeightReader& base) {
+    return ExportModel(spec, MergeAdapter(spec, adapter, base), files, options.precision,
+                       options.out, options.max_file_bytes);
+  };
+  const auto& slots = checkpoint.Find(adapter.layers.front().name + ".weight")->slots;
+  const bool is_fp32 = slots.contains(kValueSlot) && slots.at(kValueSlot) == "F32";
+  if (!is_fp32 && !IsFromScratch(checkpoint)) {
+    const absl::StatusOr<WeightReader> base =
+        UnroundedBase(JobEntry(checkpoint, "model_dir"), spec, adapter.read, options);
+    absl::StatusOr<std::string> hash = base.ok() ? write(*base) : base.status();
+    if (!absl::IsFailedPrecondition(hash.status())) return hash;
+    options.warn(
+        absl::StrCat(hash.status().message(),
+                     ", so the adapter is merged into the checkpoint's 16-bit copy of it"));
+  }
+  return write(adapter.read);
+}
+
+absl::Status CheckParameters(const Checkpoint& checkpoint, const ModelSpec& spec,
+                             const Adapter& adapter) {
+  std::vector<ParameterSpec> parameters = ListParameters(spec);
+  for (const LoraLayer& layer : adapter.layers) {
+    parameters.insert(parameters.end(), {layer.a, layer.b});
+  }
+  std::set<const CheckpointTensor*> exported;
+  for (const ParameterSpec& parameter : parameters) {
+    const CheckpointTensor* tensor = checkpoint.Find(parameter.name);
+    if (tensor == nullptr || tensor->shape != parameter.shape) {
+      return CannotExport(
+          checkpoint, absl::StrCat("it has no ", parameter.name, " of shape [",
+                                   absl::StrJoin(parameter.shape, ", "), "], as its model needs"));
+    }
+    exported.insert(tensor);
+  }
+  for (const CheckpointTensor& tensor : checkpoint.header().tensors) {
+    if (tensor.kind != CheckpointTensor::Kind::kBuffer && !exported.contains(&tensor)) {
+      return CannotExport(checkpoint, absl::StrCat("its model has no place for ", tensor.name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Of a model that a rank program has registered.
+absl::StatusOr<ExportedCheckpoint> ExportPlain(const Checkpoint& checkpoint,
+                                               const ExportOptions& options) {
+  std::vector<ParameterSpec> tensors;
+  for (const CheckpointTensor& tensor : checkpoint.header().tensors) {
+    const auto value = tensor.slots.find(kValueSlot);
+    if (value != tensor.slots.end() && IsFloatDtype(value->second))
+      tensors.push_back({tensor.name, tensor.shape});
+  }
+  const WeightReader read = ValuesOf(checkpoint, options);
+  ZEROD_ASSIGN_OR_RETURN(std::string hash,
+                         ExportTensors(tensors, read, options.precision, options.out));
+  return ExportedCheckpoint{checkpoint.dir(), checkpoint.header().step_state.step, std::move(hash)};
+}
+
+absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
+                                             const ExportOptions& options) {
+  const auto config = checkpoint.header().job.find(kModelConfigKey);
+  if (config == checkpoint.header().job.end()) {
+    return CannotExport(checkpoint,
+                        "it has no Hugging Face config, since a program saved it with a model of "
+                        "its own. Load it in that program");
+  }
+  if (config->second.empty()) return ExportPlain(checkpoint, options);
+  const absl::StatusOr<ModelSpec> spec = ParseModelSpec(config->second);
+  if (!spec.ok()) return CannotExport(checkpoint, spec.status().message());
+  ZEROD_ASSIGN_OR_RETURN(auto files, checkpoint.ReadModelFiles());
+  files = WithJobsChatTemplate(std::move(files), checkpoint.header().job);
+  files[std::string(kConfigFile)] = config->second;
+
+  const WeightReader read = ValuesOf(checkpoint, options);
+  ZEROD_ASSIGN_OR_RETURN(const Adapter adapter, FindAdapter(checkpoint, *spec, read));
+  ZEROD_RETURN_IF_ERROR(CheckParameters(checkpoint, *spec, adapter));
+
+  ExportedCheckpoint result{checkpoint.dir(), checkpoint.header().step_state.step};
+  if (adapter.layers.empty()) {
+    ZEROD_ASSIGN_OR_RETURN(result.weights_hash, ExportModel(*spec, read, files, options.precision,
+                                                            options.out, options.max_file_bytes));
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(result.weights_hash,
+                           ExportMerged(checkpoint, *spec, adapter, files, options));
+    result.adapter = options.out / kAdapterDir;
+    const std::string base = IsFromScratch(checkpoint) ? "" : JobEntry(checkpoint, "model_dir");
+    ZEROD_RETURN_IF_ERROR(ExportAdapter(*spec, adapter, base, result.adapter));
+  }
+  if (!files.contains("tokenizer.json") && !files.contains("tokenizer.model") &&
+      !files.contains("vocab.json")) {
+    options.warn(
+        absl::StrCat(checkpoint.dir().string(), " has no tokenizer, so the export has none"));
+  }
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<ExportedCheckpoint> ExportCheckpoint(const ExportOptions& options) {
+  if (options.source.empty() || options.out.empty()) {
+    return absl::InvalidArgumentError("the path of the checkpoint or of --out is empty");
+  }
+  FileSystem& system = FileSystem::Real();
+  if (!IsDirectory(options.source) || IsCheckpointFolder(options.source, system)) {
+    ZEROD_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(options.source));
+    return ExportOne(checkpoint, options);
+  }
+  const fs::path of_run = options.source / "checkpoints";
+  const bool is_run = IsDirectory(of_run) && !IsCheckpointFolder(of_run, system);
+  const CheckpointRoot root(is_run ? of_run : options.source);
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<CheckpointRoot::Entry> entries, root.Candidates());
+  for (const auto& [tag, checkpoint] : entries) {
+    absl::StatusOr<ExportedCheckpoint> result =
+        checkpoint.ok() ? ExportOne(*checkpoint, options) : checkpoint.status();
+    if (!absl::IsDataLoss(result.status())) return result;
+    options.warn(absl::StrCat("passing over checkpoint ", tag, ": ", result.status().message()));
+  }
+  return absl::NotFoundError(
+      absl::StrCat(root.dir().string(), " has no ", entries.empty() ? "" : "good ", "checkpoint"));
+}
+
+}  // namespace zerod

@@ -1,0 +1,50 @@
+// Which files make up a Hugging Face model folder.
+
+#ifndef ZEROD_MODELS_HF_FOLDER_LAYOUT_H_
+#define ZEROD_MODELS_HF_FOLDER_LAYOUT_H_
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+inline constexpr std::string_view kConfigFile = "config.json";
+inline constexpr std::string_view kWeightsFile = "model.safetensors";
+inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.json";
+
+// PEFT's files, and the folder that zerod puts them in.
+inline constexpr std::string_view kAdapterConfigFile = "adapter_config.json";
+inline constexpr std::string_view kAdapterWeightsFile = "adapter_model.safetensors";
+inline constexpr std::string_view kAdapterDir = "adapter";
+
+// Optional files that travel with a model unchanged.
+inline constexpr std::string_view kCompanionFiles[] = {"added_tokens.json",
+                                                       "chat_template.jinja",
+                                                       "chat_template.json",
+                                                       "generation_config.json",
+                                                       "merges.txt",
+                                                       "special_tokens_map.json",
+                                                       "tokenizer.json",
+                                                       "tokenizer.model",
+                                                       "tokenizer_config.json",
+                                                       "vocab.json"};
+inline constexpr std::string_view kChatTemplatesDir = "additional_chat_templates";
+
+// Those of the config and the files above that `dir` has, relative to it.
+std::vector<std::string> ListModelFiles(const std::filesystem::path& dir);
+
+// The content of each of ListModelFiles(), by name.
+absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(const std::filesystem::path& dir);
+
+// The names of the files that hold the weights: the single file or, failing that, those in the
+// index, which need not exist. A folder with neither is InvalidArgument.
+absl::StatusOr<std::vector<std::string>> ListWeightFiles(const std::filesystem::path& dir);
+
+}  // namespace zerod
+
+#endif  // ZEROD_MODELS_HF_FOLDER_LAYOUT_H_

@@ -1,0 +1,77 @@
+// A built-in model's shape, from its Hugging Face config.json.
+
+#ifndef ZEROD_MODELS_SPEC_MODEL_SPEC_H_
+#define ZEROD_MODELS_SPEC_MODEL_SPEC_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/shape.h"
+
+namespace zerod {
+
+struct ModelSpec {
+  enum class Family { kGpt2, kLlama };  // Mistral, Qwen2 and Qwen3 are Llama with options.
+  enum class Activation { kGeluTanh, kGelu, kRelu, kSilu };
+
+  Family family = Family::kGpt2;
+  std::string architecture;  // transformers' class, such as Qwen2ForCausalLM.
+  int64_t vocab = 0;
+  int64_t max_positions = 0;  // With those that scaling the rotary embedding adds.
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  Activation activation = Activation::kGeluTanh;
+  double norm_eps = 0;
+  bool tied_head = true;
+  double init_std = 0.02;
+  double embedding_dropout = 0;
+  double attention_dropout = 0;
+  double residual_dropout = 0;
+  std::optional<int64_t> eos_token;
+  std::optional<int64_t> pad_token;
+
+  // GPT-2 only.
+  bool scale_attention = true;
+  bool scale_attention_by_layer = false;
+
+  // Llama only. The embedding's row for `pad_token` gets no gradient from the lookup.
+  double rope_theta = 10000;
+  // What scaling multiplies each of a head's head_dim / 2 frequencies by, and the rotated vectors.
+  std::vector<double> rope_scales;
+  double rope_gain = 1;
+  // For each layer, how many tokens a query sees, its own among them. 0: all.
+  std::vector<int64_t> windows;
+  bool qkv_bias = false;
+  bool attention_out_bias = false;
+  bool mlp_bias = false;
+  bool qk_norm = false;  // An RMSNorm on each head of the queries and keys.
+};
+
+// An InvalidArgument error names the key that is wrong, or the option that is not supported.
+absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json);
+
+struct ParameterSpec {
+  std::string name;  // As transformers saves the causal language model, with its prefix.
+  std::vector<int64_t> shape;
+  // From scratch, the values are normal with this mean and deviation (0: a constant).
+  double init_mean = 0;
+  double init_std = 0;
+
+  int64_t numel() const { return ElementsOfShape(shape); }
+};
+
+// Every parameter of the model. A tied head is not listed.
+std::vector<ParameterSpec> ListParameters(const ModelSpec& spec);
+int64_t CountParameters(const ModelSpec& spec);
+
+}  // namespace zerod
+
+#endif  // ZEROD_MODELS_SPEC_MODEL_SPEC_H_

@@ -1,0 +1,177 @@
+// How a job notices a fault, goes back for it, and gives up.
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "server/jobs/job_machine.h"
+
+namespace zerod {
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
+                                                     const absl::Status& cause) {
+  ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
+  if (!running()) return Outcome();
+  if (absl::IsUnavailable(cause)) {
+    ranks_[id.rank()].phase = Rank::Phase::kEchoed;
+    if (!echo_) echo_ = Echo{.rank = id.rank(), .message = std::string(cause.message())};
+    // The last to lose a peer has nobody left to wait for.
+    return AllRanks(Rank::Phase::kEchoed) ? EchoFault() : Outcome();
+  }
+  if (absl::IsDataLoss(cause) && step() == status().start_step() && step() > 0) {
+    return Outcome(DropCheckpoint(cause.message()));
+  }
+  const std::string blame = Blame(id.rank(), absl::StrCat("failed: ", cause.message()));
+  return Outcome(absl::IsInvalidArgument(cause) ? Failure(cause.code(), blame)
+                                                : Fault(cause.code(), blame));
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::RankExited(const v1::RankId& id,
+                                                           std::string_view how) {
+  ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
+  if (!running() || ranks_[id.rank()].done()) return Outcome();
+  return Outcome(Fault(absl::StatusCode::kAborted, Blame(id.rank(), how)));
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Declined(const v1::RankId& id,
+                                                         std::string_view how) const {
+  ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
+  if (!running()) return Outcome();
+  JobChange change = GoBack(
+      job_.checkpoints(),
+      absl::StrCat("rank ", id.rank(), " on ", status().members(id.rank()).name(), " ", how));
+  change.status.set_awaited_workers(0);
+  return Outcome(std::move(change));
+}
+
+JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how,
+                                           bool earlier_loss) const {
+  if (!running() || ranks_[rank].phase == Rank::Phase::kFinished) return std::nullopt;
+  const std::string cause = absl::StrCat(status().members(rank).name(), " ", how);
+  const bool joined = ranks_[rank].phase != Rank::Phase::kStarting;
+  if (!joined && earlier_loss) return GoBack(job_.checkpoints(), cause);
+  return Fault(absl::StatusCode::kAborted, cause, /*is_try=*/joined);
+}
+
+JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
+  pool_steady_ += listened;
+  state_steady_ += listened;
+  pace_.Tick(listened);
+  stop_pause_ -= std::min(stop_pause_, listened);
+  if (!running()) return std::nullopt;
+  for (int r = 0; r < std::ssize(ranks_); ++r) {
+    Rank& rank = ranks_[r];
+    if (rank.done()) continue;
+    rank.silence += listened;
+    const bool starting = rank.phase == Rank::Phase::kStarting;
+    const absl::Duration limit = starting ? lease_.start_up() : lease_.length;
+    if (rank.silence <= limit) continue;
+    return Fault(absl::StatusCode::kDeadlineExceeded,
+                 Blame(r, absl::StrCat(starting ? "did not call the coordinator within "
+                                                : "is frozen: it sent no heartbeat for ",
+                                       absl::FormatDuration(limit))));
+  }
+  if (echo_) {
+    echo_->waited += listened;
+    return echo_->waited > lease_.echo_wait() ? EchoFault() : Outcome();
+  }
+  if (stall_told_ || !Stalled()) return std::nullopt;
+  JobChange change{.status = status()};
+  AddEvent(change, v1::JOB_EVENT_KIND_STALLED, step(), Straggler().value().what);
+  return change;
+}
+
+// A rank that sends heartbeats is alive, and no limit fits every model. So this ends nothing.
+bool JobMachine::Stalled() const {
+  constexpr int kSteps = 5;
+  if (!running() || step() == job_.spec().steps()) return false;
+  const absl::Duration usual = absl::Seconds(pace_.seconds_per_step());
+  const absl::Duration limit =
+      usual > absl::ZeroDuration() ? std::max(lease_.length, kSteps * usual) : lease_.start_up();
+  return pace_.still() > limit && AllRanks(Rank::Phase::kTraining);
+}
+
+std::optional<Pace::Straggler> JobMachine::Straggler() const {
+  const bool stalled = Stalled();
+  std::optional<Pace::Straggler> found = stalled ? pace_.Hindmost() : pace_.Slowest();
+  if (!found) return found;
+  found->what =
+      absl::StrCat(stalled ? absl::StrCat("step ", step() + 1, " has stalled: ") : "",
+                   found->rank ? Blame(*found->rank, found->what) : "every rank " + found->what);
+  return found;
+}
+
+JobChange JobMachine::GoBack(const v1::Checkpoints& checkpoints, std::string_view cause) const {
+  JobChange change{.status = status(), .ends_generation = true};
+  v1::JobStatus& next = change.status;
+  next.set_state(v1::JOB_STATE_RECOVERING);
+  next.set_generation(next.generation() + 1);
+  // Also after an ordered stop: some may still be reconnecting to a restarted coordinator.
+  next.set_awaited_workers(next.members_size() - pool_.retiring_members - pool_.surplus);
+  next.clear_members();
+  next.clear_local_ranks();
+  next.clear_stop_step();
+  if (next.wanted_save_step() > 0) next.set_save_wanted(true);
+  next.clear_wanted_save_step();
+  StandAtNewest(config_, checkpoints, next);
+  if (next.evaluation().step() > next.step_state().step()) next.clear_evaluation();
+  AddEvent(change, v1::JOB_EVENT_KIND_WENT_BACK, next.step_state().step(), cause);
+  if (next.pause_wanted()) EnterPause(change);
+  return change;
+}
+
+JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause, bool is_try) const {
+  v1::Fault fault = status().fault();
+  const int earlier_tries = fault.step() == step() + 1 ? fault.tries() : 0;
+  fault.set_tries(earlier_tries + (is_try ? 1 : 0));
+  fault.set_step(step() + 1);
+  fault.set_since_checkpoint(fault.since_checkpoint() + 1);
+  constexpr absl::StatusCode kEcho = absl::StatusCode::kUnavailable;
+  if (earlier_tries == 0 || (absl::StatusCode{fault.error_code()} == kEcho && code != kEcho)) {
+    fault.set_cause(cause);
+    fault.set_error_code(static_cast<int>(code));
+  }
+  if (fault.tries() >= kTriesAtAStep) {
+    const bool in_a_step = fault.step() <= job_.spec().steps();
+    return Failure(absl::StatusCode{fault.error_code()},
+                   absl::StrCat(fault.cause(), ". ",
+                                in_a_step ? absl::StrCat("Step ", fault.step()) : "The result",
+                                " was tried ", fault.tries(), " times"));
+  }
+  if (fault.since_checkpoint() >= kTriesForACheckpoint) {
+    return Failure(code, absl::StrCat(cause, ". That makes ", fault.since_checkpoint(),
+                                      " faults with no checkpoint between them: save more often"));
+  }
+  JobChange change = GoBack(job_.checkpoints(), cause);
+  change.status.set_recoveries(status().recoveries() + 1);
+  *change.status.mutable_fault() = std::move(fault);
+  return change;
+}
+
+JobChange JobMachine::DropCheckpoint(std::string_view cause) const {
+  v1::Checkpoints rest = job_.checkpoints();
+  rest.mutable_kept()->RemoveLast();
+  JobChange change =
+      GoBack(rest, absl::StrCat("the checkpoint of step ", step(), " is damaged: ", cause));
+  change.checkpoints = std::move(rest);
+  return change;
+}
+
+JobChange JobMachine::Failure(absl::StatusCode code, std::string_view reason) const {
+  JobChange change = End(v1::JOB_STATE_FAILED, v1::JOB_EVENT_KIND_FAILED, reason);
+  change.status.set_reason(reason);
+  change.status.set_error_code(static_cast<int>(code));
+  return change;
+}
+
+JobChange JobMachine::EchoFault() const {
+  return Fault(absl::StatusCode::kUnavailable,
+               Blame(echo_->rank, absl::StrCat("lost a peer: ", echo_->message)));
+}
+
+std::string JobMachine::Blame(int rank, std::string_view what) const {
+  return absl::StrCat("rank ", rank, " on ", status().members(rank).name(), " ", what,
+                      " (log: ", LogPath(rank), ")");
+}
+
+}  // namespace zerod

@@ -1,0 +1,133 @@
+// What people ask of a job.
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "rpc/job_status.h"
+#include "server/jobs/input_check.h"
+#include "server/jobs/job_machine.h"
+#include "server/jobs/limits.h"
+
+namespace zerod {
+
+absl::Status JobMachine::Refuse(std::string_view why) const {
+  return absl::FailedPreconditionError(absl::StrCat("job ", job_.id(), " ", why));
+}
+
+absl::Status JobMachine::CheckStepsAreLeft() const {
+  if (ended()) return Refuse("has ended");
+  return !prepared() || step() < job_.spec().steps() ? absl::OkStatus()
+                                                     : Refuse("is past its last step");
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Save() const {
+  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
+  if (status().pause_wanted()) return Refuse("is paused, or about to be");
+  JobChange change{.status = status()};
+  change.status.set_save_wanted(true);
+  return Outcome(std::move(change));
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Resize(int workers, int min_workers) const {
+  ZEROD_RETURN_IF_ERROR(CheckWorkerCounts(min_workers, workers));
+  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
+  JobChange change{.status = status()};
+  v1::JobStatus& next = change.status;
+  next.set_wanted_workers(workers);
+  next.set_min_workers(min_workers > 0 ? min_workers : std::min(next.min_workers(), workers));
+  ZEROD_RETURN_IF_ERROR(CheckFit(job_.spec(), next));
+  next.set_resizes(status().resizes() + 1);
+  if (workers != status().wanted_workers() || next.min_workers() != status().min_workers()) {
+    AddEvent(change, v1::JOB_EVENT_KIND_RESIZED, step(), WorkerRange(next)).set_value(workers);
+  }
+  return Outcome(std::move(change));
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Pause() const {
+  if (ended()) return Refuse("has ended");
+  if (status().pause_wanted()) return Outcome();
+  const bool nothing_to_save = running() && step() == status().start_step();
+  JobChange change =
+      nothing_to_save ? GoBack(job_.checkpoints(), "") : JobChange{.status = status()};
+  change.status.set_pause_wanted(true);
+  if (change.status.state() != v1::JOB_STATE_RUNNING) EnterPause(change);
+  return Outcome(std::move(change));
+}
+
+void JobMachine::EnterPause(JobChange& change) {
+  change.status.set_state(v1::JOB_STATE_PAUSED);
+  AddEvent(change, v1::JOB_EVENT_KIND_PAUSED, change.status.step_state().step(), "");
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Resume() const {
+  if (ended()) return Refuse("has ended: submit it again to go on from its last checkpoint");
+  if (!status().pause_wanted()) return Outcome();
+  JobChange change{.status = status()};
+  change.status.set_pause_wanted(false);
+  if (status().state() == v1::JOB_STATE_PAUSED) {
+    change.status.set_state(v1::JOB_STATE_QUEUED);
+    AddEvent(change, v1::JOB_EVENT_KIND_RESUMED, step(), "");
+  }
+  return Outcome(std::move(change));
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::Cancel() const {
+  if (status().state() == v1::JOB_STATE_CANCELLED) return Outcome();
+  if (ended()) return Refuse("has ended");
+  return Outcome(End(v1::JOB_STATE_CANCELLED, v1::JOB_EVENT_KIND_CANCELLED, ""));
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::SetLearningRate(LrJournal::Rate rate) const {
+  if (rate) ZEROD_RETURN_IF_ERROR(LrJournal::CheckRate(*rate));
+  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
+  LrJournal journal = lr_journal_;
+  journal.Set(step() + 1, rate);
+  if (journal.size() > kMaxLrChanges) {
+    return absl::ResourceExhaustedError(absl::StrCat("job ", job_.id(), " has had ", kMaxLrChanges,
+                                                     " changes of its rate, which is the limit"));
+  }
+  JobChange change{.status = status()};
+  change.status.set_lr_journal(journal.Format());
+  if (change.status.lr_journal() == status().lr_journal()) return Outcome();
+  v1::JobEvent& event = AddEvent(change, v1::JOB_EVENT_KIND_LR_CHANGED, step() + 1,
+                                 rate ? absl::StrCat("lr ", *rate) : "lr follows the schedule");
+  if (rate) event.set_value(*rate);
+  return Outcome(std::move(change));
+}
+
+absl::Status JobMachine::WantParameter(uint64_t task_id, std::string_view name) {
+  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
+  if (!running()) return Refuse("is not running, so no worker holds its tensors");
+  v1::ParameterOrder& order = parameters_.emplace_back();
+  order.set_task_id(task_id);
+  order.set_name(name);
+  return absl::OkStatus();
+}
+
+void JobMachine::WithdrawParameter(uint64_t task_id) {
+  std::erase_if(parameters_, [&](const auto& order) { return order.task_id() == task_id; });
+}
+
+bool JobMachine::DependsOn(std::string_view checkpoint) const {
+  if (ended()) return false;
+  if (!prepared()) return job_.request().from_checkpoint() == checkpoint;
+  const auto& kept = job_.checkpoints().kept();
+  return !kept.empty() && kept.rbegin()->path() == checkpoint;
+}
+
+JobMachine::Outcome JobMachine::CheckpointDeleted(std::string_view path) const {
+  // If the job has come to need it meanwhile, its ranks find it missing and go back further.
+  if (DependsOn(path)) return std::nullopt;
+  JobChange change{.status = status(), .checkpoints = job_.checkpoints()};
+  auto& kept = *change.checkpoints->mutable_kept();
+  const auto found = std::ranges::find(kept, path, &v1::Checkpoint::path);
+  if (found == kept.end()) return std::nullopt;
+  AddEvent(change, v1::JOB_EVENT_KIND_CHECKPOINT_DELETED, found->step_state().step(), path);
+  kept.erase(found);
+  change.status.set_checkpoint_step(kept.empty() ? 0 : kept.rbegin()->step_state().step());
+  return change;
+}
+
+}  // namespace zerod

@@ -1,0 +1,95 @@
+#include "server/jobs/needs.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "core/job_spec.h"
+
+namespace zerod {
+namespace {
+
+using Strings = google::protobuf::RepeatedPtrField<std::string>;
+
+bool Covers(const Strings& roots, const std::string& path) {
+  return std::ranges::any_of(roots, [&](const std::string& root) { return IsWithin(path, root); });
+}
+
+bool Offers(const Strings& names, const std::string& name) {
+  return name.empty() || std::ranges::find(names, name) != names.end();
+}
+
+std::string RegisteredName(std::string_view text) {
+  return absl::ConsumePrefix(&text, kRegisteredPrefix) ? std::string(text) : "";
+}
+
+}  // namespace
+
+Needs Needs::Of(const v1::Job& job) {
+  const v1::JobRequest& request = job.request();
+  const v1::JobSpec& spec = job.spec();
+  Needs needs;
+  if (job.has_spec()) {
+    needs = {.reads = {spec.token_cache(), spec.eval_cache()},
+             .writes = {spec.out_dir(), spec.trace_file()},
+             .device = spec.device(),
+             .registered_model = spec.registered_model(),
+             .registered_data = spec.registered_data()};
+    // A model from the hub lies in the workers' cache, which need not be below a root.
+    if (!job.has_request() || request.model().starts_with('/')) {
+      needs.reads.push_back(spec.model_dir());
+    }
+  } else {
+    needs = {.reads = {request.model(), request.data(), request.from_checkpoint()},
+             .writes = {request.out_dir()},
+             .device = request.device(),
+             .registered_model = RegisteredName(request.model()),
+             .registered_data = RegisteredName(request.data())};
+  }
+  needs.built_in_models = needs.registered_model.empty();
+  const auto is_no_path = [](const std::string& text) { return !text.starts_with('/'); };
+  std::erase_if(needs.reads, is_no_path);
+  std::erase_if(needs.writes, is_no_path);
+  return needs;
+}
+
+std::string Needs::Lack(const v1::WorkerInfo& worker) const {
+  if (!device.empty() && worker.device() != device) return absl::StrCat("has no ", device);
+  if (built_in_models && worker.only_registered()) return "lacks the built-in models";
+  if (!Offers(worker.registered_models(), registered_model)) {
+    return absl::StrCat("has no registered model '", registered_model, "'");
+  }
+  if (!Offers(worker.registered_data(), registered_data)) {
+    return absl::StrCat("has no registered data '", registered_data, "'");
+  }
+  if (worker.roots().empty()) return "";
+  for (const std::string& path : writes) {
+    if (!Covers(worker.roots(), path)) return absl::StrCat("has no --root that holds ", path);
+  }
+  for (const std::string& path : reads) {
+    if (Covers(worker.roots(), path) || Covers(worker.read_roots(), path)) continue;
+    return absl::StrCat("has no --root that holds ", path);
+  }
+  return "";
+}
+
+std::string OfferOf(v1::WorkerInfo worker) {
+  worker.clear_host();
+  worker.clear_device_name();
+  worker.clear_memory_bytes();
+  return worker.SerializeAsString();
+}
+
+bool IsWithin(std::string_view path, std::string_view folder) {
+  const auto with_slash = [](std::string_view text) {
+    return (std::filesystem::path(text) / "").lexically_normal().native();
+  };
+  return with_slash(path).starts_with(with_slash(folder));
+}
+
+const std::string& OutDirOf(const v1::Job& job) {
+  return job.has_spec() ? job.spec().out_dir() : job.request().out_dir();
+}
+
+}  // namespace zerod

@@ -1,7 +1,0 @@
-get_property(programs GLOBAL PROPERTY ZEROD_PROGRAMS)
-foreach(case EveryProgramPrintsItsVersion BashCompletesCommandsFlagsAndValues
-    BashOffersJustTheFlagsThatEachHelpShows AnUnknownShellIsRefused)
-  add_test(NAME CommandLine.${case}
-    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cli_test.sh ${case} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}
-            ${PROJECT_VERSION} ${programs})
-endforeach()

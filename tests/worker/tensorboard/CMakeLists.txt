@@ -1,1 +1,0 @@
-zerod_test(tensorboard_test SOURCES tensorboard_test.cc DEPS zerod_tensorboard)
