@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(zerod VERSION 0.1.0 LANGUAGES C CXX)
+file(STRINGS core/version.h version REGEX kVersion)
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(zerod VERSION ${version} LANGUAGES C CXX)
 
 option(ZEROD_INSTALL "Add the rules of cmake --install" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})

@@ -3,7 +3,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - cxx-compiler=2.0.0
+  - clangxx=22.1.0  # As clang-tidy in tests/environment.yml, which reads its precompiled headers.
+  - cxx-compiler=2.0.0  # Its C++ library, and the compiler that nvcc calls.
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14

@@ -1,10 +1,10 @@
-zerod_executable(engine_bench HEADERS torch SOURCES engine_driver.cc DEPS zerod_models)
+zerod_tool(engine_bench HEADERS torch SOURCES engine_driver.cc DEPS zerod_models)
 
 if(ZEROD_ENGINE_ONLY)
   return()
 endif()
 
-zerod_executable(coordinator_bench HEADERS rpc
+zerod_tool(coordinator_bench HEADERS rpc
   SOURCES coordinator.cc simulated_workers.cc
   DEPS zerod_cli11 zerod_control_proto zerod_job_machine zerod_job_store zerod_host zerod_rpc)
 add_dependencies(coordinator_bench zerod-server)

@@ -28,6 +28,6 @@ function(zerod_cuda_library name)
   # No implicit fused multiply-add, so that a kernel rounds as its twin on the CPU does.
   target_compile_options(${name} PRIVATE --fmad=false --expt-relaxed-constexpr
     -Xcompiler=-Wall,-Wextra,-ffp-contract=off -Xptxas=--warn-on-spills)
-  set_target_properties(${name} PROPERTIES COMPILE_WARNING_AS_ERROR ${ZEROD_WERROR})
+  set_target_properties(${name} PROPERTIES COMPILE_WARNING_AS_ERROR ${ZEROD_WERROR} UNITY_BUILD OFF)
   add_dependencies(cuda_kernels ${name})
 endfunction()

@@ -1,8 +1,19 @@
 # The kinds of target in this tree. Each takes a name, SOURCES, DEPS and perhaps HEADERS.
 #
-# Other people's headers take most of a file's build time, so they are precompiled, in sets that
-# targets share. HEADERS names a target's set: common (the default), rpc, torch, test (a test's
-# default), rpc_test, torch_test, or none. A file still includes what it uses.
+# Other people's headers take most of a file's build time. So they are precompiled, in sets that
+# targets share, and a target's files are compiled several at a time (a unity build).
+# - HEADERS names a target's set: common (the default), rpc, torch, test (a test's default),
+#   rpc_test, torch_test, or none. A file still includes what it uses.
+# - The names in unnamed namespaces must differ between the files of one target.
+
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 8)
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  # The libraries are built by GCC, which names some templates as Clang did up to version 17.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fclang-abi-compat=17>)
+endif()
 
 function(zerod_configure target scope)
   cmake_parse_arguments(ARG "" "HEADERS" "SOURCES;DEPS" ${ARGN})
@@ -49,6 +60,11 @@ function(zerod_header_set set)
     <absl/container/flat_hash_map.h> <absl/status/statusor.h> <absl/strings/str_cat.h>
     <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/strings/str_split.h>
     <absl/synchronization/mutex.h> <absl/time/time.h> <nlohmann/json.hpp>)
+  # A precompiled header names its own folder, so it is never cached. ccache hashes the .sum in its
+  # place, and so finds the objects that were compiled with it in any other folder.
+  set_target_properties(${target} PROPERTIES CXX_COMPILER_LAUNCHER "" UNITY_BUILD OFF)
+  file(GENERATE OUTPUT CMakeFiles/${target}.dir/cmake_pch.hxx.pch.sum
+    CONTENT "$<TARGET_PROPERTY:${target},PRECOMPILE_HEADERS>")
 endfunction()
 
 function(zerod_library name)
@@ -60,6 +76,12 @@ function(zerod_executable name)
   add_executable(${name})
   zerod_configure(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE ${ZEROD_SANITIZER_OBJECTS})
+endfunction()
+
+# A benchmark or a tool that no test runs. It is built on demand; clang-tidy checks it meanwhile.
+function(zerod_tool name)
+  zerod_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
 endfunction()
 
 function(zerod_program name)

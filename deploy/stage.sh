@@ -6,7 +6,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../scripts/setup.sh"
 
 # Prints the environment's packages that zerod needs to run, one NAME=VERSION[=BUILD] a line.
 runtime_packages() {
-  local tools='cxx-compiler|cmake|ninja|ccache|mold|gtest|cuda-nvcc-impl|cuda-cuobjdump'
+  local tools='clangxx|cxx-compiler|cmake|ninja|ccache|mold|gtest|cuda-nvcc-impl|cuda-cuobjdump'
   local headers='cli11|cpp-httplib|nlohmann_json|[a-z-]+-dev'
   sed -nE '/^dependencies:/,$ s/^ +- ([^ ]+).*/\1/p' "$ENV_FILE" | grep -Ev "^($tools|$headers)(=|$)"
 }

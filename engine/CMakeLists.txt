@@ -7,13 +7,15 @@ zerod_library(zerod_engine HEADERS torch
     comm/gloo_transport.cc comm/host_transport.cc comm/neighbours.cc comm/shared_memory.cc
     comm/staged_transport.cc comm/world.cc device/device.cc device/streams.cc device/tensor_heap.cc
     kernels/products.cc nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/packed_attention.cc
-    nn/recompute.cc nn/remade_input.cc nn/tiled_linear.cc torch_compat/hidden_parameter.cc
-    zero/bucket.cc zero/buffer_pool.cc zero/checkpoint_load.cc zero/checkpoint_save.cc
-    zero/construction.cc zero/engine.cc zero/engine_core.cc zero/fused_optimizer.cc
-    zero/gradient_exchange.cc zero/gradient_reducer.cc zero/scheduler.cc zero/sharded_model.cc
-    zero/state_access.cc zero/user_optimizer.cc
+    nn/recompute.cc nn/remade_input.cc nn/tiled_linear.cc torch_compat/functorch.cc
+    torch_compat/hidden_parameter.cc zero/bucket.cc zero/buffer_pool.cc zero/checkpoint_load.cc
+    zero/checkpoint_save.cc zero/construction.cc zero/engine.cc zero/engine_core.cc
+    zero/fused_optimizer.cc zero/gradient_exchange.cc zero/gradient_reducer.cc zero/scheduler.cc
+    zero/sharded_model.cc zero/state_access.cc zero/user_optimizer.cc
   DEPS zerod_checkpoint zerod_host zerod_kernels libtorch absl::cleanup)
 target_include_directories(zerod_engine SYSTEM PRIVATE torch_compat/gloo_shim)
+# Its headers do not compile after those of LibTorch's older vmap.
+set_source_files_properties(torch_compat/functorch.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(zerod::zerod ALIAS zerod_engine)
 
 if(ZEROD_DEVICE STREQUAL cuda)

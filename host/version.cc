@@ -2,11 +2,11 @@
 
 #include <cstdio>
 
+#include "core/version.h"
+
 namespace zerod {
 
-std::string VersionLine(std::string_view program) {
-  return std::string(program) + " " ZEROD_VERSION;
-}
+std::string VersionLine(std::string_view program) { return std::string(program) + " " + kVersion; }
 
 bool PrintVersionIfAsked(std::string_view program, int argc, char** argv) {
   if (argc != 2 || std::string_view(argv[1]) != "--version") return false;

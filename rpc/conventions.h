@@ -23,6 +23,9 @@ inline constexpr char kNeededCheckpointsKey[] = "coordinator/needed-checkpoints"
 // Some never do, so the sender kills it after a while. That loses nothing but their answers.
 inline constexpr int kFinishSignal = SIGUSR1;
 
+// Of a message from a worker, in bytes. The worker's log has the rest.
+inline constexpr size_t kLongestMessage = 4000;
+
 }  // namespace zerod
 
 #endif  // ZEROD_RPC_CONVENTIONS_H_

@@ -3,8 +3,6 @@
 # Progress goes to standard error, so standard output stays the program's own.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
-CPU_ENV_DIR=$ROOT/build/env
-CUDA_ENV_DIR=$ROOT/build/cuda-env
 # CUDA 13 needs this driver, and the kernels this compute capability.
 LEAST_DRIVER=580
 LEAST_CAPABILITY=8
@@ -26,9 +24,9 @@ use_device() {
   DEVICE=${1%%:*}
   BUILD_DIR=$ROOT/build/$DEVICE
   case $DEVICE in
-    cpu) ENV_FILE=$ROOT/environment.yml ENV_DIR=$CPU_ENV_DIR ;;
+    cpu) ENV_FILE=$ROOT/environment.yml ENV_DIR=$ROOT/build/env ;;
     cuda)
-      ENV_FILE=$ROOT/build/cuda-environment.yml ENV_DIR=$CUDA_ENV_DIR
+      ENV_FILE=$ROOT/build/cuda-environment.yml ENV_DIR=$ROOT/build/cuda-env
       [[ -f $ENV_FILE && $(<"$ENV_FILE") == "$(cuda_environment)" ]] && return
       mkdir -p "$ROOT/build" && cuda_environment >"$ENV_FILE.$$" && mv "$ENV_FILE.$$" "$ENV_FILE"
       ;;
@@ -96,10 +94,12 @@ create_env() {
 # ensure_env FILE DIR
 ensure_env() { env_is_current "$1" "$2" || locked create_env "$1" "$2"; }
 
-# Runs a command with the environment's tools, and with none of the caller's compiler flags.
+# Runs a command with the environment's tools, and with none of the caller's compiler flags. ccache
+# does not see into a precompiled header, so it shares objects only between equal environments.
 with_toolchain() {
   env -u CFLAGS -u CXXFLAGS -u CPPFLAGS -u LDFLAGS -u LD_LIBRARY_PATH PATH="$ENV_DIR/bin:$PATH" \
-    CCACHE_BASEDIR="$ROOT" CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1 \
+    CCACHE_BASEDIR="$ROOT" CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1 CCACHE_PCH_EXTSUM=1 \
+    CCACHE_NAMESPACE="$(cd "$ENV_DIR/conda-meta" && echo *.json | cksum)" \
     CCACHE_COMPILERCHECK='%compiler% --version' \
     CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "$@"
 }
@@ -110,21 +110,6 @@ build_jobs() {
   cores=$(nproc)
   by_memory=$(awk '/^MemAvailable:/ { print int($2 / 2097152) }' /proc/meminfo)
   echo $((by_memory < 1 ? 1 : by_memory < cores ? by_memory : cores))
-}
-
-# Whether the two environments compile alike: the same packages but for LibTorch, and the same
-# headers of that but for its build's description and a line for Windows. See scripts/twin-ccache.
-environments_are_twins() {
-  local package folder
-  env_is_current "$ROOT/environment.yml" "$CPU_ENV_DIR" || return
-  for package in "$CPU_ENV_DIR"/conda-meta/*.json; do
-    [[ ${package##*/} == libtorch-* || -f $CUDA_ENV_DIR/conda-meta/${package##*/} ]] || return
-  done
-  # shellcheck disable=SC2143  # diff fails whenever it prints.
-  for folder in ATen c10 caffe2 torch; do
-    [[ -z $(diff -rq {"$CPU_ENV_DIR","$CUDA_ENV_DIR"}/include/"$folder" 2>&1 | grep -vF \
-      -e "Only in $CUDA_ENV_DIR" -e caffe2/core/macros.h -e dynamo/compiled_autograd.h) ]] || return
-  done
 }
 
 # use_nvcc DIR: adds to CMAKE_OPTIONS what compiles the .cu files with that environment's nvcc.
@@ -140,16 +125,14 @@ CMAKE_OPTIONS=()
 build_targets() {
   if [[ $DEVICE == cuda ]]; then
     use_nvcc "$ENV_DIR"
-    CMAKE_OPTIONS+=(-DZEROD_DEVICE=cuda "-DCMAKE_CXX_COMPILER_LAUNCHER=$ROOT/scripts/twin-ccache")
-    ZEROD_TWINS=$(environments_are_twins && echo yes || echo no)
-    export ZEROD_TWINS
+    CMAKE_OPTIONS+=(-DZEROD_DEVICE=cuda)
   fi
   if [[ ! -f $BUILD_DIR/build.ninja ]]; then
     say "configuring"
     with_toolchain cmake -S "$ROOT" -B "$BUILD_DIR" -G Ninja --log-level=WARNING \
       -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" \
-      -DCMAKE_PREFIX_PATH="$ENV_DIR" -DCMAKE_C_COMPILER="$ENV_DIR/bin/gcc" \
-      -DCMAKE_CXX_COMPILER="$ENV_DIR/bin/g++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
+      -DCMAKE_PREFIX_PATH="$ENV_DIR" -DCMAKE_C_COMPILER="$ENV_DIR/bin/clang" \
+      -DCMAKE_CXX_COMPILER="$ENV_DIR/bin/clang++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
       -DCMAKE_LINKER_TYPE=MOLD "${CMAKE_OPTIONS[@]}" >&2 ||
       die "CMake failed: see the messages above"
   fi

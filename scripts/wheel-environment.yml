@@ -7,6 +7,6 @@ dependencies:
   - libabseil=20260107
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
-  - cli11=2.7.2
+  - pcre2=10.47
   - xxhash=0.8.3
   - gtest=1.18.0

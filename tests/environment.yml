@@ -3,8 +3,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - clang-tools=22.1
-  - clang=22.1
+  - clang-tools=22.1.0  # As Clang in environment.yml.
   - buf=1.66
   - ruff=0.16
   - mypy=2.3

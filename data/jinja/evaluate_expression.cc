@@ -7,8 +7,6 @@
 
 namespace zerod::jinja {
 
-using Kind = Expression::Kind;
-
 Value Evaluator::Evaluate(const Expression& expression, const Scope& scope) {
   try {
     const Nested nested(depth_, kMaxEvaluationDepth, expression.line);
@@ -22,56 +20,56 @@ Value Evaluator::Evaluate(const Expression& expression, const Scope& scope) {
 
 Value Evaluator::EvaluateKind(const Expression& expression, const Scope& scope) {
   const auto part = [&](size_t i) { return Evaluate(expression.parts[i], scope); };
-  const Value subject = expression.kind >= Kind::kAttribute ? part(0) : Value();
+  const Value subject = expression.kind >= Expression::Kind::kAttribute ? part(0) : Value();
   switch (expression.kind) {
-    case Kind::kConstant:
+    case Expression::Kind::kConstant:
       return expression.constant;
-    case Kind::kCaptured:
+    case Expression::Kind::kCaptured:
       return std::exchange(captured_, {});
-    case Kind::kVariable:
+    case Expression::Kind::kVariable:
       return EvaluateVariable(expression.name, scope);
-    case Kind::kList:
-    case Kind::kTuple:
-    case Kind::kDict:
+    case Expression::Kind::kList:
+    case Expression::Kind::kTuple:
+    case Expression::Kind::kDict:
       return EvaluateContainer(expression, scope);
-    case Kind::kCall:
+    case Expression::Kind::kCall:
       return EvaluateCall(expression, scope);
-    case Kind::kCompare:
+    case Expression::Kind::kCompare:
       return EvaluateComparison(expression, scope);
-    case Kind::kChoice:
+    case Expression::Kind::kChoice:
       return part(part(1).IsTrue() ? 0 : 2);
-    case Kind::kAttribute:
+    case Expression::Kind::kAttribute:
       return GetAttribute(runtime_, subject, expression.name);
-    case Kind::kItem: {
+    case Expression::Kind::kItem: {
       Value item = GetItem(runtime_, subject, part(1));
       const Value& key = expression.parts[1].constant;
       return item.is(Value::Kind::kUndefined) && key.is_string()
                  ? Value::Undefined(key.string().c_str())
                  : item;
     }
-    case Kind::kSlice: {
+    case Expression::Kind::kSlice: {
       const Value bounds[] = {part(1), part(2), part(3)};
       return Slice(subject, bounds[0], bounds[1], bounds[2]);
     }
-    case Kind::kFilter:
+    case Expression::Kind::kFilter:
       return ApplyFilter(runtime_, expression.name, subject, EvaluateArguments(expression, scope));
-    case Kind::kTest:
+    case Expression::Kind::kTest:
       return Value::Bool(ApplyTest(expression.name, subject, EvaluateArguments(expression, scope)));
-    case Kind::kSpread:
+    case Expression::Kind::kSpread:
       Charge(Length(subject));
       return Iterable(subject);
-    case Kind::kNot:
+    case Expression::Kind::kNot:
       return Value::Bool(!subject.IsTrue());
-    case Kind::kSign:
+    case Expression::Kind::kSign:
       if (!subject.is_number()) Fail(subject.Describe(), " can have no sign");
       return Calculate("*", subject, Value::Int(expression.name == "-" ? -1 : 1));
-    case Kind::kCalculate:
+    case Expression::Kind::kCalculate:
       return Calculate(expression.name, subject, part(1));
-    case Kind::kAnd:
-    case Kind::kOr:
+    case Expression::Kind::kAnd:
+    case Expression::Kind::kOr:
       break;
   }
-  return subject.IsTrue() == (expression.kind == Kind::kOr) ? subject : part(1);
+  return subject.IsTrue() == (expression.kind == Expression::Kind::kOr) ? subject : part(1);
 }
 
 Value Evaluator::EvaluateVariable(const std::string& name, const Scope& scope) {
@@ -89,9 +87,10 @@ Value Evaluator::EvaluateContainer(const Expression& expression, const Scope& sc
   std::vector<Value> items;
   items.reserve(expression.parts.size());
   for (const Expression& part : expression.parts) items.push_back(Evaluate(part, scope));
-  if (expression.kind != Kind::kDict) {
-    return Value::List(std::move(items),
-                       expression.kind == Kind::kList ? Value::Kind::kList : Value::Kind::kTuple);
+  if (expression.kind != Expression::Kind::kDict) {
+    return Value::List(std::move(items), expression.kind == Expression::Kind::kList
+                                             ? Value::Kind::kList
+                                             : Value::Kind::kTuple);
   }
   DictBuilder dict;
   for (size_t i = 0; i < items.size(); i += 2) {
@@ -112,7 +111,7 @@ Value Evaluator::EvaluateComparison(const Expression& expression, const Scope& s
 
 Value Evaluator::EvaluateCall(const Expression& expression, const Scope& scope) {
   const Expression& callee = expression.parts[0];
-  if (callee.kind != Kind::kAttribute) {
+  if (callee.kind != Expression::Kind::kAttribute) {
     const Value function = Evaluate(callee, scope);
     return function.object().Call(EvaluateArguments(expression, scope));
   }
@@ -132,7 +131,7 @@ Arguments Evaluator::EvaluateArguments(const Expression& expression, const Scope
   const size_t first_named = expression.parts.size() - expression.names.size();
   for (size_t i = 1; i < expression.parts.size(); ++i) {
     Value value = Evaluate(expression.parts[i], scope);
-    if (expression.parts[i].kind == Kind::kSpread) {
+    if (expression.parts[i].kind == Expression::Kind::kSpread) {
       arguments.positional.insert(arguments.positional.end(), value.items().begin(),
                                   value.items().end());
     } else if (i < first_named) {

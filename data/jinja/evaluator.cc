@@ -10,8 +10,6 @@
 namespace zerod::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 // The variable `loop`.
 class Loop : public Object {
  public:
@@ -92,10 +90,10 @@ Evaluator::Flow Evaluator::Execute(const Block& block, const ScopePointer& scope
 Evaluator::Flow Evaluator::ExecuteStatement(const Statement& statement, const ScopePointer& scope,
                                             std::string& out) {
   switch (statement.kind) {
-    case Kind::kPrint:
+    case Statement::Kind::kPrint:
       AppendText(ValueOf(statement, scope), out);
       break;
-    case Kind::kIf:
+    case Statement::Kind::kIf:
       for (size_t i = 0; i < statement.blocks.size(); ++i) {
         if (i == statement.expressions.size() ||
             Evaluate(statement.expressions[i], *scope).IsTrue()) {
@@ -103,20 +101,20 @@ Evaluator::Flow Evaluator::ExecuteStatement(const Statement& statement, const Sc
         }
       }
       break;
-    case Kind::kFor:
+    case Statement::Kind::kFor:
       return ExecuteFor(statement, scope, out);
-    case Kind::kSet:
+    case Statement::Kind::kSet:
       Assign(statement.target, ValueOf(statement, scope), *scope);
       break;
-    case Kind::kMacro:
+    case Statement::Kind::kMacro:
       DefineMacro(statement, scope);
       break;
-    case Kind::kGeneration:
+    case Statement::Kind::kGeneration:
       ExecuteGeneration(statement, scope, out);
       break;
-    case Kind::kBreak:
+    case Statement::Kind::kBreak:
       return Flow::kBreak;
-    case Kind::kContinue:
+    case Statement::Kind::kContinue:
       return Flow::kContinue;
   }
   return Flow::kNext;

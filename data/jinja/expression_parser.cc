@@ -9,8 +9,6 @@
 namespace zerod::jinja {
 namespace {
 
-using Kind = Expression::Kind;
-
 // A long chain such as a + b + c is parsed in a loop, but is as deep as a nest of brackets.
 void Add(Expression& whole, Expression part) {
   whole.height = std::max(whole.height, part.height + 1);
@@ -55,11 +53,11 @@ void TokenStream::FailExpecting(std::string_view description) const {
   FailAt(Peek().line, "expected ", description, ", but got '", Peek().text, "'");
 }
 
-Expression ExpressionParser::Start(Kind kind, std::string name) const {
+Expression ExpressionParser::Start(Expression::Kind kind, std::string name) const {
   return {.kind = kind, .line = tokens_.Peek().line, .name = std::move(name)};
 }
 
-Expression ExpressionParser::Wrap(Kind kind, Expression first, std::string name) const {
+Expression ExpressionParser::Wrap(Expression::Kind kind, Expression first, std::string name) const {
   Expression whole = Start(kind, std::move(name));
   Add(whole, std::move(first));
   return whole;
@@ -72,7 +70,7 @@ Expression ExpressionParser::Constant(Value value) const {
 Expression ExpressionParser::ParseTuple(Level level) {
   Expression first = (this->*level)();
   if (!tokens_.At(",")) return first;
-  Expression tuple = Wrap(Kind::kTuple, std::move(first));
+  Expression tuple = Wrap(Expression::Kind::kTuple, std::move(first));
   while (tokens_.Accept(",") && !tokens_.At(")") && tokens_.Peek().kind != Token::Kind::kEndTag &&
          tokens_.Peek().kind != Token::Kind::kEndPrint) {
     Add(tuple, (this->*level)());
@@ -84,14 +82,15 @@ Expression ExpressionParser::ParseChoice() {
   const Nested nested(tokens_.depth(), kMaxNesting, tokens_.Peek().line);
   Expression value = ParseOr();
   while (tokens_.Accept("if")) {
-    value = Wrap(Kind::kChoice, std::move(value));
+    value = Wrap(Expression::Kind::kChoice, std::move(value));
     Add(value, ParseOr());
     Add(value, tokens_.Accept("else") ? ParseChoice() : Constant({}));
   }
   return value;
 }
 
-Expression ExpressionParser::ParseChain(Kind kind, std::initializer_list<std::string_view> symbols,
+Expression ExpressionParser::ParseChain(Expression::Kind kind,
+                                        std::initializer_list<std::string_view> symbols,
                                         Level level) {
   Expression value = (this->*level)();
   while (std::ranges::any_of(symbols, [&](auto symbol) { return tokens_.At(symbol); })) {
@@ -102,21 +101,21 @@ Expression ExpressionParser::ParseChain(Kind kind, std::initializer_list<std::st
 }
 
 Expression ExpressionParser::ParseOr() {
-  return ParseChain(Kind::kOr, {"or"}, &ExpressionParser::ParseAnd);
+  return ParseChain(Expression::Kind::kOr, {"or"}, &ExpressionParser::ParseAnd);
 }
 
 Expression ExpressionParser::ParseAnd() {
-  return ParseChain(Kind::kAnd, {"and"}, &ExpressionParser::ParseNot);
+  return ParseChain(Expression::Kind::kAnd, {"and"}, &ExpressionParser::ParseNot);
 }
 
 Expression ExpressionParser::ParseNot() {
   if (!tokens_.Accept("not")) return ParseComparison();
   const Nested nested(tokens_.depth(), kMaxNesting, tokens_.Peek().line);
-  return Wrap(Kind::kNot, ParseNot());
+  return Wrap(Expression::Kind::kNot, ParseNot());
 }
 
 Expression ExpressionParser::ParseComparison() {
-  Expression chain = Start(Kind::kCompare);
+  Expression chain = Start(Expression::Kind::kCompare);
   Expression operand = ParseSum();
   while (true) {
     const bool negated = tokens_.At("not") && tokens_.At("in", 1);
@@ -133,19 +132,21 @@ Expression ExpressionParser::ParseComparison() {
 }
 
 Expression ExpressionParser::ParseSum() {
-  return ParseChain(Kind::kCalculate, {"+", "-"}, &ExpressionParser::ParseConcatenation);
+  return ParseChain(Expression::Kind::kCalculate, {"+", "-"},
+                    &ExpressionParser::ParseConcatenation);
 }
 
 Expression ExpressionParser::ParseConcatenation() {
-  return ParseChain(Kind::kCalculate, {"~"}, &ExpressionParser::ParseProduct);
+  return ParseChain(Expression::Kind::kCalculate, {"~"}, &ExpressionParser::ParseProduct);
 }
 
 Expression ExpressionParser::ParseProduct() {
-  return ParseChain(Kind::kCalculate, {"*", "/", "//", "%"}, &ExpressionParser::ParsePower);
+  return ParseChain(Expression::Kind::kCalculate, {"*", "/", "//", "%"},
+                    &ExpressionParser::ParsePower);
 }
 
 Expression ExpressionParser::ParsePower() {
-  return ParseChain(Kind::kCalculate, {"**"}, &ExpressionParser::ParseFiltered);
+  return ParseChain(Expression::Kind::kCalculate, {"**"}, &ExpressionParser::ParseFiltered);
 }
 
 Expression ExpressionParser::ParseFiltered() {
@@ -158,16 +159,16 @@ Expression ExpressionParser::ParseFiltered() {
 }
 
 Expression ExpressionParser::ParseFilter(Expression input) {
-  Expression filter =
-      Wrap(Kind::kFilter, std::move(input), tokens_.Expect(Token::Kind::kName, "a filter").text);
+  Expression filter = Wrap(Expression::Kind::kFilter, std::move(input),
+                           tokens_.Expect(Token::Kind::kName, "a filter").text);
   if (tokens_.Accept("(")) ParseArguments(filter);
   return filter;
 }
 
 Expression ExpressionParser::ParseTest(Expression input) {
   const bool negated = tokens_.Accept("not");
-  Expression test =
-      Wrap(Kind::kTest, std::move(input), tokens_.Expect(Token::Kind::kName, "a test").text);
+  Expression test = Wrap(Expression::Kind::kTest, std::move(input),
+                         tokens_.Expect(Token::Kind::kName, "a test").text);
   const Token::Kind next = tokens_.Peek().kind;
   const bool at_value = (next >= Token::Kind::kName && next <= Token::Kind::kFloat) ||
                         tokens_.At("[") || tokens_.At("{");
@@ -176,7 +177,7 @@ Expression ExpressionParser::ParseTest(Expression input) {
   } else if (at_value && !tokens_.At("else") && !tokens_.At("or") && !tokens_.At("and")) {
     Add(test, ParsePostfix());
   }
-  if (negated) return Wrap(Kind::kNot, std::move(test));
+  if (negated) return Wrap(Expression::Kind::kNot, std::move(test));
   return test;
 }
 
@@ -184,7 +185,7 @@ Expression ExpressionParser::ParseSigned() {
   if (!tokens_.At("-") && !tokens_.At("+")) return ParsePostfix();
   const Nested nested(tokens_.depth(), kMaxNesting, tokens_.Peek().line);
   const std::string& sign = tokens_.Next().text;
-  return Wrap(Kind::kSign, ParseSigned(), sign);
+  return Wrap(Expression::Kind::kSign, ParseSigned(), sign);
 }
 
 Expression ExpressionParser::ParsePostfix() {
@@ -193,15 +194,15 @@ Expression ExpressionParser::ParsePostfix() {
     if (tokens_.Accept("[")) {
       value = ParseSubscript(std::move(value));
     } else if (tokens_.Accept("(")) {
-      value = Wrap(Kind::kCall, std::move(value));
+      value = Wrap(Expression::Kind::kCall, std::move(value));
       ParseArguments(value);
     } else if (!tokens_.Accept(".")) {
       return value;
     } else if (tokens_.Peek().kind == Token::Kind::kInt) {
-      value = Wrap(Kind::kItem, std::move(value));
+      value = Wrap(Expression::Kind::kItem, std::move(value));
       Add(value, ParsePrimary());
     } else {
-      value = Wrap(Kind::kAttribute, std::move(value),
+      value = Wrap(Expression::Kind::kAttribute, std::move(value),
                    tokens_.Expect(Token::Kind::kName, "an attribute").text);
     }
   }
@@ -211,10 +212,10 @@ Expression ExpressionParser::ParseSubscript(Expression owner) {
   const auto bound = [&] {
     return tokens_.At(":") || tokens_.At("]") ? Constant(Value::None()) : ParseChoice();
   };
-  Expression subscript = Wrap(Kind::kItem, std::move(owner));
+  Expression subscript = Wrap(Expression::Kind::kItem, std::move(owner));
   Add(subscript, bound());
   if (tokens_.Accept(":")) {
-    subscript.kind = Kind::kSlice;
+    subscript.kind = Expression::Kind::kSlice;
     Add(subscript, bound());
     Add(subscript, tokens_.Accept(":") ? bound() : Constant(Value::None()));
   }
@@ -230,16 +231,16 @@ void ExpressionParser::ParseArguments(Expression& call) {
       tokens_.Expect("=");
     }
     const bool spreads = call.names.empty() && tokens_.Accept("*");
-    Add(call, spreads ? Wrap(Kind::kSpread, ParseChoice()) : ParseChoice());
+    Add(call, spreads ? Wrap(Expression::Kind::kSpread, ParseChoice()) : ParseChoice());
     if (!tokens_.At(")")) tokens_.Expect(",");
   }
 }
 
-Expression ExpressionParser::ParseBrackets(Kind kind, std::string_view closer) {
+Expression ExpressionParser::ParseBrackets(Expression::Kind kind, std::string_view closer) {
   Expression all = Start(kind);
   while (!tokens_.Accept(closer)) {
     Add(all, ParseChoice());
-    if (kind == Kind::kDict) {
+    if (kind == Expression::Kind::kDict) {
       tokens_.Expect(":");
       Add(all, ParseChoice());
     }
@@ -249,10 +250,10 @@ Expression ExpressionParser::ParseBrackets(Kind kind, std::string_view closer) {
 }
 
 Expression ExpressionParser::ParsePrimary() {
-  if (tokens_.Accept("[")) return ParseBrackets(Kind::kList, "]");
-  if (tokens_.Accept("{")) return ParseBrackets(Kind::kDict, "}");
+  if (tokens_.Accept("[")) return ParseBrackets(Expression::Kind::kList, "]");
+  if (tokens_.Accept("{")) return ParseBrackets(Expression::Kind::kDict, "}");
   if (tokens_.Accept("(")) {
-    Expression inner = tokens_.At(")") ? Start(Kind::kTuple) : ParseTuple();
+    Expression inner = tokens_.At(")") ? Start(Expression::Kind::kTuple) : ParseTuple();
     tokens_.Expect(")");
     return inner;
   }
@@ -272,7 +273,7 @@ Expression ExpressionParser::ParsePrimary() {
              token.kind == Token::Kind::kFloat && absl::SimpleAtod(token.text, &real)) {
     value.constant = Value::Float(real);
   } else if (token.kind == Token::Kind::kName) {
-    value = Start(Kind::kVariable, token.text);
+    value = Start(Expression::Kind::kVariable, token.text);
   } else {
     tokens_.FailExpecting("a value");
   }

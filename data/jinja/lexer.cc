@@ -15,10 +15,6 @@
 namespace zerod::jinja {
 namespace {
 
-using Kind = Token::Kind;
-
-constexpr size_t kNotFound = std::string_view::npos;
-
 bool IsNamePart(char c) { return absl::ascii_isalnum(c) || c == '_' || !absl::ascii_isascii(c); }
 
 // The size of "{% name" with its sign and spaces, if `text` is at a tag of just that word; or 0.
@@ -40,11 +36,11 @@ class Lexer {
   std::vector<Token> Run() && {
     while (true) {
       size_t tag = rest_.find('{');
-      while (tag != kNotFound &&
+      while (tag != std::string_view::npos &&
              (tag + 1 == rest_.size() || !absl::StrContains("{%#", rest_[tag + 1]))) {
         tag = rest_.find('{', tag + 1);
       }
-      if (tag == kNotFound) break;
+      if (tag == std::string_view::npos) break;
       TakeTextBefore(tag);
       if (rest_[1] == '#') {
         SkipComment();
@@ -54,8 +50,8 @@ class Lexer {
         TakeTag();
       }
     }
-    if (!rest_.empty()) Take(Kind::kText, rest_.size());
-    Take(Kind::kEnd, 0);
+    if (!rest_.empty()) Take(Token::Kind::kText, rest_.size());
+    Take(Token::Kind::kEnd, 0);
     return std::move(tokens_);
   }
 
@@ -69,7 +65,7 @@ class Lexer {
 
   void SkipSpace() { Skip(rest_.size() - StripLeft(rest_).size()); }
 
-  void Take(Kind kind, size_t size) {
+  void Take(Token::Kind kind, size_t size) {
     tokens_.push_back({kind, std::string(rest_.substr(0, size)), line_});
     Skip(size);
   }
@@ -85,7 +81,7 @@ class Lexer {
         text = text.substr(0, line_start);
       }
     }
-    if (!text.empty()) Take(Kind::kText, text.size());
+    if (!text.empty()) Take(Token::Kind::kText, text.size());
     Skip(tag - text.size());
   }
 
@@ -111,7 +107,7 @@ class Lexer {
   void SkipComment() {
     Skip(OpenerSize());
     size_t end = rest_.find("#}");
-    if (end == kNotFound) FailAt(line_, "the comment does not end");
+    if (end == std::string_view::npos) FailAt(line_, "the comment does not end");
     if (end > 0 && (rest_[end - 1] == '-' || rest_[end - 1] == '+')) --end;
     Skip(end);
     SkipCloser("#}", /*trims_newline=*/true);
@@ -121,10 +117,10 @@ class Lexer {
     Skip(tag_size);
     SkipCloser("%}", /*trims_newline=*/false);
     size_t end = rest_.find("{%");
-    while (end != kNotFound && BareTagSize(rest_.substr(end), "endraw") == 0) {
+    while (end != std::string_view::npos && BareTagSize(rest_.substr(end), "endraw") == 0) {
       end = rest_.find("{%", end + 1);
     }
-    if (end == kNotFound) FailAt(line_, "'raw' has no 'endraw'");
+    if (end == std::string_view::npos) FailAt(line_, "'raw' has no 'endraw'");
     TakeTextBefore(end);
     Skip(BareTagSize(rest_, "endraw"));
     SkipCloser("%}", /*trims_newline=*/true);
@@ -134,13 +130,14 @@ class Lexer {
     const bool prints = rest_[1] == '{';
     const std::string_view closer = prints ? "}}" : "%}";
     const int first_line = line_;
-    Take(prints ? Kind::kBeginPrint : Kind::kBeginTag, OpenerSize());
+    Take(prints ? Token::Kind::kBeginPrint : Token::Kind::kBeginTag, OpenerSize());
     for (int open_braces = 0;;) {
       SkipSpace();
       const int line = line_;
       if (rest_.empty()) FailAt(first_line, "the tag has no '", closer, "'");
       if (open_braces <= 0 && SkipCloser(closer, !prints)) {
-        tokens_.push_back({prints ? Kind::kEndPrint : Kind::kEndTag, std::string(closer), line});
+        tokens_.push_back(
+            {prints ? Token::Kind::kEndPrint : Token::Kind::kEndTag, std::string(closer), line});
         return;
       }
       if (rest_[0] == '"' || rest_[0] == '\'') {
@@ -150,7 +147,7 @@ class Lexer {
       } else if (IsNamePart(rest_[0])) {
         const size_t size = std::ranges::find_if_not(rest_, IsNamePart) - rest_.begin();
         if (size > kMaxNameBytes) FailAt(line_, "a name has more than ", kMaxNameBytes, " bytes");
-        Take(Kind::kName, size);
+        Take(Token::Kind::kName, size);
       } else {
         open_braces += rest_[0] == '{' ? 1 : (rest_[0] == '}' ? -1 : 0);
         TakeSymbol();
@@ -161,10 +158,10 @@ class Lexer {
   void TakeSymbol() {
     for (const std::string_view symbol : {"==", "!=", "<=", ">=", "//", "**"}) {
       if (!rest_.starts_with(symbol)) continue;
-      Take(Kind::kSymbol, 2);
+      Take(Token::Kind::kSymbol, 2);
       return;
     }
-    Take(Kind::kSymbol, 1);
+    Take(Token::Kind::kSymbol, 1);
   }
 
   void TakeNumber() {
@@ -182,7 +179,7 @@ class Lexer {
       const size_t exponent = end + (is_at(end + 1, "+-") ? 2 : 1);
       if (is_at(end, "eE") && is_at(exponent, "0123456789")) end = after_digits(exponent);
     }
-    Take(end == whole ? Kind::kInt : Kind::kFloat, end);
+    Take(end == whole ? Token::Kind::kInt : Token::Kind::kFloat, end);
     std::erase(tokens_.back().text, '_');
   }
 
@@ -197,7 +194,7 @@ class Lexer {
       }
     }
     if (position == rest_.size()) FailAt(line_, "the string does not end");
-    tokens_.push_back({Kind::kString, std::move(text), line_});
+    tokens_.push_back({Token::Kind::kString, std::move(text), line_});
     Skip(position + 1);
   }
 
@@ -207,7 +204,7 @@ class Lexer {
     constexpr std::string_view kMeanings = "\a\b\f\n\r\t\v\\'\"";
     const char letter = escape[0];
     if (letter == '\n') return 1;
-    if (const size_t found = kLetters.find(letter); found != kNotFound) {
+    if (const size_t found = kLetters.find(letter); found != std::string_view::npos) {
       out += kMeanings[found];
       return 1;
     }

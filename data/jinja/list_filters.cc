@@ -95,7 +95,7 @@ Value Select(Runtime& runtime, const Items& items, const Arguments& arguments) {
   return Value::List(std::move(kept), Kind::kGenerator);
 }
 
-Value Join(Runtime& runtime, const Items& items, const Arguments& arguments) {
+Value JoinItems(Runtime& runtime, const Items& items, const Arguments& arguments) {
   const auto [separator, path] = arguments.Bind("d", "attribute");
   std::string text;
   for (const Value& item : items) {
@@ -148,7 +148,7 @@ Value Sum(Runtime& runtime, const Items& items, const Arguments& arguments) {
 }
 
 using ListFilter = Value (*)(Runtime&, const Items&, const Arguments&);
-constexpr std::pair<std::string_view, ListFilter> kFilters[] = {
+constexpr std::pair<std::string_view, ListFilter> kListFilters[] = {
     {"list", [](Runtime&, const Items& items, const Arguments&) { return Value::List(items); }},
     {"first", [](Runtime&, const Items& items,
                  const Arguments&) { return items.empty() ? Value() : items.front(); }},
@@ -158,7 +158,7 @@ constexpr std::pair<std::string_view, ListFilter> kFilters[] = {
      [](Runtime&, const Items& items, const Arguments&) {
        return Value::List(Items(items.rbegin(), items.rend()), Kind::kGenerator);
      }},
-    {"join", Join},
+    {"join", JoinItems},
     {"map", Map},
     {"select", Select<true, false>},
     {"reject", Select<false, false>},
@@ -183,7 +183,7 @@ Value ApplyListFilter(Runtime& runtime, std::string_view name, const Value& inpu
       (name == "map" || name.starts_with("select") || name.starts_with("reject"))) {
     return Value::List({}, Kind::kGenerator);
   }
-  for (const auto& [known, filter] : kFilters) {
+  for (const auto& [known, filter] : kListFilters) {
     if (known != name) continue;
     const Value all = name == "dictsort" ? Value::List(Pairs(input)) : Iterable(input);
     Charge(all.items().size());

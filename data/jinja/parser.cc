@@ -11,8 +11,6 @@
 namespace zerod::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 bool IsVariable(const Expression& target) { return target.kind == Expression::Kind::kVariable; }
 
 bool CanBeAssigned(const Expression& target) {
@@ -83,11 +81,11 @@ class Parser {
     } else if (name == "filter") {
       ParseFilters(statement, expressions_.ParseFilter(Captured(statement)), "endfilter");
     } else if (name == "generation") {
-      statement.kind = Kind::kGeneration;
+      statement.kind = Statement::Kind::kGeneration;
       AddClosedBlock(statement, "endgeneration");
     } else if (name == "break" || name == "continue") {
       if (!in_loop_) FailAt(statement.line, "'", name, "' is not directly in a loop");
-      statement.kind = name == "break" ? Kind::kBreak : Kind::kContinue;
+      statement.kind = name == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue;
     } else if (name.starts_with("end") || name == "else" || name == "elif") {
       FailAt(statement.line, "'", name, "' is out of place");
     } else {
@@ -96,7 +94,7 @@ class Parser {
   }
 
   void ParseIf(Statement& statement) {
-    statement.kind = Kind::kIf;
+    statement.kind = Statement::Kind::kIf;
     std::string_view next;
     do {
       statement.expressions.push_back(expressions_.ParseTuple(&ExpressionParser::ParseOr));
@@ -111,7 +109,7 @@ class Parser {
   }
 
   void ParseFor(Statement& statement) {
-    statement.kind = Kind::kFor;
+    statement.kind = Statement::Kind::kFor;
     ParseTarget(statement);
     tokens_.Expect("in");
     statement.expressions.push_back(expressions_.ParseTuple(&ExpressionParser::ParseOr));
@@ -124,7 +122,7 @@ class Parser {
   }
 
   void ParseSet(Statement& statement) {
-    statement.kind = Kind::kSet;
+    statement.kind = Statement::Kind::kSet;
     ParseTarget(statement);
     if (tokens_.Accept("=")) {
       statement.expressions.push_back(expressions_.ParseTuple());
@@ -144,7 +142,7 @@ class Parser {
   }
 
   void ParseMacro(Statement& statement) {
-    statement.kind = Kind::kMacro;
+    statement.kind = Statement::Kind::kMacro;
     statement.target.name = tokens_.Expect(Token::Kind::kName, "the macro's name").text;
     tokens_.Expect("(");
     while (!tokens_.Accept(")")) {

@@ -13,10 +13,8 @@
 namespace zerod::jinja {
 namespace {
 
-constexpr size_t kNotFound = std::string_view::npos;
-
 bool IsIn(std::string_view character, CharacterSet characters) {
-  if (characters.has_value()) return FindFirst(*characters, character) != kNotFound;
+  if (characters.has_value()) return FindFirst(*characters, character) != std::string_view::npos;
   size_t position = 0;
   return IsSpace(NextCharacter(character, position));
 }
@@ -65,16 +63,18 @@ bool IsPrintable(char32_t character) {
 
 size_t FindFirst(std::string_view text, std::string_view part) {
   if (part.empty()) return 0;
-  if (part.size() > text.size()) return kNotFound;
+  if (part.size() > text.size()) return std::string_view::npos;
   const void* found = memmem(text.data(), text.size(), part.data(), part.size());
-  const size_t begin = found != nullptr ? static_cast<const char*>(found) - text.data() : kNotFound;
+  const size_t begin =
+      found != nullptr ? static_cast<const char*>(found) - text.data() : std::string_view::npos;
   ChargeForBytes(std::min(begin, text.size()) + part.size());
   return begin;
 }
 
 size_t FindLast(std::string_view text, std::string_view part) {
   const size_t from_end = FindFirst(Reversed(text), Reversed(part));
-  return from_end == kNotFound ? kNotFound : text.size() - from_end - part.size();
+  return from_end == std::string_view::npos ? std::string_view::npos
+                                            : text.size() - from_end - part.size();
 }
 
 int64_t CountCharacters(std::string_view text) {
@@ -104,7 +104,8 @@ std::vector<std::string_view> Split(std::string_view text, CharacterSet separato
   if (separator == "") Fail("the separator is empty");
   std::vector<std::string_view> parts;
   if (separator.has_value()) {
-    for (size_t end = FindFirst(text, *separator); end != kNotFound && std::ssize(parts) != limit;
+    for (size_t end = FindFirst(text, *separator);
+         end != std::string_view::npos && std::ssize(parts) != limit;
          end = FindFirst(text, *separator)) {
       AddPart(text.substr(0, end), parts);
       text.remove_prefix(end + separator->size());
@@ -167,7 +168,7 @@ std::string Replace(std::string_view text, std::string_view from, std::string_vi
     // The empty string is found before each character, and after the last.
     const size_t begin =
         from.empty() && count > 0 ? FirstCharacter(text).size() : FindFirst(text, from);
-    if (begin == kNotFound) break;
+    if (begin == std::string_view::npos) break;
     Charge(1);
     out.append(text.substr(0, begin)).append(to);
     CheckSize(out.size());
@@ -192,8 +193,8 @@ std::string ChangeCase(std::string_view text, Case wanted) {
     if (wanted == Case::kTitle) {
       begins_word = category < UTF8PROC_CATEGORY_LU || category > UTF8PROC_CATEGORY_LT;
     } else if (wanted == Case::kJinjaTitle) {
-      begins_word =
-          IsSpace(character) || std::u32string_view(U"-({[<").find(character) != kNotFound;
+      begins_word = IsSpace(character) ||
+                    std::u32string_view(U"-({[<").find(character) != std::string_view::npos;
     } else {
       begins_word = wanted == Case::kUpper;
     }

@@ -21,7 +21,7 @@ uint32_t MatchLimit(std::string_view text) {
   return std::min<size_t>(10'000 + 64 * text.size(), 10'000'000);
 }
 
-PCRE2_SPTR Data(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
+PCRE2_SPTR CodeUnits(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
 std::string ErrorText(int code) {
   PCRE2_UCHAR text[256] = {};
@@ -79,7 +79,7 @@ absl::StatusOr<Pattern> Pattern::FromPcre2(std::string_view expression, unsigned
   int error = 0;
   PCRE2_SIZE offset = 0;
   Pattern pattern;
-  pattern.code_.reset(pcre2_compile(Data(expression), expression.size(), PCRE2_UTF | options,
+  pattern.code_.reset(pcre2_compile(CodeUnits(expression), expression.size(), PCRE2_UTF | options,
                                     &error, &offset, nullptr));
   if (pattern.code_ == nullptr) {
     return absl::InvalidArgumentError(
@@ -102,7 +102,7 @@ absl::Status Pattern::Split(std::string_view text,
   size_t visited = 0;
   for (size_t from = 0; from < text.size();) {
     pcre2_set_match_limit(context.get(), MatchLimit(text));
-    const int result = search(code_.get(), Data(text), text.size(), from, PCRE2_NO_UTF_CHECK,
+    const int result = search(code_.get(), CodeUnits(text), text.size(), from, PCRE2_NO_UTF_CHECK,
                               match.get(), context.get());
     if (result == PCRE2_ERROR_NOMATCH) break;
     if (result < 0) {

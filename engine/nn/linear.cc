@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/functorch/DynamicLayer.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/utils.h>
 
@@ -10,6 +9,7 @@
 
 #include "engine/check.h"
 #include "engine/kernels/products.h"
+#include "engine/torch_compat/functorch.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
@@ -117,7 +117,7 @@ at::Tensor LinearImpl::MultiplyAndAdapt(const at::Tensor& rows) {
 at::Tensor LinearImpl::Multiply(const at::Tensor& rows) {
   // A C++ autograd function cannot run under functorch. A transform's graph may also be
   // differentiated again, outside any unit, so it gets a weight of its own.
-  if (at::functorch::maybeCurrentDynamicLayer()) {
+  if (InsideTransform()) {
     return at::linear(rows, InOut(weight.clone(), layout).t(), bias);
   }
   const at::ScalarType type = ComputeType(rows);

@@ -3,8 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/functorch/BatchedTensorImpl.h>
-#include <ATen/functorch/TensorWrapper.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -15,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "engine/check.h"
+#include "engine/torch_compat/functorch.h"
 #include "engine/torch_compat/plain_ops.h"
 #include "engine/zero/call_context.h"
 #include "engine/zero/model_description.h"
@@ -26,20 +25,6 @@ namespace {
 namespace autograd = torch::autograd;
 
 constexpr int64_t kBeforeAllCalls = std::numeric_limits<int64_t>::min();
-
-// A tensor, and those that functorch has wrapped in it, outermost first.
-std::vector<at::Tensor> Layers(const at::Tensor& tensor) {
-  std::vector<at::Tensor> layers = {tensor};
-  while (true) {
-    if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(layers.back())) {
-      layers.push_back(wrapper->value());
-    } else if (const auto* batched = at::functorch::maybeGetBatchedImpl(layers.back())) {
-      layers.push_back(batched->value());
-    } else {
-      return layers;
-    }
-  }
-}
 
 bool ViewsShardedWeights(const at::Tensor& tensor, const std::vector<Bucket*>& buckets) {
   return tensor.has_storage() && std::ranges::any_of(buckets, [&](const Bucket* bucket) {
@@ -124,7 +109,8 @@ void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&
   std::vector<at::Tensor*> outputs;
   function(outputs);
   for (at::Tensor* output : outputs) {
-    if (ViewsShardedWeights(Layers(*output).back(), units_[unit])) *output = output->clone();
+    if (ViewsShardedWeights(UnwrapTransforms(*output).back(), units_[unit]))
+      *output = output->clone();
   }
   WatchOutputs({unit, begin, ++call_context.clock, replay ? kNone : last_watched_}, first_node,
                outputs);
@@ -211,7 +197,7 @@ void Scheduler::WatchOutputs(Call call, uint64_t first_node,
     if (IsSharded(call.unit)) last_watched_ = call.unit;
   };
   for (const at::Tensor* output : outputs) {
-    for (const at::Tensor& layer : Layers(*output)) {
+    for (const at::Tensor& layer : UnwrapTransforms(*output)) {
       watch(layer);
       // Changing a view in place takes its node out of the graph, and leaves its base's in.
       if (layer.is_view()) watch(at::Tensor(layer._base()));

@@ -14,9 +14,9 @@
 namespace zerod {
 namespace {
 
-class Block : public torch::nn::Module {
+class Gpt2Block : public torch::nn::Module {
  public:
-  Block(const ModelSpec& spec, const ModelOptions& options, int64_t layer)
+  Gpt2Block(const ModelSpec& spec, const ModelOptions& options, int64_t layer)
       : spec_(spec), recompute_(options.recompute) {
     const auto add = [&](Module& scope, const char* name, int64_t in, int64_t out) {
       return AddProjection(scope, name, {in, out}, WeightLayout::kInOut, options);
@@ -78,7 +78,7 @@ class Gpt2 : public CausalLm {
     Module& list = AddScope(body, "h");
     for (int64_t layer = 0; layer < spec.layers; ++layer) {
       blocks_.push_back(
-          list.register_module(std::to_string(layer), MakeUnit<Block>(spec, options, layer)));
+          list.register_module(std::to_string(layer), MakeUnit<Gpt2Block>(spec, options, layer)));
     }
     norm_ = body.register_module("ln_f", std::make_shared<Norm>(spec));
   }
@@ -93,7 +93,7 @@ class Gpt2 : public CausalLm {
 
   double dropout_;
   std::shared_ptr<Vocabulary> positions_;
-  std::vector<std::shared_ptr<Unit<Block>>> blocks_;
+  std::vector<std::shared_ptr<Unit<Gpt2Block>>> blocks_;
   std::shared_ptr<Norm> norm_;
 };
 

@@ -29,9 +29,9 @@ at::Tensor Turns(const ModelSpec& spec, const at::Tensor& positions) {
   return at::cat({angles.cos(), angles.sin()}, 1) * spec.rope_gain;
 }
 
-class Block : public torch::nn::Module {
+class LlamaBlock : public torch::nn::Module {
  public:
-  Block(const ModelSpec& spec, const ModelOptions& options, int64_t layer)
+  LlamaBlock(const ModelSpec& spec, const ModelOptions& options, int64_t layer)
       : spec_(spec), window_(spec.windows[layer]), recompute_(options.recompute) {
     const auto add = [&](Module& scope, const char* name, int64_t in, int64_t out, bool bias) {
       return AddProjection(scope, name, torch::nn::LinearOptions(in, out).bias(bias),
@@ -104,7 +104,7 @@ class Llama : public CausalLm {
     Module& list = AddScope(body, "layers");
     for (int64_t layer = 0; layer < spec.layers; ++layer) {
       blocks_.push_back(
-          list.register_module(std::to_string(layer), MakeUnit<Block>(spec, options, layer)));
+          list.register_module(std::to_string(layer), MakeUnit<LlamaBlock>(spec, options, layer)));
     }
     norm_ = body.register_module("norm", std::make_shared<Norm>(spec));
   }
@@ -118,7 +118,7 @@ class Llama : public CausalLm {
   }
 
   ModelSpec spec_;
-  std::vector<std::shared_ptr<Unit<Block>>> blocks_;
+  std::vector<std::shared_ptr<Unit<LlamaBlock>>> blocks_;
   std::shared_ptr<Norm> norm_;
 };
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
+#include "core/version.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/checkpoint/manifest.h"
@@ -175,7 +176,7 @@ absl::StatusOr<StoredModelFile> MirrorModelFile(const fs::path& source_dir, cons
 absl::Status CompleteFolder(const fs::path& staging, const CheckpointHeader& header,
                             std::span<const std::string> records, const ModelFiles& model_files,
                             FileSystem& system) {
-  Manifest manifest{.zerod_version = ZEROD_VERSION, .header = header};
+  Manifest manifest{.zerod_version = kVersion, .header = header};
   ZEROD_ASSIGN_OR_RETURN(manifest.sequence, NextSequence(staging.parent_path(), system));
   ZEROD_ASSIGN_OR_RETURN(manifest.shards, ParseRecords(staging, records));
   ZEROD_RETURN_IF_ERROR(CheckVisible(staging, manifest.shards, system));

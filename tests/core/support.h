@@ -16,6 +16,8 @@
 
 namespace zerod {
 
+inline constexpr int64_t kGiB = int64_t{1} << 30;
+
 // An error fails the test with its message.
 template <typename T>
 T Must(absl::StatusOr<T> result) {

@@ -1,4 +1,4 @@
-zerod_executable(crosscheck_driver SOURCES driver.cc DEPS zerod_data zerod_host zerod_hub)
+zerod_tool(crosscheck_driver SOURCES driver.cc DEPS zerod_data zerod_host zerod_hub)
 add_dependencies(crosscheck_driver zerod-parquet)
-zerod_executable(logits_driver HEADERS torch SOURCES logits_driver.cc DEPS zerod_models zerod_model_folder)
-zerod_executable(text_driver SOURCES text_driver.cc DEPS zerod_chat)
+zerod_tool(logits_driver HEADERS torch SOURCES logits_driver.cc DEPS zerod_models zerod_model_folder)
+zerod_tool(text_driver SOURCES text_driver.cc DEPS zerod_chat)

@@ -9,7 +9,7 @@ zerod_library(zerod_soak HEADERS rpc_test
   DEPS zerod_client zerod_model_fixture zerod_test_process)
 add_dependencies(zerod_soak disk_hooks gated_rank zerod zerod-rank)
 
-zerod_executable(soak HEADERS test SOURCES soak.cc DEPS zerod_soak)
-zerod_executable(endurance HEADERS test SOURCES endurance.cc DEPS zerod_soak)
+zerod_tool(soak HEADERS test SOURCES soak.cc DEPS zerod_soak)
+zerod_tool(endurance HEADERS test SOURCES endurance.cc DEPS zerod_soak)
 
 zerod_test(soak_test SOURCES soak_test.cc DEPS zerod_soak)

@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
+#include "core/version.h"
 #include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
@@ -100,7 +101,7 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
   const bool described = !gpus.empty() && !flags.no_query;
   info.set_memory_bytes(described ? catalog.gpus.gpus[gpus[0]].memory_bytes : host.memory_bytes);
   info.set_threads(host.cores);
-  info.set_version(ZEROD_VERSION);
+  info.set_version(kVersion);
   return offer;
 }
 

@@ -10,13 +10,9 @@
 
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "rpc/conventions.h"
 
 namespace zerod {
-namespace {
-
-constexpr size_t kLongestMessage = 4000;
-
-}  // namespace
 
 TaskChannel::TaskChannel(Connection connection, uint64_t task_id)
     : connection_(std::move(connection)),

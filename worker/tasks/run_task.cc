@@ -30,8 +30,8 @@ absl::Status Dispatch(const v1::Task& task, TaskContext& context) try {
   return absl::InternalError(error.what());
 }
 
-absl::Status Run(std::string_view task_file, std::string_view worker_log,
-                 const std::string& rank_program) {
+absl::Status RunAndReport(std::string_view task_file, std::string_view worker_log,
+                          const std::string& rank_program) {
   v1::Task task;
   int file = -1;
   int log = -1;
@@ -56,7 +56,7 @@ absl::Status Run(std::string_view task_file, std::string_view worker_log,
 int RunTask(std::string_view task_file, std::string_view worker_log,
             const std::string& rank_program) {
   prctl(PR_SET_NAME, "zerod-task");
-  const absl::Status status = Run(task_file, worker_log, rank_program);
+  const absl::Status status = RunAndReport(task_file, worker_log, rank_program);
   if (!status.ok()) absl::FPrintF(stderr, "%s\n", status.message());
   return status.ok() ? 0 : 1;
 }

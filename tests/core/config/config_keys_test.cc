@@ -29,7 +29,7 @@ std::string ConfigWith(std::string path, std::string_view value) {
   return WriteJson(values);
 }
 
-absl::StatusOr<TrainConfig> ParseOne(const std::string& path, std::string_view value) {
+absl::StatusOr<TrainConfig> ParseWith(const std::string& path, std::string_view value) {
   return ParseConfig(ConfigWith(path, value), 1);
 }
 
@@ -66,21 +66,21 @@ TEST(ConfigKeys, EachHonouredKeyRefusesAWrongTypeOrRange) {
     if (key.type != Type::kNumber) values.emplace_back("1.5");
     if (key.type != Type::kBool) values.emplace_back("true");
     for (const std::string& value : values) {
-      EXPECT_TRUE(IsRefused(ParseOne(key.path, value), {key.path, "must be"})) << value;
+      EXPECT_TRUE(IsRefused(ParseWith(key.path, value), {key.path, "must be"})) << value;
     }
   }
-  EXPECT_TRUE(IsRefused(ParseOne("fp16", "true"), {"must be an object", "fp16.enabled"}));
-  EXPECT_TRUE(IsRefused(ParseOne("gradient_clipping.value", "1"), {"must be one value"}));
+  EXPECT_TRUE(IsRefused(ParseWith("fp16", "true"), {"must be an object", "fp16.enabled"}));
+  EXPECT_TRUE(IsRefused(ParseWith("gradient_clipping.value", "1"), {"must be one value"}));
 }
 
 TEST(ConfigKeys, EachRefusalGivesTheSetThatGetsPastIt) {
   for (const ConfigKey& key : ConfigKeys()) {
     if (key.fate != Fate::kRefused) continue;
-    EXPECT_TRUE(IsRefused(ParseOne(key.path, "2"), {"is not supported", key.note})) << key.path;
+    EXPECT_TRUE(IsRefused(ParseWith(key.path, "2"), {"is not supported", key.note})) << key.path;
     EXPECT_TRUE(GetsPastAsAdvised(ConfigWith(key.path, "2")));
     if (key.off.empty()) continue;
-    EXPECT_EQ(WarningsOf(ParseOne(key.path, key.off)), "");
-    EXPECT_EQ(WarningsOf(ParseOne(key.path, R"("auto")")), "");
+    EXPECT_EQ(WarningsOf(ParseWith(key.path, key.off)), "");
+    EXPECT_EQ(WarningsOf(ParseWith(key.path, R"("auto")")), "");
   }
   EXPECT_TRUE(GetsPastAsAdvised(R"({
       "optimizer": {"type": "Lamb", "params": {"max_coeff": 5, "momentum": 0.5}},
@@ -100,10 +100,10 @@ TEST(ConfigKeys, ThoseWithNoEffectShareOneWarningAndTakeAnyValue) {
 
 TEST(ConfigKeys, ASavingThatZerodLacksGetsAWarningOfItsOwn) {
   const std::string quantized = "zero_optimization.zero_quantized_gradients";
-  EXPECT_TRUE(Says(WarningsOf(ParseOne(quantized, "true")), {quantized, "unquantized"}));
-  EXPECT_EQ(WarningsOf(ParseOne(quantized, "false")), "");
+  EXPECT_TRUE(Says(WarningsOf(ParseWith(quantized, "true")), {quantized, "unquantized"}));
+  EXPECT_EQ(WarningsOf(ParseWith(quantized, "false")), "");
   const TrainConfig nvme =
-      Must(ParseOne("zero_optimization", R"({"stage": 3, "offload_param": {"device": "nvme"}})"));
+      Must(ParseWith("zero_optimization", R"({"stage": 3, "offload_param": {"device": "nvme"}})"));
   EXPECT_TRUE(nvme.zero.offload_param);
   EXPECT_TRUE(Says(nvme.warnings.at(0), {"nvme", "host memory"}));
 }
@@ -120,9 +120,9 @@ TEST(ConfigKeys, AnUnknownOrMisplacedOneGetsAWarningWithTheNearestRightOne) {
             "zero_optimization.stage3_prefetch_bucket_size"},
            {"wandbb.enabled", "wandb.enabled"},
            {"train_step_batch_size", "train_micro_batch_size_per_gpu"}}) {
-    EXPECT_TRUE(Says(WarningsOf(ParseOne(wrong, "1")), {wrong, "did you mean " + right + "?"}));
+    EXPECT_TRUE(Says(WarningsOf(ParseWith(wrong, "1")), {wrong, "did you mean " + right + "?"}));
   }
-  EXPECT_EQ(WarningsOf(ParseOne("frobnicator", R"({"enabled": "auto", "knobs": {"a": 1}})")),
+  EXPECT_EQ(WarningsOf(ParseWith("frobnicator", R"({"enabled": "auto", "knobs": {"a": 1}})")),
             "unknown config key frobnicator is ignored: docs/config.md lists the keys");
 }
 
@@ -151,7 +151,7 @@ std::string Row(std::span<const ConfigKey> keys) {
                       honoured ? "" : ".", " |");
 }
 
-std::vector<std::string> Rows(Fate fate) {
+std::vector<std::string> TableRows(Fate fate) {
   std::vector<std::string> rows;
   for (std::span<const ConfigKey> keys = ConfigKeys(); !keys.empty();) {
     const auto cells = [](const ConfigKey& key) {
@@ -174,7 +174,7 @@ TEST(ConfigKeys, TheManualsTablesAreMadeFromThem) {
   std::vector<std::string> rows;
   bool in_table = false;
   for (const std::string& line : page) {
-    if (const auto heading = headings.extract(line)) rows = Rows(heading.mapped());
+    if (const auto heading = headings.extract(line)) rows = TableRows(heading.mapped());
     in_table = in_table && line.starts_with('|');
     if (!in_table) made.push_back(line);
     if (rows.empty() || !line.starts_with("|---")) continue;

@@ -9,8 +9,6 @@
 namespace zerod {
 namespace {
 
-constexpr int64_t kGiB = int64_t{1} << 30;
-
 // A Llama of 6.7 billion parameters, on 8 workers.
 ConfigRequest Llama(const ConfigFlags& flags = {}, std::vector<std::string> overrides = {}) {
   return {.overrides = std::move(overrides),
@@ -22,8 +20,8 @@ ConfigRequest Llama(const ConfigFlags& flags = {}, std::vector<std::string> over
           .fastest_precision = Precision::kBf16};
 }
 
-TrainConfig ConfigOf(const ConfigRequest& request) { return Must(ResolveConfig(request)).config; }
-MemoryFit FitOf(const ConfigRequest& request) { return MeasureFit(request, ConfigOf(request)); }
+TrainConfig Resolved(const ConfigRequest& request) { return Must(ResolveConfig(request)).config; }
+MemoryFit FitOf(const ConfigRequest& request) { return MeasureFit(request, Resolved(request)); }
 
 double StateBytesAParameter(ConfigFlags flags, std::vector<std::string> overrides = {}) {
   flags.batch_size = 16;
@@ -66,7 +64,7 @@ TEST(MemoryEstimate, OffloadLeavesOnlyTheUnitsInFlightAndTheActivations) {
 
 TEST(MemoryEstimate, LorasBaseIsHeldOnceWithNoState) {
   const ConfigRequest request = Llama({.stage = 0, .lora_rank = 8});
-  const int64_t adapters = Must(CountAdapterParameters(request.model, ConfigOf(request).lora));
+  const int64_t adapters = Must(CountAdapterParameters(request.model, Resolved(request).lora));
   const WorkerMemory memory = FitOf(request).needed;
   EXPECT_EQ(memory.weights, 2 * (CountParameters(request.model) + adapters));
   EXPECT_EQ(memory.gradients + memory.optimizer, 16 * adapters);
@@ -86,44 +84,44 @@ TEST(MemoryFit, AStageThatIsNotGivenRisesUntilTheJobFits) {
        {std::tuple{200, 2, 0}, {70, 2, 1}, {40, 2, 2}, {25, 3, 3}}) {
     ConfigRequest request =
         Llama({.precision = Precision::kBf16, .micro_batch_size = 1, .worker_memory_gib = gib});
-    EXPECT_EQ(ConfigOf(request).zero.stage, own) << gib;
+    EXPECT_EQ(Resolved(request).zero.stage, own) << gib;
     request.config_text = "{}";
-    EXPECT_EQ(ConfigOf(request).zero.stage, with_config) << gib;
+    EXPECT_EQ(Resolved(request).zero.stage, with_config) << gib;
     EXPECT_TRUE(FitOf(request).fits());
     const std::string warnings = absl::StrJoin(Must(ResolveConfig(request)).warnings, "\n");
     EXPECT_EQ(absl::StrContains(warnings, "using stage"), with_config > 0);
   }
-  EXPECT_EQ(ConfigOf(Llama({.stage = 1, .worker_memory_gib = 25})).zero.stage, 1);
+  EXPECT_EQ(Resolved(Llama({.stage = 1, .worker_memory_gib = 25})).zero.stage, 1);
 }
 
 TEST(MemoryFit, AMicroBatchThatIsNotGivenShrinksUnlessTheBitsMustStay) {
   ConfigRequest request = Llama({.precision = Precision::kBf16, .worker_memory_gib = 40});
   request.config_text = R"({"train_batch_size": 128, "zero_optimization": {"stage": 3}})";
-  const BatchShape shrunk = ConfigOf(request).batch;
+  const BatchShape shrunk = Resolved(request).batch;
   EXPECT_LT(shrunk.rows, 16);
   EXPECT_EQ(shrunk.rows * shrunk.micro_batches, 128);
   EXPECT_TRUE(FitOf(request).fits());
 
   request.flags.reproducible = true;
-  EXPECT_EQ(ConfigOf(request).batch.rows, 16);
-  EXPECT_TRUE(IsRefused<int>(RequireFit(request, ConfigOf(request)), {"--micro-batch-size"}));
+  EXPECT_EQ(Resolved(request).batch.rows, 16);
+  EXPECT_TRUE(IsRefused<int>(RequireFit(request, Resolved(request)), {"--micro-batch-size"}));
 }
 
 TEST(MemoryFit, AJobThatGoesOnKeepsItsBatchInAnyMemory) {
   for (const double gib : {1, 1000}) {
     ConfigRequest request = Llama({.worker_memory_gib = gib});
     request.earlier_batch = BatchShape{2, 4};
-    EXPECT_EQ(ConfigOf(request).batch.rows, 2);
+    EXPECT_EQ(Resolved(request).batch.rows, 2);
     request.config_text =
         R"({"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"})";
-    EXPECT_EQ(ConfigOf(request).batch.rows, 2);
-    EXPECT_EQ(ConfigOf(request).batch.micro_batches, 4);
+    EXPECT_EQ(Resolved(request).batch.rows, 2);
+    EXPECT_EQ(Resolved(request).batch.micro_batches, 4);
   }
 }
 
 TEST(MemoryFit, ARefusalHasTheNumbersAndFlagsThatWork) {
   const auto refusal = [](const ConfigRequest& request) {
-    return std::string(RequireFit(request, ConfigOf(request)).message());
+    return std::string(RequireFit(request, Resolved(request)).message());
   };
   ConfigRequest request = Llama({.stage = 0, .micro_batch_size = 1, .worker_memory_gib = 40});
   EXPECT_TRUE(Says(refusal(request), {FormatGiB(FitOf(request).needed.total()), "has 40.00 GiB",
@@ -147,7 +145,7 @@ TEST(MemoryFit, ARefusalHasTheNumbersAndFlagsThatWork) {
 TEST(MemoryFit, OutOfMemoryNamesTheNeedAndFlagsThatWouldFit) {
   ConfigRequest request = Llama({.stage = 1, .micro_batch_size = 1});
   request.gpu_host = ConfigRequest::GpuHost{};
-  const TrainConfig config = ConfigOf(request);
+  const TrainConfig config = Resolved(request);
   const int64_t needed = FitOf(request).device_bytes();
   EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 40 * kGiB),
                    {"at stage 1 with micro-batches of 1", "needs about " + FormatGiB(needed),
@@ -188,7 +186,7 @@ ConfigRequest OnOneGpu(const ConfigFlags& flags, int64_t host_bytes) {
 
 TEST(FitOnGpus, OffloadIsAdvisedAndLeavesTheGpu) {
   const ConfigRequest plain = OnOneGpu({.stage = 2, .micro_batch_size = 1}, 256 * kGiB);
-  const absl::Status refusal = RequireFit(plain, ConfigOf(plain));
+  const absl::Status refusal = RequireFit(plain, Resolved(plain));
   EXPECT_TRUE(absl::StrContains(refusal.message(), "would fit with --offload. ")) << refusal;
   const MemoryFit fit =
       FitOf(OnOneGpu({.stage = 2, .micro_batch_size = 1, .offload = true}, 256 * kGiB));
@@ -200,7 +198,7 @@ TEST(FitOnGpus, OffloadIsAdvisedAndLeavesTheGpu) {
 TEST(FitOnGpus, WhatIsOffloadedMustFitTheHost) {
   const ConfigRequest request =
       OnOneGpu({.stage = 2, .micro_batch_size = 1, .offload = true}, 64 * kGiB);
-  const absl::Status refusal = RequireFit(request, ConfigOf(request));
+  const absl::Status refusal = RequireFit(request, Resolved(request));
   EXPECT_TRUE(absl::StrContains(refusal.message(), "not fit in the host's memory")) << refusal;
 }
 

@@ -11,8 +11,6 @@ namespace {
 
 using Shape = std::pair<int64_t, int64_t>;
 
-constexpr int64_t kGiB = int64_t{1} << 30;
-
 constexpr std::string_view kAllAuto = R"({
     "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"},
     "optimizer": {"type": "AdamW",

@@ -15,7 +15,7 @@ namespace {
 using testing::HasSubstr;
 using testing::Not;
 
-const std::string kConfig = R"(
+const std::string kEvalConfig = R"(
     "train_batch_size": 4, "train_micro_batch_size_per_gpu": 2,
     "optimizer": {"type": "AdamW", "params": {"lr": 0.01}})";
 
@@ -25,7 +25,7 @@ std::vector<Row> HeldOut() {
   return {rows.begin() + 40, rows.end()};
 }
 
-ModelFixture WithDropout() {
+ModelFixture Gpt2WithDropout() {
   ModelFixture model = ModelFixture::Gpt2();
   model.config["embd_pdrop"] = model.config["attn_pdrop"] = model.config["resid_pdrop"] = "0.1";
   return model;
@@ -36,7 +36,7 @@ double PlainLoss(const std::filesystem::path& model_dir) {
   std::vector<at::Tensor> logits, targets;
   for (const Row& row : HeldOut()) {
     logits.push_back(
-        PlainLogits(WithDropout().Spec(), weights, at::tensor(row.ids)).slice(0, 0, -1));
+        PlainLogits(Gpt2WithDropout().Spec(), weights, at::tensor(row.ids)).slice(0, 0, -1));
     targets.push_back(at::tensor(row.labels).slice(0, 1));
   }
   return at::cross_entropy_loss(at::cat(logits), at::cat(targets)).item<double>();
@@ -47,11 +47,11 @@ double EvalLoss(const TinyJob& job) {
 }
 
 TEST(Evaluation, CountsEachRowOnceAndWithoutDropoutOnAnyWorkers) {
-  TinyJob job(WithDropout());
+  TinyJob job(Gpt2WithDropout());
   const std::string flags =
       "--steps 3 --reproducible --precision fp32 --eval-every 2 --eval-data " +
       job.WriteRows("held-out.jsonl", HeldOut());
-  const std::string output = job.Run(kConfig, flags + " --stage 0 --workers 1").output();
+  const std::string output = job.Run(kEvalConfig, flags + " --stage 0 --workers 1").output();
   const double loss = EvalLoss(job);
   EXPECT_NEAR(loss, PlainLoss(job.out() / "model"), 1e-5);
   for (const char* step : {"0", "2", "3"}) {
@@ -60,23 +60,24 @@ TEST(Evaluation, CountsEachRowOnceAndWithoutDropoutOnAnyWorkers) {
   EXPECT_THAT(output, Not(HasSubstr("Evaluation after step 1")));
   EXPECT_THAT(output, HasSubstr("perplexity"));
 
-  job.Run(kConfig, flags + " --stage 3 --workers 3");
+  job.Run(kEvalConfig, flags + " --stage 3 --workers 3");
   EXPECT_EQ(EvalLoss(job), loss);
 }
 
 TEST(Evaluation, LeavesTheBitsAloneWithDropoutFp8AndACrash) {
-  TinyJob job(WithDropout());
+  TinyJob job(Gpt2WithDropout());
   const std::string flags =
       "--steps 4 --reproducible --precision bf16 --set fp8.enabled=true --stage 3 --workers 2";
   const std::string evaluating =
       flags + " --eval-every 1 --eval-data " + job.WriteRows("held-out.jsonl", HeldOut());
-  const std::string hash = job.Run(kConfig, flags).summary->weights_hash;
-  EXPECT_EQ(job.Run(kConfig, evaluating).summary->weights_hash, hash);
+  const std::string hash = job.Run(kEvalConfig, flags).summary->weights_hash;
+  EXPECT_EQ(job.Run(kEvalConfig, evaluating).summary->weights_hash, hash);
   const double loss = EvalLoss(job);
 
   // The ranks die between the last checkpoint and the last evaluation.
-  const TrainRun crashed = job.Run(
-      kConfig, evaluating + " --rank-program " + BuiltProgram("faulty_rank"), {{"CRASH_AT", "4"}});
+  const TrainRun crashed =
+      job.Run(kEvalConfig, evaluating + " --rank-program " + BuiltProgram("faulty_rank"),
+              {{"CRASH_AT", "4"}});
   EXPECT_EQ(crashed.summary->recoveries, 1);
   EXPECT_EQ(crashed.summary->weights_hash, hash);
   EXPECT_EQ(EvalLoss(job), loss);

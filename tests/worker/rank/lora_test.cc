@@ -16,8 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 using testing::HasSubstr;
 
-const std::string kBatch = R"("train_batch_size": 4, "train_micro_batch_size_per_gpu": 1, )";
-const std::string kAdam = kBatch + R"("optimizer": {"type": "AdamW", "params": {"lr": 0.01}})";
+const std::string kBatchKeys = R"("train_batch_size": 4, "train_micro_batch_size_per_gpu": 1, )";
+const std::string kAdam = kBatchKeys + R"("optimizer": {"type": "AdamW", "params": {"lr": 0.01}})";
 
 // By the names in the model.
 NamedWeights ReadAdapter(const fs::path& parent) {
@@ -62,7 +62,7 @@ void ExpectPlainLora(const ModelFixture& model) {
   const std::vector<Row> rows = UnevenRows(4);
   TinyJob job(model, rows);
   const TrainRun run = job.Run(
-      kBatch + R"("gradient_clipping": 0, "optimizer": {"type": "SGD", "params": {"lr": 0.5}})",
+      kBatchKeys + R"("gradient_clipping": 0, "optimizer": {"type": "SGD", "params": {"lr": 0.5}})",
       "--steps 5 --seed 3 --lora-rank 4 --lora-alpha 6 --lora-targets all-linear --stage 3 "
       "--workers 2 --precision fp32");
 

@@ -14,15 +14,15 @@ namespace {
 using nlohmann::json;
 using testing::HasSubstr;
 
-constexpr char kConfig[] = R"("train_batch_size": 2, "train_micro_batch_size_per_gpu": 1)";
+constexpr char kTraceConfig[] = R"("train_batch_size": 2, "train_micro_batch_size_per_gpu": 1)";
 
 TEST(Trace, HasEachKindOfEventForEachWorkerAndStepAcrossAResume) {
   TinyJob job(ModelFixture::Llama());
   const std::filesystem::path file = job.next_out() / "traces/all.json";
   const std::string flags = "--workers 2 --stage 3 --trace " + file.native() + " --steps ";
-  job.Run(kConfig, flags + "2");
+  job.Run(kTraceConfig, flags + "2");
   job.ReuseOut();
-  job.Run(kConfig, flags + "3");
+  job.Run(kTraceConfig, flags + "3");
 
   const json trace = json::parse(std::ifstream(file));
   std::map<int, std::string> workers;
@@ -52,7 +52,7 @@ TEST(Trace, HasEachKindOfEventForEachWorkerAndStepAcrossAResume) {
 TEST(Trace, AFileThatCannotBeWrittenIsBadInput) {
   TinyJob job(ModelFixture::Llama());
   const TrainRun run =
-      job.Try(kConfig, "--workers 1 --steps 1 --trace " + job.model_dir().native());
+      job.Try(kTraceConfig, "--workers 1 --steps 1 --trace " + job.model_dir().native());
   EXPECT_EQ(run.exit_code, 2);
   EXPECT_THAT(run.output(), HasSubstr("--trace " + job.model_dir().native() + ": Is a directory"));
 }

@@ -29,8 +29,6 @@ namespace {
 
 using Stub = v1::WorkerService::Stub;
 
-constexpr size_t kLongestMessage = 4000;  // The log has the rest.
-
 // From gRPC's "ipv4:10.0.0.1:7000" or "ipv6:%5B::1%5D:7000".
 std::string IpOf(const std::string& peer) {
   const size_t start = peer.find(':') + 1;

@@ -5,6 +5,7 @@ file(GLOB kernels ${folder}/cuda/*.cu)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 zerod_library(zerod_emulator HEADERS none SOURCES backend.cc grid.cc ${kernels})
+set_target_properties(zerod_emulator PROPERTIES UNITY_BUILD OFF)  # As nvcc compiles them.
 target_include_directories(zerod_emulator SYSTEM BEFORE PRIVATE .)
 # Their namespace is renamed, since a CUDA build has the real ones too.
 target_compile_definitions(zerod_emulator PRIVATE cuda=emulated_cuda)

@@ -1,0 +1,19 @@
+// What zerod needs to know of functorch's transforms: grad, vmap and the like.
+
+#ifndef ZEROD_ENGINE_TORCH_COMPAT_FUNCTORCH_H_
+#define ZEROD_ENGINE_TORCH_COMPAT_FUNCTORCH_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+namespace zerod {
+
+bool InsideTransform();
+
+// A tensor, and those that transforms have wrapped in it, outermost first.
+std::vector<at::Tensor> UnwrapTransforms(const at::Tensor& tensor);
+
+}  // namespace zerod
+
+#endif  // ZEROD_ENGINE_TORCH_COMPAT_FUNCTORCH_H_
