@@ -10,12 +10,11 @@
 namespace zerod {
 
 Bucket::Bucket(Resources& resources, std::string name, std::vector<Parameter*> parameters,
-               bool trained, bool sharded)
+               BucketKind kind)
     : resources_(resources),
       name_(std::move(name)),
       parameters_(std::move(parameters)),
-      trained_(trained),
-      sharded_(sharded),
+      kind_(kind),
       layout_(resources.communicator.size()) {
   for (Parameter* parameter : parameters_) {
     parameter->bucket = this;
@@ -24,7 +23,7 @@ Bucket::Bucket(Resources& resources, std::string name, std::vector<Parameter*> p
 }
 
 Bucket::~Bucket() {
-  if (sharded_ && pinned()) SetVisible(false);
+  if (kind_.sharded && pinned()) SetVisible(false);
 }
 
 Range Bucket::OwnedBy(int rank) const {
@@ -39,20 +38,17 @@ const std::string& Bucket::NameAt(int64_t index) const {
 
 void Bucket::Load(const Source& source) {
   const at::ScalarType dtype = resources_.dtype;
-  BufferPool& pool =
-      sharded_ && resources_.zero.offload_param ? resources_.host : resources_.device;
-  const bool values_are_apart = trained_ && &resources_.optimizer_pool() != &pool;
-  if (sharded_) {
+  BufferPool& pool = kind_.offloaded ? resources_.host : resources_.device;
+  if (kind_.sharded) {
     storage_ = EmptyStorage(resources_.communicator.device());
-    const bool is_master = trained_ && !values_are_apart && &pool == &resources_.device;
-    owned_weights_ = pool.Allocate(owned().size(), is_master ? at::kFloat : dtype);
+    owned_weights_ = pool.Allocate(owned().size(), kind_.weights_are_master ? at::kFloat : dtype);
   } else {
-    const bool is_sent = trained_ && resources_.zero.stage > 0;
+    const bool is_sent = kind_.trained && resources_.zero.stage > 0;
     whole_ = (is_sent ? resources_.outgoing : pool).Allocate(layout_.whole().size(), dtype);
     storage_ = whole_.storage();
     owned_weights_ = Slice(whole_, layout_.whole(), owned());
   }
-  values_ = values_are_apart || (trained_ && owned_weights_.scalar_type() != at::kFloat)
+  values_ = kind_.trained && !kind_.weights_are_master
                 ? resources_.optimizer_pool().Allocate(owned().size(), at::kFloat)
                 : owned_weights_;
 
@@ -65,7 +61,7 @@ void Bucket::Load(const Source& source) {
     if (!direct) values.copy_(out);
     PointAt(parameter->tensor, storage_, dtype, parameter->range.begin);
   }
-  if (sharded_) SetVisible(false);
+  if (kind_.sharded) SetVisible(false);
   Republish();
 }
 
@@ -83,7 +79,7 @@ void Bucket::Prefetch() {
 }
 
 void Bucket::CancelPrefetch() {
-  if (!sharded_ || pinned()) return;
+  if (!kind_.sharded || pinned()) return;
   AwaitWeights();
   whole_.reset();
 }
@@ -92,11 +88,11 @@ void Bucket::Pin() {
   resources_.streams.RequireCompute();
   Prefetch();
   AwaitWeights();
-  if (pins_++ == 0 && sharded_) SetVisible(true);
+  if (pins_++ == 0 && kind_.sharded) SetVisible(true);
 }
 
 void Bucket::Unpin(bool stay_prefetched) {
-  if (--pins_ > 0 || !sharded_) return;
+  if (--pins_ > 0 || !kind_.sharded) return;
   SetVisible(false);
   if (!stay_prefetched) whole_.reset();
 }
@@ -147,7 +143,7 @@ void Bucket::StartGather() {
   Streams& streams = resources_.streams;
   streams.Await(Stream::kGather, written_);
   const c10::OptionalStreamGuard on_gather = streams.Use(Stream::kGather);
-  if (sharded_) {
+  if (kind_.sharded) {
     Slice(whole_, layout_.whole(), owned()).copy_(owned_weights_, /*non_blocking=*/true);
   }
   own_part_arrived_ = streams.Record(Stream::kGather);

@@ -27,6 +27,7 @@
 #include <string>
 #include <vector>
 
+#include "core/bucket_plan.h"
 #include "core/config/config.h"
 #include "core/shard_layout.h"
 #include "engine/comm/communicator.h"
@@ -80,8 +81,8 @@ class Bucket {
   // Fills `out` (fp32) with a parameter's elements from `offset` on.
   using Source = std::function<void(const Parameter&, int64_t offset, const at::Tensor& out)>;
 
-  Bucket(Resources& resources, std::string name, std::vector<Parameter*> parameters, bool trained,
-         bool sharded);
+  Bucket(Resources& resources, std::string name, std::vector<Parameter*> parameters,
+         BucketKind kind);
   Bucket(const Bucket&) = delete;
   Bucket& operator=(const Bucket&) = delete;
   ~Bucket();
@@ -91,8 +92,8 @@ class Bucket {
 
   const std::string& name() const { return name_; }
   const std::vector<Parameter*>& parameters() const { return parameters_; }
-  bool trained() const { return trained_; }
-  bool sharded() const { return sharded_; }
+  bool trained() const { return kind_.trained; }
+  bool sharded() const { return kind_.sharded; }
   bool pinned() const { return pins_ > 0; }
   const ShardLayout& layout() const { return layout_; }
   Range OwnedBy(int rank) const;
@@ -130,8 +131,7 @@ class Bucket {
   Resources& resources_;
   std::string name_;
   std::vector<Parameter*> parameters_;
-  bool trained_;
-  bool sharded_;
+  BucketKind kind_;
   ShardLayout layout_;
 
   // A sharded bucket is released (no `whole_`), arriving (`gather_` is in flight) or whole.

@@ -39,7 +39,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
       config_json_(config),
       config_(ValueOrThrow(ParseConfig(config, world_.size()))),
       resources_{world_.communicator(), config_.zero, TypeOf(config_.precision)},
-      model_(resources_, description, Trains(config_, options)),
+      model_(resources_, description, config_, Trains(config_, options)),
       trackers_(description.trackers),
       coordinator_(options.coordinator),
       state_(InitialStepState(config_)) {
@@ -73,7 +73,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   if (!trains) return;
 
   const std::vector<Bucket*>& buckets = model_.trained_buckets();
-  reducer_ = std::make_shared<GradientReducer>(resources_, buckets, config_.reproducible);
+  reducer_ = std::make_shared<GradientReducer>(resources_, buckets, config_);
   reducer_->Attach();
   optimizer_ = options.optimizer
                    ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)

@@ -71,12 +71,12 @@ std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
 }
 
 GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buckets,
-                                 bool reproducible)
+                                 const TrainConfig& config)
     : resources_(resources),
       order_(std::move(buckets)),
-      exchange_(resources, order_, reproducible),
-      reproducible_(reproducible),
-      each_round_(reproducible || resources.zero.stage >= 2),
+      exchange_(resources, order_, config.reproducible),
+      reproducible_(config.reproducible),
+      each_round_(ReducesEachMicroStep(config)),
       sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
                           AllocatorKeepsMemory(resources.communicator.device())) {
   for (const Bucket* bucket : order_) {

@@ -31,7 +31,7 @@ namespace zerod {
 
 class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
  public:
-  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, bool reproducible);
+  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, const TrainConfig& config);
 
   // Has autograd deliver the buckets' gradients here, and no longer to the parameters' grad().
   void Attach();

@@ -9,12 +9,10 @@
 #include <string>
 #include <vector>
 
+#include "core/bucket_plan.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
-
-// The unit of the parameters that are in no other.
-inline constexpr int kRootUnit = 0;
 
 struct ModelDescription {
   struct Parameter {

@@ -4,9 +4,6 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
-#include <map>
-#include <set>
-#include <tuple>
 
 #include "engine/check.h"
 #include "engine/torch_compat/hidden_parameter.h"
@@ -34,38 +31,31 @@ void RequireUsable(const ModelDescription& description) {
 
 }  // namespace
 
-ShardedModel::ShardedModel(Resources& resources, const ModelDescription& description, bool trains)
+ShardedModel::ShardedModel(Resources& resources, const ModelDescription& description,
+                           const TrainConfig& config, bool trains)
     : resources_(resources),
       buffers_(description.buffers),
       unit_buckets_(description.units.size()) {
   RequireUsable(description);
 
-  struct Members {
-    std::vector<Parameter*> parameters;
-    std::set<int> units;
-  };
-  std::map<std::tuple<std::set<int>, bool, bool>, Members> plan;
+  std::vector<BucketMember> members;
   for (const auto& [name, tensor, units, aliases] : description.parameters) {
-    Parameter& parameter = parameters_.emplace_back(Parameter{name, aliases, tensor});
-    by_tensor_[tensor.unsafeGetTensorImpl()] = &parameter;
-    const bool stage3 = resources.zero.stage == 3;
-    const bool sharded = stage3 && tensor.numel() > resources.zero.persistence_threshold;
-    // The parameters that persist at stage 3 are small, so the whole model's share a bucket.
-    Members& members = plan[{stage3 && !sharded ? std::set<int>() : units,
-                             trains && tensor.requires_grad(), sharded}];
-    members.parameters.push_back(&parameter);
-    members.units.insert(units.begin(), units.end());
+    by_tensor_[tensor.unsafeGetTensorImpl()] =
+        &parameters_.emplace_back(Parameter{name, aliases, tensor});
+    members.push_back({tensor.numel(), units, trains && tensor.requires_grad()});
   }
 
   const int engine = resources.communicator.NewUser();
-  for (const auto& [key, members] : plan) {
-    const auto& [units, trained, sharded] = key;
-    std::string name = units.empty() ? "the persistent parameters" : "";
+  for (const auto& [kind, indices, units] : PlanBuckets(members, config)) {
+    std::string name;
     for (const int unit : units) name += (name.empty() ? "" : " and ") + description.units[unit];
-    name = c10::str(name, trained ? "" : ", frozen,", " in engine ", engine);
-    Bucket& bucket = buckets_.emplace_back(resources, name, members.parameters, trained, sharded);
-    if (trained) trained_.push_back(&bucket);
-    for (const int unit : members.units) unit_buckets_[unit].push_back(&bucket);
+    name = c10::str(kind.persistent ? "the persistent parameters" : name,
+                    kind.trained ? "" : ", frozen,", " in engine ", engine);
+    std::vector<Parameter*> parameters;
+    for (const size_t index : indices) parameters.push_back(&parameters_[index]);
+    Bucket& bucket = buckets_.emplace_back(resources, name, parameters, kind);
+    if (kind.trained) trained_.push_back(&bucket);
+    for (const int unit : units) unit_buckets_[unit].push_back(&bucket);
   }
 }
 

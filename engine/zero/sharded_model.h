@@ -19,7 +19,8 @@ class ShardedModel {
  public:
   // Checks the model and plans the layout, but changes nothing. If `trains` is false, every
   // parameter is frozen.
-  ShardedModel(Resources& resources, const ModelDescription& description, bool trains);
+  ShardedModel(Resources& resources, const ModelDescription& description, const TrainConfig& config,
+               bool trains);
 
   // Sets each Parameter::group. Returns the groups, with one more if a trained parameter is in
   // none.

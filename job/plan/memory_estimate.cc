@@ -5,12 +5,10 @@
 
 #include <algorithm>
 #include <map>
-#include <string>
-#include <string_view>
-#include <tuple>
 #include <utility>
 #include <vector>
 
+#include "core/bucket_plan.h"
 #include "core/chunk_sizes.h"
 #include "models/spec/lora_layout.h"
 
@@ -30,97 +28,80 @@ double Moments(const OptimizerConfig& optimizer) {
   return optimizer.kind == kLion || optimizer.kind == kAdagrad ? 1 : 2;
 }
 
-// Buckets, as ShardedModel forms them.
+// The root unit is in use from the start of the forward pass to the end of the backward. A table is
+// an untied embedding or output layer.
+enum class UnitKind { kRoot, kBlock, kTable };
 
-enum class Unit {
-  kRoot,  // In use from the start of the forward pass to the end of the backward.
-  kBlock,
-  kTable,       // An untied embedding or output layer.
-  kPersistent,  // At stage 3, all parameters under the threshold.
+// Buckets that are alike take turns with the same pooled buffers. Sizes are in elements.
+struct AlikeBuckets {
+  double all = 0;
+  double largest = 0;
 };
 
-// Buckets that are alike take turns with the same pooled buffers.
-struct Likeness {
-  Unit unit;
-  bool trained;
-  bool sharded;
-
-  auto operator<=>(const Likeness&) const = default;
-};
-
-// The elements of each bucket, by the name of its unit.
-using Buckets = std::map<Likeness, std::map<std::string, double>>;
-
-std::pair<Unit, std::string> UnitOf(const ModelSpec& model, const std::string& name) {
-  const size_t number = name.find_first_of("0123456789");
-  if (number != std::string::npos) return {Unit::kBlock, name.substr(0, name.find('.', number))};
-  for (const std::string_view table : {".wte.weight", ".embed_tokens.weight", "lm_head.weight"}) {
-    if (!model.tied_head && name.ends_with(table)) return {Unit::kTable, name};
-  }
-  return {Unit::kRoot, ""};
-}
-
-Buckets ListBuckets(const ModelSpec& model, const TrainConfig& config,
-                    const std::vector<LoraLayer>& adapters) {
-  Buckets buckets;
+std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> SizeBuckets(
+    const ModelSpec& model, const TrainConfig& config, const std::vector<LoraLayer>& adapters) {
+  std::vector<BucketMember> members;
   const auto add = [&](const ParameterSpec& parameter, bool trained) {
-    const bool stage3 = config.zero.stage == 3;
-    const bool sharded = stage3 && parameter.numel() > config.zero.persistence_threshold;
-    auto [unit, name] = UnitOf(model, parameter.name);
-    if (stage3 && !sharded) std::tie(unit, name) = std::pair(Unit::kPersistent, "");
-    buckets[{unit, trained, sharded}][name] += Real(parameter.numel());
+    members.push_back({parameter.numel(), {parameter.unit}, trained});
   };
   for (const ParameterSpec& parameter : ListParameters(model)) add(parameter, adapters.empty());
   for (const LoraLayer& layer : adapters) {
     add(layer.a, true);
     add(layer.b, true);
   }
-  return buckets;
+
+  std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> sizes;
+  for (const PlannedBucket& bucket : PlanBuckets(members, config)) {
+    const int unit = bucket.kind.persistent ? kRootUnit : *bucket.units.begin();
+    const UnitKind kind = unit == kRootUnit                  ? UnitKind::kRoot
+                          : unit < UnitOfBlock(model.layers) ? UnitKind::kBlock
+                                                             : UnitKind::kTable;
+    double elements = 0;
+    for (const size_t member : bucket.members) elements += Real(members[member].numel);
+    AlikeBuckets& alike = sizes[{kind, bucket.kind}];
+    alike.all += elements;
+    alike.largest = std::max(alike.largest, elements);
+  }
+  return sizes;
 }
 
-// Adds what `Bucket`, `GradientReducer` and the optimizer hold for buckets of `all` elements, of
-// which the largest has `largest`.
-void AddBuckets(const Likeness& like, double all, double largest, const TrainConfig& config,
-                double workers, bool on_gpu, WorkerMemory& memory) {
+// Adds what `Bucket`, `GradientReducer` and the optimizer hold for them.
+void AddBuckets(const BucketKind& kind, bool is_block, AlikeBuckets sizes,
+                const TrainConfig& config, double workers, bool on_gpu, WorkerMemory& memory) {
+  const auto [all, largest] = sizes;
   const ZeroConfig& zero = config.zero;
   const double element = ElementBytes(config.precision);
-  const bool is_block = like.unit == Unit::kBlock;
   const auto add = [&memory](int64_t& term, double bytes, bool offloaded = false) {
     term = Bytes(Real(term) + bytes);
     if (offloaded) memory.offloaded = Bytes(Real(memory.offloaded) + bytes);
   };
 
-  const bool weights_offloaded = like.sharded && zero.offload_param;
-  // A trained shard that stays beside the optimizer is the master itself.
-  const bool is_master =
-      like.sharded && like.trained && !zero.offload_param && !zero.offload_optimizer;
-  const double held = is_master ? kFp32 : element;
-  add(memory.weights, all * held / (like.sharded ? workers : 1), weights_offloaded);
+  const double held = kind.weights_are_master ? kFp32 : element;
+  add(memory.weights, all * held / (kind.sharded ? workers : 1), kind.offloaded);
   // The gathered weights of this unit, and of the next.
-  if (like.sharded) add(memory.buffers, largest * element * (is_block && zero.prefetch ? 2 : 1));
-  if (!like.trained) return;
+  if (kind.sharded) add(memory.buffers, largest * element * (is_block && zero.prefetch ? 2 : 1));
+  if (!kind.trained) return;
 
   const double owned = zero.stage == 0 ? all : all / workers;
-  const bool own_master = held != kFp32 || weights_offloaded != zero.offload_optimizer;
-  add(memory.optimizer, owned * kFp32 * (Moments(*config.optimizer) + (own_master ? 1 : 0)),
+  add(memory.optimizer,
+      owned * kFp32 * (Moments(*config.optimizer) + (kind.weights_are_master ? 0 : 1)),
       zero.offload_optimizer);
 
-  // Gradients go to their owners after each micro-batch, or else are summed whole until the last.
-  const bool each_round = config.reproducible || zero.stage >= 2;
-  if (!each_round) add(memory.gradients, all * kFp32);
-  if (each_round || zero.offload_optimizer) {
+  const bool each_micro_step = ReducesEachMicroStep(config);
+  if (!each_micro_step) add(memory.gradients, all * kFp32);
+  if (each_micro_step || zero.offload_optimizer) {
     add(memory.gradients, owned * kFp32, zero.offload_optimizer);
   }
   // The gradient being computed, the last one while it is sent, and what the others send.
-  const double sent = each_round ? element : kFp32;
-  add(memory.buffers, largest * element * (is_block && each_round ? 2 : 1));
+  const double sent = each_micro_step ? element : kFp32;
+  add(memory.buffers, largest * element * (is_block && each_micro_step ? 2 : 1));
   const double tile =
       is_block ? largest / workers : std::min(largest / workers, Real(kReductionTile));
   add(memory.buffers, tile * sent * (workers - 1));
   if (!on_gpu) return;
   // A tile of an offloaded sum, and new weights on their way to the other kind of memory.
   if (zero.offload_optimizer) add(memory.buffers, tile * kFp32);
-  if (weights_offloaded != zero.offload_optimizer) {
+  if (kind.offloaded != zero.offload_optimizer) {
     add(memory.buffers, largest / workers * element * (is_block ? 2 : 1), zero.offload_optimizer);
   }
 }
@@ -137,21 +118,22 @@ double AttentionBytes(const ModelSpec& model, double element, double tokens) {
 }
 
 double BlockBytes(const ModelSpec& model, double element, double tokens) {
-  const double hidden = Real(model.hidden);
-  const double wide = Real(model.intermediate);
-  const double attention = AttentionBytes(model, element, tokens);
-  if (model.family == ModelSpec::Family::kGpt2) {
-    // The inputs of two norms and of the activation, and two dropout masks.
-    const double masks = model.residual_dropout > 0 ? 2 * hidden : 0;
-    return attention + element * (2 * hidden + wide + masks);
+  // The inputs of the norms and of the activation, and two dropout masks.
+  int64_t kept = model.residual_dropout > 0 ? 2 * model.hidden : 0;
+  for (const BlockLayer& layer : ListBlockLayers(model)) {
+    if (layer.role == Role::kQueryNorm) {
+      kept += model.heads * layer.out;
+    } else if (layer.role == Role::kKeyNorm) {
+      kept += model.kv_heads * layer.out;
+    } else if (layer.is_norm() || layer.role == Role::kGate || layer.role == Role::kUp) {
+      kept += layer.out;
+    }
   }
-  // The inputs of two norms and of the heads' norms, and the MLP's halves.
-  const double heads = model.qk_norm ? Real((model.heads + model.kv_heads) * model.head_dim) : 0;
-  return attention + element * (2 * hidden + heads + 2 * wide);
+  return AttentionBytes(model, element, tokens) + element * Real(kept);
 }
 
-// The inputs of a block's linear layers, which ApplyToRemade() holds for one block at a time.
-double RemadeBytes(const ModelSpec& model, double element) {
+// The inputs of a block's linear layers, which ApplyToRecomputed() holds for one block at a time.
+double RecomputedBytes(const ModelSpec& model, double element) {
   return element * Real(2 * model.hidden + model.intermediate);
 }
 
@@ -174,7 +156,7 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
       BlockBytes(model, element, tokens) + AdapterBytes(adapters, config.lora, element) / layers;
   const double kept = config.recompute ? layers * stream + block : layers * block;
   // Of the block whose backward is running.
-  const double gradients = block + RemadeBytes(model, element);
+  const double gradients = block + RecomputedBytes(model, element);
   const double all_tokens = tokens * Real(config.batch.rows);
   const double logits = element * std::min(Real(kCpuLogitChunk), all_tokens * Real(model.vocab));
   return all_tokens * (kept + gradients) + logits;
@@ -187,17 +169,11 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
   const std::vector<LoraLayer> adapters = ListLoraLayers(model, config.lora).value();
   WorkerMemory memory{.program = kLibraryBytes + Bytes(kRankHeapBytes),
                       .activations = Bytes(ActivationBytes(model, config, adapters, Real(tokens)))};
-  for (const auto& [like, sizes] : ListBuckets(model, config, adapters)) {
-    double all = 0;
-    double largest = 0;
-    for (const auto& [unit, elements] : sizes) {
-      all += elements;
-      largest = std::max(largest, elements);
-    }
-    AddBuckets(like, all, largest, config, workers, on_gpu, memory);
+  for (const auto& [key, sizes] : SizeBuckets(model, config, adapters)) {
+    AddBuckets(key.second, key.first == UnitKind::kBlock, sizes, config, workers, on_gpu, memory);
   }
-  // In a step of one round, each sum is made in the place of activations that backward has freed,
-  // but about a third of that is in gaps too small for one.
+  // In a step of one micro-step, each sum is made in the place of activations that backward has
+  // freed, but about a third of that is in gaps too small for one.
   const ZeroConfig& zero = config.zero;
   if (zero.stage >= 2 && !zero.offload_optimizer && config.batch.micro_batches <= workers) {
     memory.gradients -= std::min(memory.gradients, memory.activations / 3 * 2);

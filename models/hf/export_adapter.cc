@@ -37,9 +37,7 @@ std::vector<float> Transposed(const std::vector<float>& matrix, const std::vecto
 class Merger {
  public:
   Merger(const ModelSpec& spec, Adapter adapter, WeightReader base)
-      : in_out_(spec.family == ModelSpec::Family::kGpt2),
-        adapter_(std::move(adapter)),
-        base_(std::move(base)) {
+      : in_out_(spec.family->transposed), adapter_(std::move(adapter)), base_(std::move(base)) {
     for (const LoraLayer& layer : adapter_.layers) by_weight_[layer.name + ".weight"] = layer;
   }
 
@@ -120,7 +118,7 @@ std::string AdapterConfig(const ModelSpec& spec, const Adapter& adapter, const f
                            {"lora_alpha", lora.alpha},
                            {"lora_dropout", lora.dropout},
                            {"target_modules", TargetModules(spec, adapter)},
-                           {"fan_in_fan_out", spec.family == ModelSpec::Family::kGpt2},
+                           {"fan_in_fan_out", spec.family->transposed},
                            {"bias", "none"},
                            {"inference_mode", true}};
   if (lora.alpha == std::floor(lora.alpha)) config["lora_alpha"] = static_cast<int64_t>(lora.alpha);

@@ -32,8 +32,7 @@ using Locations = std::map<std::string, Location>;
 
 // A base model is saved without the prefix that the language model gives it.
 std::string BareName(std::string_view name, const ModelSpec& spec) {
-  return std::string(
-      absl::StripPrefix(name, spec.family == ModelSpec::Family::kGpt2 ? "transformer." : "model."));
+  return std::string(absl::StripPrefix(name, spec.family->body + "."));
 }
 
 // Constants that older versions of transformers saved among the weights.
@@ -78,9 +77,8 @@ absl::StatusOr<std::vector<float>> FirstValues(const Location& location) {
 absl::Status MergeTiedHead(const ModelSpec& spec, Locations& locations) {
   const auto head = locations.extract(kHead);
   if (head.empty()) return absl::OkStatus();
-  const auto [embedding, only_head] = locations.try_emplace(
-      spec.family == ModelSpec::Family::kGpt2 ? "wte.weight" : "embed_tokens.weight",
-      head.mapped());
+  const auto [embedding, only_head] =
+      locations.try_emplace(spec.family->embedding + ".weight", head.mapped());
   if (only_head) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const std::vector<float> of_head, FirstValues(head.mapped()));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<float> of_embedding, FirstValues(embedding->second));

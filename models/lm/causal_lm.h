@@ -1,4 +1,5 @@
-// The built-in models. They use the engine through include/zerod/ alone.
+// The built-in models: one decoder, built as a ModelSpec says. It uses the engine as any module
+// does.
 
 #ifndef ZEROD_MODELS_LM_CAUSAL_LM_H_
 #define ZEROD_MODELS_LM_CAUSAL_LM_H_
@@ -15,6 +16,7 @@
 #include "models/spec/model_spec.h"
 #include "zerod/engine.h"
 #include "zerod/fp8.h"
+#include "zerod/unit.h"
 
 namespace zerod {
 
@@ -23,29 +25,36 @@ struct ModelOptions {
   std::optional<Fp8Options> fp8;  // For the blocks' linear layers.
 };
 
+class Block;
+class Norm;
+
 // Its parameters are those of ListParameters().
 class CausalLm : public torch::nn::Module {
  public:
+  // Build it in an EmptyScope: its initial values are not the model's.
+  CausalLm(const ModelSpec& spec, const ModelOptions& options);
+
   // `ids` and `targets` are vectors on the host, wherever the model is. A target is the token that
   // should follow, or negative. Returns the sum of the targets' cross-entropies; see
   // NextTokenLoss() for when it is there.
   at::Tensor forward(const at::Tensor& ids, const at::Tensor& targets, const Examples& examples) {
     return ends_.Loss(Hidden(ids, examples), targets);
   }
-  // [tokens, vocabulary]. Training never holds them whole.
+  // [tokens, vocabulary]. Training never holds all of them.
   at::Tensor Logits(const at::Tensor& ids, const Examples& examples) {
     return ends_.Logits(Hidden(ids, examples));
   }
 
- protected:
+ private:
   // The output layer's input, [tokens, hidden].
-  virtual at::Tensor Hidden(const at::Tensor& ids, const Examples& examples) = 0;
+  at::Tensor Hidden(const at::Tensor& ids, const Examples& examples);
 
+  ModelSpec spec_;
   TokenEnds ends_;
+  std::shared_ptr<Vocabulary> positions_;  // Null with RoPE.
+  std::vector<std::shared_ptr<Unit<Block>>> blocks_;
+  std::shared_ptr<Norm> norm_;
 };
-
-// Build it in an EmptyScope: its initial values are not the model's.
-std::shared_ptr<CausalLm> MakeCausalLm(const ModelSpec& spec, const ModelOptions& options);
 
 // Biases and the norms' weights.
 ParameterGroup ParametersWithoutDecay(const CausalLm& model);

@@ -2,21 +2,21 @@
 
 #include <ATen/ATen.h>
 
+#include "absl/strings/str_split.h"
 #include "engine/nn/fused.h"
-#include "zerod/fp8.h"
 
 namespace zerod {
 
-torch::nn::Module& AddScope(torch::nn::Module& parent, const std::string& name) {
-  return *parent.register_module(name, std::make_shared<torch::nn::Module>("Scope"));
-}
-
-std::shared_ptr<LinearImpl> AddProjection(torch::nn::Module& parent, const std::string& name,
-                                          const torch::nn::LinearOptions& shape,
-                                          WeightLayout layout, const ModelOptions& options) {
-  return parent.register_module<LinearImpl>(
-      name, options.fp8 ? std::make_shared<Fp8LinearImpl>(shape, *options.fp8, layout)
-                        : std::make_shared<LinearImpl>(shape, layout));
+torch::nn::Module& Scope(torch::nn::Module& root, std::string_view path) {
+  torch::nn::Module* scope = &root;
+  for (const std::string_view part : absl::StrSplit(path, '.', absl::SkipEmpty())) {
+    const std::string name(part);
+    if (!scope->named_children().contains(name)) {
+      scope->register_module(name, std::make_shared<torch::nn::Module>("Scope"));
+    }
+    scope = scope->named_children()[name].get();
+  }
+  return *scope;
 }
 
 at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x,
@@ -34,9 +34,7 @@ at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) {
 
 Norm::Norm(const ModelSpec& spec, int64_t width)
     : eps_(spec.norm_eps), weight_(register_parameter("weight", at::empty(width))) {
-  if (spec.family == ModelSpec::Family::kGpt2) {
-    bias_ = register_parameter("bias", at::empty(width));
-  }
+  if (spec.family->layer_norm) bias_ = register_parameter("bias", at::empty(width));
 }
 
 at::Tensor Norm::forward(const at::Tensor& x) { return fused::Normalize(x, weight_, bias_, eps_); }

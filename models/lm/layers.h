@@ -1,4 +1,4 @@
-// Parts that the model families share.
+// The built-in models' small parts.
 
 #ifndef ZEROD_MODELS_LM_LAYERS_H_
 #define ZEROD_MODELS_LM_LAYERS_H_
@@ -8,21 +8,25 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
+#include <utility>
 
-#include "models/lm/causal_lm.h"
 #include "models/lm/examples.h"
 #include "models/spec/model_spec.h"
-#include "zerod/linear.h"
 
 namespace zerod {
 
-// Registers an empty module, which gives its children a level in their names.
-torch::nn::Module& AddScope(torch::nn::Module& parent, const std::string& name);
+// The module at a dotted path below `root`. Empty modules are registered where there are none.
+torch::nn::Module& Scope(torch::nn::Module& root, std::string_view path);
 
-// Registers a linear layer of a block, in FP8 if the options say so.
-std::shared_ptr<LinearImpl> AddProjection(torch::nn::Module& parent, const std::string& name,
-                                          const torch::nn::LinearOptions& shape,
-                                          WeightLayout layout, const ModelOptions& options);
+// register_module(), at a dotted path.
+template <typename M>
+std::shared_ptr<M> Register(torch::nn::Module& root, std::string_view path,
+                            std::shared_ptr<M> module) {
+  const size_t name = path.rfind('.') + 1;
+  return Scope(root, path.substr(0, name))
+      .register_module(std::string(path.substr(name)), std::move(module));
+}
 
 // Times `factor`, if that is defined.
 at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x,
@@ -42,10 +46,9 @@ at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
                            const at::Tensor& values, const Examples& examples,
                            const AttentionOptions& options);
 
-// LayerNorm for GPT-2, and RMSNorm for Llama.
+// LayerNorm or RMSNorm, as the family has it.
 class Norm : public torch::nn::Module {
  public:
-  explicit Norm(const ModelSpec& spec) : Norm(spec, spec.hidden) {}
   Norm(const ModelSpec& spec, int64_t width);
   at::Tensor forward(const at::Tensor& x);
 

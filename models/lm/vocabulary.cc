@@ -189,15 +189,14 @@ at::Tensor Vocabulary::NextTokenLoss(const at::Tensor& hidden, const at::Tensor&
       .to(at::kFloat);
 }
 
-TokenEnds::TokenEnds(torch::nn::Module& model, torch::nn::Module& body,
-                     const std::string& embedding_name, const ModelSpec& spec,
-                     std::optional<int64_t> padding) {
+TokenEnds::TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const ModelSpec& spec) {
   if (spec.tied_head) {
-    tied_ = body.register_module(embedding_name,
-                                 std::make_shared<Vocabulary>(spec.vocab, spec.hidden, padding));
+    tied_ = body.register_module(
+        spec.family->embedding,
+        std::make_shared<Vocabulary>(spec.vocab, spec.hidden, spec.padding_row));
   } else {
-    embedding_ = body.register_module(embedding_name,
-                                      MakeUnit<Vocabulary>(spec.vocab, spec.hidden, padding));
+    embedding_ = body.register_module(
+        spec.family->embedding, MakeUnit<Vocabulary>(spec.vocab, spec.hidden, spec.padding_row));
     head_ = model.register_module("lm_head", MakeUnit<Vocabulary>(spec.vocab, spec.hidden));
   }
 }

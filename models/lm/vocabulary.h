@@ -56,8 +56,7 @@ class TokenEnds {
  public:
   TokenEnds() = default;
   // Registers the embedding in `body`, and an untied output layer in `model`.
-  TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const std::string& embedding_name,
-            const ModelSpec& spec, std::optional<int64_t> padding);
+  TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const ModelSpec& spec);
 
   at::Tensor Embed(const at::Tensor& ids) const;
   at::Tensor Logits(const at::Tensor& hidden) const;

@@ -19,8 +19,7 @@ struct LoraLayer {
   ParameterSpec b;   // NAME.lora_B.weight, [out, rank].
 };
 
-// None at rank 0. With no targets, PEFT's defaults: c_attn in GPT-2, and otherwise q_proj and
-// v_proj.
+// None at rank 0. With no targets, the family's defaults.
 absl::StatusOr<std::vector<LoraLayer>> ListLoraLayers(const ModelSpec& spec,
                                                       const LoraConfig& lora);
 absl::StatusOr<int64_t> CountAdapterParameters(const ModelSpec& spec, const LoraConfig& lora);

@@ -1,216 +1,43 @@
 #include "models/spec/model_spec.h"
 
-#include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "core/config/flat_json.h"
 #include "core/status_macros.h"
-#include "models/spec/model_config_reader.h"
-#include "models/spec/model_rope.h"
+#include "models/spec/config_reader.h"
 
 namespace zerod {
 namespace {
 
-using Activation = ModelSpec::Activation;
-using Reader = ModelConfigReader;
-
-Activation ReadActivation(Reader& in, std::string_view key, Activation fallback) {
-  const JsonLeaf* leaf = in.Find(key);
-  if (leaf == nullptr) return fallback;
-  const std::string& name = leaf->string;
-  if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast") {
-    return Activation::kGeluTanh;
-  }
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "relu") return Activation::kRelu;
-  if (name == "silu" || name == "swish") return Activation::kSilu;
-  in.Fail(key, "is not supported: zerod has gelu, gelu_new, relu and silu");
-  return fallback;
-}
-
 // A base model, which has no output layer of its own, is welcome too.
-void RequireArchitecture(Reader& in, std::string_view architecture, std::string_view stem,
-                         ModelSpec& spec) {
-  spec.architecture = architecture;
+void RequireClass(ModelConfigReader& in, const Architecture& architecture) {
   const JsonLeaf* list = in.Find("architectures");
   if (list == nullptr) return;
   for (const JsonLeaf& item : list->items) {
-    if (absl::EqualsIgnoreCase(item.string, architecture)) continue;
-    if (item.string == absl::StrCat(stem, "Model")) continue;
-    in.Fail("architectures", absl::StrCat("is not supported: zerod trains ", architecture));
+    if (absl::EqualsIgnoreCase(item.string, architecture.causal_lm)) continue;
+    if (item.string == architecture.base_model) continue;
+    in.Fail("architectures",
+            absl::StrCat("is not supported: zerod trains ", architecture.causal_lm));
   }
 }
 
-void ReadGpt2(Reader& in, ModelSpec& spec) {
-  RequireArchitecture(in, "GPT2LMHeadModel", "GPT2", spec);
-  spec.family = ModelSpec::Family::kGpt2;
-  spec.vocab = in.Size("vocab_size", 50257);
-  // transformers lets the names that all models share override GPT-2's own.
-  spec.max_positions = in.Size("max_position_embeddings",
-                               in.Size("n_positions", 1024, kMaxPositions), kMaxPositions);
-  spec.hidden = in.Size("hidden_size", in.Size("n_embd", 768));
-  spec.layers = in.Size("num_hidden_layers", in.Size("n_layer", 12, kMaxLayers), kMaxLayers);
-  spec.heads = spec.kv_heads = in.Size("num_attention_heads", in.Size("n_head", 12));
-  spec.head_dim = spec.hidden / spec.heads;
-  if (spec.hidden % spec.heads != 0) {
-    in.Fail("n_head", absl::StrCat("must divide the hidden size, ", spec.hidden));
+// Null after a failure.
+const Architecture* FindArchitecture(ModelConfigReader& in) {
+  const JsonLeaf* type = in.Find("model_type");
+  std::string known;
+  for (const Architecture& architecture : Architectures()) {
+    if (type != nullptr && type->string == architecture.model_type) return &architecture;
+    const bool is_last = &architecture == &Architectures().back();
+    absl::StrAppend(&known, known.empty() ? "" : is_last ? " and " : ", ", architecture.model_type);
   }
-  spec.intermediate = in.Size("n_inner", 4 * spec.hidden);
-  spec.activation = ReadActivation(in, "activation_function", Activation::kGeluTanh);
-  spec.norm_eps = in.Number("layer_norm_epsilon", 1e-5);
-  spec.tied_head = in.Flag("tie_word_embeddings", true);
-  spec.embedding_dropout = in.Dropout("embd_pdrop", 0.1);
-  spec.attention_dropout = in.Dropout("attn_pdrop", 0.1);
-  spec.residual_dropout = in.Dropout("resid_pdrop", 0.1);
-  spec.scale_attention = in.Flag("scale_attn_weights", true);
-  spec.scale_attention_by_layer = in.Flag("scale_attn_by_inverse_layer_idx", false);
-  spec.eos_token = in.Token("eos_token_id", 50256);
-  spec.pad_token = in.Token("pad_token_id", std::nullopt);
+  in.Fail("model_type", absl::StrCat(type != nullptr ? "is not supported" : "is missing",
+                                     ": zerod trains ", known));
+  return nullptr;
 }
 
-// A member of the Llama family, with the defaults of its config class in transformers.
-struct Variant {
-  enum class Biases { kNone, kQkv, kAttentionByKey, kAllByKey };
-  enum class Windows { kNone, kAllLayers, kUpperLayers };
-
-  std::string_view type;
-  std::string_view stem;  // Of its classes' names.
-  int64_t vocab = 0;
-  int64_t intermediate = 0;
-  int64_t max_positions = 0;
-  std::optional<int64_t> kv_heads;
-  std::optional<int64_t> head_dim;
-  std::optional<int64_t> eos_token;
-  Biases biases = Biases::kNone;
-  Windows windows = Windows::kNone;
-  bool qk_norm = false;
-};
-
-constexpr Variant kVariants[] = {{.type = "llama",
-                                  .stem = "Llama",
-                                  .vocab = 32000,
-                                  .intermediate = 11008,
-                                  .max_positions = 2048,
-                                  .eos_token = 2,
-                                  .biases = Variant::Biases::kAllByKey},
-                                 {.type = "mistral",
-                                  .stem = "Mistral",
-                                  .vocab = 32000,
-                                  .intermediate = 14336,
-                                  .max_positions = 131072,
-                                  .kv_heads = 8,
-                                  .eos_token = 2,
-                                  .windows = Variant::Windows::kAllLayers},
-                                 {.type = "qwen2",
-                                  .stem = "Qwen2",
-                                  .vocab = 151936,
-                                  .intermediate = 22016,
-                                  .max_positions = 32768,
-                                  .kv_heads = 32,
-                                  .biases = Variant::Biases::kQkv,
-                                  .windows = Variant::Windows::kUpperLayers},
-                                 {.type = "qwen3",
-                                  .stem = "Qwen3",
-                                  .vocab = 151936,
-                                  .intermediate = 22016,
-                                  .max_positions = 32768,
-                                  .kv_heads = 32,
-                                  .head_dim = 128,
-                                  .biases = Variant::Biases::kAttentionByKey,
-                                  .windows = Variant::Windows::kUpperLayers,
-                                  .qk_norm = true}};
-
-// layer_types, where there is one, says which layers have the window.
-void ApplyLayerTypes(Reader& in, int64_t window, ModelSpec& spec) {
-  const JsonLeaf* types = in.Find("layer_types");
-  if (types == nullptr) return;
-  if (std::ssize(types->items) != spec.layers) {
-    in.Fail("layer_types", absl::StrCat("must list the ", spec.layers, " layers"));
-    return;
-  }
-  for (size_t layer = 0; layer < types->items.size(); ++layer) {
-    const std::string& type = types->items[layer].string;
-    const bool slides = type == "sliding_attention";
-    if (!slides && type != "full_attention") {
-      in.Fail("layer_types", "is not supported: zerod has full_attention and sliding_attention");
-    } else if (slides && window == 0) {
-      in.Fail("layer_types", "has sliding_attention, but the config turns on no sliding_window");
-    }
-    spec.windows[layer] = slides ? window : 0;
-  }
-}
-
-void ReadWindows(Reader& in, Variant::Windows kind, ModelSpec& spec) {
-  spec.windows.assign(spec.layers, 0);
-  if (kind == Variant::Windows::kNone) return;
-  const bool upper = kind == Variant::Windows::kUpperLayers;
-  const bool is_null = in.HasKey("sliding_window") && in.Find("sliding_window") == nullptr;
-  const bool is_on = !is_null && (!upper || in.Flag("use_sliding_window", false));
-  const int64_t window = is_on ? in.Size("sliding_window", 4096, kMaxPositions) : 0;
-  const double first = upper ? in.Number("max_window_layers", 28) : 0;
-  for (int64_t layer = 0; layer < spec.layers; ++layer) {
-    if (static_cast<double>(layer) >= first) spec.windows[layer] = window;
-  }
-  ApplyLayerTypes(in, window, spec);
-}
-
-void ReadBiases(Reader& in, Variant::Biases kind, ModelSpec& spec) {
-  using enum Variant::Biases;
-  spec.attention_out_bias =
-      (kind == kAttentionByKey || kind == kAllByKey) && in.Flag("attention_bias", false);
-  spec.qkv_bias = kind == kQkv || spec.attention_out_bias;
-  spec.mlp_bias = kind == kAllByKey && in.Flag("mlp_bias", false);
-}
-
-void ReadLlama(Reader& in, const Variant& variant, ModelSpec& spec) {
-  RequireArchitecture(in, absl::StrCat(variant.stem, "ForCausalLM"), variant.stem, spec);
-  spec.family = ModelSpec::Family::kLlama;
-  spec.vocab = in.Size("vocab_size", variant.vocab);
-  spec.max_positions = in.Size("max_position_embeddings", variant.max_positions, kMaxPositions);
-  spec.hidden = in.Size("hidden_size", 4096);
-  spec.intermediate = in.Size("intermediate_size", variant.intermediate);
-  spec.layers = in.Size("num_hidden_layers", 32, kMaxLayers);
-  spec.heads = in.Size("num_attention_heads", 32);
-  // A null means one for each query head, whatever the default.
-  spec.kv_heads = in.Size("num_key_value_heads", in.HasKey("num_key_value_heads")
-                                                     ? spec.heads
-                                                     : variant.kv_heads.value_or(spec.heads));
-  spec.head_dim = in.Size("head_dim", variant.head_dim.value_or(spec.hidden / spec.heads),
-                          kMaxWidth / spec.heads);
-  if (!in.Find("head_dim") && !variant.head_dim && spec.hidden % spec.heads != 0) {
-    in.Fail("num_attention_heads", absl::StrCat("must divide the hidden size, ", spec.hidden));
-  }
-  if (spec.heads * spec.head_dim > kMaxWidth) {
-    in.Fail("num_attention_heads", absl::StrCat("times head_dim must be at most ", kMaxWidth));
-  }
-  if (spec.heads % spec.kv_heads != 0) {
-    in.Fail("num_key_value_heads", absl::StrCat("must divide the ", spec.heads, " heads"));
-  }
-  if (spec.head_dim % 2 != 0) {
-    in.Fail("head_dim", absl::StrCat("must be even for the rotary embedding, not ", spec.head_dim));
-  }
-  spec.activation = ReadActivation(in, "hidden_act", Activation::kSilu);
-  spec.norm_eps = in.Number("rms_norm_eps", 1e-6);
-  spec.tied_head = in.Flag("tie_word_embeddings", false);
-  spec.attention_dropout = in.Dropout("attention_dropout", 0);
-  ReadRope(in, spec);
-  ReadWindows(in, variant.windows, spec);
-  ReadBiases(in, variant.biases, spec);
-  spec.qk_norm = variant.qk_norm;
-  spec.eos_token = in.Token("eos_token_id", variant.eos_token);
-  spec.pad_token = in.Token("pad_token_id", std::nullopt);
-  if (!spec.pad_token) return;
-  // It is an index of torch.nn.Embedding's, where -1 is the last row.
-  if (*spec.pad_token < 0) *spec.pad_token += spec.vocab;
-  if (*spec.pad_token < 0 || *spec.pad_token >= spec.vocab) {
-    in.Fail("pad_token_id", absl::StrCat("is outside the vocabulary of ", spec.vocab));
-  }
-}
-
-void RefuseSharedOptions(Reader& in) {
+void RefuseSharedOptions(ModelConfigReader& in) {
   if (in.Flag("add_cross_attention", false)) {
     in.Fail("add_cross_attention", "is not supported: zerod's models have no encoder");
   }
@@ -233,19 +60,14 @@ absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json) {
   if (!values.ok()) {
     return absl::InvalidArgumentError(absl::StrCat("config.json ", values.status().message()));
   }
-  Reader in(*std::move(values));
+  ModelConfigReader in(*std::move(values));
   ModelSpec spec;
-  const JsonLeaf* type = in.Find("model_type");
-  const std::string_view name = type != nullptr ? type->string : std::string_view();
-  const Variant* variant = std::ranges::find(kVariants, name, &Variant::type);
-  if (name == "gpt2") {
-    ReadGpt2(in, spec);
-  } else if (variant != std::end(kVariants)) {
-    ReadLlama(in, *variant, spec);
-  } else {
-    in.Fail("model_type", absl::StrCat(type != nullptr ? "is not supported" : "is missing",
-                                       ": zerod trains gpt2, llama, mistral, qwen2 and qwen3"));
-  }
+  const Architecture* architecture = FindArchitecture(in);
+  if (architecture == nullptr) return in.status();
+  spec.architecture = architecture->causal_lm;
+  spec.family = &architecture->family;
+  RequireClass(in, *architecture);
+  architecture->read_config(in, spec);
   RefuseSharedOptions(in);
   spec.init_std = in.Number("initializer_range", spec.init_std);
   ZEROD_RETURN_IF_ERROR(in.status());

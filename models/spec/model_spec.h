@@ -10,15 +10,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/bucket_plan.h"
 #include "core/shape.h"
+#include "models/spec/architectures.h"
 
 namespace zerod {
 
 struct ModelSpec {
-  enum class Family { kGpt2, kLlama };  // Mistral, Qwen2 and Qwen3 are Llama with options.
   enum class Activation { kGeluTanh, kGelu, kRelu, kSilu };
 
-  Family family = Family::kGpt2;
+  const Family* family = &Architectures().front().family;
   std::string architecture;  // transformers' class, such as Qwen2ForCausalLM.
   int64_t vocab = 0;
   int64_t max_positions = 0;  // With those that scaling the rotary embedding adds.
@@ -37,12 +38,10 @@ struct ModelSpec {
   double residual_dropout = 0;
   std::optional<int64_t> eos_token;
   std::optional<int64_t> pad_token;
-
-  // GPT-2 only.
+  std::optional<int64_t> padding_row;  // Of the embedding. The lookup gives it no gradient.
   bool scale_attention = true;
   bool scale_attention_by_layer = false;
 
-  // Llama only. The embedding's row for `pad_token` gets no gradient from the lookup.
   double rope_theta = 10000;
   // What scaling multiplies each of a head's head_dim / 2 frequencies by, and the rotated vectors.
   std::vector<double> rope_scales;
@@ -58,12 +57,31 @@ struct ModelSpec {
 // An InvalidArgument error names the key that is wrong, or the option that is not supported.
 absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json);
 
+// A layer that each block has.
+struct BlockLayer {
+  Role role;
+  std::string name;
+  int64_t in = 0;  // 0 for a norm.
+  int64_t out = 0;
+  bool bias = false;
+
+  bool is_norm() const { return in == 0; }
+};
+
+std::vector<BlockLayer> ListBlockLayers(const ModelSpec& spec);
+// Such as "model.layers.3".
+std::string BlockName(const ModelSpec& spec, int64_t block);
+
+// The blocks are the units 1 to ModelSpec::layers. An untied embedding and output layer follow.
+constexpr int UnitOfBlock(int64_t block) { return static_cast<int>(block) + 1; }
+
 struct ParameterSpec {
   std::string name;  // As transformers saves the causal language model, with its prefix.
   std::vector<int64_t> shape;
   // From scratch, the values are normal with this mean and deviation (0: a constant).
   double init_mean = 0;
   double init_std = 0;
+  int unit = kRootUnit;
 
   int64_t numel() const { return ElementsOfShape(shape); }
 };

@@ -83,7 +83,7 @@ Trained Train(const World& world, const std::string& family, const Recipe& recip
   const std::shared_ptr<CausalLm> model = [&] {
     const ShardedScope sharded(world);
     const EmptyScope empty;
-    return MakeCausalLm(spec, options);
+    return std::make_shared<CausalLm>(spec, options);
   }();
   Engine<CausalLm> engine(
       model, world, Config(recipe, micro_batches),

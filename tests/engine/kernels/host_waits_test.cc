@@ -36,7 +36,7 @@ TEST(Models, ReadNoResultOnTheHostInForwardOrBackward) {
               "sliding_window": 4})"}) {
       for (const ModelOptions& options : {ModelOptions(), ModelOptions{true, Fp8Options()}}) {
         const std::shared_ptr<CausalLm> model =
-            MakeCausalLm(ParseModelSpec(config).value(), options);
+            std::make_shared<CausalLm>(ParseModelSpec(config).value(), options);
         for (const at::Tensor& parameter : model->parameters()) parameter.detach().normal_();
         const at::Tensor ids = at::randint(37, {12}, at::kLong);
         const at::Tensor targets = ids - 5;

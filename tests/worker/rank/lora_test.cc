@@ -40,7 +40,7 @@ NamedWeights Merged(const ModelSpec& spec, NamedWeights weights, const NamedWeig
     if (!name.ends_with(".weight") || !factors.contains(layer + ".lora_A.weight")) continue;
     const at::Tensor change =
         factors.at(layer + ".lora_B.weight").mm(factors.at(layer + ".lora_A.weight"));
-    weight = weight + scale * (spec.family == ModelSpec::Family::kGpt2 ? change.t() : change);
+    weight = weight + scale * (spec.architecture == "GPT2LMHeadModel" ? change.t() : change);
   }
   return weights;
 }

@@ -48,7 +48,8 @@ void ExpectPackedAsApart(const ModelFixture& fixture) {
 
   const MicroBatch batch = MakeMicroBatch(Pack(examples, dir / "rows"), std::vector<int64_t>{0, 1});
   for (const bool recompute : {false, true}) {
-    const std::shared_ptr<CausalLm> model = MakeCausalLm(spec, {.recompute = recompute});
+    const std::shared_ptr<CausalLm> model =
+        std::make_shared<CausalLm>(spec, {.recompute = recompute});
     ASSERT_EQ(model->parameters().size(), weights.size());
     for (const auto& item : model->named_parameters()) {
       item.value().detach().copy_(weights.at(item.key()).detach());

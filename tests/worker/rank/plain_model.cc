@@ -109,7 +109,7 @@ NamedWeights ReadWeights(const std::filesystem::path& model_dir) {
 }
 
 at::Tensor PlainLogits(const ModelSpec& spec, const NamedWeights& weights, const at::Tensor& ids) {
-  return (spec.family == ModelSpec::Family::kGpt2 ? Gpt2 : Llama)(spec, weights, ids);
+  return (spec.architecture == "GPT2LMHeadModel" ? Gpt2 : Llama)(spec, weights, ids);
 }
 
 }  // namespace zerod

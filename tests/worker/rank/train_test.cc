@@ -118,7 +118,7 @@ TEST(Train, TheOtherKindOfHeadAndBiasesMatchAPlainLoop) {
 }
 
 ModelFixture WithDropout(ModelFixture model) {
-  const bool gpt2 = model.Spec().family == ModelSpec::Family::kGpt2;
+  const bool gpt2 = model.Spec().architecture == "GPT2LMHeadModel";
   if (gpt2) model.config["embd_pdrop"] = model.config["resid_pdrop"] = "0.1";
   model.config[gpt2 ? "attn_pdrop" : "attention_dropout"] = "0.1";
   return model;

@@ -66,7 +66,7 @@ Engine<CausalLm> Trainer::MakeEngine() const {
   const std::shared_ptr<CausalLm> model = [&] {
     const ShardedScope sharded(job_.world());
     const EmptyScope empty;
-    return MakeCausalLm(spec_, options);
+    return std::make_shared<CausalLm>(spec_, options);
   }();
   if (!adapters_.empty()) {
     LoraOptions lora{config_.lora.rank, config_.lora.alpha, config_.lora.dropout, {}};

@@ -1,7 +1,7 @@
 // The values of a model's config.json, by type and within limits.
 
-#ifndef ZEROD_MODELS_SPEC_MODEL_CONFIG_READER_H_
-#define ZEROD_MODELS_SPEC_MODEL_CONFIG_READER_H_
+#ifndef ZEROD_MODELS_SPEC_CONFIG_READER_H_
+#define ZEROD_MODELS_SPEC_CONFIG_READER_H_
 
 #include <cstdint>
 #include <optional>
@@ -100,4 +100,4 @@ class ModelConfigReader {
 
 }  // namespace zerod
 
-#endif  // ZEROD_MODELS_SPEC_MODEL_CONFIG_READER_H_
+#endif  // ZEROD_MODELS_SPEC_CONFIG_READER_H_

@@ -1,9 +1,9 @@
 // The rotary embedding's part of a model's config.json.
 
-#ifndef ZEROD_MODELS_SPEC_MODEL_ROPE_H_
-#define ZEROD_MODELS_SPEC_MODEL_ROPE_H_
+#ifndef ZEROD_MODELS_SPEC_ROPE_CONFIG_H_
+#define ZEROD_MODELS_SPEC_ROPE_CONFIG_H_
 
-#include "models/spec/model_config_reader.h"
+#include "models/spec/config_reader.h"
 #include "models/spec/model_spec.h"
 
 namespace zerod {
@@ -13,4 +13,4 @@ void ReadRope(ModelConfigReader& in, ModelSpec& spec);
 
 }  // namespace zerod
 
-#endif  // ZEROD_MODELS_SPEC_MODEL_ROPE_H_
+#endif  // ZEROD_MODELS_SPEC_ROPE_CONFIG_H_

@@ -1,7 +1,7 @@
 // Whatever autograd saves of the input shares its storage. So that storage gives up its memory
 // after forward, and takes over the new result's when backward reaches the first of the layers.
 
-#include "engine/nn/remade_input.h"
+#include "engine/nn/recomputed_input.h"
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -38,8 +38,8 @@ class RemakeHook : public autograd::FunctionPreHook {
 
 }  // namespace
 
-std::vector<at::Tensor> ApplyToRemade(std::function<at::Tensor()> make,
-                                      std::initializer_list<LinearImpl*> layers) {
+std::vector<at::Tensor> ApplyToRecomputed(std::function<at::Tensor()> make,
+                                          const std::vector<LinearImpl*>& layers) {
   const at::Tensor input = make();
   std::vector<at::Tensor> outputs;
   outputs.reserve(layers.size());

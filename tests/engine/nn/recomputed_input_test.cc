@@ -1,4 +1,4 @@
-#include "engine/nn/remade_input.h"
+#include "engine/nn/recomputed_input.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -10,7 +10,7 @@
 namespace zerod {
 namespace {
 
-TEST(RemadeInput, HoldsNoMemoryUntilBackwardAndGivesTheSameGradients) {
+TEST(RecomputedInput, HoldsNoMemoryUntilBackwardAndGivesTheSameGradients) {
   RunProcesses(1, [](int) {
     LinearImpl first(torch::nn::LinearOptions(8, 3));
     LinearImpl second(torch::nn::LinearOptions(8, 3));
@@ -22,7 +22,7 @@ TEST(RemadeInput, HoldsNoMemoryUntilBackwardAndGivesTheSameGradients) {
 
     std::vector<at::Tensor> made;
     const std::vector<at::Tensor> outputs =
-        ApplyToRemade([&] { return made.emplace_back(x.tanh()); }, {&first, &second});
+        ApplyToRecomputed([&] { return made.emplace_back(x.tanh()); }, {&first, &second});
     EXPECT_EQ(made[0].storage().data(), nullptr);
     const at::Tensor loss = (outputs[0] * outputs[1]).sum();
     for (int pass = 0; pass < 2; ++pass) {
@@ -34,13 +34,13 @@ TEST(RemadeInput, HoldsNoMemoryUntilBackwardAndGivesTheSameGradients) {
   });
 }
 
-TEST(RemadeInput, IsNotRemadeForAFrozenLayer) {
+TEST(RecomputedInput, IsNotRecomputedForAFrozenLayer) {
   RunProcesses(1, [](int) {
     LinearImpl layer(torch::nn::LinearOptions(8, 3));
     layer.weight.requires_grad_(false);
     const at::Tensor x = at::randn({5, 8}).requires_grad_();
     int runs = 0;
-    ApplyToRemade([&] { return x * ++runs; }, {&layer})[0].sum().backward();
+    ApplyToRecomputed([&] { return x * ++runs; }, {&layer})[0].sum().backward();
     EXPECT_EQ(runs, 1);
     EXPECT_TRUE(Near(x.grad()[0], layer.weight.sum(0), 1e-6));
   });

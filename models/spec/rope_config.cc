@@ -1,7 +1,7 @@
 // Scaling the rotary embedding slows some of its frequencies down by a factor, so that a model
 // reads more positions than it was first trained on. The kinds differ in which.
 
-#include "models/spec/model_rope.h"
+#include "models/spec/rope_config.h"
 
 #include <algorithm>
 #include <cmath>

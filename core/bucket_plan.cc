@@ -1,0 +1,40 @@
+#include "core/bucket_plan.h"
+
+#include <map>
+#include <utility>
+
+namespace zerod {
+namespace {
+
+BucketKind KindOf(const BucketMember& member, const TrainConfig& config) {
+  const ZeroConfig& zero = config.zero;
+  BucketKind kind{.trained = member.trained};
+  kind.sharded = zero.stage == 3 && member.numel > zero.persistence_threshold;
+  kind.persistent = zero.stage == 3 && !kind.sharded;
+  kind.offloaded = kind.sharded && zero.offload_param;
+  const bool can_be_fp32 =
+      config.precision == Precision::kFp32 || (kind.sharded && !kind.offloaded);
+  kind.weights_are_master = kind.trained && can_be_fp32 && kind.offloaded == zero.offload_optimizer;
+  return kind;
+}
+
+}  // namespace
+
+std::vector<PlannedBucket> PlanBuckets(std::span<const BucketMember> members,
+                                       const TrainConfig& config) {
+  std::map<std::pair<std::set<int>, BucketKind>, PlannedBucket> alike;
+  for (size_t i = 0; i < members.size(); ++i) {
+    const BucketKind kind = KindOf(members[i], config);
+    // Persistent parameters are small, so the whole model's share a bucket.
+    PlannedBucket& bucket = alike[{kind.persistent ? std::set<int>() : members[i].units, kind}];
+    bucket.kind = kind;
+    bucket.members.push_back(i);
+    bucket.units.insert(members[i].units.begin(), members[i].units.end());
+  }
+  std::vector<PlannedBucket> buckets;
+  buckets.reserve(alike.size());
+  for (auto& [key, bucket] : alike) buckets.push_back(std::move(bucket));
+  return buckets;
+}
+
+}  // namespace zerod

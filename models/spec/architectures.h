@@ -1,0 +1,66 @@
+// The table of built-in architectures. All that differs between models is said here, or by a field
+// of the ModelSpec that is read from their config.json.
+
+#ifndef ZEROD_MODELS_SPEC_ARCHITECTURES_H_
+#define ZEROD_MODELS_SPEC_ARCHITECTURES_H_
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace zerod {
+
+class ModelConfigReader;
+struct ModelSpec;
+
+// What a layer of a transformer block does.
+enum class Role {
+  kAttentionNorm,
+  kQkv,  // In place of the next three.
+  kQuery,
+  kKey,
+  kValue,
+  kQueryNorm,  // These two are there if ModelSpec::qk_norm says so.
+  kKeyNorm,
+  kAttentionOut,
+  kMlpNorm,
+  kGate,  // Optional.
+  kUp,
+  kDown,
+};
+
+// The structure that related architectures share, with transformers' names for its modules.
+struct Family {
+  struct Layer {
+    Role role;
+    std::string name;  // In its block.
+  };
+
+  std::string body;  // All but the output layer. The next four are in it.
+  std::string embedding;
+  std::string positions;  // Learned position embeddings. Empty: RoPE.
+  std::string blocks;
+  std::string final_norm;
+  std::vector<Layer> block;               // In the order of named_parameters().
+  std::vector<std::string> lora_targets;  // PEFT's defaults.
+  bool layer_norm = false;                // With a bias. Otherwise RMSNorm.
+  bool transposed = false;                // A linear layer's weight is [in, out].
+  // Layers that add to the residual stream start smaller, by the root of their number.
+  bool scaled_init = false;
+};
+
+struct Architecture {
+  std::string_view model_type;
+  std::string_view causal_lm;  // transformers' classes.
+  std::string_view base_model;
+  const Family& family;
+  // Fills in the shape and the options, with the defaults of transformers' config class.
+  void (*read_config)(ModelConfigReader& in, ModelSpec& spec);
+};
+
+std::span<const Architecture> Architectures();
+
+}  // namespace zerod
+
+#endif  // ZEROD_MODELS_SPEC_ARCHITECTURES_H_
