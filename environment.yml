@@ -24,6 +24,7 @@ dependencies:
   - cli11=2.7.2
   - xxhash=0.8.3
   - pcre2=10.47
+  - libiconv=1.18
   - libutf8proc=2.11.3
   - libcurl=8
   - openssl=3

@@ -1,12 +1,12 @@
 #include "core/lora_targets.h"
 
-#include <algorithm>
-#include <functional>
-#include <regex>
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <memory>
 #include <set>
 #include <string_view>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
@@ -14,51 +14,56 @@
 namespace zerod {
 namespace {
 
-using Matcher = std::function<bool(const std::string& layer)>;
-
-// The matcher recurses over the expression, with its repeats written out, and each look-ahead
-// within another multiplies its time by a name's length.
-absl::Status CheckExpressionLimits(std::string_view target) {
-  constexpr double kMaxLength = 4000;
-  constexpr int kMaxLookAheads = 3;
-  auto length = static_cast<double>(target.size());
-  int look_aheads = 0;
-  for (size_t at = 0; at < target.size(); ++at) {
-    const std::string_view rest = target.substr(at);
-    if (rest.starts_with("(?=") || rest.starts_with("(?!")) ++look_aheads;
-    if (rest[0] != '{') continue;
-    double count = 0;
-    double largest = 1;
-    for (const char c : rest.substr(1)) {
-      if (c != ',' && !absl::ascii_isdigit(c)) break;
-      if (c == ',') ++largest;  // {2,} is written out three times.
-      count = c == ',' ? 0 : 10 * count + (c - '0');
-      largest = std::max(largest, count);
-    }
-    length *= largest;
-  }
-  if (length <= kMaxLength && look_aheads <= kMaxLookAheads) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "a LoRA target is too complex: it may have ", kMaxLookAheads, " look-aheads, and ",
-      kMaxLength, " characters once they are multiplied by each count in braces"));
+absl::Status BadExpression(std::string_view target, std::string_view problem, int code) {
+  constexpr size_t kShown = 200;
+  PCRE2_UCHAR why[256] = {};
+  pcre2_get_error_message(code, why, sizeof(why));
+  return absl::InvalidArgumentError(absl::StrCat("the LoRA target '", target.substr(0, kShown),
+                                                 "' ", problem, ": ",
+                                                 reinterpret_cast<const char*>(why)));
 }
 
-absl::StatusOr<Matcher> MatcherFor(const std::string& target) try {
-  if (target == "all-linear") return Matcher([](const std::string&) { return true; });
-  if (target.find_first_of("*+?|()[]{}^$\\") != std::string::npos) {
-    ZEROD_RETURN_IF_ERROR(CheckExpressionLimits(target));
-    // libstdc++'s flag for matching without backtracking, which can take exponential time.
-    constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
-    return Matcher([pattern = std::regex(target, kSyntax)](const std::string& layer) {
-      return std::regex_match(layer, pattern);
-    });
+// By PCRE2's matcher that never backtracks, so no expression takes exponential time.
+absl::StatusOr<std::set<std::string>> MatchExpression(const std::vector<std::string>& layers,
+                                                      const std::string& target) {
+  constexpr uint32_t kMostLookArounds = 100'000;  // Evaluated for one name.
+  constexpr size_t kMostStates = 4000;
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  const std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code(
+      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(target.data()), target.size(),
+                    PCRE2_ANCHORED | PCRE2_NO_AUTO_POSSESS, &error, &offset, nullptr),
+      pcre2_code_free);
+  if (code == nullptr) return BadExpression(target, "is not a regular expression", error);
+  const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> longest(
+      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  const std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> limits(
+      pcre2_match_context_create(nullptr), pcre2_match_context_free);
+  pcre2_set_match_limit(limits.get(), kMostLookArounds);
+  std::vector<int> states(6 * kMostStates);
+
+  std::set<std::string> matched;
+  for (const std::string& layer : layers) {
+    const int result =
+        pcre2_dfa_match(code.get(), reinterpret_cast<PCRE2_SPTR>(layer.data()), layer.size(), 0, 0,
+                        longest.get(), limits.get(), states.data(), states.size());
+    if (result == PCRE2_ERROR_NOMATCH) continue;
+    if (result < 0) return BadExpression(target, "is too complex", result);
+    if (pcre2_get_ovector_pointer(longest.get())[1] == layer.size()) matched.insert(layer);
   }
-  return Matcher([target](const std::string& layer) {
-    return layer == target || layer.ends_with("." + target);
-  });
-} catch (const std::regex_error& error) {
-  return absl::InvalidArgumentError(
-      absl::StrCat("the LoRA target '", target, "' is not a regular expression: ", error.what()));
+  return matched;
+}
+
+absl::StatusOr<std::set<std::string>> MatchTarget(const std::vector<std::string>& layers,
+                                                  const std::string& target) {
+  if (target.find_first_of("*+?|()[]{}^$\\") != std::string::npos)
+    return MatchExpression(layers, target);
+  std::set<std::string> matched;
+  for (const std::string& layer : layers) {
+    if (target == "all-linear" || layer == target || layer.ends_with("." + target))
+      matched.insert(layer);
+  }
+  return matched;
 }
 
 absl::Status NoMatch(const std::vector<std::string>& layers, std::string_view target) {
@@ -74,17 +79,15 @@ absl::Status NoMatch(const std::vector<std::string>& layers, std::string_view ta
 
 absl::StatusOr<std::vector<std::string>> MatchLoraTargets(const std::vector<std::string>& layers,
                                                           const std::vector<std::string>& targets) {
-  std::vector<Matcher> matchers;
+  std::set<std::string> chosen;
   for (const std::string& target : targets) {
-    ZEROD_ASSIGN_OR_RETURN(Matcher matcher, MatcherFor(target));
-    if (std::ranges::none_of(layers, matcher)) return NoMatch(layers, target);
-    matchers.push_back(std::move(matcher));
+    ZEROD_ASSIGN_OR_RETURN(std::set<std::string> matched, MatchTarget(layers, target));
+    if (matched.empty()) return NoMatch(layers, target);
+    chosen.merge(matched);
   }
-  std::vector<std::string> matched = layers;
-  std::erase_if(matched, [&](const std::string& layer) {
-    return std::ranges::none_of(matchers, [&](const Matcher& matches) { return matches(layer); });
-  });
-  return matched;
+  std::vector<std::string> in_order = layers;
+  std::erase_if(in_order, [&](const std::string& layer) { return !chosen.contains(layer); });
+  return in_order;
 }
 
 }  // namespace zerod

@@ -8,5 +8,6 @@ dependencies:
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
   - pcre2=10.47
+  - libiconv=1.18
   - xxhash=0.8.3
   - gtest=1.18.0

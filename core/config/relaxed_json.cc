@@ -8,30 +8,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "core/config/flat_json.h"
+#include "core/text_encoding.h"
 #include "nlohmann/json.hpp"
 
 namespace zerod {
 namespace {
-
-// JSON's escapes are UTF-16's units, so nothing needs decoding.
-std::string WithoutMark(std::string_view text) {
-  const bool little_endian = absl::ConsumePrefix(&text, "\xff\xfe");
-  if (!little_endian && !absl::ConsumePrefix(&text, "\xfe\xff")) {
-    return std::string(absl::StripPrefix(text, "\xef\xbb\xbf"));
-  }
-  std::string narrow;
-  for (size_t i = 0; i + 1 < text.size(); i += 2) {
-    const unsigned first = static_cast<uint8_t>(text[i]);
-    const unsigned second = static_cast<uint8_t>(text[i + 1]);
-    const unsigned unit = little_endian ? first | second << 8 : second | first << 8;
-    if (unit < 0x80) {
-      narrow += static_cast<char>(unit);
-    } else {
-      absl::StrAppend(&narrow, "\\u", absl::Hex(unit, absl::kZeroPad4));
-    }
-  }
-  return narrow;
-}
 
 // A quote does too, so that a lost comma cannot turn the next key into text.
 bool EndsBareWord(std::string_view rest) {
@@ -140,6 +121,13 @@ class Rewriter {
 
 }  // namespace
 
-std::string StrictJson(std::string_view text) { return Rewriter(WithoutMark(text)).Run(); }
+std::string StrictJson(std::string_view text) {
+  const std::string_view encoding = ConsumeByteOrderMark(text);
+  if (encoding.empty() || encoding == kUtf8) return Rewriter(text).Run();
+  // What does not decode stays as it is, for the parser to find.
+  std::string utf8;
+  text.remove_prefix(AppendDecoded(text, encoding, utf8));
+  return Rewriter(utf8.append(text.size() > 1 ? text : "")).Run();
+}
 
 }  // namespace zerod

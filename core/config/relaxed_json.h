@@ -10,8 +10,8 @@ namespace zerod {
 
 // Rewrites as JSON what people type, and DeepSpeed's Hjson reader takes: comments, commas that
 // trail or are missing at a line's end, single quotes or none, and Python's True, False and None.
-// The text is UTF-8, or UTF-16 with a byte-order mark. Each value keeps its line, and each mistake
-// is left for the parser to find.
+// The text is UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Each value keeps its line, and
+// each mistake is left for the parser to find.
 std::string StrictJson(std::string_view text);
 
 }  // namespace zerod

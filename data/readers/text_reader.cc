@@ -67,20 +67,17 @@ absl::Status TextReader::FillBytes() {
 }
 
 void TextReader::DetectEncoding(std::string_view start) {
-  // UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-  for (const std::string_view mark :
-       {"\xef\xbb\xbf"sv, "\xff\xfe\0\0"sv, "\0\0\xfe\xff"sv, "\xff\xfe"sv, "\xfe\xff"sv}) {
-    if (!start.starts_with(mark)) continue;
-    offset_ = mark.size();
-    unit_bytes_ = mark.size() == 3 ? 1 : mark.size();
-    big_endian_ = mark.back() == '\xff';
+  const size_t size = start.size();
+  if (const std::string_view marked = ConsumeByteOrderMark(start); !marked.empty()) {
+    encoding_ = marked;
+    offset_ = size - start.size();
     return;
   }
   binary_kind_ = KindBySignature(start);
   if (!binary_kind_.empty() || !absl::StrContains(start, '\0')) return;
-  big_endian_ = LooksLikeUtf16(start, true);
-  if (big_endian_ || LooksLikeUtf16(start, false)) {
-    unit_bytes_ = 2;
+  if (const bool big_endian = LooksLikeUtf16(start, true);
+      big_endian || LooksLikeUtf16(start, false)) {
+    encoding_ = big_endian ? "UTF-16BE" : "UTF-16LE";
   } else {
     binary_kind_ = "a binary file (it has NUL bytes)";
   }
@@ -90,16 +87,16 @@ absl::Status TextReader::ReadMore() {
   text_.erase(0, std::exchange(skipped_, 0));
   ZEROD_RETURN_IF_ERROR(FillBytes());
   std::string decoded;
-  const size_t used = unit_bytes_ == 1 ? ValidUtf8Length(bytes_) : DecodeWide(bytes_, decoded);
+  const bool is_utf8 = encoding_ == kUtf8;
+  const size_t used = is_utf8 ? ValidUtf8Length(bytes_) : AppendDecoded(bytes_, encoding_, decoded);
   // A character that the piece cuts in two begins the next piece, and so does a wrong byte.
   if (used == 0 && !bytes_.empty()) {
     return BadData(path().string(), ":", line_ + std::ranges::count(text_, '\n'), ": byte ",
-                   offset_, " of the file is not valid UTF-", 8 * unit_bytes_,
-                   ". Save the file as UTF-8",
-                   unit_bytes_ == 1 ? ", for example with `iconv -f WINDOWS-1252 -t UTF-8`" : "");
+                   offset_, " of the file is not valid ", encoding_, ". Save the file as UTF-8",
+                   is_utf8 ? ", for example with `iconv -f WINDOWS-1252 -t UTF-8`" : "");
   }
-  AppendWithUnixLineEnds(unit_bytes_ == 1 ? std::string_view(bytes_).substr(0, used)
-                                          : std::string_view(decoded));
+  AppendWithUnixLineEnds(is_utf8 ? std::string_view(bytes_).substr(0, used)
+                                 : std::string_view(decoded));
   bytes_.erase(0, used);
   offset_ += used;
   return absl::OkStatus();
@@ -111,31 +108,6 @@ void TextReader::Skip(size_t bytes) {
     ++line_;
   }
   skipped_ += gone.size();
-}
-
-size_t TextReader::DecodeWide(std::string_view bytes, std::string& out) const {
-  const auto unit_at = [&](size_t position) {
-    char32_t unit = 0;
-    for (size_t i = 0; i < unit_bytes_; ++i) {
-      unit = unit << 8 |
-             static_cast<uint8_t>(bytes[position + (big_endian_ ? i : unit_bytes_ - 1 - i)]);
-    }
-    return unit;
-  };
-  size_t used = 0;
-  while (used + unit_bytes_ <= bytes.size()) {
-    char32_t code_point = unit_at(used);
-    size_t length = unit_bytes_;
-    if (unit_bytes_ == 2 && (code_point & 0xfc00) == 0xd800 && used + 4 <= bytes.size() &&
-        (unit_at(used + 2) & 0xfc00) == 0xdc00) {
-      code_point = 0x10000 + ((code_point & 0x3ff) << 10) + (unit_at(used + 2) & 0x3ff);
-      length = 4;
-    }
-    if (code_point > 0x10ffff || (code_point >= 0xd800 && code_point <= 0xdfff)) break;
-    AppendUtf8(code_point, out);
-    used += length;
-  }
-  return used;
 }
 
 void TextReader::AppendWithUnixLineEnds(std::string_view piece) {

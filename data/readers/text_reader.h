@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "core/text_encoding.h"
 #include "data/readers/byte_stream.h"
 
 namespace zerod {
@@ -45,14 +46,11 @@ class TextReader {
 
   absl::Status FillBytes();
   void DetectEncoding(std::string_view start);
-  // Returns how many of `bytes` it decoded.
-  size_t DecodeWide(std::string_view bytes, std::string& out) const;
   void AppendWithUnixLineEnds(std::string_view piece);
 
   ByteStream stream_;
   std::string_view binary_kind_;
-  size_t unit_bytes_ = 1;
-  bool big_endian_ = false;
+  std::string_view encoding_ = kUtf8;
   std::string bytes_;  // Not yet decoded.
   size_t offset_ = 0;  // Of `bytes_` in the unpacked file.
   bool ended_ = false;

@@ -80,9 +80,11 @@ TEST(ConfigLimits, ALoraTargetNeitherBacktracksNorOverflowsTheStack) {
   EXPECT_EQ(match(R"(^(?!.*mlp).*\.\d{1,2}\..*(q|v)_proj$)"), absl::OkStatus());
   EXPECT_TRUE(FailsWith(match("(?!.*attn).*"), "matches no layer"));
   EXPECT_TRUE(FailsWith(match("((.*)*)*x"), "matches no layer"));
-  EXPECT_TRUE(FailsWith(match(Times(100'000, "(")), "too complex"));
-  EXPECT_TRUE(FailsWith(match("((.?){99}){99}"), "too complex"));
-  EXPECT_TRUE(FailsWith(match(Times(4, "(?=.*") + Times(4, ")")), "too complex"));
+  EXPECT_TRUE(FailsWith(match("((.*)*)*k_proj"), "matches no layer"));
+  EXPECT_TRUE(FailsWith(match(Times(100'000, "(")), "too deeply nested"));
+  EXPECT_TRUE(FailsWith(match("((.?){99}){99}"), "too large"));
+  EXPECT_TRUE(FailsWith(match(Times(9, "(?=.*") + "x" + Times(9, ")") + ".*"), "too complex"));
+  EXPECT_TRUE(FailsWith(match(R"((.*)\1)"), "too complex"));
 }
 
 TEST(JsonLimits, EachStoredFormHasThem) {

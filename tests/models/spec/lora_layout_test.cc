@@ -37,6 +37,8 @@ TEST(LoraLayout, ATargetIsWholeComponentsOrAnExpression) {
   EXPECT_EQ(Must(MatchLoraTargets(layers, {"out"})), Names(layers.begin(), layers.end() - 1));
   EXPECT_EQ(Must(MatchLoraTargets(layers, {"1.attn.out", "h.1.attn.out"})), Names{layers[0]});
   EXPECT_EQ(Must(MatchLoraTargets(layers, {R"((?!.*attn)h\.1\..*)"})), Names{layers[1]});
+  // An expression must match all of a name, by any of its alternatives.
+  EXPECT_EQ(Must(MatchLoraTargets(layers, {R"(h\.1|h\.11.*?p\.dropout)"})), Names{layers[3]});
 }
 
 TEST(LoraLayout, ATargetThatMatchesNothingIsNamed) {
