@@ -65,6 +65,20 @@ void Bucket::Load(const Source& source) {
   Republish();
 }
 
+void Bucket::Assemble(const std::string& what, const Parameter& parameter, const at::Tensor& piece,
+                      int64_t offset, const at::Tensor& out) const {
+  Communicator& communicator = resources_.communicator;
+  const Range wanted{parameter.range.begin + offset, parameter.range.begin + offset + out.numel()};
+  const Range own = wanted.Within(owned());
+  if (!own.empty()) Slice(out, wanted, own).copy_(Slice(piece, OwnedPart(parameter), own));
+  if (resources_.zero.stage == 0) return;
+  for (int owner = 0; owner < communicator.size(); ++owner) {
+    const Range part = wanted.Within(OwnedBy(owner));
+    if (part.empty()) continue;
+    communicator.Broadcast("get " + what + parameter.name, Slice(out, wanted, part), owner).Wait();
+  }
+}
+
 bool Bucket::IsUntouched(const Parameter& parameter) const {
   const at::Tensor& tensor = parameter.tensor;
   return tensor._version() == parameter.version && tensor.storage().is_alias_of(storage_) &&

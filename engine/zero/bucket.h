@@ -103,6 +103,11 @@ class Bucket {
   // The owned range at its best precision: the master, or a frozen bucket's weights.
   const at::Tensor& values() const { return values_; }
 
+  // Collective. Fills `out` with the parameter's elements from `offset` on, each from its owner's
+  // `piece`, which is of the weights or of `what`.
+  void Assemble(const std::string& what, const Parameter& parameter, const at::Tensor& piece,
+                int64_t offset, const at::Tensor& out) const;
+
   // Whether the parameter is still a view of this bucket, and only the engine has written to it.
   bool IsUntouched(const Parameter& parameter) const;
 

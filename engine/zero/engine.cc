@@ -6,8 +6,7 @@
 #include <unordered_set>
 
 #include "engine/check.h"
-#include "engine/zero/checkpoint_load.h"
-#include "engine/zero/checkpoint_save.h"
+#include "engine/state/checkpoint_folder.h"
 #include "engine/zero/engine_core.h"
 
 namespace zerod {
@@ -103,7 +102,11 @@ std::filesystem::path EngineBase::SaveCheckpoint(const std::filesystem::path& di
 
 void EngineBase::StartSave(const std::filesystem::path& dir, const SaveOptions& options) {
   ZEROD_REQUIRE(!save_, "a save is under way: call FinishSave() first");
-  save_ = std::make_unique<CheckpointSave>(*core_, SaveRequest{dir, options});
+  core_->RequireBetweenSteps("saved");
+  save_ = core_->state().StartSave(
+      CheckpointSink(dir, options.tag.empty() ? c10::str("step-", steps()) : options.tag),
+      {.user_state = options.user_state, .max_copy_bytes = options.max_copy_bytes});
+  core_->state().Reclaim();
 }
 
 bool EngineBase::SaveIsWritten() {
@@ -113,7 +116,7 @@ bool EngineBase::SaveIsWritten() {
 
 std::filesystem::path EngineBase::FinishSave() {
   ZEROD_REQUIRE(save_, "no save is under way: call StartSave() first");
-  return std::exchange(save_, nullptr)->Publish();
+  return std::exchange(save_, nullptr)->Commit();
 }
 
 LoadResult EngineBase::LoadCheckpoint(const std::filesystem::path& dir,
@@ -121,14 +124,19 @@ LoadResult EngineBase::LoadCheckpoint(const std::filesystem::path& dir,
   ZEROD_REQUIRE(options.weights_only || !core_->has_coordinator(),
                 "a coordinator keeps this engine's step, so it can load weights only");
   core_->BeginWrite();
-  return zerod::LoadCheckpoint(*core_, dir, options);
+  core_->RequireBetweenSteps("loaded");
+  OpenedCheckpoint opened = OpenCheckpoint(world().communicator(), dir, options.tag);
+  LoadResult result = core_->state().Load(*opened.source, options);
+  result.tag = std::move(opened.tag);
+  result.damaged = std::move(opened.damaged);
+  return result;
 }
 
 const World& EngineBase::world() const { return core_->world(); }
 at::ScalarType EngineBase::dtype() const { return core_->resources().dtype; }
-int64_t EngineBase::steps() const { return core_->state().step; }
-int64_t EngineBase::skipped_steps() const { return core_->state().skipped(); }
-double EngineBase::loss_scale() const { return core_->state().loss_scale.scale; }
+int64_t EngineBase::steps() const { return core_->step_state().step; }
+int64_t EngineBase::skipped_steps() const { return core_->step_state().skipped(); }
+double EngineBase::loss_scale() const { return core_->step_state().loss_scale.scale; }
 
 MemoryUse EngineBase::memory() const {
   const Resources& resources = core_->resources();

@@ -36,13 +36,11 @@ bool Trains(const TrainConfig& config, const EngineOptions& options) {
 EngineCore::EngineCore(const ModelDescription& description, World world, std::string_view config,
                        const EngineOptions& options)
     : world_(std::move(world)),
-      config_json_(config),
       config_(ValueOrThrow(ParseConfig(config, world_.size()))),
       resources_{world_.communicator(), config_.zero, TypeOf(config_.precision)},
       model_(resources_, description, config_, Trains(config_, options)),
       trackers_(description.trackers),
-      coordinator_(options.coordinator),
-      state_(InitialStepState(config_)) {
+      coordinator_(options.coordinator) {
   const PlainOps plain;
   resources_.streams.RequireCompute();
   if (config_.reproducible) MakeDeterministic(world_.device());
@@ -70,16 +68,17 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
                                           world_.device(), &timeline(), description.units};
   if (config_.seed) scheduling.next_seed = [this] { return NextSeed(); };
   scheduler_ = std::make_shared<internal::Scheduler>(model_.unit_buckets(), std::move(scheduling));
-  if (!trains) return;
-
-  const std::vector<Bucket*>& buckets = model_.trained_buckets();
-  reducer_ = std::make_shared<GradientReducer>(resources_, buckets, config_);
-  reducer_->Attach();
-  optimizer_ = options.optimizer
-                   ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)
-                   : MakeFusedOptimizer(resources_, buckets, std::move(groups), *config_.optimizer,
-                                        config_.schedule);
-  if (coordinator_) coordinator_->OnCreated(*this);
+  if (trains) {
+    const std::vector<Bucket*>& buckets = model_.trained_buckets();
+    reducer_ = std::make_shared<GradientReducer>(resources_, buckets, config_);
+    reducer_->Attach();
+    optimizer_ = options.optimizer
+                     ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)
+                     : MakeFusedOptimizer(resources_, buckets, std::move(groups),
+                                          *config_.optimizer, config_.schedule);
+  }
+  state_.emplace(world_, std::string(config), config_, model_, *scheduler_, optimizer_.get());
+  if (coordinator_) coordinator_->OnCreated(*state_);
 }
 
 // The other streams may still have work for the buffers that are about to be freed.
@@ -100,7 +99,7 @@ std::optional<int64_t> EngineCore::micro_batch() const {
 uint64_t EngineCore::NextSeed() {
   const int64_t training = at::GradMode::is_enabled() ? 1 : 0;
   return DeriveSeed(*config_.seed, "forward",
-                    {state_.step, step_.rounds * world_.size() + world_.rank(), training,
+                    {step_state().step, step_.rounds * world_.size() + world_.rank(), training,
                      step_.forwards[training]++});
 }
 
@@ -115,7 +114,7 @@ void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_ta
 
   reducer_->BeginRound(static_cast<int>(std::min<int64_t>(left, world_.size())),
                        left <= world_.size());
-  const at::Tensor seed = at::full(loss.sizes(), state_.loss_scale.scale / LossDivisor(),
+  const at::Tensor seed = at::full(loss.sizes(), step_state().loss_scale.scale / LossDivisor(),
                                    loss.options().dtype(at::kFloat))
                               .to(loss.scalar_type());
   plain.reset();  // Backward runs the user's code too.
@@ -184,7 +183,7 @@ std::optional<StepResult> EngineCore::Step() {
   ShareUseAndMaxima(readings.maxima);
   const StepDecision decision = Decide(MakeReport(readings));
 
-  ReclaimState();
+  state_->Reclaim();
   const absl::Time update_start = absl::Now();
   const bool apply = decision.action == StepDecision::Action::kApply;
   const double lr = apply ? optimizer_->Step(decision, *reducer_) : decision.lr;
@@ -196,10 +195,10 @@ std::optional<StepResult> EngineCore::Step() {
   }
   reducer_->EndStep(decision.action == StepDecision::Action::kSkipOverflow);
   step_ = {};
-  state_ = decision.next;
+  state_->set_step_state(decision.next);
   if (decision.action == StepDecision::Action::kFail) throw DivergedError(decision.reason);
-  if (coordinator_) coordinator_->OnStepEnded(*this);
-  return StepResult{.step = state_.step,
+  if (coordinator_) coordinator_->OnStepEnded(*state_);
+  return StepResult{.step = step_state().step,
                     .skipped = !apply,
                     .skip_reason = decision.reason,
                     .loss = decision.loss,
@@ -231,7 +230,7 @@ void EngineCore::ShareUseAndMaxima(const at::Tensor& maxima) {
   std::vector<at::Tensor> parts = {at::tensor(used)};
   if (maxima.defined()) parts.push_back(maxima);
   const std::string label =
-      c10::str("end step ", state_.step + 1,
+      c10::str("end step ", step_state().step + 1,
                step_.targets ? c10::str(" of ", *step_.targets, " targets") : std::string());
   const at::Tensor shared = resources_.communicator.GatherCopies(label, at::cat(parts)).amax(0);
 
@@ -250,7 +249,7 @@ void EngineCore::ShareUseAndMaxima(const at::Tensor& maxima) {
 }
 
 StepReport EngineCore::MakeReport(const Readings& readings) const {
-  StepReport report{.step = state_.step + 1};
+  StepReport report{.step = step_state().step + 1};
   report.has_targets = step_.targets != 0;
   report.tokens = step_.tokens;
   for (size_t i = 0; i < step_.losses.size(); ++i) {
@@ -275,19 +274,12 @@ StepDecision EngineCore::Decide(const StepReport& report) {
        resources_.communicator.GatherStrings("share the step's report", SerializeReport(report))) {
     reports.push_back(ValueOrThrow(ParseReport(bytes)));
   }
-  return ValueOrThrow(DecideStep(config_, state_, reports));
-}
-
-void EngineCore::ReclaimState() {
-  if (!state_released_.valid()) return;
-  const absl::Time start = absl::Now();
-  std::exchange(state_released_, {}).wait();
-  reclaim_time_ += absl::Now() - start;
+  return ValueOrThrow(DecideStep(config_, step_state(), reports));
 }
 
 void EngineCore::BeginWrite() {
-  ReclaimState();
-  ZEROD_REQUIRE(!just_resumed_, "this engine has resumed its job at step ", state_.step,
+  state_->Reclaim();
+  ZEROD_REQUIRE(!just_resumed_, "this engine has resumed its job at step ", step_state().step,
                 ", and setting weights now would undo that training. Give initial values only "
                 "if steps() is 0");
 }

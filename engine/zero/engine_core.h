@@ -4,7 +4,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <future>
 #include <memory>
 #include <optional>
 #include <set>
@@ -13,10 +12,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/time/time.h"
 #include "core/config/config.h"
 #include "core/step_rule.h"
-#include "engine/zero/copy_room.h"
+#include "engine/zero/engine_state.h"
 #include "engine/zero/gradient_reducer.h"
 #include "engine/zero/model_description.h"
 #include "engine/zero/optimizer.h"
@@ -41,24 +39,16 @@ class EngineCore {
 
   const World& world() const { return world_; }
   const TrainConfig& config() const { return config_; }
-  const std::string& config_json() const { return config_json_; }
   bool has_coordinator() const { return coordinator_ != nullptr; }
-  const StepState& state() const { return state_; }
-  void set_state(const StepState& state) { state_ = state; }
+  EngineState& state() { return *state_; }
+  const StepState& step_state() const { return state_->step_state(); }
   Resources& resources() { return resources_; }
   Optimizer* optimizer() const { return optimizer_.get(); }
-  const std::shared_ptr<CopyRoom>& copy_room() const { return copy_room_; }
   ShardedModel& model() { return model_; }
   const std::shared_ptr<internal::Scheduler>& scheduler() const { return scheduler_; }
   int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
   std::optional<int64_t> micro_batch() const;
 
-  // A save reads the weights and the optimizer's state until `released`. Whatever changes them
-  // calls ReclaimState() first, which waits.
-  void LendState(std::future<void> released) { state_released_ = std::move(released); }
-  void ReclaimState();
-  // The time that ReclaimState() has waited since the last call.
-  absl::Duration TakeReclaimTime() { return std::exchange(reclaim_time_, {}); }
   // For a user's writes. It also refuses those of a set-up that runs again after a recovery.
   void BeginWrite();
   // `verb` is "saved" or "loaded".
@@ -100,7 +90,6 @@ class EngineCore {
   StepDecision Decide(const StepReport& report);
 
   World world_;
-  std::string config_json_;
   TrainConfig config_;
   Resources resources_;
   ShardedModel model_;
@@ -109,11 +98,8 @@ class EngineCore {
   std::shared_ptr<GradientReducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;  // Null in a frozen engine.
   std::shared_ptr<StepAuthority> coordinator_;
-  std::shared_ptr<CopyRoom> copy_room_ = std::make_shared<CopyRoom>();
+  std::optional<EngineState> state_;  // There once the constructor has made its parts.
 
-  StepState state_;
-  std::future<void> state_released_;
-  absl::Duration reclaim_time_;
   StepProgress step_;
   bool just_resumed_ = false;  // From a coordinator's checkpoint, with no Backward() since.
 };

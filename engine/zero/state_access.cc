@@ -1,6 +1,4 @@
-// Whole values of what is sharded: the engine's getters and setters, and GatherScope.
-
-#include "engine/zero/state_access.h"
+// Unsharded values of what is sharded: the engine's getters and setters, and GatherScope.
 
 #include <ATen/ATen.h>
 
@@ -15,26 +13,11 @@
 namespace zerod {
 namespace {
 
-// Fills `out` with the elements from `offset` on, each from its owner's `piece`.
-void Assemble(EngineCore& core, const std::string& what, const Parameter& parameter,
-              const at::Tensor& piece, int64_t offset, const at::Tensor& out) {
-  Communicator& communicator = core.resources().communicator;
-  const Range wanted{parameter.range.begin + offset, parameter.range.begin + offset + out.numel()};
-  const Range own = wanted.Within(parameter.bucket->owned());
-  if (!own.empty()) Slice(out, wanted, own).copy_(Slice(piece, OwnedPart(parameter), own));
-  if (core.config().zero.stage == 0) return;
-  for (int owner = 0; owner < communicator.size(); ++owner) {
-    const Range part = wanted.Within(parameter.bucket->OwnedBy(owner));
-    if (part.empty()) continue;
-    communicator.Broadcast("get " + what + parameter.name, Slice(out, wanted, part), owner).Wait();
-  }
-}
-
 at::Tensor AssembleWhole(EngineCore& core, const std::string& what, const Parameter& parameter,
                          const at::Tensor& piece) {
   const at::Tensor out =
       at::empty(parameter.range.size(), at::device(core.world().device()).dtype(at::kFloat));
-  Assemble(core, what, parameter, piece, 0, out);
+  parameter.bucket->Assemble(what, parameter, piece, 0, out);
   return out.view(parameter.tensor.sizes());
 }
 
@@ -68,13 +51,8 @@ void EngineBase::ReadParameter(const at::Tensor& parameter, int64_t offset, cons
   ZEROD_REQUIRE(offset >= 0 && offset <= found.range.size() - out.numel(), "cannot read ",
                 out.numel(), " elements at ", offset, " of ", found.name, ", which has ",
                 found.range.size());
-  ReadParameterRange(*core_, found, offset, out);
-}
-
-void ReadParameterRange(EngineCore& core, const Parameter& parameter, int64_t offset,
-                        const at::Tensor& out) {
   const PlainOps plain;
-  Assemble(core, "", parameter, Piece(parameter, parameter.bucket->values()), offset, out);
+  found.bucket->Assemble("", found, Piece(found, found.bucket->values()), offset, out);
 }
 
 void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& value) {
@@ -113,7 +91,7 @@ void EngineBase::SetOptimizerState(const at::Tensor& parameter, std::string_view
                                    const at::Tensor& value) {
   const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
-  core_->ReclaimState();
+  core_->state().Reclaim();
   core_->OptimizerOf(found).SetState(found, key,
                                      Distribute(*core_, c10::str(key, " of "), found, value));
 }

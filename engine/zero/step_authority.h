@@ -7,7 +7,7 @@
 
 namespace zerod {
 
-class EngineCore;
+class EngineState;
 
 // A coordinator, as the engine sees it.
 class StepAuthority {
@@ -17,11 +17,11 @@ class StepAuthority {
   // Throws unless this is the job's only engine and `config` is the job's. Returns whether
   // OnCreated() will load a checkpoint, so that initial values are not needed.
   virtual bool Enlist(std::string_view config) = 0;
-  virtual void OnCreated(EngineCore& core) = 0;
+  virtual void OnCreated(EngineState& state) = 0;
   // Returns when every rank has reported.
   virtual StepDecision Decide(const StepReport& report) = 0;
   // The decision has been applied.
-  virtual void OnStepEnded(EngineCore& core) = 0;
+  virtual void OnStepEnded(EngineState& state) = 0;
 };
 
 }  // namespace zerod

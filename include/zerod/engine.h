@@ -24,7 +24,7 @@
 
 namespace zerod {
 
-class CheckpointSave;
+class StateSave;
 class EngineCore;
 class StepAuthority;
 
@@ -166,7 +166,7 @@ class EngineBase {
 
   std::shared_ptr<torch::nn::Module> module_;
   std::unique_ptr<EngineCore> core_;
-  std::unique_ptr<CheckpointSave> save_;
+  std::unique_ptr<StateSave> save_;
   internal::UnitBase root_;
 };
 

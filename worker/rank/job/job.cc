@@ -20,7 +20,7 @@
 #include "job/prepare/program_query.h"
 #include "rpc/conventions.h"
 #include "worker/rank/job/coordinator_store.h"
-#include "worker/rank/job/job_steward.h"
+#include "worker/rank/job/job_authority.h"
 #include "worker/rank/link/coordinator_link.h"
 #include "worker/rank/link/peer_address.h"
 
@@ -49,7 +49,7 @@ World JoinPeers(CoordinatorLink& link) {
 class LinkedJob : public Job {
  public:
   explicit LinkedJob(CoordinatorLink& link)
-      : link_(link), world_(JoinPeers(link)), authority_(std::make_shared<JobSteward>(link)) {
+      : link_(link), world_(JoinPeers(link)), authority_(std::make_shared<JobAuthority>(link)) {
     link_.CountCollectives([this] { return world_.communicator().progress().collectives; });
   }
   ~LinkedJob() override { link_.CountCollectives(nullptr); }
@@ -72,7 +72,7 @@ class LinkedJob : public Job {
  private:
   CoordinatorLink& link_;
   World world_;
-  std::shared_ptr<JobSteward> authority_;
+  std::shared_ptr<JobAuthority> authority_;
   std::string weights_hash_;
 };
 

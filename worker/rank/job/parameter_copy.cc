@@ -11,19 +11,19 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
-#include "engine/zero/engine_core.h"
-#include "engine/zero/state_access.h"
+#include "engine/zero/engine_state.h"
 
 namespace zerod {
 namespace {
 
 constexpr int64_t kPieceElements = int64_t{1} << 20;
 
-absl::Status NoSuchParameter(ShardedModel& model, const std::string& name) {
+absl::Status NoSuchParameter(const std::vector<CheckpointTensor>& parameters,
+                             const std::string& name) {
   constexpr size_t kShown = 8;
   std::vector<std::string> all;
   std::vector<std::string> alike;
-  for (const Parameter& parameter : model.parameters()) {
+  for (const CheckpointTensor& parameter : parameters) {
     all.push_back(parameter.name);
     if (parameter.name.find(name) != std::string::npos) alike.push_back(parameter.name);
   }
@@ -44,23 +44,26 @@ absl::StatusOr<File> NamelessFile(const std::filesystem::path& dir) {
 
 }  // namespace
 
-absl::StatusOr<TensorCopy> CopyParameter(EngineCore& core, const std::string& name,
+absl::StatusOr<TensorCopy> CopyParameter(EngineState& state, const std::string& name,
                                          const std::filesystem::path& dir) {
-  const auto& parameters = core.model().parameters();
-  const auto found = std::ranges::find_if(parameters, [&name](const Parameter& parameter) {
+  std::vector<CheckpointTensor> parameters = state.View().header.tensors;
+  std::erase_if(parameters, [](const CheckpointTensor& tensor) {
+    return tensor.kind == CheckpointTensor::Kind::kBuffer;
+  });
+  const auto found = std::ranges::find_if(parameters, [&name](const CheckpointTensor& parameter) {
     return parameter.name == name || std::ranges::count(parameter.aliases, name) > 0;
   });
-  if (found == parameters.end()) return NoSuchParameter(core.model(), name);
+  if (found == parameters.end()) return NoSuchParameter(parameters, name);
 
   // After an error, rank 0 goes on with the collectives that the others expect.
   absl::StatusOr<File> file = absl::FailedPreconditionError("only rank 0 has the copy");
-  if (core.world().is_global_zero()) file = NamelessFile(dir);
-  const int64_t size = found->range.size();
+  if (state.world().is_global_zero()) file = NamelessFile(dir);
+  const int64_t size = found->numel();
   const at::Tensor room = at::empty(std::min(size, kPieceElements),
-                                    at::device(core.world().device()).dtype(at::kFloat));
+                                    at::device(state.world().device()).dtype(at::kFloat));
   for (int64_t offset = 0; offset < size; offset += kPieceElements) {
     const at::Tensor piece = room.narrow(0, 0, std::min(size - offset, kPieceElements));
-    ReadParameterRange(core, *found, offset, piece);
+    state.ReadParameter(found->name, offset, piece);
     if (!file.ok()) continue;
     const at::Tensor values = piece.cpu();
     const absl::Status written =
@@ -68,7 +71,7 @@ absl::StatusOr<TensorCopy> CopyParameter(EngineCore& core, const std::string& na
     if (!written.ok()) file = written;
   }
   if (!file.ok()) return file.status();
-  return TensorCopy{*std::move(file), found->tensor.sizes().vec(), core.state().step};
+  return TensorCopy{*std::move(file), found->shape, state.step_state().step};
 }
 
 }  // namespace zerod

@@ -11,12 +11,12 @@
 
 namespace zerod {
 
-class EngineCore;
+class EngineState;
 
 // Collective, and between steps. Rank 0 writes the parameter of that name or alias to a file with
 // no name in `dir`, so that neither its size nor its reader's pace matters to the job: a few MiB
 // are in memory at a time. Only rank 0's result means anything.
-absl::StatusOr<TensorCopy> CopyParameter(EngineCore& core, const std::string& name,
+absl::StatusOr<TensorCopy> CopyParameter(EngineState& state, const std::string& name,
                                          const std::filesystem::path& dir);
 
 }  // namespace zerod

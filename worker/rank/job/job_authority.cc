@@ -1,4 +1,4 @@
-#include "worker/rank/job/job_steward.h"
+#include "worker/rank/job/job_authority.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -8,8 +8,9 @@
 
 #include "absl/strings/str_split.h"
 #include "engine/check.h"
-#include "engine/zero/checkpoint_load.h"
-#include "engine/zero/engine_core.h"
+#include "engine/state/checkpoint_folder.h"
+#include "engine/zero/engine_state.h"
+#include "host/clock.h"
 #include "models/hf/folder_layout.h"
 #include "rpc/conventions.h"
 #include "worker/rank/job/parameter_copy.h"
@@ -28,41 +29,41 @@ void Log(const std::string& line) {
 
 }  // namespace
 
-JobSteward::JobSteward(CoordinatorLink& link)
+JobAuthority::JobAuthority(CoordinatorLink& link)
     : link_(link), assignment_(link.assignment()), root_(assignment_.checkpoint_root) {}
 
-bool JobSteward::Enlist(std::string_view config) {
+bool JobAuthority::Enlist(std::string_view config) {
   ZEROD_REQUIRE(!std::exchange(enlisted_, true), "only one engine can report a job's steps");
   ZEROD_REQUIRE(config == assignment_.job.config_json,
                 "the engine that reports a job's steps must have the job's config");
   return !assignment_.resume_from.empty();
 }
 
-void JobSteward::OnCreated(EngineCore& core) {
-  RequireSharedFolder(core.resources().communicator);
-  if (!assignment_.resume_from.empty()) Resume(core);
-  Log(c10::str("training from step ", core.state().step));
-  communicator_ = &core.resources().communicator;
+void JobAuthority::OnCreated(EngineState& state) {
+  RequireSharedFolder(state.world().communicator());
+  if (!assignment_.resume_from.empty()) Resume(state);
+  Log(c10::str("training from step ", state.step_state().step));
+  communicator_ = &state.world().communicator();
   if (const std::string& file = assignment_.job.trace_file; !file.empty()) {
-    trace_.emplace(file, core.resources().communicator,
+    trace_.emplace(file, state.world().communicator(),
                    /*resumes=*/!assignment_.resume_from.empty());
   }
-  reported_ = std::chrono::steady_clock::now();
+  reported_ = SteadyNow();
   waited_ = communicator_->progress().waited;
   if (!leads()) return;
-  if (core.config().tensorboard.enabled) OpenEventLog(core);
+  if (state.config().tensorboard.enabled) OpenEventLog(state);
   for (const CheckpointRoot::Entry& entry :
        root_.List().value_or(std::vector<CheckpointRoot::Entry>())) {
     if (entry.tag == TagOf(assignment_.resume_from)) break;
     uncommitted_.insert(entry.tag);
   }
   // With no step left, no save will come to finish what the generation before was removing.
-  if (core.state().step < assignment_.job.steps) return;
+  if (state.step_state().step < assignment_.job.steps) return;
   root_.Sweep().IgnoreError();
   RemoveOldCheckpoints();
 }
 
-void JobSteward::RequireSharedFolder(Communicator& communicator) {
+void JobAuthority::RequireSharedFolder(Communicator& communicator) {
   if (communicator.size() == 1) return;
   const std::string label = "check the checkpoint folder";
   const SaveId probe{"probe", std::to_string(assignment_.generation)};
@@ -78,11 +79,12 @@ void JobSteward::RequireSharedFolder(Communicator& communicator) {
   ZEROD_REQUIRE(failure.empty(), failure);
 }
 
-void JobSteward::Resume(EngineCore& core) {
+void JobAuthority::Resume(EngineState& state) {
   const std::string tag = TagOf(assignment_.resume_from);
   try {
-    user_state_ = LoadCheckpoint(core, root_.dir(), {.tag = tag}).user_state;
-    if (core.state() != assignment_.state) {
+    const OpenedCheckpoint opened = OpenCheckpoint(state.world().communicator(), root_.dir(), tag);
+    user_state_ = state.Load(*opened.source, {}).user_state;
+    if (state.step_state() != assignment_.state) {
       throw DamagedCheckpointError(assignment_.resume_from +
                                    " is not the checkpoint that was recorded under that name");
     }
@@ -90,13 +92,13 @@ void JobSteward::Resume(EngineCore& core) {
     throw DamagedCheckpointError(error.what());
   } catch (const DamagedCheckpointError&) {
     if (leads()) root_.SetAside(tag).IgnoreError();
-    core.world().Barrier();  // The first rank to report this ends them all.
+    state.world().Barrier();  // The first rank to report this ends them all.
     throw;
   }
 }
 
-void JobSteward::OpenEventLog(const EngineCore& core) {
-  event_log_.emplace(core.config(), assignment_.job.out_dir, core.state().step, absl::Now());
+void JobAuthority::OpenEventLog(const EngineState& state) {
+  event_log_.emplace(state.config(), assignment_.job.out_dir, state.step_state().step, absl::Now());
   const absl::Status status = event_log_->Open(absl::Now());
   ZEROD_REQUIRE(status.ok() || absl::IsResourceExhausted(status),
                 "tensorboard.output_path: ", status.message());
@@ -104,61 +106,62 @@ void JobSteward::OpenEventLog(const EngineCore& core) {
 }
 
 // A full disk may have room again, and the curves are not worth the job.
-void JobSteward::CheckEventLog(const absl::Status& status) {
+void JobAuthority::CheckEventLog(const absl::Status& status) {
   if (std::exchange(event_log_fails_, !status.ok()) || status.ok()) return;
   Log(c10::str("warning: TensorBoard's events are behind: ", status.message()));
 }
 
-StepDecision JobSteward::Decide(const StepReport& report) {
-  const auto now = std::chrono::steady_clock::now();
-  const absl::Duration elapsed = absl::FromChrono(now - std::exchange(reported_, now));
+StepDecision JobAuthority::Decide(const StepReport& report) {
+  const absl::Time now = SteadyNow();
+  const absl::Duration elapsed = now - std::exchange(reported_, now);
   const absl::Duration waited = communicator_->progress().waited;
   const absl::Duration wait =
       std::min(elapsed, waited - std::exchange(waited_, waited) + decision_wait_);
   StepDecision decision =
       ValueOrThrow(link_.ReportStep(report, {.compute = elapsed - wait, .wait = wait}));
-  decision_wait_ = absl::FromChrono(std::chrono::steady_clock::now() - now);
+  decision_wait_ = SteadyNow() - now;
   if (event_log_) CheckEventLog(event_log_->AddStep(decision, absl::Now()));
   return decision;
 }
 
-void JobSteward::ReportEvaluation(int64_t step, double loss, int64_t targets) {
+void JobAuthority::ReportEvaluation(int64_t step, double loss, int64_t targets) {
   if (!leads()) return;
   ThrowIfError(link_.ReportEvaluation(step, loss, targets));
   if (event_log_) CheckEventLog(event_log_->AddEvaluation(step, loss, absl::Now()));
 }
 
-void JobSteward::OnStepEnded(EngineCore& core) {
-  if (trace_) trace_->EndStep(core.state().step);
+void JobAuthority::OnStepEnded(EngineState& state) {
+  if (trace_) trace_->EndStep(state.step_state().step);
   const StepOrders orders = link_.orders();
-  const bool pauses = orders.stop || core.state().step >= assignment_.job.steps;
+  const bool pauses = orders.stop || state.step_state().step >= assignment_.job.steps;
   for (const ParameterOrder& order : orders.parameters) {
     absl::StatusOr<TensorCopy> copy =
-        CopyParameter(core, order.name, std::filesystem::path(assignment_.job.out_dir) / "state");
+        CopyParameter(state, order.name, std::filesystem::path(assignment_.job.out_dir) / "state");
     if (leads()) link_.SendTensor(order.task_id, std::move(copy));
   }
-  stall_ += core.TakeReclaimTime();
+  stall_ += state.TakeReclaimTime();
   if (save_ && (orders.save || save_->Written())) SettleSave();
   if (orders.save) {
     const absl::Time start = absl::Now();
     AwaitRemoval();
     if (leads()) ThrowIfError(link_.CheckCurrent());
     const std::string& model_dir = assignment_.job.model_dir;
-    SaveRequest request{
-        root_.dir(),
-        {.tag = c10::str(kTagPrefix, core.state().step), .user_state = user_state_},
-        assignment_.job.description,
-        {model_dir, model_dir.empty() ? std::vector<std::string>() : ListModelFiles(model_dir)},
-        /*copy_behind=*/true};
+    ModelFiles files{model_dir,
+                     model_dir.empty() ? std::vector<std::string>() : ListModelFiles(model_dir)};
+    SaveRequest request{assignment_.job.description, user_state_};
     if (!orders.lr_journal.empty()) request.job[kLrJournalKey] = orders.lr_journal;
     // With no training to overlap, a copy would only cost memory.
-    if (pauses) request.options.max_copy_bytes = 0;
-    save_.emplace(core, std::move(request));
+    if (pauses) request.max_copy_bytes = 0;
+    // The copy is made beside the next forward and backward, which change nothing that is saved.
+    save_ =
+        state.StartSave(CheckpointSink(root_.dir(), c10::str(kTagPrefix, state.step_state().step),
+                                       std::move(files)),
+                        std::move(request));
     stall_ = absl::Now() - start;
   }
-  if (!anticipated_ && !pauses && (orders.save || FirstSaveIsNear(core.state().step))) {
+  if (!anticipated_ && !pauses && (orders.save || FirstSaveIsNear(state.step_state().step))) {
     anticipated_ = true;
-    if (!orders.save) CheckpointSave::Anticipate(core);
+    if (!orders.save) state.AnticipateSave();
   }
   if (!pauses) return;
   if (save_) SettleSave();
@@ -167,7 +170,7 @@ void JobSteward::OnStepEnded(EngineCore& core) {
 }
 
 // Only a guess, for speed: the coordinator orders the saves.
-bool JobSteward::FirstSaveIsNear(int64_t step) const {
+bool JobAuthority::FirstSaveIsNear(int64_t step) const {
   constexpr int64_t kNear = 5;  // Steps.
   const JobSpec& job = assignment_.job;
   if (job.checkpoint_every > 0) {
@@ -181,10 +184,10 @@ bool JobSteward::FirstSaveIsNear(int64_t step) const {
              absl::Seconds(job.checkpoint_seconds);
 }
 
-void JobSteward::SettleSave() {
+void JobAuthority::SettleSave() {
   const absl::Time start = absl::Now();
   try {
-    const std::filesystem::path path = save_->Publish([&] { ThrowIfError(link_.CheckCurrent()); });
+    const std::filesystem::path path = save_->Commit([&] { ThrowIfError(link_.CheckCurrent()); });
     if (leads()) {
       ThrowIfError(link_.CommitCheckpoint(save_->step(), path));
       uncommitted_.erase(TagOf(path));
@@ -200,7 +203,7 @@ void JobSteward::SettleSave() {
 }
 
 // Deleting gigabytes takes a while, so this runs beside the training.
-void JobSteward::RemoveOldCheckpoints() {
+void JobAuthority::RemoveOldCheckpoints() {
   int keep = assignment_.keep_checkpoints;
   int counted = 0;
   for (const auto& [tag, checkpoint] :
@@ -216,7 +219,7 @@ void JobSteward::RemoveOldCheckpoints() {
   if (!status.ok()) Log(c10::str("cannot remove old checkpoints: ", status.message()));
 }
 
-void JobSteward::AwaitRemoval() {
+void JobAuthority::AwaitRemoval() {
   if (removal_.valid()) removal_.get();
 }
 

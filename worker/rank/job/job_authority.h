@@ -1,15 +1,15 @@
-#ifndef ZEROD_WORKER_RANK_JOB_JOB_STEWARD_H_
-#define ZEROD_WORKER_RANK_JOB_JOB_STEWARD_H_
+#ifndef ZEROD_WORKER_RANK_JOB_JOB_AUTHORITY_H_
+#define ZEROD_WORKER_RANK_JOB_JOB_AUTHORITY_H_
 
-#include <chrono>
 #include <future>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
-#include "engine/zero/checkpoint_save.h"
+#include "engine/state/state_save.h"
 #include "engine/zero/step_authority.h"
 #include "job/output/event_log.h"
 #include "storage/checkpoint/checkpoint_root.h"
@@ -23,22 +23,22 @@ namespace zerod {
 struct GenerationEnded {};
 
 // Does for the job's engine what the coordinator says: resumes, reports, saves and stops.
-class JobSteward : public StepAuthority {
+class JobAuthority : public StepAuthority {
  public:
-  explicit JobSteward(CoordinatorLink& link);
+  explicit JobAuthority(CoordinatorLink& link);
 
   bool Enlist(std::string_view config) override;
-  void OnCreated(EngineCore& core) override;
+  void OnCreated(EngineState& state) override;
   StepDecision Decide(const StepReport& report) override;
-  void OnStepEnded(EngineCore& core) override;
+  void OnStepEnded(EngineState& state) override;
 
   void ReportEvaluation(int64_t step, double loss, int64_t targets);
   std::string& user_state() { return user_state_; }
 
  private:
   void RequireSharedFolder(Communicator& communicator);
-  void Resume(EngineCore& core);
-  void OpenEventLog(const EngineCore& core);
+  void Resume(EngineState& state);
+  void OpenEventLog(const EngineState& state);
   void CheckEventLog(const absl::Status& status);
   bool FirstSaveIsNear(int64_t step) const;
   void SettleSave();
@@ -55,12 +55,12 @@ class JobSteward : public StepAuthority {
   // For a report's usage: when the one before was made, how long the collectives had waited by
   // then, and how long its decision took to come.
   const Communicator* communicator_ = nullptr;
-  std::chrono::steady_clock::time_point reported_;
+  absl::Time reported_;
   absl::Duration waited_;
   absl::Duration decision_wait_;
   bool anticipated_ = false;
   std::optional<TraceFile> trace_;
-  std::optional<CheckpointSave> save_;
+  std::unique_ptr<StateSave> save_;
   absl::Duration stall_;  // What `save_` has cost the training so far.
   // Tags that an earlier generation published, and the coordinator never heard of.
   std::set<std::string> uncommitted_;
@@ -71,4 +71,4 @@ class JobSteward : public StepAuthority {
 
 }  // namespace zerod
 
-#endif  // ZEROD_WORKER_RANK_JOB_JOB_STEWARD_H_
+#endif  // ZEROD_WORKER_RANK_JOB_JOB_AUTHORITY_H_

@@ -1,7 +1,7 @@
 // What saving and loading must agree on.
 
-#ifndef ZEROD_ENGINE_ZERO_CHECKPOINT_TYPES_H_
-#define ZEROD_ENGINE_ZERO_CHECKPOINT_TYPES_H_
+#ifndef ZEROD_ENGINE_ZERO_STORED_TYPES_H_
+#define ZEROD_ENGINE_ZERO_STORED_TYPES_H_
 
 #include <ATen/core/Tensor.h>
 
@@ -37,4 +37,4 @@ inline at::ScalarType LoadedType(std::string_view stored_type, const std::string
 
 }  // namespace zerod
 
-#endif  // ZEROD_ENGINE_ZERO_CHECKPOINT_TYPES_H_
+#endif  // ZEROD_ENGINE_ZERO_STORED_TYPES_H_

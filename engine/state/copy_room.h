@@ -1,5 +1,5 @@
-#ifndef ZEROD_ENGINE_ZERO_COPY_ROOM_H_
-#define ZEROD_ENGINE_ZERO_COPY_ROOM_H_
+#ifndef ZEROD_ENGINE_STATE_COPY_ROOM_H_
+#define ZEROD_ENGINE_STATE_COPY_ROOM_H_
 
 #include <sys/mman.h>
 
@@ -63,4 +63,4 @@ class CopyRoom {
 
 }  // namespace zerod
 
-#endif  // ZEROD_ENGINE_ZERO_COPY_ROOM_H_
+#endif  // ZEROD_ENGINE_STATE_COPY_ROOM_H_
