@@ -83,7 +83,7 @@ class Program {
     std::shared_ptr<EngineBase> engine;
     std::function<at::Tensor(const Batch&)> loss;
   };
-  class Loop;
+  class Registered;
 
   void AddStarter(const std::string& name, std::function<Started(Job&)> start);
   int Describe(const std::vector<std::string>& data_to_open) const;

@@ -6,7 +6,8 @@
 #include "engine/device/tensor_heap.h"
 #include "rpc/conventions.h"
 #include "tests/soak/controls.h"
-#include "worker/rank/trainer/trainer.h"
+#include "worker/rank/job/training_loop.h"
+#include "worker/rank/trainer/lm_workload.h"
 #include "zerod/job.h"
 
 int main() {
@@ -22,17 +23,15 @@ int main() {
     self.pid = getpid();
     self.generation = std::stoll(std::getenv(zerod::kGenerationVariable));
 
-    zerod::Trainer trainer(job);
-    while (!trainer.done()) {
-      const int64_t step = trainer.engine().steps() + 1;
+    zerod::LmWorkload workload(job);
+    zerod::RunTrainingLoop(job, workload, [&] {
+      const int64_t step = workload.engine().steps() + 1;
+      if (step > job.steps()) return;
       // A rank that was frozen may wake after its successor has come.
       if (self.pid == getpid()) self.step = step;
       while (job.world().is_global_zero() && step >= controls->gate) {
         usleep(zerod::soak::kHoldMicroseconds);
       }
-      trainer.ComputeGradients();
-      trainer.engine().Step();
-    }
-    trainer.WriteResult();
+    });
   });
 }

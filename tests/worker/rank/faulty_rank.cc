@@ -25,7 +25,8 @@
 #include "engine/check.h"
 #include "host/environment.h"
 #include "host/host.h"
-#include "worker/rank/trainer/trainer.h"
+#include "worker/rank/job/training_loop.h"
+#include "worker/rank/trainer/lm_workload.h"
 #include "zerod/job.h"
 
 namespace zerod {
@@ -55,12 +56,12 @@ void SpoilDisks(int rank) {
 void Train(Job& job) {
   SpoilDisks(job.world().rank());
   const int64_t before = PeakResidentBytes();
-  Trainer trainer(job);
+  LmWorkload workload(job);
   const int64_t growth = (PeakResidentBytes() - before) >> 20;
   const std::string limit = Variable("LOAD_LIMIT");
   ZEROD_REQUIRE(limit.empty() || growth <= std::stoi(limit), "loading took ", growth, " MiB");
 
-  Engine<CausalLm>& engine = trainer.engine();
+  Engine<CausalLm>& engine = workload.engine();
   ZEROD_REQUIRE(job.user_state() == std::string(engine.steps(), '.'), "the user's state is wrong");
   if (const at::Tensor first = engine.module().parameters()[0]; !Variable("SET_WEIGHTS").empty()) {
     engine.SetParameter(first, at::zeros(first.sizes()));
@@ -79,21 +80,22 @@ void Train(Job& job) {
         });
   }
 
-  trainer.EvaluateIfDue();
-  while (!trainer.done()) {
-    const at::Tensor state = faults.empty() ? at::Tensor() : StateBits(engine);
-    trainer.ComputeGradients();
-    job.user_state() += '.';
-    const StepResult result = engine.Step().value();
-    if (Variable("CRASH_AT") == std::to_string(result.step) &&
+  const int64_t first_step = engine.steps();
+  at::Tensor state;
+  int64_t skipped = engine.skipped_steps();
+  RunTrainingLoop(job, workload, [&] {
+    if (engine.steps() > first_step && Variable("CRASH_AT") == std::to_string(engine.steps()) &&
         std::filesystem::create_directory(job.out_dir() + "/crashed")) {
       std::raise(SIGKILL);
     }
-    ZEROD_REQUIRE(faults.empty() || StateBits(engine).equal(state) == result.skipped, "step ",
-                  result.step, result.skipped ? " changed the state" : " changed nothing");
-    trainer.EvaluateIfDue();
-  }
-  trainer.WriteResult();
+    job.user_state() += '.';
+    if (faults.empty()) return;
+    const at::Tensor earlier = std::exchange(state, StateBits(engine));
+    const bool was_skipped =
+        std::exchange(skipped, engine.skipped_steps()) != engine.skipped_steps();
+    ZEROD_REQUIRE(!earlier.defined() || state.equal(earlier) == was_skipped, "step ",
+                  engine.steps(), was_skipped ? " changed the state" : " changed nothing");
+  });
 }
 
 }  // namespace

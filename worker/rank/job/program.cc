@@ -1,4 +1,4 @@
-// zerod/program.h: the training loop of a registered model.
+// zerod/program.h: the workload of a registered model.
 
 #include "zerod/program.h"
 
@@ -8,13 +8,9 @@
 #include <algorithm>
 #include <filesystem>
 #include <iostream>
-#include <numeric>
-#include <optional>
 #include <set>
 
-#include "core/batch_plan.h"
 #include "core/job_spec.h"
-#include "core/seed.h"
 #include "engine/check.h"
 #include "engine/device/device.h"
 #include "engine/device/tensor_heap.h"
@@ -23,6 +19,7 @@
 #include "job/prepare/program_query.h"
 #include "models/hf/export_model.h"
 #include "storage/checkpoint/layout.h"
+#include "worker/rank/job/training_loop.h"
 
 namespace zerod {
 namespace {
@@ -50,19 +47,17 @@ Dataset Open(const std::function<Dataset()>& open, const std::string& name) {
 
 }  // namespace
 
-class Program::Loop {
+class Program::Registered : public Workload {
  public:
-  Loop(const Program& program, Job& job)
-      : job_(job),
-        spec_(job.spec()),
-        config_(ValueOrThrow(ParseConfig(job.config(), job.world().size()))),
-        seed_(config_.seed.value_or(kDefaultSeed)) {
+  Registered(const Program& program, Job& job) : job_(job), spec_(job.spec()) {
+    const uint64_t seed =
+        ValueOrThrow(ParseConfig(job.config(), job.world().size())).seed.value_or(kDefaultSeed);
     ZEROD_REQUIRE(!spec_.registered_model.empty(),
                   "this rank program runs only the models that "
                   "it has registered, and the job's is ",
                   spec_.model_dir);
     const auto open = [&](const std::string& name) {
-      at::manual_seed(seed_);
+      at::manual_seed(seed);
       return Open(Find(program.data_, name), name);
     };
     data_ = open(spec_.registered_data);
@@ -75,80 +70,27 @@ class Program::Loop {
                   "this worker's data is ", fingerprint, ", but the job's is ",
                   entry("data_fingerprint"));
     if (!entry(kRegisteredEvalKey).empty()) eval_data_ = open(entry(kRegisteredEvalKey));
-    at::manual_seed(seed_);
+    at::manual_seed(seed);
     model_ = Find(program.models_, spec_.registered_model)(job);
   }
 
-  void Run() {
-    while (true) {
-      const int64_t step = engine().steps();
-      const bool done = step >= job_.steps();
-      const bool due = done || (spec_.eval_every > 0 && step % spec_.eval_every == 0);
-      if (due && eval_data_.rows > 0) Evaluate();
-      if (done) break;
-      TakeStep(step + 1);
-    }
-    WriteResult();
-  }
+  EngineBase& engine() override { return *model_.engine; }
+  torch::nn::Module& module() override { return *model_.module; }
+  int64_t CountRows(Split split) const override { return DataOf(split).rows; }
+  int64_t CountTargets(Split /*split*/, int64_t /*row*/) const override { return 1; }
 
- private:
-  EngineBase& engine() const { return *model_.engine; }
-
-  // Summed over `rows`. A rank with none must still join the collectives, and adds nothing.
-  at::Tensor LossSum(const Dataset& data, const std::vector<int64_t>& rows, uint64_t seed) const {
+  Loss Forward(Split split, std::span<const int64_t> rows, uint64_t seed) override {
+    constexpr int64_t kAnyRow[] = {0};
     at::manual_seed(seed);
-    Batch batch = data.read(rows.empty() ? std::vector<int64_t>{0} : rows);
+    Batch batch = DataOf(split).read(rows.empty() ? kAnyRow : rows);
     for (at::Tensor& tensor : batch) tensor = tensor.to(job_.world().device());
     const at::Tensor mean = model_.loss(batch);
     ZEROD_REQUIRE(mean.defined() && mean.numel() == 1, "the loss of '", spec_.registered_model,
                   "' must be one number: the mean over the batch's rows");
-    return mean.reshape({}).to(at::kFloat) * std::ssize(rows);
+    return {mean.reshape({}).to(at::kFloat) * std::ssize(rows), std::ssize(rows)};
   }
 
-  void TakeStep(int64_t step) {
-    const BatchPlan plan{config_.batch, data_.rows, spec_.shuffle, seed_, spec_.row_limit};
-    int64_t step_rows = 0;
-    for (int64_t number = 0; number < plan.shape.micro_batches; ++number) {
-      step_rows += std::ssize(plan.Rows(step, number));
-    }
-    for (int64_t round = 0; round < engine().rounds_per_step(); ++round) {
-      const std::optional<int64_t> number = engine().micro_batch();
-      const std::vector<int64_t> rows = number ? plan.Rows(step, *number) : std::vector<int64_t>();
-      engine().CountTokens(std::ssize(rows));
-      engine().Backward(LossSum(data_, rows, DeriveSeed(seed_, "rows", {step, number.value_or(0)})),
-                        step_rows);
-    }
-    engine().Step();
-  }
-
-  // Each batch's sum has a place of its own, so the total does not depend on the number of ranks.
-  void Evaluate() {
-    const at::NoGradGuard no_grad;
-    // A module that was left in evaluation mode on purpose stays so.
-    std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
-    for (const auto& module : model_.module->modules()) {
-      modes.emplace_back(module, module->is_training());
-    }
-    model_.module->eval();
-    const World& world = job_.world();
-    const int64_t size = config_.batch.rows;
-    const int64_t rounds = (eval_data_.rows - 1) / (size * world.size()) + 1;
-    const at::Tensor sums = at::zeros(rounds * world.size(), at::device(world.device()));
-    for (int64_t batch = world.rank(); batch < sums.numel(); batch += world.size()) {
-      std::vector<int64_t> rows(std::clamp<int64_t>(eval_data_.rows - batch * size, 0, size));
-      std::iota(rows.begin(), rows.end(), batch * size);
-      sums[batch].copy_(LossSum(eval_data_, rows, DeriveSeed(seed_, "evaluation", {batch})));
-    }
-    world.AllReduce(sums);
-    for (const auto& [module, training] : modes) module->train(training);
-    const at::Tensor all = sums.cpu();
-    const std::span values(all.const_data_ptr<float>(), all.numel());
-    const double total = std::accumulate(values.begin(), values.end(), 0.0);
-    job_.ReportEvaluation(engine().steps(), total / static_cast<double>(eval_data_.rows),
-                          eval_data_.rows);
-  }
-
-  void WriteResult() {
+  std::string Export(bool writes) override {
     // By its first name, as in a checkpoint.
     std::map<std::string, at::Tensor> tensors;
     std::vector<ParameterSpec> specs;
@@ -172,18 +114,16 @@ class Program::Loop {
       }
       return absl::OkStatus();
     };
-    job_.RequireCurrent();
-    job_.set_weights_hash(
-        ValueOrThrow(job_.world().is_global_zero()
-                         ? ExportTensors(specs, read, spec_.export_precision,
-                                         std::filesystem::path(spec_.out_dir) / "model")
-                         : HashTensors(specs, read)));
+    const std::filesystem::path out = spec_.out_dir;
+    return ValueOrThrow(writes ? ExportTensors(specs, read, spec_.export_precision, out / "model")
+                               : HashTensors(specs, read));
   }
+
+ private:
+  const Dataset& DataOf(Split split) const { return split == Split::kTrain ? data_ : eval_data_; }
 
   Job& job_;
   const JobSpec& spec_;
-  const TrainConfig config_;
-  const uint64_t seed_;
   Dataset data_;
   Dataset eval_data_;
   Started model_;
@@ -221,7 +161,10 @@ int Program::Describe(const std::vector<std::string>& data_to_open) const try {
 int Program::Run() const {
   if (const auto data_to_open = PendingQuery()) return Describe(*data_to_open);
   InstallTensorHeap();
-  return RunRank([this](Job& job) { Loop(*this, job).Run(); });
+  return RunRank([this](Job& job) {
+    Registered workload(*this, job);
+    RunTrainingLoop(job, workload);
+  });
 }
 
 }  // namespace zerod

@@ -4,21 +4,16 @@
 
 #include "engine/device/tensor_heap.h"
 #include "host/version.h"
+#include "worker/rank/job/training_loop.h"
+#include "worker/rank/trainer/lm_workload.h"
 #include "worker/rank/trainer/out_of_memory.h"
-#include "worker/rank/trainer/trainer.h"
 #include "zerod/job.h"
 
 namespace {
 
 void Train(zerod::Job& job) try {
-  zerod::Trainer trainer(job);
-  trainer.EvaluateIfDue();
-  while (!trainer.done()) {
-    trainer.ComputeGradients();
-    trainer.engine().Step();
-    trainer.EvaluateIfDue();
-  }
-  trainer.WriteResult();
+  zerod::LmWorkload workload(job);
+  zerod::RunTrainingLoop(job, workload);
 } catch (const std::exception& error) {
   zerod::ExplainIfOutOfMemory(job, error);
   throw;

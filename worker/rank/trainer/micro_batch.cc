@@ -26,12 +26,4 @@ MicroBatch MakeMicroBatch(const TokenCache& data, std::span<const int64_t> rows)
   return {at::tensor(ids), at::tensor(targets), std::move(examples), std::ssize(ids)};
 }
 
-int64_t CountStepTargets(const TokenCache& data, const BatchPlan& plan, int64_t step) {
-  int64_t targets = 0;
-  for (int64_t number = 0; number < plan.shape.micro_batches; ++number) {
-    for (const int64_t row : plan.Rows(step, number)) targets += data.CountTargets(row);
-  }
-  return targets;
-}
-
 }  // namespace zerod

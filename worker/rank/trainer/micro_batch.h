@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <span>
 
-#include "core/batch_plan.h"
 #include "data/token_cache.h"
 #include "models/lm/examples.h"
 
@@ -24,9 +23,6 @@ struct MicroBatch {
 
 // With no rows, it is one token that has no target.
 MicroBatch MakeMicroBatch(const TokenCache& data, std::span<const int64_t> rows);
-
-// In all of the step's micro-batches.
-int64_t CountStepTargets(const TokenCache& data, const BatchPlan& plan, int64_t step);
 
 }  // namespace zerod
 

@@ -1,4 +1,4 @@
-#include "worker/rank/trainer/trainer.h"
+#include "worker/rank/trainer/lm_workload.h"
 
 #include <ATen/ATen.h>
 
@@ -15,7 +15,6 @@
 #include "models/hf/job_files.h"
 #include "models/hf/model_folder.h"
 #include "models/lm/random_weights.h"
-#include "worker/rank/trainer/evaluation.h"
 #include "worker/rank/trainer/micro_batch.h"
 #include "zerod/construction.h"
 #include "zerod/lora.h"
@@ -41,15 +40,13 @@ Initializer InitializerFrom(const WeightReader& read) {
 
 }  // namespace
 
-Trainer::Trainer(Job& job)
+LmWorkload::LmWorkload(Job& job)
     : job_(job),
       config_(ValueOrThrow(ParseConfig(job.config(), job.world().size()))),
       spec_(ValueOrThrow(ReadModelSpec(job.spec().model_dir))),
       adapters_(ValueOrThrow(ListLoraLayers(spec_, config_.lora))),
       stored_(StoredWeights(job.spec(), spec_)),
       data_(ValueOrThrow(TokenCache::Open(job.spec().token_cache))),
-      plan_{config_.batch, data_.rows(), job.spec().shuffle, config_.seed.value_or(kDefaultSeed),
-            job.spec().row_limit},
       engine_(MakeEngine()) {
   if (!job.spec().eval_cache.empty()) {
     held_out_ = ValueOrThrow(TokenCache::Open(job.spec().eval_cache));
@@ -60,7 +57,7 @@ Trainer::Trainer(Job& job)
   }
 }
 
-Engine<CausalLm> Trainer::MakeEngine() const {
+Engine<CausalLm> LmWorkload::MakeEngine() const {
   ModelOptions options{.recompute = config_.recompute};
   if (config_.fp8.enabled) options.fp8 = {config_.fp8.history, config_.fp8.use_latest};
   const std::shared_ptr<CausalLm> model = [&] {
@@ -74,36 +71,26 @@ Engine<CausalLm> Trainer::MakeEngine() const {
     const EmptyScope empty;
     AddLora(*model, lora);
   }
-  const Initializer base = stored_ ? InitializerFrom(stored_) : RandomWeights(spec_, plan_.seed);
+  const uint64_t seed = config_.seed.value_or(kDefaultSeed);
+  const Initializer base = stored_ ? InitializerFrom(stored_) : RandomWeights(spec_, seed);
   return {model,
           job_.world(),
           job_.config(),
           {.groups = {ParametersWithoutDecay(*model)},
-           .initializer = WithNewAdapters(base, adapters_, plan_.seed),
+           .initializer = WithNewAdapters(base, adapters_, seed),
            .coordinator = job_.coordinator()}};
 }
 
-void Trainer::ComputeGradients() {
-  const int64_t step = engine_.steps() + 1;
-  const int64_t targets = CountStepTargets(data_, plan_, step);
-  for (int64_t round = 0; round < engine_.rounds_per_step(); ++round) {
-    const std::optional<int64_t> number = engine_.micro_batch();
-    const MicroBatch batch =
-        MakeMicroBatch(data_, number ? plan_.Rows(step, *number) : std::vector<int64_t>());
-    engine_.CountTokens(batch.tokens);
-    engine_.Backward(engine_.Forward(batch.ids, batch.targets, batch.examples), targets);
-  }
+int64_t LmWorkload::CountRows(Split split) const {
+  return split == Split::kEval && !held_out_ ? 0 : DataOf(split).rows();
 }
 
-void Trainer::EvaluateIfDue() {
-  const int64_t every = job_.spec().eval_every;
-  const bool due = done() || (every > 0 && engine_.steps() % every == 0);
-  if (!held_out_ || !due) return;
-  const EvaluationLoss loss = Evaluate(engine_, *held_out_);
-  job_.ReportEvaluation(engine_.steps(), loss.mean, loss.targets);
+Workload::Loss LmWorkload::Forward(Split split, std::span<const int64_t> rows, uint64_t /*seed*/) {
+  const MicroBatch batch = MakeMicroBatch(DataOf(split), rows);
+  return {engine_.Forward(batch.ids, batch.targets, batch.examples), batch.tokens};
 }
 
-void Trainer::WriteResult() {
+std::string LmWorkload::Export(bool writes) {
   const auto parameters = engine_.module().named_parameters();
   WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
     engine_.ReadParameter(parameters[name], offset,
@@ -111,9 +98,7 @@ void Trainer::WriteResult() {
     return absl::OkStatus();
   };
   const JobSpec& job = job_.spec();
-  job_.RequireCurrent();
   const std::filesystem::path out = job.out_dir;
-  const bool writes = job_.world().is_global_zero();
   if (!adapters_.empty()) {
     const Adapter adapter{config_.lora, adapters_, read};
     const std::string base = job.from_scratch ? "" : job.model_dir;
@@ -122,9 +107,9 @@ void Trainer::WriteResult() {
     // The engine's copy of the base may be rounded.
     read = MergeAdapter(spec_, adapter, stored_ ? stored_ : read);
   }
-  job_.set_weights_hash(ValueOrThrow(
+  return ValueOrThrow(
       writes ? ExportModel(spec_, read, FilesToExport(job), job.export_precision, out / "model")
-             : HashWeights(spec_, read)));
+             : HashWeights(spec_, read));
 }
 
 }  // namespace zerod
