@@ -7,11 +7,12 @@ zerod_library(zerod_engine HEADERS torch
     comm/gloo_transport.cc comm/host_transport.cc comm/neighbours.cc comm/shared_memory.cc
     comm/staged_transport.cc comm/world.cc device/device.cc device/streams.cc device/tensor_heap.cc
     kernels/products.cc nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/packed_attention.cc
-    nn/recompute.cc nn/remade_input.cc nn/tiled_linear.cc torch_compat/functorch.cc
-    torch_compat/hidden_parameter.cc zero/bucket.cc zero/buffer_pool.cc zero/checkpoint_load.cc
-    zero/checkpoint_save.cc zero/construction.cc zero/engine.cc zero/engine_core.cc
+    nn/recompute.cc nn/recomputed_input.cc nn/tiled_linear.cc state/checkpoint_folder.cc
+    state/state_save.cc torch_compat/autograd.cc torch_compat/c10d.cc torch_compat/functorch.cc
+    torch_compat/hidden_parameter.cc torch_compat/skip_init.cc zero/bucket.cc zero/buffer_pool.cc
+    zero/construction.cc zero/engine.cc zero/engine_core.cc zero/engine_state.cc
     zero/fused_optimizer.cc zero/gradient_exchange.cc zero/gradient_reducer.cc zero/scheduler.cc
-    zero/sharded_model.cc zero/state_access.cc zero/user_optimizer.cc
+    zero/sharded_model.cc zero/state_access.cc zero/state_loader.cc zero/user_optimizer.cc
   DEPS zerod_checkpoint zerod_host zerod_kernels libtorch absl::cleanup)
 target_include_directories(zerod_engine SYSTEM PRIVATE torch_compat/gloo_shim)
 # Its headers do not compile after those of LibTorch's older vmap.
@@ -20,7 +21,7 @@ add_library(zerod::zerod ALIAS zerod_engine)
 
 if(ZEROD_DEVICE STREQUAL cuda)
   zerod_library(zerod_gpu_runtime HEADERS none
-    SOURCES device/cuda.cc device/cuda_nccl.cc
+    SOURCES device/cuda.cc torch_compat/cuda_nccl.cc
     DEPS libtorch absl::strings)
   target_link_libraries(zerod_gpu_runtime PRIVATE libtorch_cuda absl::str_format)
   target_link_libraries(zerod_engine PUBLIC zerod_gpu_runtime)

@@ -1,8 +1,8 @@
-zerod_library(zerod_model_spec SOURCES spec/lora_layout.cc spec/model_parameters.cc
-  spec/model_rope.cc spec/model_spec.cc DEPS zerod_core)
+zerod_library(zerod_model_spec SOURCES spec/architectures.cc spec/family_configs.cc
+  spec/lora_layout.cc spec/model_spec.cc spec/parameters.cc spec/rope_config.cc DEPS zerod_core)
 
 zerod_library(zerod_models HEADERS torch
-  SOURCES lm/attention.cc lm/causal_lm.cc lm/gpt2.cc lm/layers.cc lm/llama.cc lm/random_weights.cc
+  SOURCES lm/attention.cc lm/block.cc lm/causal_lm.cc lm/layers.cc lm/random_weights.cc
     lm/vocabulary.cc
   DEPS zerod_engine zerod_model_spec)
 

@@ -72,7 +72,7 @@ build_from_wheel() {
 ensure_wheel_built() {
   local wheel tool
   BUILD_DIR=$ROOT/build/wheel
-  wheel=$(find_wheel "$1") || die "$1 has no PyTorch: install torch 2.10 or 2.11, or name another Python"
+  wheel=$(find_wheel "$1") || die "$1 has no PyTorch: install torch 2.10 or later, or name another Python"
   for tool in cmake ninja; do
     command -v "$tool" >/dev/null || die "there is no $tool: pip install cmake ninja"
   done

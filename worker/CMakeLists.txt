@@ -28,14 +28,13 @@ zerod_program(zerod-worker HEADERS rpc
 
 # The library of zerod/job.h and zerod/program.h.
 zerod_library(zerod_job HEADERS torch
-  SOURCES rank/job/job.cc rank/job/job_steward.cc rank/job/parameter_copy.cc rank/job/program.cc
-    rank/job/trace_file.cc
+  SOURCES rank/job/job.cc rank/job/job_authority.cc rank/job/parameter_copy.cc rank/job/program.cc
+    rank/job/trace_file.cc rank/job/training_loop.cc
   DEPS zerod_engine zerod_link zerod_model_folder)
 add_library(zerod::job ALIAS zerod_job)
 
 zerod_library(zerod_trainer HEADERS torch
-  SOURCES rank/trainer/evaluation.cc rank/trainer/micro_batch.cc rank/trainer/out_of_memory.cc
-    rank/trainer/trainer.cc
+  SOURCES rank/trainer/lm_workload.cc rank/trainer/micro_batch.cc rank/trainer/out_of_memory.cc
   DEPS zerod_job zerod_models zerod_plan zerod_token_cache)
 
 zerod_program(zerod-rank HEADERS torch SOURCES rank/trainer/main.cc DEPS zerod_trainer)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/device/device.h"
+#include "engine/torch_compat/c10d.h"
 #include "zerod/error.h"
 
 namespace zerod {
@@ -138,7 +139,7 @@ class BackendTransport : public Transport {
     at::Tensor own = OwnPart(all);
     c10d::AllgatherOptions options;
     options.asyncOp = true;
-    auto work = link_->Call([&] { return backend_->_allgather_base(all, own, options); });
+    auto work = link_->Call([&] { return AllGatherSingle(*backend_, all, own, options); });
     return std::make_unique<BackendTransfer>(link_, std::move(work), std::vector{whole});
   }
 
@@ -149,7 +150,7 @@ class BackendTransport : public Transport {
     at::Tensor own = OwnPart(all);
     c10d::ReduceScatterOptions options;
     options.asyncOp = true;
-    auto work = link_->Call([&] { return backend_->_reduce_scatter_base(own, all, options); });
+    auto work = link_->Call([&] { return ReduceScatterSingle(*backend_, own, all, options); });
     return std::make_unique<BackendTransfer>(link_, std::move(work), std::vector{whole});
   }
 

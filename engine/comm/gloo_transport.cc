@@ -2,14 +2,11 @@
 
 #include <sched.h>
 
-#include <iostream>
-#include <sstream>
-#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "engine/comm/host_transport.h"
+#include "engine/torch_compat/c10d.h"
 #include "host/environment.h"
 #include "zerod/error.h"
 
@@ -69,19 +66,8 @@ class GlooTransport : public Transport {
       : options_(options) {
     if (options.size == 1) return;
     const PoliteThreads polite;
-    using Group = c10d::ProcessGroupGloo;
-    const bool by_address = !options.address.empty() && Variable("GLOO_SOCKET_IFNAME").empty();
-    auto group_options = by_address ? Group::Options::create(options.timeout)
-                                    : Group::Options::create_default(options.timeout);
-    if (by_address) group_options->devices = {Group::createDeviceForHostname(options.address)};
-    group_options->threads = 1;
-
-    // Gloo announces each connection on standard output, which is the program's own.
-    std::ostringstream discarded;
-    const absl::Cleanup restore = [out = std::cout.rdbuf(discarded.rdbuf())] {
-      std::cout.rdbuf(out);
-    };
-    group_ = c10::make_intrusive<Group>(store, options.rank, options.size, group_options);
+    const std::string address = Variable("GLOO_SOCKET_IFNAME").empty() ? options.address : "";
+    group_ = MakeGlooBackend(store, options.rank, options.size, address, options.timeout);
   }
 
   int rank() const override { return options_.rank; }

@@ -1,10 +1,11 @@
 #include "engine/comm/staged_transport.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <utility>
 #include <vector>
+
+#include "engine/torch_compat/streams.h"
 
 namespace zerod {
 namespace {
@@ -46,7 +47,7 @@ class StagedTransport : public Transport {
   std::unique_ptr<Transfer> Start(std::vector<Message> sends, std::vector<Message> receives,
                                   int tag) override {
     // Wait() may be called on another stream, which knows nothing of this one's use of the buffers.
-    c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).synchronize();
+    CurrentStream(device_).synchronize();
     at::Tensor source;
     at::Tensor copy;
     for (Message& message : sends) {

@@ -1,20 +1,18 @@
 #include "engine/device/streams.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <optional>
 
 #include "engine/check.h"
 #include "engine/device/device.h"
+#include "engine/torch_compat/streams.h"
 
 namespace zerod {
 
 Streams::Streams(at::Device device) {
   if (device.is_cpu()) return;
-  const c10::impl::VirtualGuardImpl backend(device.type());
   // The others' kernels are short, and peers wait for them, so they go ahead of the model's.
-  const auto urgent = [&] { return backend.getStreamFromGlobalPool(device, true); };
-  streams_ = {backend.getStream(device), urgent(), urgent(), urgent()};
+  streams_ = {CurrentStream(device), HighPriorityStream(device), HighPriorityStream(device),
+              HighPriorityStream(device)};
 }
 
 c10::OptionalStreamGuard Streams::Use(Stream stream) const {
@@ -24,8 +22,7 @@ c10::OptionalStreamGuard Streams::Use(Stream stream) const {
 void Streams::RequireCompute() const {
   if (streams_.empty()) return;
   const c10::Stream& compute = Get(Stream::kCompute);
-  const c10::Stream current =
-      c10::impl::VirtualGuardImpl(compute.device_type()).getStream(compute.device());
+  const c10::Stream current = CurrentStream(compute.device());
   ZEROD_REQUIRE(current == compute, "an engine runs on the stream that was current when its World ",
                 "was made, which is ", compute, ", but it was called on ", current);
 }

@@ -10,6 +10,7 @@
 
 #include "engine/check.h"
 #include "engine/kernels/kernels.h"
+#include "engine/torch_compat/operators.h"
 #include "engine/torch_compat/plain_ops.h"
 
 namespace zerod {
@@ -52,7 +53,7 @@ at::Tensor Product(const Quantized& left, const Quantized& right, at::ScalarType
   const at::Tensor columns = right.transposed.narrow(1, 0, inner).t();
   if (Fp8IsNative(rows.device())) {
     if (inner % kernels::kFp8Alignment == 0 && columns.size(1) % kernels::kFp8Alignment == 0) {
-      return at::_scaled_mm(rows, columns, left.inverse_scale, right.inverse_scale, {}, {}, type);
+      return ScaledProduct(rows, columns, left.inverse_scale, right.inverse_scale, type);
     }
     WarnOfShape(inner, columns.size(1));
   }
@@ -136,7 +137,7 @@ bool Fp8IsNative(at::Device device) {
   const at::Tensor one = at::ones({}, at::device(device).dtype(at::kFloat));
   const at::Tensor matrix = one.expand({16, 16}).contiguous().to(at::kFloat8_e4m3fn);
   try {
-    at::_scaled_mm(matrix, matrix.t(), one, one, {}, {}, at::kFloat);
+    ScaledProduct(matrix, matrix.t(), one, one, at::kFloat);
   } catch (const c10::Error&) {
     entry->second = false;
   }

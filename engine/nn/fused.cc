@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "engine/kernels/layer_kernels.h"
+#include "engine/torch_compat/operators.h"
 
 namespace zerod::fused {
 namespace {
@@ -87,9 +88,8 @@ struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& queries,
                             const at::Tensor& keys, const at::Tensor& values,
                             const std::optional<at::Tensor>& mask, double scale) {
-    const auto [wide, log_sums] = at::_scaled_dot_product_flash_attention_for_cpu(
-        Wide(queries), Wide(keys), Wide(values), 0, /*is_causal=*/!mask,
-        Additive(mask.value_or(at::Tensor())), scale);
+    const auto [wide, log_sums] = CpuFlashAttention(Wide(queries), Wide(keys), Wide(values),
+                                                    Additive(mask.value_or(at::Tensor())), scale);
     at::Tensor output = wide.to(queries.scalar_type());
     context->save_for_backward(
         {queries, keys, values, output, log_sums, mask.value_or(at::Tensor())});
@@ -99,10 +99,9 @@ struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
-    const auto [queries, keys, values] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+    const auto [queries, keys, values] = CpuFlashAttentionBackward(
         Wide(gradients[0]), Wide(saved[0]), Wide(saved[1]), Wide(saved[2]), Wide(saved[3]),
-        saved[4], 0, /*is_causal=*/!saved[5].defined(), Additive(saved[5]),
-        context->saved_data["scale"].toDouble());
+        saved[4], Additive(saved[5]), context->saved_data["scale"].toDouble());
     return {queries, keys, values, {}, {}};  // Autograd rounds them.
   }
 };

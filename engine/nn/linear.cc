@@ -10,6 +10,7 @@
 #include "engine/check.h"
 #include "engine/kernels/products.h"
 #include "engine/torch_compat/functorch.h"
+#include "engine/torch_compat/plain_ops.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
@@ -41,7 +42,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& rows,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                             WeightLayout layout) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const NoAutocast no_autocast;
     context->save_for_backward({weight.requires_grad() ? rows : at::Tensor(), weight});
     context->saved_data["layout"] = static_cast<int64_t>(layout);
     context->saved_data["has_bias"] = bias.has_value();
@@ -50,7 +51,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const NoAutocast no_autocast;
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& weight = saved[1];
     const at::Tensor& gradient = gradients[0];

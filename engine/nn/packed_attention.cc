@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/kernels/upload.h"
+#include "engine/torch_compat/operators.h"
 
 namespace zerod {
 namespace {
@@ -36,12 +37,8 @@ at::Tensor PackedAttention(const at::Tensor& queries, const at::Tensor& keys,
               " tokens in all do not match queries of ", queries.size(0));
   const at::Tensor starts = kernels::Upload<int32_t>(bounds, queries.device());
   const int64_t longest = std::ranges::max(lengths);
-  // The window's sides count the other tokens, and -1 is no limit. Naming the right side also keeps
-  // examples of one token, such as an idle rank's, off the kernel's shortcut for decoding.
-  const at::Tensor output = std::get<0>(at::_flash_attention_forward(
-      Padded(queries), Padded(keys), Padded(values), starts, starts, longest, longest, dropout,
-      /*is_causal=*/true, /*return_debug_mask=*/false, scale, /*window_size_left=*/window - 1,
-      /*window_size_right=*/0));
+  const at::Tensor output = VarlenFlashAttention(Padded(queries), Padded(keys), Padded(values),
+                                                 starts, longest, dropout, scale, window);
   return output.sizes() == queries.sizes() ? output : output.narrow(2, 0, queries.size(2));
 }
 

@@ -1,19 +1,15 @@
 #include "zerod/recompute.h"
 
 #include <ATen/ATen.h>
-#include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
 #include <algorithm>
 #include <unordered_set>
 
 #include "absl/cleanup/cleanup.h"
 #include "engine/check.h"
+#include "engine/torch_compat/autograd.h"
 #include "engine/zero/call_context.h"
 
 namespace zerod::internal {
@@ -48,12 +44,12 @@ int64_t SumOfVersions(const std::vector<at::Tensor>& tensors) {
 
 // The second run's backward must end at its own inputs and at parameters.
 void RequireClosedGraph(const std::vector<at::Tensor>& outputs, uint64_t first_node) {
-  std::vector<autograd::Node*> todo;
+  std::vector<Node*> todo;
   todo.reserve(outputs.size());
   for (const at::Tensor& output : outputs) todo.push_back(output.grad_fn().get());
-  std::unordered_set<autograd::Node*> seen = {nullptr};
+  std::unordered_set<Node*> seen = {nullptr};
   while (!todo.empty()) {
-    autograd::Node* node = todo.back();
+    Node* node = todo.back();
     todo.pop_back();
     if (!seen.insert(node).second) continue;
     ZEROD_REQUIRE(node->sequence_nr() >= first_node,
@@ -63,7 +59,7 @@ void RequireClosedGraph(const std::vector<at::Tensor>& outputs, uint64_t first_n
   }
 }
 
-class RecomputeNode : public autograd::Node {
+class RecomputeNode : public Node {
  public:
   // All that the first run found, and the second must find again.
   struct Conditions {
@@ -75,16 +71,14 @@ class RecomputeNode : public autograd::Node {
 
   RecomputeNode(TensorFunction function, const std::vector<at::Tensor>& inputs,
                 Conditions conditions)
-      : Node(autograd::collect_next_edges(inputs)),
-        function_(std::move(function)),
-        conditions_(std::move(conditions)) {
+      : Node(EdgesTo(inputs)), function_(std::move(function)), conditions_(std::move(conditions)) {
     for (const at::Tensor& input : inputs) {
       // The copy to pinned memory and the one back are in one stream, so the host need not wait.
       const at::Tensor kept = conditions_.context.save_on_host
                                   ? input.detach().to(at::kCPU, input.scalar_type(),
                                                       /*non_blocking=*/true, /*copy=*/true)
                                   : input.detach();
-      inputs_.push_back({autograd::SavedVariable(kept, false), input.device()});
+      inputs_.push_back({SavedVariable(kept, false), input.device()});
     }
   }
 
@@ -96,9 +90,8 @@ class RecomputeNode : public autograd::Node {
   }
 
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
-    ZEROD_REQUIRE(
-        autograd::Engine::get_default_engine().is_checkpoint_valid() && !at::GradMode::is_enabled(),
-        "Recompute() works under a plain backward, not autograd::grad or create_graph");
+    ZEROD_REQUIRE(BackwardCanNest() && !at::GradMode::is_enabled(),
+                  "Recompute() works under a plain backward, not autograd::grad or create_graph");
     ZEROD_REQUIRE(function_, "backward has already run through this Recompute()");
     std::vector<at::Tensor> inputs;
     inputs.reserve(inputs_.size());
@@ -127,7 +120,7 @@ class RecomputeNode : public autograd::Node {
 
  private:
   struct Input {
-    autograd::SavedVariable value;
+    SavedVariable value;
     at::Device device;
   };
 
@@ -163,7 +156,7 @@ std::vector<at::Tensor> RecomputeTensors(TensorFunction function,
 
   // The first run builds a graph too, and drops it. So it takes the same kernels as the second, and
   // as a run without Recompute(), and it shows which outputs need a gradient.
-  const uint64_t first_node = at::sequence_number::peek();
+  const uint64_t first_node = NextNodeNumber();
   std::vector<at::Tensor> leaves;
   leaves.reserve(inputs.size());
   for (const at::Tensor& input : inputs) leaves.push_back(Leaf(input, input.requires_grad()));
@@ -177,12 +170,11 @@ std::vector<at::Tensor> RecomputeTensors(TensorFunction function,
       "a function given to Recompute() changed an argument in place, so it cannot run again");
   RequireClosedGraph(outputs, first_node);
 
-  const auto node =
-      std::make_shared<RecomputeNode>(std::move(function), inputs, std::move(conditions));
+  const auto node = MakeNode<RecomputeNode>(std::move(function), inputs, std::move(conditions));
   for (at::Tensor& output : outputs) {
     if (!output.requires_grad()) continue;
     output = output.variable_data();
-    autograd::set_history(output, node);
+    SetGradFn(output, node);
   }
   return outputs;
 }

@@ -1,4 +1,5 @@
 // What zerod needs to know of functorch's transforms: grad, vmap and the like.
+// The tests of zerod::Linear under them check these.
 
 #ifndef ZEROD_ENGINE_TORCH_COMPAT_FUNCTORCH_H_
 #define ZEROD_ENGINE_TORCH_COMPAT_FUNCTORCH_H_
@@ -6,6 +7,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <vector>
+
+#include "engine/torch_compat/version.h"
 
 namespace zerod {
 

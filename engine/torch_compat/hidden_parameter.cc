@@ -1,16 +1,13 @@
 #include "engine/torch_compat/hidden_parameter.h"
 
-#include <torch/library.h>
-
 #include <string>
 
+#include "absl/base/no_destructor.h"
+#include "engine/torch_compat/dispatch_keys.h"
 #include "zerod/error.h"
 
 namespace zerod {
 namespace {
-
-// LibTorch sets this key aside for tensors without data, and registers nothing under it.
-constexpr c10::DispatchKey kHiddenKey = c10::DispatchKey::Fake;
 
 // TensorImpl has no setter for its keys.
 struct KeyAccess : c10::TensorImpl {
@@ -19,13 +16,22 @@ struct KeyAccess : c10::TensorImpl {
   }
 };
 
-// Nor has StorageImpl a way to undo its lock. An explicit instantiation may name a private member.
+// Nor has StorageImpl a way to undo its lock, in older releases. An explicit instantiation may name
+// a private member.
 bool c10::StorageImpl::* LockFlag();
 template <bool c10::StorageImpl::* kFlag>
 struct LockAccess {
   friend bool c10::StorageImpl::* LockFlag() { return kFlag; }
 };
 template struct LockAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void ClearLock(auto& storage) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    storage.clear_data_ptr_access_error_msg_();
+  } else {
+    storage.*LockFlag() = false;
+  }
+}
 
 void RefuseUse(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::string name = "a parameter";
@@ -42,15 +48,13 @@ void RefuseUse(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       "inside a GatherScope"));
 }
 
-TORCH_LIBRARY_IMPL(_, Fake, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&RefuseUse>());
-}
-
 }  // namespace
 
 bool IsHidden(const at::Tensor& parameter) { return parameter.key_set().has(kHiddenKey); }
 
 void Hide(const at::Tensor& parameter) {
+  static const absl::NoDestructor claim(
+      ClaimDispatchKey(kHiddenKey, torch::CppFunction::makeFromBoxedFunction<&RefuseUse>()));
   KeyAccess::Keys(parameter) = parameter.key_set().add(kHiddenKey);
 }
 
@@ -67,7 +71,7 @@ void Lock(const c10::Storage& storage, const std::string& owner) {
 }
 
 void Unlock(const c10::Storage& storage, const at::Tensor& buffer) {
-  storage.unsafeGetStorageImpl()->*LockFlag() = false;
+  ClearLock(*storage.unsafeGetStorageImpl());
   storage.set_data_ptr_noswap({buffer.data_ptr(), buffer.device()});
   storage.set_nbytes(buffer.nbytes());
 }
@@ -85,6 +89,10 @@ void PointAt(const at::Tensor& parameter, const c10::Storage& storage, at::Scala
 
 c10::Storage EmptyStorage(at::Device device, void* context, c10::DeleterFnPtr deleter) {
   return {c10::Storage::use_byte_size_t(), 0, at::DataPtr(nullptr, context, deleter, device)};
+}
+
+void* StorageContext(const c10::Storage& storage, c10::DeleterFnPtr deleter) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<void>(deleter);
 }
 
 }  // namespace zerod

@@ -30,6 +30,9 @@ void PointAt(const at::Tensor& parameter, const c10::Storage& storage, at::Scala
 c10::Storage EmptyStorage(at::Device device, void* context = nullptr,
                           c10::DeleterFnPtr deleter = nullptr);
 
+// That context, even while the storage is locked. Null if the storage has another deleter.
+void* StorageContext(const c10::Storage& storage, c10::DeleterFnPtr deleter);
+
 }  // namespace zerod
 
 #endif  // ZEROD_ENGINE_TORCH_COMPAT_HIDDEN_PARAMETER_H_

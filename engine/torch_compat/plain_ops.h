@@ -7,6 +7,8 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "engine/torch_compat/version.h"
+
 namespace zerod {
 
 // While it lives, tensor operations are free of the caller's modes: autograd, inference mode,
@@ -18,6 +20,10 @@ class PlainOps {
       c10::autocast_dispatch_keyset |
       c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                            c10::DispatchKey::FuncTorchDynamicLayerBackMode})};
+};
+
+class NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset};
 };
 
 }  // namespace zerod

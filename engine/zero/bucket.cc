@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/hidden_parameter.h"
 
 namespace zerod {
@@ -139,7 +140,7 @@ void Bucket::Republish() {
 void Bucket::Publish() {
   for (Parameter* parameter : parameters_) {
     // A graph that saved the old weights must refuse to run.
-    parameter->tensor.unsafeGetTensorImpl()->bump_version();
+    BumpVersion(parameter->tensor);
     parameter->version = parameter->tensor._version();
   }
   written_ = resources_.streams.Record(

@@ -1,7 +1,6 @@
 #include "engine/zero/construction.h"
 
 #include <ATen/ATen.h>
-#include <torch/library.h>
 
 #include <utility>
 
@@ -9,37 +8,12 @@
 #include "engine/check.h"
 #include "engine/torch_compat/hidden_parameter.h"
 #include "engine/torch_compat/plain_ops.h"
+#include "engine/torch_compat/skip_init.h"
 #include "zerod/construction.h"
 #include "zerod/unit.h"
 
 namespace zerod {
 namespace {
-
-// LibTorch sets this key aside for putting off initialisation, and registers nothing under it.
-constexpr c10::DispatchKey kEmptyKey = c10::DispatchKey::DeferredInit;
-
-// For in-place operations that return their first argument.
-void SkipOnParameters(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                      torch::jit::Stack* stack) {
-  const size_t arguments = op.schema().arguments().size();
-  const at::Tensor& self = torch::jit::peek(stack, 0, arguments).toTensor();
-  if (self.requires_grad() && self.is_leaf()) {
-    torch::jit::drop(stack, arguments - 1);
-  } else {
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kEmptyKey),
-                       stack);
-  }
-}
-
-TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
-  library.fallback(torch::CppFunction::makeFallthrough());
-}
-
-TORCH_LIBRARY_IMPL(aten, DeferredInit, library) {
-  for (const char* name : {"uniform_", "normal_", "fill_.Scalar", "zero_"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&SkipOnParameters>());
-  }
-}
 
 thread_local const World* sharding_world = nullptr;
 
@@ -52,10 +26,7 @@ struct Stash {
 void DeleteStash(void* stash) { delete static_cast<Stash*>(stash); }
 
 const Stash* FindStash(const at::Tensor& parameter) {
-  return parameter.storage()
-      .unsafeGetStorageImpl()
-      ->_mutable_data_ptr_no_checks()
-      .cast_context<Stash>(&DeleteStash);
+  return static_cast<const Stash*>(StorageContext(parameter.storage(), &DeleteStash));
 }
 
 at::Tensor RankZeroValue(const at::Tensor& parameter, const std::string& name,
@@ -66,7 +37,7 @@ at::Tensor RankZeroValue(const at::Tensor& parameter, const std::string& name,
 }
 
 void ShardEarly(const at::Tensor& parameter, const std::string& name, const World& world) {
-  const bool empty = c10::impl::tls_is_dispatch_key_included(kEmptyKey);
+  const bool empty = SkipsInit();
   const PlainOps plain;
   auto stash = std::make_unique<Stash>(Stash{world.size(), {}});
   if (!empty) {
@@ -89,11 +60,9 @@ ShardedScope::ShardedScope(World world)
 
 ShardedScope::~ShardedScope() { sharding_world = outer_; }
 
-EmptyScope::EmptyScope() : was_active_(c10::impl::tls_is_dispatch_key_included(kEmptyKey)) {
-  c10::impl::tls_set_dispatch_key_included(kEmptyKey, true);
-}
+EmptyScope::EmptyScope() : was_active_(SkipsInit()) { SetSkipsInit(true); }
 
-EmptyScope::~EmptyScope() { c10::impl::tls_set_dispatch_key_included(kEmptyKey, was_active_); }
+EmptyScope::~EmptyScope() { SetSkipsInit(was_active_); }
 
 void internal::OnUnitConstructed(torch::nn::Module& module) {
   if (sharding_world == nullptr) return;

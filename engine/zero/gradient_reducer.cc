@@ -1,8 +1,6 @@
 #include "engine/zero/gradient_reducer.h"
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <iostream>
@@ -12,6 +10,7 @@
 #include "engine/check.h"
 #include "engine/device/tensor_heap.h"
 #include "engine/kernels/kernels.h"
+#include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/plain_ops.h"
 
 namespace zerod {
@@ -20,7 +19,7 @@ namespace {
 namespace autograd = torch::autograd;
 
 // A parameter's last node in autograd's graph.
-struct Collector : autograd::AccumulateGrad {
+struct Collector : AccumulateGrad {
   Collector(Parameter& parameter, std::weak_ptr<GradientReducer> reducer)
       : AccumulateGrad(parameter.tensor), parameter(&parameter), reducer(std::move(reducer)) {}
 
@@ -46,28 +45,24 @@ struct Collector : autograd::AccumulateGrad {
   std::weak_ptr<GradientReducer> reducer;
 };
 
-std::shared_ptr<Collector> FindCollector(const at::Tensor& parameter) {
-  return std::dynamic_pointer_cast<Collector>(autograd::impl::try_get_grad_accumulator(parameter));
+std::pair<std::shared_ptr<GradientReducer>, Parameter*> FindReducer(const at::Tensor& parameter) {
+  const NodePtr node = FindGradAccumulator(parameter);
+  const auto* collector = dynamic_cast<const Collector*>(node.get());
+  if (collector == nullptr) return {};
+  return {collector->reducer.lock(), collector->parameter};
 }
 
 }  // namespace
 
-bool IsCollected(const at::Tensor& parameter) {
-  const std::shared_ptr<Collector> collector = FindCollector(parameter);
-  return collector && !collector->reducer.expired();
-}
+bool IsCollected(const at::Tensor& parameter) { return FindReducer(parameter).first != nullptr; }
 
 std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
-  const std::shared_ptr<Collector> collector = FindCollector(parameter);
-  const std::shared_ptr<GradientReducer> reducer = collector ? collector->reducer.lock() : nullptr;
-  // With a list of wanted inputs, the caller is autograd::grad, which returns its gradients.
-  const auto* wanted = autograd::get_current_graph_task_exec_info();
-  if (!reducer || !reducer->in_round() || !autograd::impl::hooks(parameter).empty() ||
-      (wanted != nullptr && !wanted->empty())) {
+  const auto [reducer, found] = FindReducer(parameter);
+  // autograd::grad() returns its gradients.
+  if (!reducer || !reducer->in_round() || HasGradHooks(parameter) || BackwardWantsSomeInputs())
     return std::nullopt;
-  }
   const PlainOps plain;
-  return reducer->Claim(*collector->parameter);
+  return reducer->Claim(*found);
 }
 
 GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buckets,
@@ -104,8 +99,8 @@ at::Tensor GradientReducer::NewRound(const Bucket& bucket) {
 void GradientReducer::Attach() {
   for (const Bucket* bucket : order_) {
     for (Parameter* parameter : bucket->parameters()) {
-      collectors_.push_back(std::make_shared<Collector>(*parameter, weak_from_this()));
-      autograd::impl::set_grad_accumulator(parameter->tensor, collectors_.back());
+      collectors_.push_back(MakeNode<Collector>(*parameter, weak_from_this()));
+      SetGradAccumulator(parameter->tensor, collectors_.back());
     }
   }
 }

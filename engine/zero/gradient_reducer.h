@@ -14,7 +14,6 @@
 #define ZEROD_ENGINE_ZERO_GRADIENT_REDUCER_H_
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
 #include <memory>
@@ -23,6 +22,7 @@
 #include <vector>
 
 #include "core/step_rule.h"
+#include "engine/torch_compat/autograd.h"
 #include "engine/zero/bucket.h"
 #include "engine/zero/gradient_exchange.h"
 #include "zerod/layer_hooks.h"
@@ -86,7 +86,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   bool sums_are_transient_;
   bool warned_of_bypass_ = false;
   std::unordered_map<const Bucket*, Gradients> gradients_;
-  std::vector<std::shared_ptr<torch::autograd::Node>> collectors_;
+  std::vector<NodePtr> collectors_;
 
   bool in_round_ = false;
   bool is_last_round_ = false;

@@ -1,10 +1,7 @@
 #include "engine/zero/scheduler.h"
 
 #include <ATen/ATen.h>
-#include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <limits>
@@ -13,6 +10,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "engine/check.h"
+#include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/functorch.h"
 #include "engine/torch_compat/plain_ops.h"
 #include "engine/zero/call_context.h"
@@ -21,8 +19,6 @@
 
 namespace zerod::internal {
 namespace {
-
-namespace autograd = torch::autograd;
 
 constexpr int64_t kBeforeAllCalls = std::numeric_limits<int64_t>::min();
 
@@ -49,21 +45,6 @@ void UnitBase::RunErased(const std::function<void(std::vector<at::Tensor*>&)>& f
   }
 }
 
-class Scheduler::Hook : public autograd::FunctionPreHook {
- public:
-  Hook(std::weak_ptr<Scheduler> scheduler, std::shared_ptr<Call> call)
-      : scheduler_(std::move(scheduler)), call_(std::move(call)) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    if (const std::shared_ptr<Scheduler> scheduler = scheduler_.lock()) scheduler->Open(call_);
-    return gradients;
-  }
-
- private:
-  std::weak_ptr<Scheduler> scheduler_;
-  std::shared_ptr<Call> call_;
-};
-
 Scheduler::Scheduler(std::vector<std::vector<Bucket*>> unit_buckets, Options options)
     : units_(std::move(unit_buckets)), options_(std::move(options)) {
   for (int unit = 0; unit < std::ssize(units_); ++unit) {
@@ -73,7 +54,7 @@ Scheduler::Scheduler(std::vector<std::vector<Bucket*>> unit_buckets, Options opt
 
 void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&)>& function) {
   // A call during a backward is a recomputation's second run.
-  const bool replay = autograd::get_current_graph_task_id() != -1;
+  const bool replay = InBackward();
   const bool outermost = depth_ == 0;
   if (outermost && !replay) BeginOutermost(unit);
 
@@ -81,7 +62,7 @@ void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&
       *options_.timeline, Timeline::Kind::kCompute,
       unit == kRootUnit ? std::string_view("forward") : options_.unit_names[unit]);
   const int64_t begin = ++call_context.clock;
-  const uint64_t first_node = at::sequence_number::peek();
+  const uint64_t first_node = NextNodeNumber();
   if (at::GradMode::is_enabled() && !replay) {
     for (Bucket* bucket : units_[unit]) bucket->first_use = std::min(bucket->first_use, begin);
   }
@@ -191,9 +172,11 @@ void Scheduler::WatchOutputs(Call call, uint64_t first_node,
   const auto shared = std::make_shared<Call>(call);
   const auto watch = [&](const at::Tensor& tensor) {
     // An older node is an input's, passed through.
-    const std::shared_ptr<autograd::Node>& node = tensor.grad_fn();
+    const NodePtr& node = tensor.grad_fn();
     if (!node || node->sequence_nr() < first_node) return;
-    node->add_pre_hook(std::make_unique<Hook>(weak_from_this(), shared));
+    CallBeforeNode(*node, [weak = weak_from_this(), shared] {
+      if (const std::shared_ptr<Scheduler> scheduler = weak.lock()) scheduler->Open(shared);
+    });
     if (IsSharded(call.unit)) last_watched_ = call.unit;
   };
   for (const at::Tensor* output : outputs) {
@@ -209,7 +192,7 @@ void Scheduler::Open(const std::shared_ptr<Call>& call) {
   if (call->open) return;
   const PlainOps plain;
   if (!std::exchange(end_is_watched_, true)) {
-    autograd::Engine::get_default_engine().queue_callback([weak = weak_from_this()] {
+    CallAfterBackward([weak = weak_from_this()] {
       if (const std::shared_ptr<Scheduler> scheduler = weak.lock()) scheduler->Settle();
     });
   }

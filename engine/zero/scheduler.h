@@ -56,7 +56,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     int previous;  // The unit that backward will likely reach next.
     bool open = false;
   };
-  class Hook;
 
   void BeginOutermost(int unit);
   std::optional<uint64_t> SeedFor(int64_t tick, bool replay);

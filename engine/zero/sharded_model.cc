@@ -1,11 +1,11 @@
 #include "engine/zero/sharded_model.h"
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 
 #include "engine/check.h"
+#include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/hidden_parameter.h"
 #include "engine/zero/construction.h"
 #include "engine/zero/gradient_reducer.h"
@@ -96,7 +96,7 @@ void ShardedModel::Load(const Initializer& initializer) {
       }
     });
     for (const Parameter* parameter : bucket.parameters()) {
-      torch::autograd::impl::set_name(parameter->tensor, parameter->name);
+      SetTensorName(parameter->tensor, parameter->name);
       parameter->tensor.mutable_grad().reset();
       if (!bucket.trained()) parameter->tensor.set_requires_grad(false);
     }

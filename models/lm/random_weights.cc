@@ -29,7 +29,7 @@ void Draw(uint64_t seed, const std::string& name, int64_t offset, const at::Tens
   const Range wanted{offset, offset + out.numel()};
   const at::Tensor block = at::empty(kElementsPerSeed, at::kFloat);
   for (int64_t index = offset / kElementsPerSeed; index * kElementsPerSeed < wanted.end; ++index) {
-    fill(block, at::detail::createCPUGenerator(DeriveSeed(seed, name, {index})));
+    fill(block, at::make_generator<at::CPUGeneratorImpl>(DeriveSeed(seed, name, {index})));
     const Range all{index * kElementsPerSeed, (index + 1) * kElementsPerSeed};
     const Range part = all.Within(wanted);
     out.narrow(0, part.begin - offset, part.size())

@@ -1,6 +1,6 @@
 zerod_library(zerod_fuzz_targets
   SOURCES config_targets.cc rows_target.cc storage_targets.cc targets.cc text_targets.cc
-  DEPS zerod_checkpoint zerod_data zerod_model_fixture zerod_test_paths)
+  DEPS zerod_checkpoint zerod_data zerod_model_fixture zerod_plan zerod_test_paths)
 
 zerod_test(limits_test
   SOURCES limits_test.cc targets_test.cc

@@ -52,7 +52,7 @@ void Findings::Skip(const std::string& why) {
 
 Findings RunCheck(const Check& check) {
   // Inputs are drawn on the CPU. at::manual_seed() would call the driver too.
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
   generator.set_current_seed(1);
   Findings findings;
   findings.result_.name = check.name;

@@ -93,7 +93,7 @@ Trained Train(const World& world, const std::string& family, const Recipe& recip
   const Examples examples{{37, 27}};
   constexpr int64_t kTokens = 64;
   const at::Tensor tokens = at::randint(20, {kSteps, micro_batches, kTokens + 1},
-                                        at::detail::createCPUGenerator(1), at::kLong);
+                                        at::make_generator<at::CPUGeneratorImpl>(1), at::kLong);
   Trained trained{at::empty(kSteps, at::kDouble), at::empty(kSteps, at::kDouble)};
   for (int64_t step = 0; step < kSteps; ++step) {
     for (int64_t round = 0; round < engine.rounds_per_step(); ++round) {

@@ -16,7 +16,7 @@
 namespace zerod {
 namespace {
 
-std::unique_ptr<Transport> Connect(const TempDir& dir, int rank, int size) {
+std::unique_ptr<Transport> ConnectInSharedMemory(const TempDir& dir, int rank, int size) {
   return ConnectGloo(c10::make_intrusive<c10d::FileStore>(dir / "store", size),
                      {.rank = rank, .size = size, .timeout = std::chrono::minutes(2)});
 }
@@ -54,7 +54,7 @@ void ExpectMessagesArrive(Transport& transport) {
 TEST(HostTransport, MessagesOfOneTagArriveInOrderWhateverTheirSizeAndMemory) {
   const TempDir dir;
   RunProcesses(3, [&](int rank) {
-    const std::unique_ptr<Transport> transport = Connect(dir, rank, 3);
+    const std::unique_ptr<Transport> transport = ConnectInSharedMemory(dir, rank, 3);
     EXPECT_TRUE(transport->Allocate(1).defined());
     ExpectMessagesArrive(*transport);
   });
@@ -66,7 +66,7 @@ TEST(HostTransport, ARankWithNoSharedMemorySaysSoAndIsReachedByTheNetwork) {
     const rlimit small{1 << 30, 1 << 30};
     if (rank == 1) setrlimit(RLIMIT_FSIZE, &small);
     testing::internal::CaptureStderr();
-    const std::unique_ptr<Transport> transport = Connect(dir, rank, 3);
+    const std::unique_ptr<Transport> transport = ConnectInSharedMemory(dir, rank, 3);
     EXPECT_EQ(testing::internal::GetCapturedStderr().find("ulimit -f") != std::string::npos,
               rank == 1);
     EXPECT_EQ(transport->Allocate(1).defined(), rank != 1);
@@ -77,7 +77,7 @@ TEST(HostTransport, ARankWithNoSharedMemorySaysSoAndIsReachedByTheNetwork) {
 TEST(HostTransport, APeerThatDiesEndsEveryWaitForIt) {
   const TempDir dir;
   RunProcesses(2, [&](int rank) {
-    const std::unique_ptr<Transport> transport = Connect(dir, rank, 2);
+    const std::unique_ptr<Transport> transport = ConnectInSharedMemory(dir, rank, 2);
     const Message go{1 - rank, at::zeros(1)};
     if (rank == 1) {
       transport->Start({}, {go}, 5)->Wait();
@@ -96,7 +96,7 @@ TEST(HostTransport, APeerThatDiesEndsEveryWaitForIt) {
 TEST(HostTransport, AMessageWhoseSenderHasGoneIsNotTakenForGood) {
   const TempDir dir;
   RunProcesses(2, [&](int rank) {
-    const std::unique_ptr<Transport> transport = Connect(dir, rank, 2);
+    const std::unique_ptr<Transport> transport = ConnectInSharedMemory(dir, rank, 2);
     if (rank == 1) {
       transport->Start({{0, at::ones(9000)}}, {}, 1);
       return;
@@ -109,7 +109,7 @@ TEST(HostTransport, AMessageWhoseSenderHasGoneIsNotTakenForGood) {
 TEST(HostTransport, AReceiveThatWasDroppedIsNeverWrittenTo) {
   const TempDir dir;
   RunProcesses(2, [&](int rank) {
-    const std::unique_ptr<Transport> transport = Connect(dir, rank, 2);
+    const std::unique_ptr<Transport> transport = ConnectInSharedMemory(dir, rank, 2);
     const auto meet = [&] {
       transport->Start({{1 - rank, at::ones(1)}}, {{1 - rank, at::ones(1)}}, 3)->Wait();
     };

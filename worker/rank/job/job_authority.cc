@@ -112,7 +112,7 @@ void JobAuthority::CheckEventLog(const absl::Status& status) {
 }
 
 StepDecision JobAuthority::Decide(const StepReport& report) {
-  const absl::Time now = SteadyNow();
+  const absl::Duration now = SteadyNow();
   const absl::Duration elapsed = now - std::exchange(reported_, now);
   const absl::Duration waited = communicator_->progress().waited;
   const absl::Duration wait =

@@ -55,7 +55,7 @@ class JobAuthority : public StepAuthority {
   // For a report's usage: when the one before was made, how long the collectives had waited by
   // then, and how long its decision took to come.
   const Communicator* communicator_ = nullptr;
-  absl::Time reported_;
+  absl::Duration reported_;
   absl::Duration waited_;
   absl::Duration decision_wait_;
   bool anticipated_ = false;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/device/nccl.h"
+#include "engine/torch_compat/version.h"
 
 namespace zerod {
 namespace {
