@@ -25,7 +25,7 @@ function(zerod_cuda_library name)
   add_library(${name} STATIC ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE ${ARG_DEPS} CUDA::cudart)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-  # No implicit fused multiply-add, so that a kernel rounds as its twin on the CPU does.
+  # No implicit fused multiply-add, so that a kernel rounds as its CPU version does.
   target_compile_options(${name} PRIVATE --fmad=false --expt-relaxed-constexpr
     -Xcompiler=-Wall,-Wextra,-ffp-contract=off -Xptxas=--warn-on-spills)
   set_target_properties(${name} PROPERTIES COMPILE_WARNING_AS_ERROR ${ZEROD_WERROR} UNITY_BUILD OFF)

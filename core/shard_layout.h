@@ -1,4 +1,4 @@
-// Where parameters lie in a flat buffer, and which worker owns what.
+// Where parameters lie in a flat buffer, and which rank owns what.
 
 #ifndef ZEROD_CORE_SHARD_LAYOUT_H_
 #define ZEROD_CORE_SHARD_LAYOUT_H_
@@ -9,7 +9,7 @@
 namespace zerod {
 
 // Parameters and shards begin on a multiple of this many elements. That is at least 256 bytes, so
-// matrix libraries see one alignment, and a block has the same elements on any number of workers.
+// matrix libraries see one alignment, and a block has the same elements on any number of ranks.
 inline constexpr int64_t kBlock = 128;
 
 constexpr int64_t DivideUp(int64_t value, int64_t divisor) {
@@ -34,7 +34,7 @@ struct Range {
 
 class ShardLayout {
  public:
-  explicit ShardLayout(int workers) : workers_(workers) {}
+  explicit ShardLayout(int ranks) : ranks_(ranks) {}
 
   Range Append(int64_t numel) {
     const Range range{used_, used_ + numel};
@@ -44,13 +44,13 @@ class ShardLayout {
 
   // All shards have one size, so the last ones may be padding.
   Range Shard(int rank) const {
-    const int64_t size = DivideUp(used_, kBlock * workers_) * kBlock;
+    const int64_t size = DivideUp(used_, kBlock * ranks_) * kBlock;
     return {rank * size, (rank + 1) * size};
   }
-  Range whole() const { return {0, Shard(workers_ - 1).end}; }
+  Range unsharded() const { return {0, Shard(ranks_ - 1).end}; }
 
  private:
-  int workers_;
+  int ranks_;
   int64_t used_ = 0;
 };
 

@@ -78,16 +78,16 @@ absl::StatusOr<AnswerFinder::Layout> AnswerFinder::LayOut(const Chat& chat) cons
   layout.turns.resize(chat.messages.size());
   if (template_.has_generation_tag()) return layout;
   const std::string_view text = layout.rendering.text;
-  std::vector<int> rounds(chat.messages.size());
-  for (const auto& [index, span] : layout.rendering.rounds) {
+  std::vector<int> iterations(chat.messages.size());
+  for (const auto& [index, span] : layout.rendering.iterations) {
     if (!chat.messages[index].is_answer() || IsBlank(Part(text, span))) continue;
-    ++rounds[index];
+    ++iterations[index];
     layout.turns[index] = span;
   }
   size_t last_end = 0;
   for (size_t i = 0; i < chat.messages.size(); ++i) {
     if (!chat.messages[i].is_answer()) continue;
-    if (rounds[i] != 1) {
+    if (iterations[i] != 1) {
       ZEROD_ASSIGN_OR_RETURN(layout.turns[i], TurnByPrefixes(chat, i, text));
     }
     if (layout.turns[i]->begin < last_end) return Undecided(i, "shows the answers out of order");
@@ -96,7 +96,7 @@ absl::StatusOr<AnswerFinder::Layout> AnswerFinder::LayOut(const Chat& chat) cons
   return layout;
 }
 
-// For a template that does not write a turn in one round: what the message adds to the chat.
+// For a template that does not write a turn in one iteration: what the message adds to the chat.
 absl::StatusOr<Span> AnswerFinder::TurnByPrefixes(const Chat& chat, size_t index,
                                                   std::string_view text) const {
   const absl::StatusOr<Rendering> before = Run(chat.First(index), /*prompts=*/false);
@@ -136,7 +136,7 @@ absl::StatusOr<std::string> AnswerFinder::PromptOf(const Chat& chat,
   ZEROD_ASSIGN_OR_RETURN(const Rendering plain, Run(chat, /*prompts=*/false));
   if (prompted.text == plain.text) return "";
   size_t begin = CommonStart(prompted.text, plain.text).size();
-  if (!prompted.rounds.empty()) begin = std::min(begin, prompted.rounds.back().span.end);
+  if (!prompted.iterations.empty()) begin = std::min(begin, prompted.iterations.back().span.end);
   return prompted.text.substr(begin);
 }
 
@@ -179,7 +179,7 @@ size_t AnswerFinder::FindEnd(std::string_view text, Span answer) const {
   }
   const std::string& closing = habits_->frames.back().closing;
   if (!IsBlank(closing)) return answer.begin + absl::StripTrailingAsciiWhitespace(body).size();
-  // Nothing ends the turn, unless the template does so after its round.
+  // Nothing ends the turn, unless the template does so after its iteration.
   const std::string_view next = absl::StripLeadingAsciiWhitespace(text.substr(answer.end));
   if (!eos_.empty() && next.starts_with(eos_)) return text.size() - next.size() + eos_.size();
   return answer.begin + absl::StripSuffix(body, closing).size();

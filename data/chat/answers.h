@@ -1,10 +1,11 @@
 // Finds the assistant's answers in a rendered chat.
 //
 // A template with {% generation %} marks them itself. In any other, a message's *turn* is what the
-// round of the loop over the messages wrote for it. So it does not matter how the template would
-// have shown a shorter chat, or what the messages say. An answer is a turn without its *header*,
-// which is what the template writes to prompt for it, and without what follows its end-of-turn
-// token. A second rendering, with a mark in each message, checks that each is where it belongs.
+// iteration of the loop over the messages wrote for it. So it does not matter how the template
+// would have shown a shorter chat, or what the messages say. An answer is a turn without its
+// *header*, which is what the template writes to prompt for it, and without what follows its
+// end-of-turn token. A second rendering, with a mark in each message, checks that each is where it
+// belongs.
 
 #ifndef ZEROD_DATA_CHAT_ANSWERS_H_
 #define ZEROD_DATA_CHAT_ANSWERS_H_

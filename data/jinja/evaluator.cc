@@ -158,7 +158,7 @@ Evaluator::Flow Evaluator::ExecuteFor(const Statement& statement, const ScopePoi
   }
 
   Loop& loop = runtime_.Make<Loop>(runtime_, all);
-  // In Jinja, `else` is run unless a round has reached the end of the body.
+  // In Jinja, `else` is run unless an iteration has reached the end of the body.
   bool finished_a_round = false;
   for (const Value& item : all.items()) {
     Charge(4);
@@ -169,7 +169,7 @@ Evaluator::Flow Evaluator::ExecuteFor(const Statement& statement, const ScopePoi
     const size_t begin = out.size();
     const Flow flow = Execute(statement.blocks[0], inner, out);
     if (item.tag().has_value() && &out == &rendering_.text && out.size() > begin) {
-      rendering_.rounds.push_back({*item.tag(), {begin, out.size()}});
+      rendering_.iterations.push_back({*item.tag(), {begin, out.size()}});
     }
     finished_a_round |= flow == Flow::kNext;
     if (flow == Flow::kBreak) break;

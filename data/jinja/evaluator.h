@@ -20,7 +20,7 @@ class Evaluator {
   Rendering Run(const Block& body, const Variables& variables) &&;
 
  private:
-  // The template, a macro's call and each round of a loop have one. An `if` has none.
+  // The template, a macro's call and each iteration of a loop have one. An `if` has none.
   struct Scope {
     void Set(std::string_view name, Value value);
 

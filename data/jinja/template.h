@@ -20,15 +20,15 @@ namespace zerod::jinja {
 using Variables = std::vector<std::pair<std::string_view, Value>>;
 
 struct Rendering {
-  // What one round of a loop wrote, for an item that has a tag.
-  struct Round {
+  // What one iteration of a loop wrote, for an item that has a tag.
+  struct Iteration {
     int tag = 0;
     Span span;
   };
 
   std::string text;
-  std::vector<Span> generations;  // The blocks of {% generation %}, in order.
-  std::vector<Round> rounds;      // But for those in a macro, or a block whose text is a value.
+  std::vector<Span> generations;      // The blocks of {% generation %}, in order.
+  std::vector<Iteration> iterations;  // But for those in a macro, or a block whose text is a value.
 };
 
 // Thread-safe. An error is InvalidArgument and begins with "NAME, line N: ".

@@ -37,7 +37,7 @@ bool RunWithin(std::chrono::milliseconds patience, std::function<void()> functio
 
 // What a transport and its transfers share.
 struct Link {
-  // A failure of the library is the echo of a peer's, unless this rank's device is at fault.
+  // A failure of the library follows from a peer's, unless this rank's device is at fault.
   template <typename Function>
   auto Call(const Function& function) {
     try {
@@ -45,7 +45,7 @@ struct Link {
     } catch (const c10::DistError& error) {
       failed = true;
       if (IsOutOfMemory(error) || StickyError(device)) throw;
-      throw PeerLostError(c10::str("lost contact with a worker: ", error.what_without_backtrace()));
+      throw PeerLostError(c10::str("lost contact with a rank: ", error.what_without_backtrace()));
     } catch (...) {
       failed = true;
       throw;
@@ -134,24 +134,24 @@ class BackendTransport : public Transport {
     return std::make_unique<BackendTransfer>(link_, std::move(work), std::move(held));
   }
 
-  std::unique_ptr<Transfer> StartAllGather(const at::Tensor& whole) override {
-    at::Tensor all = Bytes(whole);
+  std::unique_ptr<Transfer> StartAllGather(const at::Tensor& unsharded) override {
+    at::Tensor all = Bytes(unsharded);
     at::Tensor own = OwnPart(all);
     c10d::AllgatherOptions options;
     options.asyncOp = true;
     auto work = link_->Call([&] { return AllGatherSingle(*backend_, all, own, options); });
-    return std::make_unique<BackendTransfer>(link_, std::move(work), std::vector{whole});
+    return std::make_unique<BackendTransfer>(link_, std::move(work), std::vector{unsharded});
   }
 
   bool has_reduce_scatter() const override { return options_.reduce_scatter; }
 
-  std::unique_ptr<Transfer> StartReduceScatter(const at::Tensor& whole) override {
-    at::Tensor all = whole.view(-1);
+  std::unique_ptr<Transfer> StartReduceScatter(const at::Tensor& unsharded) override {
+    at::Tensor all = unsharded.view(-1);
     at::Tensor own = OwnPart(all);
     c10d::ReduceScatterOptions options;
     options.asyncOp = true;
     auto work = link_->Call([&] { return ReduceScatterSingle(*backend_, own, all, options); });
-    return std::make_unique<BackendTransfer>(link_, std::move(work), std::vector{whole});
+    return std::make_unique<BackendTransfer>(link_, std::move(work), std::vector{unsharded});
   }
 
   // Not left to the destructor: freeing pinned memory, which comes first, waits for the device.

@@ -18,9 +18,9 @@ namespace {
 constexpr int kAnnouncementTag = 0;
 constexpr int64_t kAnnouncementBytes = 256;
 
-at::Tensor Part(const at::Tensor& whole, int index, int parts) {
-  const int64_t length = whole.numel() / parts;
-  return whole.view(-1).narrow(0, index * length, length);
+at::Tensor Part(const at::Tensor& unsharded, int index, int parts) {
+  const int64_t length = unsharded.numel() / parts;
+  return unsharded.view(-1).narrow(0, index * length, length);
 }
 
 char* Chars(const at::Tensor& bytes) { return static_cast<char*>(bytes.data_ptr()); }
@@ -39,15 +39,15 @@ Communicator::Communicator(std::unique_ptr<Transport> host, std::unique_ptr<Tran
       device_(std::move(device)),
       streams_(streams ? std::move(streams) : std::make_shared<Streams>(of_device().device())) {}
 
-Collective Communicator::AllGather(std::string_view label, const at::Tensor& whole) {
-  return Start(label, whole, [&](Transport& transport, int tag) {
-    if (std::unique_ptr<Transfer> native = transport.StartAllGather(whole)) return native;
+Collective Communicator::AllGather(std::string_view label, const at::Tensor& unsharded) {
+  return Start(label, unsharded, [&](Transport& transport, int tag) {
+    if (std::unique_ptr<Transfer> native = transport.StartAllGather(unsharded)) return native;
     std::vector<Message> sends;
     std::vector<Message> receives;
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank()) continue;
-      sends.push_back({peer, Part(whole, rank(), size())});
-      receives.push_back({peer, Part(whole, peer, size())});
+      sends.push_back({peer, Part(unsharded, rank(), size())});
+      receives.push_back({peer, Part(unsharded, peer, size())});
     }
     return transport.Start(std::move(sends), std::move(receives), tag);
   });
@@ -67,14 +67,14 @@ Collective Communicator::AllToAll(std::string_view label, const at::Tensor& rows
   });
 }
 
-Collective Communicator::ReduceScatter(std::string_view label, const at::Tensor& whole) {
-  TORCH_CHECK(has_reduce_scatter() && whole.device() == device());
-  return Start(label, whole,
-               [&](Transport& transport, int) { return transport.StartReduceScatter(whole); });
+Collective Communicator::ReduceScatter(std::string_view label, const at::Tensor& unsharded) {
+  TORCH_CHECK(has_reduce_scatter() && unsharded.device() == device());
+  return Start(label, unsharded,
+               [&](Transport& transport, int) { return transport.StartReduceScatter(unsharded); });
 }
 
 Collective Communicator::Broadcast(std::string_view label, const at::Tensor& tensor, int root) {
-  return Start(c10::str(label, " from worker ", root), tensor, [&](Transport& transport, int tag) {
+  return Start(c10::str(label, " from rank ", root), tensor, [&](Transport& transport, int tag) {
     std::vector<Message> sends;
     std::vector<Message> receives;
     if (rank() != root) receives.push_back({root, tensor});
@@ -117,7 +117,7 @@ absl::Status Communicator::FirstError(std::string_view label, const absl::Status
   for (int peer = 0; peer < size(); ++peer) {
     if (const auto code = static_cast<absl::StatusCode>(all[peer][0]);
         code != absl::StatusCode::kOk) {
-      return {code, c10::str(all[peer].substr(1), " (worker ", peer, ")")};
+      return {code, c10::str(all[peer].substr(1), " (rank ", peer, ")")};
     }
   }
   return absl::OkStatus();
@@ -210,8 +210,8 @@ void Communicator::RequireAgreement(const Announcement& announcement) const {
   for (int peer = 1; peer < size(); ++peer) {
     const char* other = first + peer * kAnnouncementBytes;
     if (std::memcmp(first, other, kAnnouncementBytes) == 0) continue;
-    throw Error(c10::str("the workers disagree on collective ", announcement.number,
-                         ": worker 0 wants to ", first, ", and worker ", peer, " wants to ", other,
+    throw Error(c10::str("the ranks disagree on collective ", announcement.number,
+                         ": rank 0 wants to ", first, ", and rank ", peer, " wants to ", other,
                          ". All must make the same collective calls in the same order; at stage 3 "
                          "that includes running a unit."));
   }

@@ -50,7 +50,7 @@ class [[nodiscard]] Collective {
   std::unique_ptr<Transfer> transfer_;
 };
 
-// Tensors are contiguous, and on the CPU or on device(). A label completes the sentence "worker 0
+// Tensors are contiguous, and on the CPU or on device(). A label completes the sentence "rank 0
 // wants to ...".
 class Communicator {
  public:
@@ -82,15 +82,15 @@ class Communicator {
   // A new number, from 1, with which one user of this communicator tells its labels from another's.
   int NewUser() { return ++users_; }
 
-  // `whole` is size() equal parts, and this rank's is already in its place.
-  Collective AllGather(std::string_view label, const at::Tensor& whole);
+  // `unsharded` is size() equal parts, and this rank's is already in its place.
+  Collective AllGather(std::string_view label, const at::Tensor& unsharded);
   // Sends row r of `rows`, which may lie apart, to rank r. `received` gets the size() - 1 rows that
   // are meant for this rank, in rank order; its own stays where it is.
   Collective AllToAll(std::string_view label, const at::Tensor& rows, const at::Tensor& received);
-  // Leaves in this rank's part of `whole` the sum of all ranks' such parts, in any order and in the
-  // tensor's own precision. Only a transport that gains by it has one.
+  // Leaves in this rank's part of `unsharded` the sum of all ranks' such parts, in any order and in
+  // the tensor's own precision. Only a transport that gains by it has one.
   bool has_reduce_scatter() const { return size() > 1 && of_device().has_reduce_scatter(); }
-  Collective ReduceScatter(std::string_view label, const at::Tensor& whole);
+  Collective ReduceScatter(std::string_view label, const at::Tensor& unsharded);
   Collective Broadcast(std::string_view label, const at::Tensor& tensor, int root);
 
   // These wait. The first returns the ranks' tensors, stacked.

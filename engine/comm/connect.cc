@@ -66,10 +66,10 @@ GpuRoute ChooseGpuRoute(const std::vector<RankPlace>& places, GpuLibrary wanted)
   std::map<std::string, size_t> first_users;
   for (size_t rank = 0; rank < places.size(); ++rank) {
     const RankPlace& place = places[rank];
-    ZEROD_REQUIRE(!place.gpu.empty(), "worker ", rank, " on ", place.host,
+    ZEROD_REQUIRE(!place.gpu.empty(), "rank ", rank, " on ", place.host,
                   " computes on a CPU, and others on GPUs. All must have one kind of device");
     if (const auto [first, is_new] = first_users.emplace(place.gpu, rank); !is_new) {
-      ZEROD_REQUIRE(wanted != GpuLibrary::kNccl, "workers ", first->second, " and ", rank,
+      ZEROD_REQUIRE(wanted != GpuLibrary::kNccl, "ranks ", first->second, " and ", rank,
                     " share a GPU, which NCCL does not allow");
       route.library = GpuLibrary::kGloo;
     }

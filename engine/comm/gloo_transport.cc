@@ -18,7 +18,7 @@ void TalkTo(int peer, const Function& function) {
   try {
     function();
   } catch (const std::runtime_error& error) {
-    throw PeerLostError(c10::str("lost contact with worker ", peer, ": ", error.what()));
+    throw PeerLostError(c10::str("lost contact with rank ", peer, ": ", error.what()));
   }
 }
 

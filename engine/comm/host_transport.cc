@@ -67,7 +67,7 @@ struct Monitor {
 };
 
 PeerLostError Lost(int peer, const char* how = "its process has ended") {
-  return PeerLostError(c10::str("lost contact with worker ", peer, ": ", how));
+  return PeerLostError(c10::str("lost contact with rank ", peer, ": ", how));
 }
 
 bool SendPacket(const Descriptor& socket, std::span<iovec> parts, Timeout timeout) {
@@ -345,7 +345,7 @@ std::unique_ptr<Transport> AddSharedMemory(std::unique_ptr<Transport> network, T
   if (network->size() == 1) return network;
   const absl::StatusOr<std::shared_ptr<SharedMemory>> memory = SharedMemory::Create();
   if (!memory.ok()) {
-    std::cerr << c10::str("zerod: worker ", network->rank(), " has no shared memory, so it uses ",
+    std::cerr << c10::str("zerod: rank ", network->rank(), " has no shared memory, so it uses ",
                           "the network within its host too: ", memory.status().message(), "\n");
   }
   std::map<int, Neighbour> neighbours =

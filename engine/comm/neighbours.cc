@@ -141,7 +141,7 @@ std::map<int, Neighbour> MeetNeighbours(Transport& network, int own_memory) {
   AcceptGreetings(listener, own.secret, neighbours);
   for (const auto& [peer, neighbour] : neighbours) {
     if (neighbour.in.valid()) continue;
-    throw Error(absl::StrCat("cannot accept the connection of worker ", peer,
+    throw Error(absl::StrCat("cannot accept the connection of rank ", peer,
                              ": raise the limit on open files (ulimit -n)"));
   }
   return neighbours;

@@ -10,7 +10,7 @@
 namespace zerod {
 namespace {
 
-at::Tensor HostTwin(const at::Tensor& tensor) {
+at::Tensor HostBuffer(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()));
 }
 
@@ -55,14 +55,14 @@ class StagedTransport : public Transport {
       if (!source.defined() || source.data_ptr() != message.data.data_ptr() ||
           source.nbytes() != message.data.nbytes()) {
         source = message.data;
-        copy = HostTwin(source).copy_(source);
+        copy = HostBuffer(source).copy_(source);
       }
       message.data = copy;
     }
     std::vector<StagedTransfer::Arrival> arrivals;
     arrivals.reserve(receives.size());
     for (Message& message : receives) {
-      arrivals.push_back({HostTwin(message.data), message.data});
+      arrivals.push_back({HostBuffer(message.data), message.data});
       message.data = arrivals.back().staged;
     }
     return std::make_unique<StagedTransfer>(

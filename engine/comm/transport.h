@@ -45,13 +45,15 @@ class Transport {
   virtual std::unique_ptr<Transfer> Start(std::vector<Message> sends, std::vector<Message> receives,
                                           int tag) = 0;
 
-  // The library's own collectives, where they beat messages. Both work in place on `whole`, which
-  // is size() equal parts and not empty. This one fills the other ranks' parts, or else returns
-  // null on every rank.
-  virtual std::unique_ptr<Transfer> StartAllGather(const at::Tensor& /*whole*/) { return nullptr; }
+  // The library's own collectives, where they beat messages. Both work in place on `unsharded`,
+  // which is size() equal parts and not empty. This one fills the other ranks' parts, or else
+  // returns null on every rank.
+  virtual std::unique_ptr<Transfer> StartAllGather(const at::Tensor& /*unsharded*/) {
+    return nullptr;
+  }
   // This one leaves the sum of all ranks' parts r in part r of rank r.
   virtual bool has_reduce_scatter() const { return false; }
-  virtual std::unique_ptr<Transfer> StartReduceScatter(const at::Tensor& /*whole*/) {
+  virtual std::unique_ptr<Transfer> StartReduceScatter(const at::Tensor& /*unsharded*/) {
     return nullptr;
   }
 

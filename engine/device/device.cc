@@ -29,25 +29,25 @@ c10::DeviceIndex Started(c10::Device device) {
 
 }  // namespace
 
-c10::Device ChooseDevice(std::string_view wish, int local_rank, const GpuList& list) {
+c10::Device ChooseDevice(std::string_view requested, int local_rank, const GpuList& list) {
   const int count = static_cast<int>(list.gpus.size());
-  if (wish == "cpu" || (wish == "auto" && count == 0)) return c10::kCPU;
+  if (requested == "cpu" || (requested == "auto" && count == 0)) return c10::kCPU;
   int index = count == 0 ? 0 : local_rank % count;
-  std::string_view number = wish;
-  if (wish != "auto" && wish != "cuda" &&
+  std::string_view number = requested;
+  if (requested != "auto" && requested != "cuda" &&
       (!absl::ConsumePrefix(&number, "cuda:") || !absl::SimpleAtoi(number, &index) || index < 0)) {
-    throw UsageError(absl::StrCat("the device '", wish, "' is not auto, cpu, cuda or cuda:N"));
+    throw UsageError(absl::StrCat("the device '", requested, "' is not auto, cpu, cuda or cuda:N"));
   }
   if (index >= count) {
     throw UsageError(absl::StrCat(
-        "cannot use ", wish, ": ",
+        "cannot use ", requested, ": ",
         count == 0 ? list.why_none : absl::StrCat("the last GPU here is cuda:", count - 1)));
   }
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 
-c10::Device ChooseDevice(std::string_view wish, int local_rank) {
-  return ChooseDevice(wish, local_rank, wish == "cpu" ? GpuList() : ListGpus());
+c10::Device ChooseDevice(std::string_view requested, int local_rank) {
+  return ChooseDevice(requested, local_rank, requested == "cpu" ? GpuList() : ListGpus());
 }
 
 void UseDevice(c10::Device device) {

@@ -20,10 +20,10 @@ namespace zerod {
 // Those that this process can use. It makes no context on any, and so takes none of their memory.
 GpuList ListGpus();
 
-// `wish` is auto, cpu, cuda or cuda:N. Without a number, a machine's ranks take its GPUs in turn.
-// Throws UsageError if a GPU is asked for and there is none.
-c10::Device ChooseDevice(std::string_view wish, int local_rank, const GpuList& list);
-c10::Device ChooseDevice(std::string_view wish, int local_rank = 0);
+// `requested` is auto, cpu, cuda or cuda:N. Without a number, a machine's ranks take its GPUs in
+// turn. Throws UsageError if a GPU is asked for and there is none.
+c10::Device ChooseDevice(std::string_view requested, int local_rank, const GpuList& list);
+c10::Device ChooseDevice(std::string_view requested, int local_rank = 0);
 
 // Makes it the calling thread's current device.
 void UseDevice(c10::Device device);

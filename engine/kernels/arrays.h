@@ -110,7 +110,7 @@ struct RotationArrays {
   int64_t heads;
   int64_t width;
   const void* input;
-  const float* turns;
+  const float* cos_sin;
   float direction;  // 1 or -1.
   void* output;
 };

@@ -92,7 +92,7 @@ ActivationGradients ActivateBackward(SigmoidUnit unit, const at::Tensor& gradien
   return result;
 }
 
-at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns, bool inverse) {
+at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin, bool inverse) {
   TORCH_CHECK(heads.dim() == 3 && heads.size(2) % 2 == 0);
   const Call call(heads);
   at::Tensor output = at::empty_like(heads);
@@ -101,7 +101,7 @@ at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns, bool inverse
                 .heads = heads.size(1),
                 .width = heads.size(2),
                 .input = call.Data(heads, heads.scalar_type(), heads.numel()),
-                .turns = call.Floats(turns, heads.size(0) * heads.size(2)),
+                .cos_sin = call.Floats(cos_sin, heads.size(0) * heads.size(2)),
                 .direction = inverse ? -1.0f : 1.0f,
                 .output = output.data_ptr()});
   return output;

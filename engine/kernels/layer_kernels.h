@@ -43,9 +43,10 @@ struct ActivationGradients {
 ActivationGradients ActivateBackward(SigmoidUnit unit, const at::Tensor& gradient,
                                      const at::Tensor& input, const at::Tensor& factor);
 
-// Turns element i of each head with element i + width / 2. `heads` is [tokens, heads, width], and
-// `turns` is fp32 [tokens, width]: a token's cosines, and then its sines. Backward is the inverse.
-at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns, bool inverse);
+// Rotates element i of each head with element i + width / 2. `heads` is [tokens, heads, width], and
+// `cos_sin` is fp32 [tokens, width]: a token's cosines, and then its sines. Backward is the
+// inverse.
+at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin, bool inverse);
 
 // An embedding's gradient: adds terms[i] to table[rows[i]], unless that is `skipped_row`. A row's
 // terms are summed in their order, and it is rounded once, to the same bits on any device.

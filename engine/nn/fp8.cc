@@ -68,7 +68,7 @@ struct Fp8Function : torch::autograd::Function<Fp8Function> {
   // What autograd need not know of.
   struct Settings {
     at::Tensor past_maxima;
-    at::Tensor maxima;  // Raised by backward, so a forward alone leaves no trace.
+    at::Tensor amax;  // Raised by backward, so a forward alone leaves no trace.
     WeightLayout layout;
   };
 
@@ -82,7 +82,7 @@ struct Fp8Function : torch::autograd::Function<Fp8Function> {
     if (kept.defined() && kept.scalar_type() == at::kFloat) kept = kept.to(rows.scalar_type());
     context->save_for_backward(
         {kept, input.inverse_scale, input.maximum, weight, settings.past_maxima});
-    context->saved_data["maxima"] = settings.maxima;
+    context->saved_data["amax"] = settings.amax;
     context->saved_data["layout"] = static_cast<int64_t>(settings.layout);
     return Product(input, QuantizeWeight(weight, settings, WeightLayout::kInOut),
                    rows.scalar_type());
@@ -93,15 +93,15 @@ struct Fp8Function : torch::autograd::Function<Fp8Function> {
     const PlainOps plain;
     const variable_list saved = context->get_saved_variables();
     const Quantized input{{}, saved[0], saved[1], saved[2]};
-    const Settings settings{saved[4], context->saved_data["maxima"].toTensor(),
+    const Settings settings{saved[4], context->saved_data["amax"].toTensor(),
                             static_cast<WeightLayout>(context->saved_data["layout"].toInt())};
     // Rounded again, so that no copy of a sharded weight lives from forward to backward.
     const Quantized weight = QuantizeWeight(saved[3], settings, WeightLayout::kOutIn);
     const Quantized gradient =
         Quantize(gradients[0], at::kFloat8_e5m2, settings.past_maxima[kGradient],
                  {context->needs_input_grad(0), context->needs_input_grad(1)});
-    settings.maxima.copy_(
-        at::maximum(settings.maxima, at::stack({input.maximum, weight.maximum, gradient.maximum})));
+    settings.amax.copy_(
+        at::maximum(settings.amax, at::stack({input.maximum, weight.maximum, gradient.maximum})));
 
     variable_list result(3);
     if (context->needs_input_grad(0)) {
@@ -157,13 +157,13 @@ at::Tensor Fp8LinearImpl::TakeMaxima() {
   return taken;
 }
 
-void Fp8LinearImpl::EndStep(const at::Tensor& maxima, double loss_scale_change) {
+void Fp8LinearImpl::EndStep(const at::Tensor& amax, double loss_scale_change) {
   const PlainOps plain;
-  if (maxima.defined()) {
+  if (amax.defined()) {
     // A step in which the layer did not run is no part of its history.
     at::Tensor shifted = amax_history.roll(1, 0);
-    shifted[0].copy_(maxima.nan_to_num(0, 0));
-    amax_history.copy_(at::where((maxima > 0).any(), shifted, amax_history));
+    shifted[0].copy_(amax.nan_to_num(0, 0));
+    amax_history.copy_(at::where((amax > 0).any(), shifted, amax_history));
   }
   amax_history.select(1, kGradient).mul_(loss_scale_change);
 }

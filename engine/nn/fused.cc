@@ -66,9 +66,9 @@ struct ActivationFunction : torch::autograd::Function<ActivationFunction> {
 
 struct RotationFunction : torch::autograd::Function<RotationFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& heads,
-                            const at::Tensor& turns) {
-    context->save_for_backward({turns});
-    return kernels::Rotate(heads, turns, /*inverse=*/false);
+                            const at::Tensor& cos_sin) {
+    context->save_for_backward({cos_sin});
+    return kernels::Rotate(heads, cos_sin, /*inverse=*/false);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -117,8 +117,8 @@ at::Tensor Activate(kernels::SigmoidUnit unit, const at::Tensor& input, const at
   return ActivationFunction::apply(input.contiguous(), IfDefined(factor), unit);
 }
 
-at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns) {
-  return RotationFunction::apply(heads.contiguous(), turns);
+at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin) {
+  return RotationFunction::apply(heads.contiguous(), cos_sin);
 }
 
 at::Tensor WidenedAttention(const at::Tensor& queries, const at::Tensor& keys,

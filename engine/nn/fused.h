@@ -15,7 +15,7 @@ namespace zerod::fused {
 at::Tensor Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                      double eps);
 at::Tensor Activate(kernels::SigmoidUnit unit, const at::Tensor& input, const at::Tensor& factor);
-at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& turns);
+at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin);
 
 // A CPU's flash attention in fp32, on 16-bit tensors of [examples, heads, tokens, width]. `mask` is
 // true where a query may look; with none, it is causal.

@@ -28,7 +28,7 @@ Bucket::~Bucket() {
 }
 
 Range Bucket::OwnedBy(int rank) const {
-  return resources_.zero.stage == 0 ? layout_.whole() : layout_.Shard(rank);
+  return resources_.zero.stage == 0 ? layout_.unsharded() : layout_.Shard(rank);
 }
 
 const std::string& Bucket::NameAt(int64_t index) const {
@@ -45,9 +45,9 @@ void Bucket::Load(const Source& source) {
     owned_weights_ = pool.Allocate(owned().size(), kind_.weights_are_master ? at::kFloat : dtype);
   } else {
     const bool is_sent = kind_.trained && resources_.zero.stage > 0;
-    whole_ = (is_sent ? resources_.outgoing : pool).Allocate(layout_.whole().size(), dtype);
-    storage_ = whole_.storage();
-    owned_weights_ = Slice(whole_, layout_.whole(), owned());
+    unsharded_ = (is_sent ? resources_.outgoing : pool).Allocate(layout_.unsharded().size(), dtype);
+    storage_ = unsharded_.storage();
+    owned_weights_ = Slice(unsharded_, layout_.unsharded(), owned());
   }
   values_ = kind_.trained && !kind_.weights_are_master
                 ? resources_.optimizer_pool().Allocate(owned().size(), at::kFloat)
@@ -87,16 +87,16 @@ bool Bucket::IsUntouched(const Parameter& parameter) const {
 }
 
 void Bucket::Prefetch() {
-  if (whole_.defined()) return;
-  whole_ = resources_.outgoing.Borrow(layout_.whole().size(), resources_.dtype,
-                                      {Stream::kGather, Stream::kCompute});
+  if (unsharded_.defined()) return;
+  unsharded_ = resources_.outgoing.Borrow(layout_.unsharded().size(), resources_.dtype,
+                                          {Stream::kGather, Stream::kCompute});
   StartGather();
 }
 
 void Bucket::CancelPrefetch() {
   if (!kind_.sharded || pinned()) return;
   AwaitWeights();
-  whole_.reset();
+  unsharded_.reset();
 }
 
 void Bucket::Pin() {
@@ -109,7 +109,7 @@ void Bucket::Pin() {
 void Bucket::Unpin(bool stay_prefetched) {
   if (--pins_ > 0 || !kind_.sharded) return;
   SetVisible(false);
-  if (!stay_prefetched) whole_.reset();
+  if (!stay_prefetched) unsharded_.reset();
 }
 
 void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& write) {
@@ -146,7 +146,7 @@ void Bucket::Publish() {
   written_ = resources_.streams.Record(
       values_.device() == owned_weights_.device() ? Stream::kCompute : Stream::kCopy);
   staging_.reset();
-  if (whole_.defined() && resources_.zero.stage > 0) StartGather();
+  if (unsharded_.defined() && resources_.zero.stage > 0) StartGather();
 }
 
 void Bucket::AwaitWeights(Streams::Place place) {
@@ -159,15 +159,15 @@ void Bucket::StartGather() {
   streams.Await(Stream::kGather, written_);
   const c10::OptionalStreamGuard on_gather = streams.Use(Stream::kGather);
   if (kind_.sharded) {
-    Slice(whole_, layout_.whole(), owned()).copy_(owned_weights_, /*non_blocking=*/true);
+    Slice(unsharded_, layout_.unsharded(), owned()).copy_(owned_weights_, /*non_blocking=*/true);
   }
   own_part_arrived_ = streams.Record(Stream::kGather);
-  gather_ = resources_.communicator.AllGather("gather the weights of " + name_, whole_);
+  gather_ = resources_.communicator.AllGather("gather the weights of " + name_, unsharded_);
 }
 
 void Bucket::SetVisible(bool visible) {
   if (visible) {
-    Unlock(storage_, whole_);
+    Unlock(storage_, unsharded_);
   } else {
     Lock(storage_, name_);
   }

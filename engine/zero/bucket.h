@@ -2,11 +2,11 @@
 // in being trained and in being sharded. Most units are one bucket.
 //
 // Its tensors, each flat and in the bucket's coordinates:
-//   whole   all the weights, in the engine's precision. The parameters are views into it.
-//   shard   this rank's part of them, if the weights are sharded (stage 3). With no offload, the
-//           master serves as the shard, and each gather rounds it.
-//   master  the owned range in fp32: the shard from stage 1 on, and everything at stage 0. In fp32
-//           and without offload it is the weights' own memory. A frozen bucket has none.
+//   unsharded  all the weights, in the engine's precision. The parameters are views into it.
+//   shard      this rank's part of them, if the weights are sharded (stage 3). With no offload, the
+//              master serves as the shard, and each gather rounds it.
+//   master     the owned range in fp32: the shard from stage 1 on, and everything at stage 0. In
+//              fp32 and without offload it is the weights' own memory. A frozen bucket has none.
 //
 // One storage, many buffers: the parameters of a sharded bucket view one storage for good. While
 // the bucket is pinned that storage points at a pooled buffer, so whatever autograd saved in
@@ -14,7 +14,8 @@
 // leaves the parameters' version counters alone.
 //
 // Streams: the owned weights are written on kCompute, or on kCopy if they come from another kind of
-// memory. kGather awaits that, and kCompute awaits the gather before it reads or releases `whole`.
+// memory. kGather awaits that, and kCompute awaits the gather before it reads or releases
+// `unsharded`.
 
 #ifndef ZEROD_ENGINE_ZERO_BUCKET_H_
 #define ZEROD_ENGINE_ZERO_BUCKET_H_
@@ -111,7 +112,8 @@ class Bucket {
   // Whether the parameter is still a view of this bucket, and only the engine has written to it.
   bool IsUntouched(const Parameter& parameter) const;
 
-  // The weights are whole from Pin() to the matching Unpin(). Prefetch() only starts the gather.
+  // The weights are unsharded from Pin() to the matching Unpin(). Prefetch() only starts the
+  // gather.
   void Prefetch();
   void CancelPrefetch();
   void Pin();
@@ -139,14 +141,14 @@ class Bucket {
   BucketKind kind_;
   ShardLayout layout_;
 
-  // A sharded bucket is released (no `whole_`), arriving (`gather_` is in flight) or whole.
+  // A sharded bucket is released (no `unsharded_`), arriving (`gather_` is in flight) or unsharded.
   c10::Storage storage_;
-  at::Tensor whole_;
+  at::Tensor unsharded_;
   Collective gather_;
   Event own_part_arrived_;
   int pins_ = 0;
 
-  at::Tensor owned_weights_;  // The shard, or a range of `whole_`.
+  at::Tensor owned_weights_;  // The shard, or a range of `unsharded_`.
   Event written_;             // Of `owned_weights_`.
   at::Tensor values_;
   at::Tensor staging_;  // New weights beside `values_`, on their way to another kind of memory.

@@ -19,7 +19,7 @@ thread_local const World* sharding_world = nullptr;
 
 // What a rank keeps of a parameter until an engine lays it out. The parameter's storage owns it.
 struct Stash {
-  int workers;
+  int ranks;
   at::Tensor part;  // Undefined after an EmptyScope.
 };
 
@@ -79,7 +79,7 @@ at::Tensor ConstructedValue(const at::Tensor& parameter, const std::string& name
                             Communicator& communicator) {
   const Stash* stash = FindStash(parameter);
   if (stash == nullptr) return RankZeroValue(parameter, name, communicator);
-  ZEROD_REQUIRE(stash->workers == communicator.size(), name, " was sharded over ", stash->workers,
+  ZEROD_REQUIRE(stash->ranks == communicator.size(), name, " was sharded over ", stash->ranks,
                 " ranks, but the engine has ", communicator.size());
   if (!stash->part.defined()) return at::zeros(1).expand(parameter.numel());
   return communicator.GatherCopies("gather the initial " + name, stash->part)

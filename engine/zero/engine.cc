@@ -149,7 +149,7 @@ torch::optim::Optimizer* EngineBase::optimizer() const {
 
 int64_t EngineBase::micro_batch_size() const { return core_->config().batch.rows; }
 int64_t EngineBase::micro_batches_per_step() const { return core_->config().batch.micro_batches; }
-int64_t EngineBase::rounds_per_step() const { return core_->rounds_per_step(); }
+int64_t EngineBase::rounds_per_step() const { return core_->micro_steps_per_step(); }
 std::optional<int64_t> EngineBase::micro_batch() const { return core_->micro_batch(); }
 
 }  // namespace zerod

@@ -53,7 +53,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   const std::vector<std::string> configs =
       resources_.communicator.GatherStrings("create an engine", config);
   const auto other = std::ranges::find_if(configs, [&](const auto& c) { return c != configs[0]; });
-  ZEROD_REQUIRE(other == configs.end(), "workers 0 and ", other - configs.begin(),
+  ZEROD_REQUIRE(other == configs.end(), "ranks 0 and ", other - configs.begin(),
                 " have different configs");
   just_resumed_ = coordinator_ && coordinator_->Enlist(config);
   if (!coordinator_ && world_.is_global_zero()) {
@@ -91,7 +91,7 @@ EngineCore::~EngineCore() {
 }
 
 std::optional<int64_t> EngineCore::micro_batch() const {
-  const int64_t number = step_.rounds * world_.size() + world_.rank();
+  const int64_t number = step_.micro_steps * world_.size() + world_.rank();
   return number < config_.batch.micro_batches ? std::optional(number) : std::nullopt;
 }
 
@@ -99,7 +99,7 @@ std::optional<int64_t> EngineCore::micro_batch() const {
 uint64_t EngineCore::NextSeed() {
   const int64_t training = at::GradMode::is_enabled() ? 1 : 0;
   return DeriveSeed(*config_.seed, "forward",
-                    {step_state().step, step_.rounds * world_.size() + world_.rank(), training,
+                    {step_state().step, step_.micro_steps * world_.size() + world_.rank(), training,
                      step_.forwards[training]++});
 }
 
@@ -108,12 +108,12 @@ void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_ta
   const Timeline::Span span(timeline(), Timeline::Kind::kCompute, "backward");
   std::optional<PlainOps> plain(std::in_place);
   const std::optional<int64_t> number = micro_batch();
-  const int64_t left = config_.batch.micro_batches - step_.rounds * world_.size();
+  const int64_t left = config_.batch.micro_batches - step_.micro_steps * world_.size();
   step_.targets = step_targets;
   just_resumed_ = false;
 
-  reducer_->BeginRound(static_cast<int>(std::min<int64_t>(left, world_.size())),
-                       left <= world_.size());
+  reducer_->BeginMicroStep(static_cast<int>(std::min<int64_t>(left, world_.size())),
+                           left <= world_.size());
   const at::Tensor seed = at::full(loss.sizes(), step_state().loss_scale.scale / LossDivisor(),
                                    loss.options().dtype(at::kFloat))
                               .to(loss.scalar_type());
@@ -121,25 +121,27 @@ void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_ta
   scheduler_->RunBackward([&] { loss.backward(seed); },
                           [this](int64_t tick) { reducer_->ReduceUsedAfter(tick); });
   plain.emplace();
-  reducer_->EndRound();
+  reducer_->EndMicroStep();
 
   if (number) step_.losses.emplace_back(*number, loss.detach().clone());
-  CollectMaxima(number.has_value());
-  ++step_.rounds;
+  CollectAmax(number.has_value());
+  ++step_.micro_steps;
   std::ranges::fill(step_.forwards, 0);
 }
 
 void EngineCore::RequireBackwardAllowed(const at::Tensor& loss,
                                         std::optional<int64_t> step_targets) {
   ZEROD_REQUIRE(optimizer_, "this engine is frozen, since it was given no optimizer");
-  ZEROD_REQUIRE(!reducer_->in_round(), "this engine cannot go on: an earlier Backward() failed");
-  ZEROD_REQUIRE(step_.rounds < rounds_per_step(), "this step has had its ", rounds_per_step(),
+  ZEROD_REQUIRE(!reducer_->in_micro_step(),
+                "this engine cannot go on: an earlier Backward() failed");
+  ZEROD_REQUIRE(step_.micro_steps < micro_steps_per_step(), "this step has had its ",
+                micro_steps_per_step(),
                 " calls of Backward(): call Step(), or raise gradient_accumulation_steps");
   ZEROD_REQUIRE(loss.defined() && loss.numel() == 1, "the loss must be one number, not of shape ",
                 loss.sizes());
   ZEROD_REQUIRE(loss.requires_grad(), "the loss does not depend on any trained parameter");
   ZEROD_REQUIRE(step_targets.value_or(0) >= 0, "step_targets is negative");
-  ZEROD_REQUIRE(step_.rounds == 0 || step_targets == step_.targets,
+  ZEROD_REQUIRE(step_.micro_steps == 0 || step_targets == step_.targets,
                 "step_targets counts the whole step, so it must not change within one");
   RequireUntouchedWeights();
 }
@@ -161,26 +163,26 @@ double EngineCore::LossDivisor() const {
       std::max<int64_t>(1, step_.targets.value_or(config_.batch.micro_batches)));
 }
 
-void EngineCore::CollectMaxima(bool counts) {
-  step_.maxima.resize(trackers_.size());
+void EngineCore::CollectAmax(bool counts) {
+  step_.amax.resize(trackers_.size());
   for (size_t i = 0; i < trackers_.size(); ++i) {
-    const at::Tensor maxima =
+    const at::Tensor amax =
         trackers_[i]->TakeMaxima().to(at::device(world_.device()), /*non_blocking=*/true);
-    if (!step_.maxima[i].defined()) step_.maxima[i] = at::zeros_like(maxima);
-    if (counts) step_.maxima[i] = at::maximum(step_.maxima[i], maxima);
+    if (!step_.amax[i].defined()) step_.amax[i] = at::zeros_like(amax);
+    if (counts) step_.amax[i] = at::maximum(step_.amax[i], amax);
   }
 }
 
 std::optional<StepResult> EngineCore::Step() {
   ZEROD_REQUIRE(optimizer_, "this engine is frozen, since it was given no optimizer");
-  ZEROD_REQUIRE(step_.rounds > 0, "Step() was called with no Backward() before it");
-  if (step_.rounds < rounds_per_step()) return std::nullopt;
+  ZEROD_REQUIRE(step_.micro_steps > 0, "Step() was called with no Backward() before it");
+  if (step_.micro_steps < micro_steps_per_step()) return std::nullopt;
   RequireUntouchedWeights();
   resources_.streams.RequireCompute();
   const PlainOps plain;
   scheduler_->Settle();
   const Readings readings = ReadDevice();
-  ShareUseAndMaxima(readings.maxima);
+  ShareUseAndAmax(readings.amax);
   const StepDecision decision = Decide(MakeReport(readings));
 
   state_->Reclaim();
@@ -190,7 +192,7 @@ std::optional<StepResult> EngineCore::Step() {
   for (Bucket* bucket : model_.trained_buckets()) bucket->AwaitWeights();
   timeline().Record(Timeline::Kind::kCompute, "update", update_start);
   for (size_t i = 0; i < trackers_.size(); ++i) {
-    trackers_[i]->EndStep(apply ? step_.maxima[i] : at::Tensor(),
+    trackers_[i]->EndStep(apply ? step_.amax[i] : at::Tensor(),
                           decision.next.loss_scale.scale / decision.loss_scale);
   }
   reducer_->EndStep(decision.action == StepDecision::Action::kSkipOverflow);
@@ -215,7 +217,7 @@ EngineCore::Readings EngineCore::ReadDevice() {
   };
   Readings readings;
   for (const auto& [number, loss] : step_.losses) readings.losses.push_back(fetch(loss));
-  if (!step_.maxima.empty()) readings.maxima = fetch(at::cat(step_.maxima));
+  if (!step_.amax.empty()) readings.amax = fetch(at::cat(step_.amax));
   const GradientReducer::Findings findings = reducer_->Measure();
   readings.findings = {fetch(findings.squares), fetch(findings.faults)};
   resources_.streams.AwaitOnHost(resources_.streams.Record(Stream::kCompute));
@@ -224,11 +226,11 @@ EngineCore::Readings EngineCore::ReadDevice() {
 
 // One small collective ends every step, so ranks that are out of step find out here, and not while
 // one of them waits for a coordinator.
-void EngineCore::ShareUseAndMaxima(const at::Tensor& maxima) {
+void EngineCore::ShareUseAndAmax(const at::Tensor& amax) {
   std::vector<float> used;
   for (const Parameter& parameter : model_.parameters()) used.push_back(parameter.used ? 1 : 0);
   std::vector<at::Tensor> parts = {at::tensor(used)};
-  if (maxima.defined()) parts.push_back(maxima);
+  if (amax.defined()) parts.push_back(amax);
   const std::string label =
       c10::str("end step ", step_state().step + 1,
                step_.targets ? c10::str(" of ", *step_.targets, " targets") : std::string());
@@ -238,11 +240,11 @@ void EngineCore::ShareUseAndMaxima(const at::Tensor& maxima) {
   for (Parameter& parameter : model_.parameters()) {
     parameter.used = shared.const_data_ptr<float>()[next++] != 0;
   }
-  if (!maxima.defined()) return;
+  if (!amax.defined()) return;
   const at::Tensor on_device =
-      maxima.copy_(shared.slice(0, next)).to(step_.maxima[0].options(), /*non_blocking=*/true);
+      amax.copy_(shared.slice(0, next)).to(step_.amax[0].options(), /*non_blocking=*/true);
   next = 0;
-  for (at::Tensor& own : step_.maxima) {
+  for (at::Tensor& own : step_.amax) {
     own = on_device.narrow(0, next, own.numel());
     next += own.numel();
   }
@@ -285,16 +287,16 @@ void EngineCore::BeginWrite() {
 }
 
 void EngineCore::RequireBetweenSteps(std::string_view verb) {
-  ZEROD_REQUIRE(step_.rounds == 0, "a checkpoint can be ", verb,
+  ZEROD_REQUIRE(step_.micro_steps == 0, "a checkpoint can be ", verb,
                 " only between steps, and this step has had a Backward()");
   RequireUntouchedWeights();
 }
 
 const at::Tensor& EngineCore::GradientSum(const Parameter& parameter) const {
   ZEROD_REQUIRE(parameter.bucket->trained(), parameter.name, " is frozen, and has no gradient");
-  ZEROD_REQUIRE(step_.rounds == rounds_per_step(),
+  ZEROD_REQUIRE(step_.micro_steps == micro_steps_per_step(),
                 "gradients exist between a step's last Backward() and Step(); this step has had ",
-                step_.rounds, " of its ", rounds_per_step());
+                step_.micro_steps, " of its ", micro_steps_per_step());
   return reducer_->sum(*parameter.bucket);
 }
 

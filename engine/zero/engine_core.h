@@ -24,7 +24,7 @@
 
 namespace zerod {
 
-// The course of a step: its rounds, its report, its update. It knows tensors and units, but no
+// The course of a step: its micro-steps, its report, its update. It knows tensors and units, but no
 // modules. zerod/engine.h documents the calls.
 class EngineCore {
  public:
@@ -46,14 +46,17 @@ class EngineCore {
   Optimizer* optimizer() const { return optimizer_.get(); }
   ShardedModel& model() { return model_; }
   const std::shared_ptr<internal::Scheduler>& scheduler() const { return scheduler_; }
-  int64_t rounds_per_step() const { return DivideUp(config_.batch.micro_batches, world_.size()); }
+  int64_t micro_steps_per_step() const {
+    return DivideUp(config_.batch.micro_batches, world_.size());
+  }
   std::optional<int64_t> micro_batch() const;
 
   // For a user's writes. It also refuses those of a set-up that runs again after a recovery.
   void BeginWrite();
   // `verb` is "saved" or "loaded".
   void RequireBetweenSteps(std::string_view verb);
-  // These throw unless the parameter is trained, and the first unless the step's rounds are done.
+  // These throw unless the parameter is trained, and the first unless the step's micro-steps are
+  // done.
   const at::Tensor& GradientSum(const Parameter& parameter) const;
   Optimizer& OptimizerOf(const Parameter& parameter) const;
   // Whether this rank has set the parameter's gradient to something that is not finite.
@@ -62,19 +65,19 @@ class EngineCore {
  private:
   // What lasts for one step.
   struct StepProgress {
-    int64_t rounds = 0;
-    int64_t forwards[2] = {};  // In this round, without and with gradients.
+    int64_t micro_steps = 0;
+    int64_t forwards[2] = {};  // In this micro-step, without and with gradients.
     std::optional<int64_t> targets;
     std::vector<std::pair<int64_t, at::Tensor>> losses;  // By micro-batch, not yet divided.
     int64_t tokens = 0;
-    std::vector<at::Tensor> maxima;  // By tracker.
+    std::vector<at::Tensor> amax;  // By tracker.
     std::set<std::string> poisoned;
   };
 
   // All that the host needs of a step, in its own memory.
   struct Readings {
     std::vector<at::Tensor> losses;
-    at::Tensor maxima;  // All trackers' together, if there are any.
+    at::Tensor amax;  // All trackers' together, if there are any.
     GradientReducer::Findings findings;
   };
 
@@ -83,9 +86,9 @@ class EngineCore {
   void RequireUntouchedWeights();
   double LossDivisor() const;
   uint64_t NextSeed();
-  void CollectMaxima(bool counts);
+  void CollectAmax(bool counts);
   Readings ReadDevice();
-  void ShareUseAndMaxima(const at::Tensor& maxima);
+  void ShareUseAndAmax(const at::Tensor& amax);
   StepReport MakeReport(const Readings& readings) const;
   StepDecision Decide(const StepReport& report);
 

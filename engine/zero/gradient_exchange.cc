@@ -50,14 +50,14 @@ GradientExchange::GradientExchange(Resources& resources, const std::vector<Bucke
   faults_ = at::zeros(tiles, at::device(resources.communicator.device()).dtype(at::kLong));
 }
 
-void GradientExchange::Start(const Bucket& bucket, const at::Tensor& whole, int ranks,
+void GradientExchange::Start(const Bucket& bucket, const at::Tensor& unsharded, int ranks,
                              const at::Tensor& sum, bool overwrite) {
   Communicator& communicator = resources_.communicator;
   Streams& streams = resources_.streams;
   const int rank = communicator.rank();
   const std::string label = "reduce the gradients of " + bucket.name();
   const Range shard = bucket.layout().Shard(rank);
-  const at::Tensor shards = whole.view({communicator.size(), shard.size()});
+  const at::Tensor shards = unsharded.view({communicator.size(), shard.size()});
   Route& route = routes_.at(&bucket);
 
   // First, so that the last bucket is added while this one is still being computed.
@@ -66,8 +66,8 @@ void GradientExchange::Start(const Bucket& bucket, const at::Tensor& whole, int 
   const c10::OptionalStreamGuard on_reduce = streams.Use(Stream::kReduce);
   Collective scatter;
   if (scatters_) {
-    if (rank >= ranks) whole.zero_();
-    scatter = communicator.ReduceScatter(label, whole);
+    if (rank >= ranks) unsharded.zero_();
+    scatter = communicator.ReduceScatter(label, unsharded);
   }
   for (int64_t i = 0; i < std::ssize(route.tiles); ++i) {
     Finish();
@@ -80,7 +80,7 @@ void GradientExchange::Start(const Bucket& bucket, const at::Tensor& whole, int 
     } else {
       const at::Tensor received =
           resources_.device
-              .Borrow(tile.size() * (communicator.size() - 1), whole.scalar_type(),
+              .Borrow(tile.size() * (communicator.size() - 1), unsharded.scalar_type(),
                       {Stream::kReduce, Stream::kReduce})
               .view({communicator.size() - 1, tile.size()});
       for (int peer = 0; peer < ranks; ++peer) {

@@ -1,4 +1,4 @@
-// Sends whole gradients to their owners, which add them to their sums.
+// Sends unsharded gradients to their owners, which add them to their sums.
 //
 // A reduction is an all-to-all and then a sum in rank order, which is micro-batch order. An outsize
 // bucket, such as an embedding, goes a tile of each shard at a time. One tile is in flight.
@@ -26,9 +26,9 @@ class GradientExchange {
  public:
   GradientExchange(Resources& resources, const std::vector<Bucket*>& buckets, bool reproducible);
 
-  // Collective. Adds the `whole` of the ranks below `ranks` to `sum`, which holds the owned range.
-  // It follows what kCompute has been given, and may spoil `whole`.
-  void Start(const Bucket& bucket, const at::Tensor& whole, int ranks, const at::Tensor& sum,
+  // Collective. Adds the `unsharded` of the ranks below `ranks` to `sum`, which holds the owned
+  // range. It follows what kCompute has been given, and may spoil `unsharded`.
+  void Start(const Bucket& bucket, const at::Tensor& unsharded, int ranks, const at::Tensor& sum,
              bool overwrite);
   void Finish();
   // Collective. For stage 0: gives each rank the others' shards of finished sums.

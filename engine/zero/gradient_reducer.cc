@@ -27,7 +27,7 @@ struct Collector : AccumulateGrad {
     const at::Tensor& gradient = gradients.at(0);
     if (!gradient.defined()) return {};
     const std::shared_ptr<GradientReducer> live = reducer.lock();
-    ZEROD_REQUIRE(live && live->in_round(), variable.name(),
+    ZEROD_REQUIRE(live && live->in_micro_step(), variable.name(),
                   " got a gradient outside its engine's Backward(). Call that in place of "
                   "loss.backward(); to pass another engine's loss through this model, switch off "
                   "its parameters' requires_grad for that forward");
@@ -59,7 +59,7 @@ bool IsCollected(const at::Tensor& parameter) { return FindReducer(parameter).fi
 std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
   const auto [reducer, found] = FindReducer(parameter);
   // autograd::grad() returns its gradients.
-  if (!reducer || !reducer->in_round() || HasGradHooks(parameter) || BackwardWantsSomeInputs())
+  if (!reducer || !reducer->in_micro_step() || HasGradHooks(parameter) || BackwardWantsSomeInputs())
     return std::nullopt;
   const PlainOps plain;
   return reducer->Claim(*found);
@@ -71,28 +71,29 @@ GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buck
       order_(std::move(buckets)),
       exchange_(resources, order_, config.reproducible),
       reproducible_(config.reproducible),
-      each_round_(ReducesEachMicroStep(config)),
+      each_micro_step_(ReducesEachMicroStep(config)),
       sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
                           AllocatorKeepsMemory(resources.communicator.device())) {
   for (const Bucket* bucket : order_) {
     Gradients& gradients = gradients_[bucket];
-    const Range whole = bucket->layout().whole();
+    const Range unsharded = bucket->layout().unsharded();
     if (sums_are_transient_) continue;
-    if (!each_round_) gradients.local = resources.outgoing.Allocate(whole.size(), at::kFloat);
+    if (!each_micro_step_)
+      gradients.local = resources.outgoing.Allocate(unsharded.size(), at::kFloat);
     BufferPool& pool = resources.zero.stage == 0 ? resources.outgoing : resources.optimizer_pool();
-    gradients.sum = each_round_ || resources.zero.offload_optimizer
+    gradients.sum = each_micro_step_ || resources.zero.offload_optimizer
                         ? pool.Allocate(bucket->owned().size(), at::kFloat)
-                        : Slice(gradients.local, whole, bucket->owned());
+                        : Slice(gradients.local, unsharded, bucket->owned());
   }
 }
 
 bool GradientReducer::IsSummedLocally(const Bucket& bucket) const {
-  return !each_round_ && !gradients_.at(&bucket).has_sum;
+  return !each_micro_step_ && !gradients_.at(&bucket).has_sum;
 }
 
-at::Tensor GradientReducer::NewRound(const Bucket& bucket) {
-  BufferPool& pool = each_round_ ? resources_.outgoing : resources_.device;
-  return pool.Borrow(bucket.layout().whole().size(), resources_.dtype,
+at::Tensor GradientReducer::NewBuffer(const Bucket& bucket) {
+  BufferPool& pool = each_micro_step_ ? resources_.outgoing : resources_.device;
+  return pool.Borrow(bucket.layout().unsharded().size(), resources_.dtype,
                      {.last = IsSummedLocally(bucket) ? Stream::kCompute : Stream::kReduce});
 }
 
@@ -105,10 +106,10 @@ void GradientReducer::Attach() {
   }
 }
 
-void GradientReducer::BeginRound(int busy_ranks, bool is_last) {
+void GradientReducer::BeginMicroStep(int busy_ranks, bool is_last) {
   if (!std::exchange(order_agreed_, true)) AgreeOnOrder();
-  in_round_ = true;
-  is_last_round_ = is_last;
+  in_micro_step_ = true;
+  is_last_micro_step_ = is_last;
   busy_ranks_ = busy_ranks;
   reduced_ = 0;
   for (auto& [bucket, gradients] : gradients_) gradients.gone.clear();
@@ -143,11 +144,11 @@ void GradientReducer::CheckLateGradient(const Parameter& parameter) {
 GradientBuffer GradientReducer::Claim(Parameter& parameter) {
   CheckLateGradient(parameter);
   Gradients& gradients = gradients_.at(parameter.bucket);
-  const Range whole = parameter.bucket->layout().whole();
-  if (!gradients.round.defined()) gradients.round = NewRound(*parameter.bucket);
+  const Range unsharded = parameter.bucket->layout().unsharded();
+  if (!gradients.current.defined()) gradients.current = NewBuffer(*parameter.bucket);
   if (rank() < busy_ranks_) parameter.used = true;
-  return {Slice(gradients.round, whole, parameter.range).view(parameter.tensor.sizes()),
-          gradients.in_round.insert(&parameter).second};
+  return {Slice(gradients.current, unsharded, parameter.range).view(parameter.tensor.sizes()),
+          gradients.in_current.insert(&parameter).second};
 }
 
 void GradientReducer::ReduceUsedAfter(int64_t tick) {
@@ -156,46 +157,46 @@ void GradientReducer::ReduceUsedAfter(int64_t tick) {
   }
 }
 
-void GradientReducer::EndRound() {
+void GradientReducer::EndMicroStep() {
   while (reduced_ < order_.size()) StartReduction(*order_[reduced_++]);
   // A parameter that was used outside its unit can get its gradient after its bucket has gone.
   for (Bucket* bucket : order_) {
-    if (gradients_.at(bucket).round.defined()) StartReduction(*bucket);
+    if (gradients_.at(bucket).current.defined()) StartReduction(*bucket);
   }
   exchange_.Finish();
-  if (is_last_round_ && resources_.zero.stage == 0) {
+  if (is_last_micro_step_ && resources_.zero.stage == 0) {
     std::vector<std::pair<const Bucket*, at::Tensor>> sums;
     sums.reserve(order_.size());
     for (const Bucket* bucket : order_) sums.emplace_back(bucket, gradients_.at(bucket).sum);
     exchange_.Share(sums);
   }
-  in_round_ = false;
+  in_micro_step_ = false;
 }
 
-// Takes the round's buffer, with zeros wherever nothing was written.
-at::Tensor GradientReducer::SealRound(const Bucket& bucket) {
+// Takes the micro-step's buffer, with zeros wherever nothing was written.
+at::Tensor GradientReducer::SealBuffer(const Bucket& bucket) {
   Gradients& gradients = gradients_.at(&bucket);
-  const Range whole = bucket.layout().whole();
-  at::Tensor round = std::exchange(gradients.round, {});
-  if (!round.defined()) round = NewRound(bucket);
+  const Range unsharded = bucket.layout().unsharded();
+  at::Tensor current = std::exchange(gradients.current, {});
+  if (!current.defined()) current = NewBuffer(bucket);
   int64_t done = 0;
   const auto zero_up_to = [&](int64_t end) {
-    if (end > done) Slice(round, whole, {done, end}).zero_();
+    if (end > done) Slice(current, unsharded, {done, end}).zero_();
   };
   for (const Parameter* parameter : bucket.parameters()) {
-    if (!gradients.in_round.contains(parameter)) continue;
+    if (!gradients.in_current.contains(parameter)) continue;
     zero_up_to(parameter->range.begin);
     done = parameter->range.end;
   }
-  zero_up_to(whole.end);
-  gradients.gone = std::exchange(gradients.in_round, {});
-  return round;
+  zero_up_to(unsharded.end);
+  gradients.gone = std::exchange(gradients.in_current, {});
+  return current;
 }
 
 void GradientReducer::StartReduction(Bucket& bucket) {
   Communicator& communicator = resources_.communicator;
   Gradients& gradients = gradients_.at(&bucket);
-  at::Tensor sent = SealRound(bucket);
+  at::Tensor sent = SealBuffer(bucket);
   int ranks = busy_ranks_;
   if (IsSummedLocally(bucket)) {
     const bool overwrite = !std::exchange(gradients.has_local, true);
@@ -204,7 +205,7 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     } else if (overwrite) {
       gradients.local.zero_();
     }
-    if (!is_last_round_) return;
+    if (!is_last_micro_step_) return;
     sent = gradients.local;
     ranks = communicator.size();
   }
@@ -213,9 +214,9 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     // The step's last buffer would lie idle until the next step, so in fp32 it takes the sum. Not
     // with streams: it would go back with an event of kReduce, while the update still reads it.
     // Others are made on kCompute, whose freed activations the allocator gives to no other stream.
-    const bool in_place =
-        sent.is_cpu() && is_last_round_ && &bucket == order_.back() && sent.dtype() == at::kFloat;
-    gradients.sum = in_place ? Slice(sent, bucket.layout().whole(), bucket.owned())
+    const bool in_place = sent.is_cpu() && is_last_micro_step_ && &bucket == order_.back() &&
+                          sent.dtype() == at::kFloat;
+    gradients.sum = in_place ? Slice(sent, bucket.layout().unsharded(), bucket.owned())
                              : at::empty(bucket.owned().size(), sent.options().dtype(at::kFloat));
   }
   exchange_.Start(bucket, sent, ranks, gradients.sum, !std::exchange(gradients.has_sum, true));

@@ -1,12 +1,12 @@
-// Carries gradients from autograd to their owners. A round is one micro-batch on each rank.
+// Carries gradients from autograd to their owners. A micro-step is one micro-batch on each rank.
 //
 // A bucket's gradient tensors:
-//   round  this rank's gradient of one micro-batch, whole, in the engine's precision. Pooled.
-//   local  the fp32 sum of this rank's rounds, whole. Only where gradients are not sharded: there
-//          it is reduced once a step, and otherwise each round is.
-//   sum    the step's fp32 gradient on the owned range, still multiplied by the loss scale.
-//          Where the allocator keeps freed memory, a sharded one lasts only from its first
-//          reduction to the step's end: its memory serves the first micro-batch's activations too.
+//   current  this rank's gradient of one micro-batch, unsharded, in the engine's precision. Pooled.
+//   local    the fp32 sum of this rank's micro-steps, unsharded. Only where gradients are not
+//            sharded: there it is reduced once a step, and otherwise each micro-step is.
+//   sum      the step's fp32 gradient on the owned range, still multiplied by the loss scale.
+//            Where the allocator keeps freed memory, a sharded one lasts only from its first
+//            reduction to the step's end: its memory serves the first activations too.
 //
 // Buckets go in one order on every rank, so ranks that run different branches still agree.
 
@@ -37,14 +37,15 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   void Attach();
 
   // Collective. Only ranks below `busy_ranks` have a micro-batch that counts.
-  void BeginRound(int busy_ranks, bool is_last);
-  bool in_round() const { return in_round_; }
+  void BeginMicroStep(int busy_ranks, bool is_last);
+  bool in_micro_step() const { return in_micro_step_; }
   GradientBuffer Claim(Parameter& parameter);
   // Backward is done with all that forward did after `tick` of the call clock.
   void ReduceUsedAfter(int64_t tick);
-  void EndRound();
+  void EndMicroStep();
 
-  // From the last round's end until EndStep(). kCompute awaits it, or the host if it is offloaded.
+  // From the last micro-step's end until EndStep(). kCompute awaits it, or the host if it is
+  // offloaded.
   const at::Tensor& sum(const Bucket& bucket) const;
 
   // What the kernels have found in this rank's shard, wherever they ran.
@@ -59,20 +60,20 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
  private:
   struct Gradients {
-    at::Tensor round;
+    at::Tensor current;
     at::Tensor local;
     at::Tensor sum;
-    std::unordered_set<const Parameter*> in_round;  // Written to `round`.
-    std::unordered_set<const Parameter*> gone;      // In an earlier `round` of the same backward.
+    std::unordered_set<const Parameter*> in_current;  // Written to `current`.
+    std::unordered_set<const Parameter*> gone;  // In an earlier `current` of the same backward.
     bool has_local = false;
     bool has_sum = false;
   };
 
   bool IsSummedLocally(const Bucket& bucket) const;
-  at::Tensor NewRound(const Bucket& bucket);
+  at::Tensor NewBuffer(const Bucket& bucket);
   void AgreeOnOrder();
   void CheckLateGradient(const Parameter& parameter);
-  at::Tensor SealRound(const Bucket& bucket);
+  at::Tensor SealBuffer(const Bucket& bucket);
   void StartReduction(Bucket& bucket);
   Range Shard(const Bucket& bucket) const { return bucket.layout().Shard(rank()); }
   int rank() const { return resources_.communicator.rank(); }
@@ -82,16 +83,16 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   GradientExchange exchange_;
   bool order_agreed_ = false;
   bool reproducible_;
-  bool each_round_;
+  bool each_micro_step_;
   bool sums_are_transient_;
   bool warned_of_bypass_ = false;
   std::unordered_map<const Bucket*, Gradients> gradients_;
   std::vector<NodePtr> collectors_;
 
-  bool in_round_ = false;
-  bool is_last_round_ = false;
+  bool in_micro_step_ = false;
+  bool is_last_micro_step_ = false;
   int busy_ranks_ = 0;
-  size_t reduced_ = 0;  // Of `order_`, in this round.
+  size_t reduced_ = 0;  // Of `order_`, in this micro-step.
 };
 
 // Whether a live engine collects this tensor's gradient.

@@ -82,7 +82,7 @@ void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&
     --depth_;
     Unpin(unit);
   };
-  // Autocast's cache would keep whole copies of the weights, and serve them after an update.
+  // Autocast's cache would keep unsharded copies of the weights, and serve them after an update.
   at::autocast::set_autocast_cache_enabled(false);
   call_context.save_on_host = options_.save_on_host;
   call_context.device = options_.device;

@@ -36,7 +36,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   Scheduler(std::vector<std::vector<Bucket*>> unit_buckets, Options options);
 
-  // Calls `function`, which lists its outputs, with the unit's buckets whole.
+  // Calls `function`, which lists its outputs, with the unit's buckets unsharded.
   void Run(int unit, const std::function<void(std::vector<at::Tensor*>&)>& function);
 
   // Calls `backward`, and tells `on_progress` each tick after which it has nothing left to do.

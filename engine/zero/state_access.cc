@@ -13,8 +13,8 @@
 namespace zerod {
 namespace {
 
-at::Tensor AssembleWhole(EngineCore& core, const std::string& what, const Parameter& parameter,
-                         const at::Tensor& piece) {
+at::Tensor AssembleUnsharded(EngineCore& core, const std::string& what, const Parameter& parameter,
+                             const at::Tensor& piece) {
   const at::Tensor out =
       at::empty(parameter.range.size(), at::device(core.world().device()).dtype(at::kFloat));
   parameter.bucket->Assemble(what, parameter, piece, 0, out);
@@ -27,13 +27,13 @@ at::Tensor Distribute(EngineCore& core, const std::string& what, const Parameter
   ZEROD_REQUIRE(value.defined() && value.sizes() == parameter.tensor.sizes(), "cannot set ", what,
                 parameter.name, ", of shape ", parameter.tensor.sizes(), ", to a value of shape ",
                 value.sizes());
-  const at::Tensor whole =
+  const at::Tensor unsharded =
       at::empty(value.sizes(), at::device(core.world().device()).dtype(at::kFloat))
           .copy_(value)
           .view(-1);
-  core.resources().communicator.Broadcast("set " + what + parameter.name, whole, 0).Wait();
+  core.resources().communicator.Broadcast("set " + what + parameter.name, unsharded, 0).Wait();
   const Range part = OwnedPart(parameter);
-  return part.empty() ? whole.narrow(0, 0, 0) : Slice(whole, parameter.range, part);
+  return part.empty() ? unsharded.narrow(0, 0, 0) : Slice(unsharded, parameter.range, part);
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ at::Tensor Distribute(EngineCore& core, const std::string& what, const Parameter
 at::Tensor EngineBase::GetParameter(const at::Tensor& parameter) {
   const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
-  return AssembleWhole(*core_, "", found, Piece(found, found.bucket->values()));
+  return AssembleUnsharded(*core_, "", found, Piece(found, found.bucket->values()));
 }
 
 void EngineBase::ReadParameter(const at::Tensor& parameter, int64_t offset, const at::Tensor& out) {
@@ -67,7 +67,8 @@ void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& val
 at::Tensor EngineBase::GetGradient(const at::Tensor& parameter) {
   const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
-  return AssembleWhole(*core_, "the gradient of ", found, Piece(found, core_->GradientSum(found)))
+  return AssembleUnsharded(*core_, "the gradient of ", found,
+                           Piece(found, core_->GradientSum(found)))
       .div_(loss_scale());
 }
 
@@ -83,8 +84,8 @@ void EngineBase::SetGradient(const at::Tensor& parameter, const at::Tensor& valu
 at::Tensor EngineBase::GetOptimizerState(const at::Tensor& parameter, std::string_view key) {
   const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
-  return AssembleWhole(*core_, c10::str(key, " of "), found,
-                       core_->OptimizerOf(found).GetState(found, key));
+  return AssembleUnsharded(*core_, c10::str(key, " of "), found,
+                           core_->OptimizerOf(found).GetState(found, key));
 }
 
 void EngineBase::SetOptimizerState(const at::Tensor& parameter, std::string_view key,

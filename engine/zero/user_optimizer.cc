@@ -191,8 +191,8 @@ class UserOptimizer : public Optimizer {
     optimizer_->state().at(piece.unsafeGetTensorImpl())->serialize(input);
   }
 
-  // An optimizer makes a state only by updating, so a twin of it updates one stand-in weight in
-  // each group. That shows which class and slots a parameter's state has.
+  // An optimizer makes a state only by updating, so a second instance updates one stand-in weight
+  // in each group. That shows which class and slots a parameter's state has.
   struct Specimen {
     std::unique_ptr<torch::optim::OptimizerParamState> state;  // Null if there is none.
     Saved saved;
@@ -204,12 +204,12 @@ class UserOptimizer : public Optimizer {
       group = {at::ones(1, at::kFloat).requires_grad_()};
       group[0].mutable_grad() = at::ones(1, at::kFloat);
     }
-    const std::unique_ptr<torch::optim::Optimizer> twin =
+    const std::unique_ptr<torch::optim::Optimizer> probe =
         factory_({weights.begin(), weights.end()});
-    twin->step();
+    probe->step();
     for (const std::vector<at::Tensor>& group : weights) {
       Specimen& specimen =
-          specimens_.emplace_back(std::move(twin->state()[group[0].unsafeGetTensorImpl()]));
+          specimens_.emplace_back(std::move(probe->state()[group[0].unsafeGetTensorImpl()]));
       if (specimen.state) specimen.saved = Unpack(*specimen.state, group[0]);
     }
     return specimens_[parameter.group];

@@ -8,9 +8,9 @@
 namespace zerod {
 
 // While it lives, each Unit is sharded as soon as its constructor ends, so a rank holds its share
-// of the model and one whole unit. Building a unit is then collective, and rank 0's values count.
-// Until an engine takes the model, a sharded parameter cannot be read or changed: initialise it in
-// the unit's constructor, or afterwards through the engine.
+// of the model and one unsharded unit. Building a unit is then collective, and rank 0's values
+// count. Until an engine takes the model, a sharded parameter cannot be read or changed: initialise
+// it in the unit's constructor, or afterwards through the engine.
 class ShardedScope {
  public:
   explicit ShardedScope(World world);

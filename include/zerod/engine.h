@@ -117,11 +117,11 @@ class EngineBase {
   int64_t micro_batches_per_step() const;  // On all ranks together.
   int64_t rounds_per_step() const;         // Calls of Backward() that a step takes on each rank.
   // The number, within the step, of the micro-batch that this rank runs next. There is none in the
-  // last round if the micro-batches do not divide among the ranks: run any input then, and it
+  // last micro-step if the micro-batches do not divide among the ranks: run any input then, and it
   // adds nothing to the loss or the gradients.
   std::optional<int64_t> micro_batch() const;
 
-  // Collective. Whole fp32 copies, the same on every rank. The setters take rank 0's value.
+  // Collective. Unsharded fp32 copies, the same on every rank. The setters take rank 0's value.
   at::Tensor GetParameter(const at::Tensor& parameter);
   void SetParameter(const at::Tensor& parameter, const at::Tensor& value);
   // Fills `out`, a flat fp32 tensor, with the parameter's elements from `offset` on.
@@ -146,7 +146,7 @@ class EngineBase {
   bool SaveIsWritten();
   std::filesystem::path FinishSave();
   // Collective, and between steps. Any number of ranks, stage, offload or precision loads any
-  // checkpoint. It is checked whole first: after NoCheckpointError, DamagedCheckpointError or a
+  // checkpoint. It is verified first: after NoCheckpointError, DamagedCheckpointError or a
   // mismatch of names or shapes, nothing has changed.
   LoadResult LoadCheckpoint(const std::filesystem::path& dir, const LoadOptions& options = {});
 
@@ -200,7 +200,7 @@ class Engine : public EngineBase {
   Module* module_;
 };
 
-// Collective, and so is its end. While it lives, `parameters` are whole on every rank, in the
+// Collective, and so is its end. While it lives, `parameters` are unsharded on every rank, in the
 // engine's precision: clone what you keep. After kWrite, rank 0's values become everyone's.
 class GatherScope {
  public:

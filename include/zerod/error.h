@@ -44,7 +44,7 @@ class NoCheckpointError : public Error {
   using Error::Error;
 };
 
-// There are checkpoints, but none that was asked for is whole.
+// There are checkpoints, but none that was asked for is intact.
 class DamagedCheckpointError : public Error {
  public:
   using Error::Error;

@@ -11,7 +11,7 @@
 namespace zerod {
 
 struct Fp8Options {
-  int64_t history = 16;     // Steps whose maxima are kept.
+  int64_t history = 16;     // Steps whose amax is kept.
   bool use_latest = false;  // Scale by the latest maximum, not by the history's largest.
 };
 
@@ -20,7 +20,7 @@ struct Fp8Options {
 bool Fp8IsNative(at::Device device);
 
 // A linear layer with delayed scaling. The input and the weight are rounded to E4M3, and the
-// output's gradient to E5M2, each scaled by its maxima in earlier steps; with no history yet, by
+// output's gradient to E5M2, each scaled by its amax in earlier steps; with no history yet, by
 // its own. Larger values saturate, but Inf and NaN survive, so that an overflow is still seen.
 class Fp8LinearImpl : public LinearImpl, public MaximaTracker {
  public:
@@ -33,7 +33,7 @@ class Fp8LinearImpl : public LinearImpl, public MaximaTracker {
   void EndStep(const at::Tensor& maxima, double loss_scale_change) override;
 
   const Fp8Options fp8;
-  // A buffer: a row a step, the latest first, with the maxima of input, weight and gradient.
+  // A buffer: a row a step, the latest first, with the amax of input, weight and gradient.
   at::Tensor amax_history;
 
  protected:

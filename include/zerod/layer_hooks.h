@@ -11,7 +11,7 @@ namespace zerod {
 
 struct GradientBuffer {
   at::Tensor tensor;  // Contiguous, of the parameter's shape and type.
-  bool is_empty;      // It holds garbage, and must be overwritten whole. Otherwise add to it.
+  bool is_empty;      // It holds garbage, and must be overwritten. Otherwise add to it.
 };
 
 // For a backward function: the place where the engine collects `parameter`'s gradient. A caller

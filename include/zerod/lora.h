@@ -31,7 +31,7 @@ struct LoraOptions {
 // weight once, in its own precision.
 std::vector<std::string> AddLora(torch::nn::Module& model, const LoraOptions& options);
 
-// Collective. The weight, whole and in fp32, with which `layer` would need no adapter.
+// Collective. The weight, unsharded and in fp32, with which `layer` would need no adapter.
 at::Tensor MergedWeight(EngineBase& engine, const LinearImpl& layer);
 
 }  // namespace zerod

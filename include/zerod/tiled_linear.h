@@ -1,4 +1,4 @@
-// Linear layers that are too large to gather whole.
+// Linear layers that are too large to gather at once.
 
 #ifndef ZEROD_TILED_LINEAR_H_
 #define ZEROD_TILED_LINEAR_H_
@@ -99,9 +99,9 @@ class Tiles : public torch::nn::Module {
 
 }  // namespace internal
 
-// A linear layer cut into in × out tiles, each a unit, so that it is never whole. Only the last
-// input tile of each output tile has a bias. `Tile` is built from torch::nn::LinearOptions, and has
-// a `weight` and a `bias`.
+// A linear layer cut into in × out tiles, each a unit, so that it is never gathered at once. Only
+// the last input tile of each output tile has a bias. `Tile` is built from
+// torch::nn::LinearOptions, and has a `weight` and a `bias`.
 //
 //   zerod::TiledLinearImpl<> fresh(torch::nn::LinearOptions(4096, 65536), {.in = 1, .out = 8});
 //   zerod::TiledLinearImpl<> copy(*layer, {.in = 2, .out = 2});

@@ -26,7 +26,7 @@ class UnitBase {
  public:
   virtual ~UnitBase() = default;
 
-  // Runs `function` with this unit's parameters whole, and returns its result. At stage 3 it is
+  // Runs `function` with this unit's parameters gathered, and returns its result. At stage 3 it is
   // collective. Every tensor that leaves the unit and needs a gradient must be in that result,
   // which is how backward finds its way back in. With no engine, it only runs `function`.
   template <typename Function>

@@ -18,7 +18,7 @@ zerod_torch_test(engine_test
 
 add_subdirectory(support/emulator)
 zerod_torch_test(cuda_kernels_test
-  SOURCES kernels/cuda_twins_test.cc kernels/emulation.cc kernels/emulator_test.cc
+  SOURCES kernels/cuda_parity_test.cc kernels/emulation.cc kernels/emulator_test.cc
     kernels/host_waits_test.cc nn/packed_attention_test.cc
   DEPS zerod_emulator zerod_kernel_checks)
 

@@ -45,7 +45,7 @@ void CheckKernels(const Task& task) {
 // After an exception the ranks are out of step, and all else would fail too.
 bool RunInStep(const std::vector<Check>& checks) {
   if (std::ranges::all_of(checks, RunAndTell)) return true;
-  Tell(CheckResult{"the rest", CheckResult::Outcome::kSkipped, "the workers are out of step"});
+  Tell(CheckResult{"the rest", CheckResult::Outcome::kSkipped, "the ranks are out of step"});
   return false;
 }
 

@@ -31,7 +31,7 @@ class Collectives {
   void Verify(Trial (Collectives::*make)(int64_t) const, Findings& findings) const {
     const int64_t most = (world_.device().is_cpu() ? 16 << 20 : 128 << 20) / 4 / size_;
     for (const int64_t length : {int64_t{1}, int64_t{1001}, most}) {
-      findings.SetCase(c10::str(length, " elements a worker"));
+      findings.SetCase(c10::str(length, " elements a rank"));
       const Trial trial = (this->*make)(length);
       absl::Duration best = absl::InfiniteDuration();
       for (int tries = 0; tries < 3; ++tries) {

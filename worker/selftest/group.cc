@@ -169,7 +169,7 @@ GroupResult RunGroup(std::vector<Task> tasks, absl::Duration timeout) {
     merged.facts.insert(merged.facts.end(), result.facts.begin(), result.facts.end());
     for (CheckResult& check : result.checks) {
       if (task.size > 1 && check.outcome == Outcome::kFailed) {
-        check.detail = absl::StrCat("worker ", task.rank, " (", task.device, "): ", check.detail);
+        check.detail = absl::StrCat("rank ", task.rank, " (", task.device, "): ", check.detail);
       }
       Merge(check, merged.checks);
     }

@@ -91,10 +91,10 @@ class Comparer {
   void Rope() const {
     for (const int64_t width : {6, 64, 130}) {
       const at::Tensor angles = at::randn({131, width / 2});
-      const at::Tensor turns = at::cat({angles.cos(), angles.sin()}, 1).to(device_);
+      const at::Tensor cos_sin = at::cat({angles.cos(), angles.sin()}, 1).to(device_);
       const at::Tensor cos = angles.cos().unsqueeze(1);
       const at::Tensor sin = angles.sin().unsqueeze(1);
-      Compare([&](const Tensors& t) { return fused::Rotate(t[0], turns); },
+      Compare([&](const Tensors& t) { return fused::Rotate(t[0], cos_sin); },
               [&](const Tensors& t) {
                 const Tensors half = t[0].chunk(2, -1);
                 return at::cat({half[0] * cos - half[1] * sin, half[1] * cos + half[0] * sin}, -1);

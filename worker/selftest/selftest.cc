@@ -55,9 +55,9 @@ class Selftest {
 
   void CheckCpu() {
     if (Wants("kernels")) RunOn({"cpu"}, "Kernels on the CPU", {Task::Kind::kKernels});
-    RunRanks({"cpu", "cpu"}, "2 workers on the CPU, through shared memory",
-             Task::Link::kSharedMemory, Wants("training"));
-    RunRanks({"cpu", "cpu"}, "2 workers on the CPU, over Gloo", Task::Link::kGloo, false);
+    RunRanks({"cpu", "cpu"}, "2 ranks on the CPU, through shared memory", Task::Link::kSharedMemory,
+             Wants("training"));
+    RunRanks({"cpu", "cpu"}, "2 ranks on the CPU, over Gloo", Task::Link::kGloo, false);
   }
 
   void CheckGpus(const std::vector<std::string>& gpus) {
@@ -67,7 +67,7 @@ class Selftest {
                Wants("training"));
       return;
     }
-    RunRanks({gpus[0], gpus[0]}, "2 workers on one GPU, over Gloo", Task::Link::kGloo,
+    RunRanks({gpus[0], gpus[0]}, "2 ranks on one GPU, over Gloo", Task::Link::kGloo,
              Wants("training"));
     if (Wants("collectives"))
       Add({"NCCL", {{"collectives", Outcome::kSkipped, "there is one GPU"}}});

@@ -96,7 +96,7 @@ Trained Train(const World& world, const std::string& family, const Recipe& recip
                                         at::make_generator<at::CPUGeneratorImpl>(1), at::kLong);
   Trained trained{at::empty(kSteps, at::kDouble), at::empty(kSteps, at::kDouble)};
   for (int64_t step = 0; step < kSteps; ++step) {
-    for (int64_t round = 0; round < engine.rounds_per_step(); ++round) {
+    for (int64_t micro_step = 0; micro_step < engine.rounds_per_step(); ++micro_step) {
       const at::Tensor row = tokens[step][engine.micro_batch().value_or(0)];
       engine.Backward(engine.Forward(row.slice(0, 0, -1), row.slice(0, 1), examples),
                       micro_batches * kTokens);
@@ -192,7 +192,7 @@ std::vector<Check> TrainingChecks(const World& world) {
                       [=](Findings& findings) { comparer->RequireClose(recipe, findings); }});
   }
   for (const Recipe& recipe : reproducible) {
-    checks.push_back({recipe.Name() + " has the bits of one worker",
+    checks.push_back({recipe.Name() + " has the bits of one rank",
                       [=](Findings& findings) { comparer->RequireSame(recipe, findings); }});
   }
   return checks;

@@ -167,13 +167,13 @@ template <typename T>
 void RotateOf(const RotationArrays arrays, Range tokens) {
   const int64_t half = arrays.width / 2;
   for (int64_t head = tokens.begin * arrays.heads; head < tokens.end * arrays.heads; ++head) {
-    const float* const turns = arrays.turns + head / arrays.heads * arrays.width;
+    const float* const cos_sin = arrays.cos_sin + head / arrays.heads * arrays.width;
     const T* const input = static_cast<const T*>(arrays.input) + head * arrays.width;
     T* const output = static_cast<T*>(arrays.output) + head * arrays.width;
     ForVectors({0, half}, [&](auto at) HWY_ATTR {
       Vector first = at(input);
       Vector second = at(input + half);
-      RotatePair(at(turns), at(turns + half) * All(arrays.direction), first, second);
+      RotatePair(at(cos_sin), at(cos_sin + half) * All(arrays.direction), first, second);
       at(output, first);
       at(output + half, second);
     });

@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(kThreads) RotateKernel(RotationArrays arrays) 
     const int64_t turn = head / arrays.heads * arrays.width + column;
     const auto low = Load<T, N>(arrays.input, index);
     const auto high = Load<T, N>(arrays.input, index + half);
-    const auto cosines = Load<float, N>(arrays.turns, turn);
-    const auto sines = Load<float, N>(arrays.turns, turn + half);
+    const auto cosines = Load<float, N>(arrays.cos_sin, turn);
+    const auto sines = Load<float, N>(arrays.cos_sin, turn + half);
     float first[N];
     float second[N];
 #pragma unroll
@@ -143,7 +143,7 @@ void CudaBackend::Activate(const ActivationArrays& arrays) const {
 
 void CudaBackend::Rotate(const RotationArrays& arrays) const {
   const int64_t half = arrays.width / 2;
-  ByTypeAndPack(arrays.type, half, Aligned(arrays.input, arrays.turns, arrays.output),
+  ByTypeAndPack(arrays.type, half, Aligned(arrays.input, arrays.cos_sin, arrays.output),
                 [&]<typename T, int N>(T, Count<N>) {
                   Launch("rotation", queue_, RotateKernel<T, N>,
                          BlocksFor(arrays.tokens * arrays.heads * half, N), arrays);

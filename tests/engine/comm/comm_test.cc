@@ -55,8 +55,7 @@ TEST(World, RanksThatDisagreeAllNameBothOperations) {
     const auto disagree = [&] {
       world.rank() == 2 ? world.Barrier() : world.AllReduce(at::ones(3));
     };
-    EXPECT_TRUE(
-        Throws(disagree, {"worker 0 wants to all-reduce", "worker 2 wants to pass a barrier"}));
+    EXPECT_TRUE(Throws(disagree, {"rank 0 wants to all-reduce", "rank 2 wants to pass a barrier"}));
     EXPECT_TRUE(Throws([&] { world.Barrier(); }, {"disagree"}));
   });
 }
@@ -79,8 +78,7 @@ TEST(World, APeerThatLeftOverADisagreementDoesNotHideIt) {
         std::this_thread::sleep_for(std::chrono::milliseconds(200));
       }
     };
-    EXPECT_TRUE(
-        Throws(disagree, {"worker 0 wants to prefetch", "worker 1 wants to pass a barrier"}));
+    EXPECT_TRUE(Throws(disagree, {"rank 0 wants to prefetch", "rank 1 wants to pass a barrier"}));
     EXPECT_TRUE(Throws([&] { world.Barrier(); }, {"disagree"}));
   });
 }
@@ -90,7 +88,7 @@ TEST(World, APeerThatIsGoneIsNamed) {
     world.Barrier();
     if (world.rank() == 1) return;
     EXPECT_THROW(world.Barrier(), PeerLostError);
-    EXPECT_TRUE(Throws([&] { world.Barrier(); }, {"worker 1"}));
+    EXPECT_TRUE(Throws([&] { world.Barrier(); }, {"rank 1"}));
   });
 }
 

@@ -87,7 +87,7 @@ TEST(HostTransport, APeerThatDiesEndsEveryWaitForIt) {
     const std::unique_ptr<Transfer> receive = transport->Start({}, {{1, at::ones(9000)}}, 3);
     transport->Start({go}, {}, 5)->Wait();
     EXPECT_THROW(send->Wait(), PeerLostError);
-    EXPECT_TRUE(Throws([&] { receive->Wait(); }, {"lost contact with worker 1"}));
+    EXPECT_TRUE(Throws([&] { receive->Wait(); }, {"lost contact with rank 1"}));
     EXPECT_THROW(transport->Start({}, {go}, 7)->Wait(), PeerLostError);
     EXPECT_THROW(transport->Start({go}, {}, 7)->Wait(), PeerLostError);
   });

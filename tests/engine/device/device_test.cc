@@ -209,13 +209,13 @@ TEST(ChooseGpuRoute, TakesNcclUnlessAGpuIsShared) {
   const std::vector<RankPlace> shared = {{"a", "1"}, {"a", "2"}, {"a", "1"}};
   EXPECT_EQ(ChooseGpuRoute(shared, kAuto).library, kGloo);
   EXPECT_FALSE(ChooseGpuRoute(shared, kAuto).spans_hosts);
-  EXPECT_TRUE(Throws([&] { ChooseGpuRoute(shared, kNccl); }, {"workers 0 and 2 share a GPU"}));
+  EXPECT_TRUE(Throws([&] { ChooseGpuRoute(shared, kNccl); }, {"ranks 0 and 2 share a GPU"}));
   const std::vector<RankPlace> apart = {{"a", "1"}, {"b", "2"}, {"a", "3"}};
   EXPECT_EQ(ChooseGpuRoute(apart, kAuto).library, kNccl);
   EXPECT_EQ(ChooseGpuRoute(apart, kGloo).library, kGloo);
   EXPECT_TRUE(ChooseGpuRoute(apart, kAuto).spans_hosts);
   EXPECT_TRUE(Throws([] { ChooseGpuRoute({{"a", "1"}, {"b", ""}}, kAuto); },
-                     {"worker 1 on b computes on a CPU"}));
+                     {"rank 1 on b computes on a CPU"}));
 }
 
 TEST(StagedTransport, CarriesEveryCollective) {

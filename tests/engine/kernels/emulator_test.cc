@@ -1,4 +1,4 @@
-// The emulator itself, and the CUDA kernels in it apart from their twins.
+// The emulator itself, and the CUDA kernels in it by themselves.
 
 #include <ATen/ATen.h>
 #include <gtest/gtest-spi.h>
@@ -56,7 +56,7 @@ TEST(EmulatedKernels, PassTheSelftestsChecksAgainstPlainReferences) {
     const EmulatedGpu gpu(/*narrow=*/true);
     for (const auto& checks : {selftest::KernelChecks(at::kCPU), selftest::LayerChecks(at::kCPU)}) {
       for (const selftest::Check& check : checks) {
-        // At these sizes the norms are slow to emulate. They are left to the test of twins.
+        // At these sizes the norms are slow to emulate. They are left to cuda_parity_test.cc.
         if (check.name.starts_with("Normalize")) continue;
         EXPECT_EQ(selftest::RunCheck(check).result().detail, "") << check.name;
       }

@@ -85,17 +85,17 @@ TEST(Fused, ActivationsMatchThePlainOnes) {
 }
 
 TEST(Fused, RotationIsMultiplicationByAComplexNumber) {
-  ForEachShape([](const at::Tensor& turns) {
+  ForEachShape([](const at::Tensor& cos_sin) {
     const auto complex = [](const at::Tensor& halves) {
       const Tensors parts = halves.to(at::kDouble).chunk(2, -1);
       return at::complex(parts[0], parts[1]);
     };
-    ExpectLike([&](const Tensors& t) { return fused::Rotate(t[0], turns); },
+    ExpectLike([&](const Tensors& t) { return fused::Rotate(t[0], cos_sin); },
                [&](const Tensors& t) {
-                 const at::Tensor turned = complex(t[0]) * complex(turns).unsqueeze(1);
+                 const at::Tensor turned = complex(t[0]) * complex(cos_sin).unsqueeze(1);
                  return at::cat({at::real(turned), at::imag(turned)}, -1);
                },
-               {at::randn({turns.size(0), 3, turns.size(1)})});
+               {at::randn({cos_sin.size(0), 3, cos_sin.size(1)})});
   });
 }
 

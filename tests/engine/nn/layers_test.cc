@@ -14,8 +14,8 @@ namespace nn = torch::nn;
 std::string Stage3() { return Settings{.stage = 3, .micro_batches = 2}.Json(); }
 
 // A plain layer, and the ZeRO-3 linear with its values in a stage-3 engine.
-struct Twins {
-  Twins(const World& world, bool bias)
+struct LayerPair {
+  LayerPair(const World& world, bool bias)
       : plain([&] {
           at::manual_seed(3);
           return nn::Linear(nn::LinearOptions(6, 5).bias(bias));
@@ -42,17 +42,17 @@ TEST(Linear, MatchesThePlainLayerForAnyNumberOfDimensions) {
     for (const bool bias : {false, true}) {
       for (const std::vector<int64_t>& shape :
            {std::vector<int64_t>{6}, {0, 6}, {4, 6}, {2, 3, 6}}) {
-        Twins twins(world, bias);
+        LayerPair pair(world, bias);
         const at::Tensor x = at::randn(shape).requires_grad_();
         const at::Tensor plain_x = x.detach().requires_grad_();
-        const at::Tensor output = twins.engine.Forward(x);
-        const at::Tensor expected = twins.plain(plain_x);
+        const at::Tensor output = pair.engine.Forward(x);
+        const at::Tensor expected = pair.plain(plain_x);
         EXPECT_TRUE(Near(output, expected, 1e-6));
-        EXPECT_EQ(twins.layer->weight.storage().nbytes(), 0);
-        twins.engine.Backward(output.sin().sum());
+        EXPECT_EQ(pair.layer->weight.storage().nbytes(), 0);
+        pair.engine.Backward(output.sin().sum());
         expected.sin().sum().backward();
         EXPECT_TRUE(Near(x.grad() * 2, plain_x.grad(), 1e-6));
-        twins.ExpectSameGradients(1e-6);
+        pair.ExpectSameGradients(1e-6);
       }
     }
   });
@@ -61,26 +61,26 @@ TEST(Linear, MatchesThePlainLayerForAnyNumberOfDimensions) {
 TEST(Linear, WorksShardedUnderGradAndVmap) {
   RunOnRanks(2, [](const World& world) {
     for (const bool bias : {false, true}) {
-      Twins twins(world, bias);
+      LayerPair pair(world, bias);
       const UnaryFunction sharded = [&](const at::Tensor& x) {
-        return twins.engine.Forward(x).sin().sum();
+        return pair.engine.Forward(x).sin().sum();
       };
-      const UnaryFunction plain = [&](const at::Tensor& x) { return twins.plain(x).sin().sum(); };
+      const UnaryFunction plain = [&](const at::Tensor& x) { return pair.plain(x).sin().sum(); };
       const at::Tensor x = at::randn({4, 6});
-      const at::Tensor by_hand = twins.plain(x).cos().matmul(twins.plain->weight);
+      const at::Tensor by_hand = pair.plain(x).cos().matmul(pair.plain->weight);
 
       const auto [gradient, value] = GradAndValue(sharded, x);
       EXPECT_TRUE(Near(gradient, by_hand, 1e-6));
       EXPECT_TRUE(Near(value, plain(x), 1e-6));
       EXPECT_TRUE(Near(Grad(sharded)(x[0]), by_hand[0], 1e-6));
-      EXPECT_TRUE(Near(Vmap(sharded)(x), twins.plain(x).sin().sum(1), 1e-6));
+      EXPECT_TRUE(Near(Vmap(sharded)(x), pair.plain(x).sin().sum(1), 1e-6));
       EXPECT_TRUE(Near(Vmap(Grad(sharded))(x), by_hand, 1e-6));
-      EXPECT_EQ(twins.layer->weight.storage().nbytes(), 0);
+      EXPECT_EQ(pair.layer->weight.storage().nbytes(), 0);
 
       // A transform's result can be trained on.
-      twins.engine.Backward(Grad(sharded)(x).square().sum() + Vmap(sharded)(x).sum());
+      pair.engine.Backward(Grad(sharded)(x).square().sum() + Vmap(sharded)(x).sum());
       (by_hand.square().sum() + plain(x)).backward();
-      twins.ExpectSameGradients(1e-5);
+      pair.ExpectSameGradients(1e-5);
     }
   });
 }
@@ -102,12 +102,12 @@ TEST(Linear, BackwardUsesTheAutocastOfItsForward) {
   RunOnRanks(2, [](const World& world) {
     for (const Type forward : {Type(), Type(at::kBFloat16), Type(at::kHalf)}) {
       for (const Type backward : {Type(), Type(at::kBFloat16), Type(at::kHalf)}) {
-        Twins twins(world, true);
+        LayerPair pair(world, true);
         const at::Tensor x = at::randn({4, 6}).requires_grad_();
         const at::Tensor plain_x = x.detach().requires_grad_();
         const auto [output, expected] = [&] {
           const Autocast autocast(forward);
-          return std::pair(twins.engine.Forward(x), twins.plain(plain_x));
+          return std::pair(pair.engine.Forward(x), pair.plain(plain_x));
         }();
         EXPECT_EQ(output.scalar_type(), forward.value_or(at::kFloat));
         expected.to(at::kFloat).square().sum().backward();
@@ -117,8 +117,8 @@ TEST(Linear, BackwardUsesTheAutocastOfItsForward) {
         const at::Tensor gradient = torch::autograd::grad({loss}, {x}, {}, true)[0];
         EXPECT_EQ(gradient.scalar_type(), at::kFloat);
         EXPECT_TRUE(Near(gradient, plain_x.grad(), 1e-6));
-        twins.engine.Backward(loss);
-        twins.ExpectSameGradients(1e-6);
+        pair.engine.Backward(loss);
+        pair.ExpectSameGradients(1e-6);
       }
     }
   });
@@ -126,25 +126,25 @@ TEST(Linear, BackwardUsesTheAutocastOfItsForward) {
 
 TEST(Linear, KeepsNoCastCopyOfItsWeightUnderAutocast) {
   RunOnRanks(2, [](const World& world) {
-    Twins twins(world, false);
+    LayerPair pair(world, false);
     const at::Tensor x = at::ones({1, 6}).requires_grad_();
     const Autocast autocast(at::kBFloat16);
-    const at::Tensor output = twins.engine.Forward(x);
+    const at::Tensor output = pair.engine.Forward(x);
     // With a copy, backward would not see this change, which autograd is not told of.
-    const GatherScope gathered(twins.engine, {twins.layer->weight});
-    twins.layer->weight.data().fill_(1);
+    const GatherScope gathered(pair.engine, {pair.layer->weight});
+    pair.layer->weight.data().fill_(1);
     EXPECT_TRUE(Near(torch::autograd::grad({output.sum()}, {x})[0], at::full({1, 6}, 5), 0));
   });
 }
 
 TEST(Linear, RunsAHookOnItsWeight) {
   RunOnRanks(2, [](const World& world) {
-    Twins twins(world, false);
-    twins.layer->weight.register_hook([](const at::Tensor& gradient) { return gradient * 3; });
+    LayerPair pair(world, false);
+    pair.layer->weight.register_hook([](const at::Tensor& gradient) { return gradient * 3; });
     const at::Tensor x = at::randn({4, 6});
-    twins.engine.Backward(twins.engine.Forward(x).sum());
-    (3 * twins.plain(x).sum()).backward();
-    twins.ExpectSameGradients(1e-6);
+    pair.engine.Backward(pair.engine.Forward(x).sum());
+    (3 * pair.plain(x).sum()).backward();
+    pair.ExpectSameGradients(1e-6);
   });
 }
 

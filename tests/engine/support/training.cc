@@ -111,7 +111,7 @@ History TrainPlainly(const ModelMaker& make, const Settings& settings, int steps
   return history;
 }
 
-void RunRounds(Engine<Model>& engine, uint64_t data_seed) {
+void RunMicroSteps(Engine<Model>& engine, uint64_t data_seed) {
   for (int64_t round = 0; round < engine.rounds_per_step(); ++round) {
     const std::optional<int64_t> number = engine.micro_batch();
     const Batch batch = MakeBatch(engine.steps(), number.value_or(0), data_seed);
@@ -124,7 +124,7 @@ void RunRounds(Engine<Model>& engine, uint64_t data_seed) {
 History Train(Engine<Model>& engine, int steps) {
   History history;
   for (int step = 0; step < steps; ++step) {
-    RunRounds(engine);
+    RunMicroSteps(engine);
     const StepResult result = engine.Step().value();
     EXPECT_FALSE(result.skipped) << result.skip_reason;
     history.losses.push_back(result.loss);

@@ -92,7 +92,7 @@ History TrainPlainly(const ModelMaker& make, const Settings& settings, int steps
                      const PlainOptimizer& make_optimizer = nullptr);
 
 // Forward and backward for this rank's micro-batches of a step.
-void RunRounds(Engine<Model>& engine, uint64_t data_seed = 0);
+void RunMicroSteps(Engine<Model>& engine, uint64_t data_seed = 0);
 History Train(Engine<Model>& engine, int steps);
 History Train(const World& world, const ModelMaker& make, const Settings& settings, int steps);
 std::map<std::string, at::Tensor> Weights(Engine<Model>& engine);

@@ -111,7 +111,7 @@ TEST_F(EngineCheckpoint, ASaveInTheMiddleOfALossScaleWindowChangesNoLaterBit) {
   Run(2, [&](const World& world, const fs::path& dir) {
     Engine engine(Maker<Stateful>()(), world, settings.Json());
     for (int step = 1; step <= 5; ++step) {
-      RunRounds(engine);
+      RunMicroSteps(engine);
       const at::Tensor parameter = engine.module().parameters()[0];
       if (step == 2 || step == 3) engine.SetGradient(parameter, at::full(parameter.sizes(), NAN));
       engine.Step();
@@ -291,7 +291,7 @@ TEST_F(EngineCheckpoint, TrainingDuringASaveDoesNotChangeIt) {
       EXPECT_EQ(engine.LoadCheckpoint(dir).step, 1);
       ExpectSame(WeightsAndMoments(engine), saved, 0);
 
-      RunRounds(engine);
+      RunMicroSteps(engine);
       EXPECT_TRUE(Throws([&] { engine.SaveCheckpoint(dir); }, {"only between steps"}));
     }
   });
@@ -305,7 +305,7 @@ TEST_F(EngineCheckpoint, ASaveThatFailsOnOneRankFailsOnAllAndTrainingGoesOn) {
     rlimit limit{world.rank() == 1 ? rlim_t{4096} : RLIM_INFINITY, RLIM_INFINITY};
     std::signal(SIGXFSZ, SIG_IGN);
     setrlimit(RLIMIT_FSIZE, &limit);
-    const auto failed = Throws([&] { engine.SaveCheckpoint(dir); }, {"cannot save", "worker 1"});
+    const auto failed = Throws([&] { engine.SaveCheckpoint(dir); }, {"cannot save", "rank 1"});
     limit.rlim_cur = RLIM_INFINITY;
     setrlimit(RLIMIT_FSIZE, &limit);
     EXPECT_TRUE(failed);

@@ -25,7 +25,7 @@ TEST(EngineAccess, GivesThePlainLoopsGradientsAndMoments) {
     for (const Settings& settings : EveryLayout({.clipping = 0})) {
       SCOPED_TRACE(settings);
       Engine engine(Maker<Stack>()(), world, settings.Json());
-      RunRounds(engine);
+      RunMicroSteps(engine);
       for (const auto& item : plain->named_parameters()) {
         const at::Tensor parameter = Named(engine, item.key().c_str());
         EXPECT_TRUE(Near(engine.GetParameter(parameter), item.value(), 0));
@@ -56,7 +56,7 @@ TEST(EngineAccess, WhatIsSetIsWhatTheNextUpdateUses) {
         Train(engine, 1);
         const at::Tensor parameter = Named(engine);
         const at::Tensor value = Pattern(parameter);
-        RunRounds(engine);
+        RunMicroSteps(engine);
         engine.SetParameter(parameter, value + world.rank());
         engine.SetGradient(parameter, value.flip(0));
         engine.SetOptimizerState(parameter, "momentum_buffer", value.flip(1));
@@ -109,7 +109,7 @@ TEST(EngineAccess, AGatherScopeWritesRankZerosChangesAndKeepsTheRestsBits) {
 
 // One step, whose gradient is `value` in one element, on rank 1 only.
 StepResult StepWith(Engine<Model>& engine, float value) {
-  RunRounds(engine);
+  RunMicroSteps(engine);
   const at::Tensor gradient = at::zeros(Named(engine).sizes());
   if (engine.world().rank() == 1) gradient[0][0] = value;
   engine.SetGradient(Named(engine), gradient);
@@ -165,7 +165,7 @@ TEST(EngineAccess, ASkippedStepLeavesWeightsMomentsAndAdamsCountAlone) {
       const auto run = [&](const std::vector<float>& gradients) {
         Engine engine(Maker<Stack>()(), world, settings.Json());
         for (const float value : gradients) {
-          RunRounds(engine);
+          RunMicroSteps(engine);
           for (const at::Tensor& parameter : engine.module().parameters()) {
             engine.SetGradient(parameter, Pattern(parameter) * value);
           }
@@ -181,7 +181,7 @@ TEST(EngineAccess, ASkippedStepLeavesWeightsMomentsAndAdamsCountAlone) {
 TEST(EngineAccess, AGradientThatIsMendedBeforeTheStepIsApplied) {
   RunOnRanks(2, [](const World& world) {
     Engine engine(Maker<Stack>()(), world, Settings{.stage = 2}.Json());
-    RunRounds(engine);
+    RunMicroSteps(engine);
     engine.SetGradient(Named(engine), Pattern(Named(engine)) * NAN);
     engine.SetGradient(Named(engine), engine.GetGradient(Named(engine)).nan_to_num());
     EXPECT_FALSE(engine.Step().value().skipped);

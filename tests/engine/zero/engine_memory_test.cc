@@ -69,7 +69,7 @@ TEST(EngineMemory, BytesForEachParameterFollowTheStagesFormula) {
           const auto held = [&](int depth) {
             const double before = AllocatedBytes();
             Engine engine(Maker<Deep>(depth)(), world, settings.Json());
-            RunRounds(engine);
+            RunMicroSteps(engine);
             engine.Step();
             return std::pair(AllocatedBytes() - before, engine.memory().device_bytes);
           };
@@ -121,14 +121,14 @@ struct TopHeavy : Deep {
   at::Tensor table;
 };
 
-TEST(EngineMemory, AnOutsizeUnitIsGatheredOnceARoundAndReducedInTiles) {
+TEST(EngineMemory, AnOutsizeUnitIsGatheredOnceAMicroStepAndReducedInTiles) {
   RunOnGloo(2, [](const World& world) {
     const Settings settings{.stage = 3, .micro_batches = 2};
     Engine engine(Maker<TopHeavy>()(), world, settings.Json());
     ExpectSame(Train(engine, 1), TrainPlainly(Maker<TopHeavy>(), settings, 1), 1e-5);
 
     const int64_t before = world.communicator().progress().collectives;
-    RunRounds(engine);
+    RunMicroSteps(engine);
     // Gathers: the root's, and two of each block. Reductions: three tiles, and the blocks.
     EXPECT_EQ(world.communicator().progress().collectives - before, (1 + 2 * 2) + (3 + 2));
   });

@@ -130,12 +130,12 @@ TEST(EngineMisuse, ChangesBehindTheEnginesBackAreNoticed) {
     model->out->bias.set_requires_grad(false);
     Engine<Model> engine(model, world, Settings{.stage = 2, .precision = kBf16}.Json());
     model->out->bias.set_requires_grad(true);
-    EXPECT_TRUE(Throws([&] { RunRounds(engine); }, {"out.bias", "cannot be unfrozen"}));
+    EXPECT_TRUE(Throws([&] { RunMicroSteps(engine); }, {"out.bias", "cannot be unfrozen"}));
     model->out->bias.set_requires_grad(false);
 
     const at::Tensor own = model->out->weight.data();
     model->out->weight.set_data(own.clone());
-    EXPECT_TRUE(Throws([&] { RunRounds(engine); }, {"out.weight", "other data"}));
+    EXPECT_TRUE(Throws([&] { RunMicroSteps(engine); }, {"out.weight", "other data"}));
     model->out->weight.set_data(own);
 
     EXPECT_TRUE(Throws(
@@ -144,7 +144,7 @@ TEST(EngineMisuse, ChangesBehindTheEnginesBackAreNoticed) {
           model->in->bias.detach().zero_();
         },
         {"in.bias", "Access::kWrite"}));
-    EXPECT_TRUE(Throws([&] { RunRounds(engine); }, {"in.bias", "changed in place"}));
+    EXPECT_TRUE(Throws([&] { RunMicroSteps(engine); }, {"in.bias", "changed in place"}));
   });
 }
 

@@ -302,7 +302,7 @@ TEST(Engine, RanksMayTakeDifferentBranchesBelowStage3) {
 TEST(Engine, DifferentBranchesAtStage3FailEveryRankAndNameBothOperations) {
   RunOnRanks(2, [](const World& world) {
     EXPECT_TRUE(Throws([&] { Train(world, Maker<Branches>(), {.stage = 3}, 1); },
-                       {"disagree", "worker 0 wants to", "worker 1 wants to", "the weights of "}));
+                       {"disagree", "rank 0 wants to", "rank 1 wants to", "the weights of "}));
   });
 }
 

@@ -28,7 +28,7 @@ at::Tensor Upload(const at::Tensor& tensor, const World& world) {
       .to(world.device(), tensor.scalar_type(), /*non_blocking=*/true);
 }
 
-void RunRound(Engine<Model>& engine, double factor = 1) {
+void RunMicroStep(Engine<Model>& engine, double factor = 1) {
   const std::optional<int64_t> number = engine.micro_batch();
   const Batch batch = MakeBatch(engine.steps(), number.value_or(0));
   const at::Tensor x = Upload(batch.x * (number ? factor : NAN), engine.world());
@@ -36,7 +36,7 @@ void RunRound(Engine<Model>& engine, double factor = 1) {
 }
 
 StepResult RunStep(Engine<Model>& engine, double factor = 1) {
-  for (int64_t round = 0; round < engine.rounds_per_step(); ++round) RunRound(engine, factor);
+  for (int64_t round = 0; round < engine.rounds_per_step(); ++round) RunMicroStep(engine, factor);
   return engine.Step().value();
 }
 
@@ -100,7 +100,7 @@ Seen Access(const World& world, const Settings& settings) {
   Seen seen = {Evaluate(engine)};
   engine.SetParameter(weight, value);
   seen.push_back(Evaluate(engine));
-  for (int64_t round = 0; round < engine.rounds_per_step(); ++round) RunRound(engine);
+  for (int64_t round = 0; round < engine.rounds_per_step(); ++round) RunMicroStep(engine);
   seen.push_back(engine.GetGradient(weight));
   engine.SetGradient(weight, value);
   engine.Step();
@@ -140,15 +140,15 @@ Seen LeftUnfinished(const World& world, const Settings& settings) {
       seen.push_back(engine.Run([&] { return model->blocks[0]->forward(x).detach(); }));
     }
     seen.push_back(FreedMemoryIsLeftAlone());
-    RunRound(engine);
+    RunMicroStep(engine);
     // This one's end frees the buffers of gradients that are still being added.
     {
       const GatherScope gathered(engine, {model->in->weight});
     }
     seen.push_back(FreedMemoryIsLeftAlone());
-    RunRound(engine);
+    RunMicroStep(engine);
     seen.push_back(at::tensor(engine.Step().value().grad_norm));
-    RunRound(engine);
+    RunMicroStep(engine);
   }
   seen.push_back(FreedMemoryIsLeftAlone());
   return seen;
@@ -297,7 +297,7 @@ TEST(Streams, MakeTheHostWaitOnceAStep) {
       const int64_t before = Queues::Get().host_waits();
       for (int step = 0; step < 2; ++step) {
         const int64_t at_start = Queues::Get().host_waits();
-        for (int64_t round = 0; round < engine.rounds_per_step(); ++round) RunRound(engine);
+        for (int64_t round = 0; round < engine.rounds_per_step(); ++round) RunMicroStep(engine);
         EXPECT_EQ(Queues::Get().host_waits(), at_start) << settings;
         engine.Step();
       }
@@ -339,7 +339,7 @@ TEST(Streams, LetComputeGoOnBesideTheNextGatherAndTheLastReduction) {
       model->blocks[0]->forward(Upload(MakeBatch(0, 0).x, engine.world()));
       EXPECT_TRUE(compute_ends_before_the_transport());
     });
-    RunRound(engine);
+    RunMicroStep(engine);
     EXPECT_TRUE(compute_ends_before_the_transport());
   });
 }

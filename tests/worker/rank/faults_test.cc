@@ -112,7 +112,7 @@ TEST(Disks, OneThatIsFullFailsEachSaveButNotTheJob) {
       "--steps 4 --checkpoint-every 2 --workers 2 --rank-program " + BuiltProgram("faulty_rank"),
       {{"FILE_LIMIT", "20000"}});
   EXPECT_THAT(run.output(), AllOf(HasSubstr("cannot save"), HasSubstr("step-2"),
-                                  HasSubstr("step-4"), HasSubstr("worker 1")));
+                                  HasSubstr("step-4"), HasSubstr("rank 1")));
   EXPECT_EQ(run.summary->recoveries, 0);
   EXPECT_TRUE(std::filesystem::is_empty(job.out() / "checkpoints"));
   EXPECT_TRUE(std::filesystem::exists(job.out() / "model/model.safetensors"));

@@ -63,7 +63,7 @@ TEST(Selftest, PassesOnACpuAndLeavesNothingBehind) {
   EXPECT_THAT(NamesOf(report, "skipped"), IsEmpty());
   EXPECT_THAT(NamesOf(report, "passed"),
               testing::IsSupersetOf({"AddInOrder", "attention, packed and grouped", "all-to-all",
-                                     "stage 3 in bf16 with offload has the bits of one worker"}));
+                                     "stage 3 in bf16 with offload has the bits of one rank"}));
   Names links;
   for (const Json& check : report["checks"]) {
     if (check["figures"].value("GB/s", 0.0) > 0) links.insert(check["section"].get<std::string>());
@@ -108,7 +108,7 @@ TEST(Selftest, FindsBitsThatDependOnTheShards) {
   const ProcessResult result = StartWrong("Update", {"--only=training", "--json"}).Wait();
   EXPECT_EQ(result.exit_code, 1);
   const Json report = Json::parse(result.out);
-  EXPECT_THAT(NamesOf(report, "failed"), Contains("stage 3 in bf16 has the bits of one worker"));
+  EXPECT_THAT(NamesOf(report, "failed"), Contains("stage 3 in bf16 has the bits of one rank"));
   EXPECT_THAT(NamesOf(report, "passed"), Contains("stage 3 in bf16 is close to fp32 on a CPU"));
 }
 
@@ -116,7 +116,7 @@ TEST(Selftest, NamesAWorkerThatDies) {
   Process process = StartWrong("crash", {"--only=training"});
   const ProcessResult result = process.Wait();
   EXPECT_EQ(result.exit_code, 1);
-  EXPECT_THAT(result.out, AllOf(HasSubstr("worker 1 (cpu): the process was killed by signal 9"),
+  EXPECT_THAT(result.out, AllOf(HasSubstr("rank 1 (cpu): the process was killed by signal 9"),
                                 HasSubstr("FAILED: stage 2 in bf16 is close")));
   EXPECT_THAT(process.Group(), IsEmpty());
 }

@@ -1,5 +1,5 @@
-// Linked into a copy of zerod-selftest, this replaces the CPU's kernels with twins. Those that the
-// variable WRONG lists, between spaces, have a fault of the kind that a real kernel could have.
+// Linked into a copy of zerod-selftest, this replaces the CPU's kernels with wrappers. Those that
+// the variable WRONG lists, between spaces, have a fault of the kind that a real kernel could have.
 
 #include <unistd.h>
 

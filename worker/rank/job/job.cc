@@ -115,7 +115,7 @@ int RunRank(const std::function<void(Job&)>& train) {
   at::set_num_threads(link.assignment().job.threads);
   RemoveOpenMpRegistration(getpid());
 
-  // It outlives the report of a failure, so that the cause arrives before the peers' echo.
+  // It outlives the report of a failure, so that the cause arrives before the peers' errors.
   std::optional<LinkedJob> job;
   absl::Status status = StatusOf([&] {
     train(job.emplace(link));

@@ -78,7 +78,7 @@ class Wires {
   };
 
   static void Require(int peer, ssize_t moved, size_t bytes) {
-    if (std::cmp_not_equal(moved, bytes)) throw PeerLostError(c10::str("lost worker ", peer));
+    if (std::cmp_not_equal(moved, bytes)) throw PeerLostError(c10::str("lost rank ", peer));
   }
 
   void Read(int peer, void* to, size_t bytes) {

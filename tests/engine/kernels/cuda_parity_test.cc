@@ -1,4 +1,4 @@
-// Each CUDA kernel against its twin on the CPU, emulated and on a GPU: at odd sizes, at addresses
+// Each CUDA kernel against its CPU version, emulated and on a GPU: at odd sizes, at addresses
 // that are not aligned, and between guards.
 
 #include <ATen/ATen.h>
@@ -34,7 +34,7 @@ struct Way {
 
 void PrintTo(const Way& way, std::ostream* out) { *out << way.name; }
 
-class Twins : public testing::TestWithParam<Way> {
+class CudaParity : public testing::TestWithParam<Way> {
  protected:
   void SetUp() override {
     if (GetParam().gpu && ListGpus().gpus.empty()) GTEST_SKIP() << "there is no GPU";
@@ -100,7 +100,7 @@ at::Tensor AnyFiniteFloats(int64_t count) {
   return at::randint(INT32_MIN, INT32_MAX, {count}, at::kInt).view(at::kFloat).nan_to_num();
 }
 
-TEST_P(Twins, AddInOrderGivesTheSameBitsAndTheSameFault) {
+TEST_P(CudaParity, AddInOrderGivesTheSameBitsAndTheSameFault) {
   for (const auto& [type, tolerance] : kTolerances) {
     for (const int64_t blocks : {0, 1, 67}) {
       const Tensors terms = (at::randn({3, blocks * kBlock}) * 100).to(type).unbind();
@@ -122,7 +122,7 @@ TEST_P(Twins, AddInOrderGivesTheSameBitsAndTheSameFault) {
   }
 }
 
-TEST_P(Twins, AddInOrderFindsAFaultAmongManySourcesThatItOverwrites) {
+TEST_P(CudaParity, AddInOrderFindsAFaultAmongManySourcesThatItOverwrites) {
   const at::Tensor sources = at::randn({70, kBlock});
   sources[69][5] = NAN;
   ExpectAsOnCpu({sources}, 0, [](const Tensors& t) {
@@ -132,7 +132,7 @@ TEST_P(Twins, AddInOrderFindsAFaultAmongManySourcesThatItOverwrites) {
   });
 }
 
-TEST_P(Twins, AddSquaresGivesTheSameBits) {
+TEST_P(CudaParity, AddSquaresGivesTheSameBits) {
   for (const int64_t blocks : {0, 1, 127, 517}) {
     const at::Tensor sizes = at::exp2(at::randint(-149, 125, {blocks, 1}, at::kFloat));
     const at::Tensor values = at::randn({blocks, kBlock}) * sizes;
@@ -146,7 +146,7 @@ TEST_P(Twins, AddSquaresGivesTheSameBits) {
   }
 }
 
-TEST_P(Twins, EveryUpdateGivesTheSameBits) {
+TEST_P(CudaParity, EveryUpdateGivesTheSameBits) {
   using enum UpdateRule::Kind;
   constexpr int64_t kLength = 27 * kBlock;
   for (const UpdateRule::Kind kind : {kAdam, kMomentum, kPlainSgd, kLion, kAdagrad}) {
@@ -181,7 +181,7 @@ Tensors Round(const at::Tensor& matrix, const at::Tensor& past, at::ScalarType t
   return {rounded.maximum, rounded.inverse_scale, values, transposed};
 }
 
-TEST_P(Twins, RoundToFp8GivesTheSameNumbersEitherWayRound) {
+TEST_P(CudaParity, RoundToFp8GivesTheSameNumbersEitherWayRound) {
   const at::Tensor halves = at::arange(-32768, 32768, at::kInt).to(at::kShort).view(at::kHalf);
   for (const at::ScalarType fp8 : {at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
     const auto round = [&](const Tensors& t) { return Round(t[0], t[1], fp8); };
@@ -204,7 +204,7 @@ TEST_P(Twins, RoundToFp8GivesTheSameNumbersEitherWayRound) {
   }
 }
 
-TEST_P(Twins, CrossEntropyAgreesAndKeepsOutOfTheGaps) {
+TEST_P(CudaParity, CrossEntropyAgreesAndKeepsOutOfTheGaps) {
   for (const auto& [type, tolerance] : kTolerances) {
     for (const auto& [rows, classes, stride] :
          {std::array<int64_t, 3>{1, 1, 1}, {5, 37, 41}, {2, 50257, 50304}}) {
@@ -222,7 +222,7 @@ TEST_P(Twins, CrossEntropyAgreesAndKeepsOutOfTheGaps) {
   }
 }
 
-TEST_P(Twins, NormsAgreeAtAnyWidth) {
+TEST_P(CudaParity, NormsAgreeAtAnyWidth) {
   for (const auto& [type, tolerance] : kTolerances) {
     // Many rows to a warp; several warps to a row; and more than a block holds, in packs or not.
     const int too_wide = type == at::kFloat ? 2052 : type == at::kBFloat16 ? 4104 : 515;
@@ -243,7 +243,7 @@ TEST_P(Twins, NormsAgreeAtAnyWidth) {
   }
 }
 
-TEST_P(Twins, ActivationsAgree) {
+TEST_P(CudaParity, ActivationsAgree) {
   for (const auto& [type, tolerance] : kTolerances) {
     for (const int64_t count : {0, 7, 6151}) {
       const at::Tensor x = (at::randn({3, count}) * 3).to(type);
@@ -260,7 +260,7 @@ TEST_P(Twins, ActivationsAgree) {
   }
 }
 
-TEST_P(Twins, RotationsAgree) {
+TEST_P(CudaParity, RotationsAgree) {
   for (const auto& [type, tolerance] : kTolerances) {
     for (const auto& [tokens, width] : {std::pair(0, 2), {5, 2}, {7, 24}, {67, 64}}) {
       ExpectAsOnCpu({at::randn({tokens, 3, width}).to(type), at::randn({tokens, width})}, tolerance,
@@ -271,7 +271,7 @@ TEST_P(Twins, RotationsAgree) {
   }
 }
 
-TEST_P(Twins, AddRowsGivesTheSameBits) {
+TEST_P(CudaParity, AddRowsGivesTheSameBits) {
   for (const auto& [type, tolerance] : kTolerances) {
     for (const auto& [count, width] : {std::pair(0, 8), {9, 3}, {300, 200}}) {
       const at::Tensor rows = at::randint(41, {count}, at::kLong);
@@ -286,10 +286,10 @@ TEST_P(Twins, AddRowsGivesTheSameBits) {
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    Emulated, Twins,
+    Emulated, CudaParity,
     testing::Values(Way{"Wide"}, Way{.name = "Narrow", .narrow = true},
                     Way{.name = "Unaligned", .narrow = true, .unaligned = true}));
-INSTANTIATE_TEST_SUITE_P(Gpu, Twins,
+INSTANTIATE_TEST_SUITE_P(Gpu, CudaParity,
                          testing::Values(Way{.name = "Aligned", .gpu = true},
                                          Way{.name = "Unaligned", .gpu = true, .unaligned = true}));
 
