@@ -121,11 +121,11 @@ double BlockBytes(const ModelSpec& model, double element, double tokens) {
   // The inputs of the norms and of the activation, and two dropout masks.
   int64_t kept = model.residual_dropout > 0 ? 2 * model.hidden : 0;
   for (const BlockLayer& layer : ListBlockLayers(model)) {
-    if (layer.role == Role::kQueryNorm) {
+    if (layer.role == LayerRole::kQueryNorm) {
       kept += model.heads * layer.out;
-    } else if (layer.role == Role::kKeyNorm) {
+    } else if (layer.role == LayerRole::kKeyNorm) {
       kept += model.kv_heads * layer.out;
-    } else if (layer.is_norm() || layer.role == Role::kGate || layer.role == Role::kUp) {
+    } else if (layer.is_norm() || layer.role == LayerRole::kGate || layer.role == LayerRole::kUp) {
       kept += layer.out;
     }
   }

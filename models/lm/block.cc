@@ -44,7 +44,7 @@ at::Tensor Block::Compute(at::Tensor x, const Examples& examples, const at::Tens
 }
 
 at::Tensor Block::Attend(const at::Tensor& x, const Examples& examples, const at::Tensor& cos_sin) {
-  using enum Role;
+  using enum LayerRole;
   std::vector<at::Tensor> qkv = Project(kAttentionNorm, x, {kQkv, kQuery, kKey, kValue});
   if (qkv.size() == 1) {
     const int64_t kv_width = spec_.kv_heads * spec_.head_dim;
@@ -68,17 +68,17 @@ at::Tensor Block::Attend(const at::Tensor& x, const Examples& examples, const at
 }
 
 at::Tensor Block::FeedForward(const at::Tensor& x) {
-  using enum Role;
+  using enum LayerRole;
   std::vector<at::Tensor> wide = Project(kMlpNorm, x, {kGate, kUp});
   wide.resize(2);  // With no gate, the second is undefined.
   return ApplyToRecomputed([this, wide] { return Activate(spec_.activation, wide[0], wide[1]); },
                            {linears_.at(kDown).get()})[0];
 }
 
-std::vector<at::Tensor> Block::Project(Role norm, const at::Tensor& x,
-                                       std::initializer_list<Role> roles) {
+std::vector<at::Tensor> Block::Project(LayerRole norm, const at::Tensor& x,
+                                       std::initializer_list<LayerRole> roles) {
   std::vector<LinearImpl*> layers;
-  for (const Role role : roles) {
+  for (const LayerRole role : roles) {
     if (linears_.contains(role)) layers.push_back(linears_.at(role).get());
   }
   return ApplyToRecomputed([this, norm, x] { return norms_.at(norm)->forward(x); }, layers);

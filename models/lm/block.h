@@ -29,15 +29,15 @@ class Block : public torch::nn::Module {
   at::Tensor Attend(const at::Tensor& x, const Examples& examples, const at::Tensor& cos_sin);
   at::Tensor FeedForward(const at::Tensor& x);
   // Applies those of `roles` that the block has to the normalized `x`.
-  std::vector<at::Tensor> Project(Role norm, const at::Tensor& x,
-                                  std::initializer_list<Role> roles);
+  std::vector<at::Tensor> Project(LayerRole norm, const at::Tensor& x,
+                                  std::initializer_list<LayerRole> roles);
 
   ModelSpec spec_;
   bool recompute_;
   int64_t window_;
   double attention_scale_ = 1;
-  std::map<Role, std::shared_ptr<Norm>> norms_;
-  std::map<Role, std::shared_ptr<LinearImpl>> linears_;
+  std::map<LayerRole, std::shared_ptr<Norm>> norms_;
+  std::map<LayerRole, std::shared_ptr<LinearImpl>> linears_;
 };
 
 }  // namespace zerod

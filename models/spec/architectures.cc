@@ -6,7 +6,7 @@
 namespace zerod {
 
 std::span<const Architecture> Architectures() {
-  using enum Role;
+  using enum LayerRole;
   using Biases = LlamaVariant::Biases;
   using Windows = LlamaVariant::Windows;
 

@@ -15,7 +15,7 @@ class ModelConfigReader;
 struct ModelSpec;
 
 // What a layer of a transformer block does.
-enum class Role {
+enum class LayerRole {
   kAttentionNorm,
   kQkv,  // In place of the next three.
   kQuery,
@@ -33,7 +33,7 @@ enum class Role {
 // The structure that related architectures share, with transformers' names for its modules.
 struct Family {
   struct Layer {
-    Role role;
+    LayerRole role;
     std::string name;  // In its block.
   };
 

@@ -59,7 +59,7 @@ absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json);
 
 // A layer that each block has.
 struct BlockLayer {
-  Role role;
+  LayerRole role;
   std::string name;
   int64_t in = 0;  // 0 for a norm.
   int64_t out = 0;

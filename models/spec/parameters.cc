@@ -9,7 +9,7 @@ namespace zerod {
 namespace {
 
 BlockLayer Shaped(const ModelSpec& spec, const Family::Layer& layer) {
-  using enum Role;
+  using enum LayerRole;
   const int64_t width = spec.heads * spec.head_dim;
   const int64_t kv_width = spec.kv_heads * spec.head_dim;
   const auto& [role, name] = layer;
@@ -45,8 +45,8 @@ void AddParameters(const ModelSpec& spec, const std::string& scope, const BlockL
     list.push_back({name + ".weight", {layer.out}, 1, 0, unit});
   } else {
     // Each block adds to the residual stream twice.
-    const bool is_scaled = spec.family->scaled_init &&
-                           (layer.role == Role::kAttentionOut || layer.role == Role::kDown);
+    const bool is_scaled = spec.family->scaled_init && (layer.role == LayerRole::kAttentionOut ||
+                                                        layer.role == LayerRole::kDown);
     list.push_back({name + ".weight",
                     spec.family->transposed ? std::vector{layer.in, layer.out}
                                             : std::vector{layer.out, layer.in},
@@ -61,7 +61,8 @@ void AddParameters(const ModelSpec& spec, const std::string& scope, const BlockL
 std::vector<BlockLayer> ListBlockLayers(const ModelSpec& spec) {
   std::vector<BlockLayer> layers;
   for (const Family::Layer& layer : spec.family->block) {
-    const bool is_head_norm = layer.role == Role::kQueryNorm || layer.role == Role::kKeyNorm;
+    const bool is_head_norm =
+        layer.role == LayerRole::kQueryNorm || layer.role == LayerRole::kKeyNorm;
     if (spec.qk_norm || !is_head_norm) layers.push_back(Shaped(spec, layer));
   }
   return layers;
