@@ -1,6 +1,6 @@
-# The builds of `tests/run sanitize` and `tests/run fuzz`.
+# The builds of `tests/run sanitize` and `tests/run fuzz`, with Clang.
 
-set(ZEROD_SANITIZER "" CACHE STRING "address (with undefined behaviour), thread, or fuzz (Clang)")
+set(ZEROD_SANITIZER "" CACHE STRING "address (with undefined behaviour), thread, or fuzz")
 if(NOT ZEROD_SANITIZER)
   return()
 endif()
@@ -8,13 +8,10 @@ endif()
 set(address_checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 if(ZEROD_SANITIZER STREQUAL address)
   add_compile_options(${address_checks} -Og -D_GLIBCXX_ASSERTIONS)
-  # With these, GCC does not take a function's address for a constant, as Abseil's hash maps need.
-  add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
-  # As shared libraries, only one of GCC's two would write its reports where it is told to.
-  add_link_options(${address_checks} -static-libasan -static-libubsan)
+  add_link_options(${address_checks})
   set(ZEROD_SANITIZER_OBJECTS zerod_confined)
 elseif(ZEROD_SANITIZER STREQUAL thread)
-  add_compile_options(-fsanitize=thread -Og -Wno-tsan)
+  add_compile_options(-fsanitize=thread -Og)
   add_link_options(-fsanitize=thread)
   set(ZEROD_SANITIZER_OBJECTS zerod_abseil_order)
 elseif(ZEROD_SANITIZER STREQUAL fuzz)

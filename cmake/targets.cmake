@@ -98,6 +98,9 @@ function(zerod_test name)
   target_link_libraries(${name} PRIVATE zerod_test_paths GTest::gmock GTest::gtest_main)
   # A test's label is the name of its set of headers, and that of its program.
   cmake_parse_arguments(ARG "" "HEADERS" "SOURCES;DEPS" ${ARGN})
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
     PROPERTIES TIMEOUT 600 LABELS ${ARG_HEADERS}/${name})
+  gtest_discover_tests(${name} TEST_FILTER -ShortLease* ${discovery})
+  # Beside another test, a short lease could run out because the machine is busy.
+  gtest_discover_tests(${name} TEST_FILTER ShortLease* ${discovery} RUN_SERIAL ON)
 endfunction()

@@ -10,6 +10,6 @@ if(ZEROD_SANITIZER STREQUAL fuzz)
   zerod_executable(fuzzer SOURCES fuzzer.cc DEPS zerod_fuzz_targets)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 else()
-  # Only Clang has libFuzzer, so here it is compiled and not linked.
+  # It has no main() without libFuzzer, so here it is compiled and not linked.
   zerod_library(fuzzer SOURCES fuzzer.cc DEPS zerod_fuzz_targets)
 endif()
