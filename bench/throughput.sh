@@ -4,7 +4,7 @@
 # A machine that has this may have no way to install anything else.
 has_wheel_and_nvcc() {
   command -v nvcc >/dev/null && python3 -c 'import sys, torch
-sys.exit(not (torch.__version__.startswith("2.11.") and torch.version.cuda))' 2>/dev/null
+sys.exit(not (torch.__version__ >= "2.10" and torch.version.cuda))' 2>/dev/null
 }
 
 # run_throughput ARG...
