@@ -37,7 +37,8 @@ Engine<CausalLm> MakeEngine(const World& world, const Json& task, const File& we
   const std::shared_ptr<CausalLm> model = [&] {
     const ShardedScope sharded(world);
     const EmptyScope empty;
-    return std::make_shared<CausalLm>(ValueOrThrow(ParseModelSpec(task.at("model").dump())), {});
+    return std::make_shared<CausalLm>(ValueOrThrow(ParseModelSpec(task.at("model").dump())),
+                                      ModelOptions{});
   }();
   const auto initializer = [&](const std::string& name, int64_t offset, const at::Tensor& out) {
     out.copy_(Read(weights, task.at("offsets").at(name).get<int64_t>() + offset, out.sizes(),

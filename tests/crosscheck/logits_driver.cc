@@ -28,7 +28,7 @@ void WriteLogits(const std::filesystem::path& dir) {
   const ModelWeights weights = ValueOrThrow(ModelWeights::Open(dir, spec));
   const std::shared_ptr<CausalLm> model = [&] {
     const EmptyScope empty;
-    return std::make_shared<CausalLm>(spec, {});
+    return std::make_shared<CausalLm>(spec, ModelOptions{});
   }();
   for (const auto& item : model->named_parameters()) {
     ThrowIfError(weights.Read(item.key(), 0, Floats(item.value())));

@@ -49,7 +49,7 @@ void ExpectPackedAsApart(const ModelFixture& fixture) {
   const MicroBatch batch = MakeMicroBatch(Pack(examples, dir / "rows"), std::vector<int64_t>{0, 1});
   for (const bool recompute : {false, true}) {
     const std::shared_ptr<CausalLm> model =
-        std::make_shared<CausalLm>(spec, {.recompute = recompute});
+        std::make_shared<CausalLm>(spec, ModelOptions{.recompute = recompute});
     ASSERT_EQ(model->parameters().size(), weights.size());
     for (const auto& item : model->named_parameters()) {
       item.value().detach().copy_(weights.at(item.key()).detach());
