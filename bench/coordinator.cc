@@ -60,16 +60,15 @@ absl::Status WriteStore(const fs::path& dir, int workers, int64_t history) {
   v1::Job job;
   job.set_id("1");
   job.set_sequence(1);
-  *job.mutable_spec() =
-      ToProto(JobSpec{.config_json = absl::StrFormat(
-                          R"({"train_batch_size": %d, "train_micro_batch_size_per_gpu": 1,
+  *job.mutable_spec() = ToProto(JobSpec{
+      .workload = BuiltInSpec{.model_dir = "/shared/model", .token_cache = "/shared/tokens"},
+      .config_json = absl::StrFormat(
+          R"({"train_batch_size": %d, "train_micro_batch_size_per_gpu": 1,
           "optimizer": {"type": "AdamW", "params": {"lr": 0.001}}})",
-                          workers),
-                      .model_dir = "/shared/model",
-                      .token_cache = "/shared/tokens",
-                      .out_dir = "/shared/out",
-                      .steps = history + 1'000'000'000,
-                      .workers = workers});
+          workers),
+      .steps = history + 1'000'000'000,
+      .out_dir = "/shared/out",
+      .workers = workers});
   ZEROD_ASSIGN_OR_RETURN(const JobMachine machine, JobMachine::Create(job, Lease(), Instant()));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store,
                          JobStore::Open(dir, JobStore::Mode::kReadWrite));

@@ -1,53 +1,95 @@
-// What a job is, as its ranks are told it.
+// A job with every choice made: what preparation produces, and the coordinator and ranks run.
 
 #ifndef ZEROD_CORE_JOB_SPEC_H_
 #define ZEROD_CORE_JOB_SPEC_H_
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "core/config/config.h"
+#include "core/worker_counts.h"
 
 namespace zerod {
 
-// Before a name, in place of a model's or data's path: one that a rank program has registered.
+// Marks a --model or --data as a name that a rank program has registered, and not a path.
 inline constexpr char kRegisteredPrefix[] = "registered:";
-// The key, beside a job's description, under which a manifest keeps the changes of the learning
-// rate.
-inline constexpr char kLrJournalKey[] = "lr_journal";
 
-// A job with every choice made. Paths are absolute, as the workers see them.
-struct JobSpec {
-  std::string config_json;  // For ParseConfig(). It means the same on any number of workers.
+// A Hugging Face model of a built-in architecture, trained on tokenized data.
+struct BuiltInSpec {
   std::string model_dir;
+  std::string model_config;  // The text of its config.json.
   bool from_scratch = false;
-  std::string token_cache;  // The data, for TokenCache::Open().
-  std::string out_dir;
-  Precision export_precision = Precision::kFp32;
+  std::optional<std::string> chat_template;  // The text of --chat-template.
+  std::string token_cache;                   // The data, for TokenCache::Open().
+  std::string eval_cache;                    // Likewise. Empty: no evaluation.
+
+  bool operator==(const BuiltInSpec&) const = default;
+};
+
+// A model and data by the names that the workers' rank program has registered (zerod/program.h).
+struct ProgramSpec {
+  std::string model;
+  std::string data;
+  std::string eval_data;  // Empty: no evaluation.
+
+  bool operator==(const ProgramSpec&) const = default;
+};
+
+using WorkloadSpec = std::variant<BuiltInSpec, ProgramSpec>;
+
+// Paths are absolute, as the workers see them.
+struct JobSpec {
+  // What is trained.
+  WorkloadSpec workload;
+  std::string config_json;  // For ParseConfig(). It means the same on any number of workers.
   int64_t steps = 0;
   std::optional<int64_t> row_limit;  // See BatchPlan.
   bool shuffle = true;
-  int workers = 1;  // The greatest number.
-  int threads = 1;
+  int64_t eval_every = 0;  // Steps between two evaluations. 0: only after the last.
+
+  // What is written.
+  std::string out_dir;
+  Precision export_precision = Precision::kFp32;
   int64_t checkpoint_every = 0;     // Steps between two saves. 0: not by steps.
   double checkpoint_seconds = 600;  // The longest time between two saves. 0: not by time.
   int keep_checkpoints = 2;
-  // What tells this job from another. Each checkpoint's manifest has a copy, as its `job`, so that
-  // a folder is complete without the database. "model_config" and "data_fingerprint" are among it.
-  std::map<std::string, std::string> description;
-  std::string eval_cache;  // The evaluation's data, like `token_cache`. Empty: no evaluation.
-  int64_t eval_every = 0;  // Steps between two evaluations. 0: only after the last.
-  int min_workers = 0;     // 0: it starts on all of `workers`, and goes on with any number.
-  std::string device;      // "cpu" or "cuda". Empty: any.
-  // Names in a worker's own rank program. With the first, model_dir and token_cache may be empty.
-  std::string registered_model;
-  std::string registered_data;
   std::string trace_file;  // Where the ranks write a trace of their steps. Empty: none.
+
+  // Where it runs.
+  int workers = 1;      // The most that it uses.
+  int min_workers = 0;  // 0: it starts on all of `workers`, and continues on any number.
+  std::optional<WorkerCounts> fitting_workers;  // Those on which it fits in memory, if known.
+  std::string device;                           // "cpu" or "cuda". Empty: any.
+  int threads = 1;                              // Of each rank.
+  // If set, each generation's `threads` is this many, or its share of the cores if that is less.
+  std::optional<int> most_threads;
+
+  // What preparation found. A run that resumes the job must match the first two, and keeps the
+  // rest.
+  std::string model_fingerprint;
+  std::string data_fingerprint;
+  int batch_workers = 1;   // The number of workers for which the config's batch keys were read.
+  bool fast_bf16 = false;  // Whether the machine's fastest precision, the default, was bf16.
+
+  // Each is null if the workload is of another kind.
+  const BuiltInSpec* built_in() const { return std::get_if<BuiltInSpec>(&workload); }
+  const ProgramSpec* program() const { return std::get_if<ProgramSpec>(&workload); }
+
+  // A folder, or kRegisteredPrefix and a name.
+  std::string model_name() const {
+    return program() != nullptr ? kRegisteredPrefix + program()->model : built_in()->model_dir;
+  }
 
   bool operator==(const JobSpec&) const = default;
 };
+
+// JobSpec::data_fingerprint for a rank program's data.
+inline std::string RegisteredDataFingerprint(const std::string& name, int64_t rows,
+                                             const std::string& version) {
+  return name + " (" + std::to_string(rows) + " rows, version '" + version + "')";
+}
 
 }  // namespace zerod
 

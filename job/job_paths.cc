@@ -10,8 +10,10 @@ namespace zerod {
 
 absl::Status CheckJobPaths(const JobSpec& job, const Roots& roots) {
   if (!roots.limited()) return absl::OkStatus();
-  for (const std::string& path : {job.model_dir, job.token_cache, job.eval_cache}) {
-    if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.CheckTree(path, Roots::Access::kRead));
+  if (const BuiltInSpec* inputs = job.built_in()) {
+    for (const std::string& path : {inputs->model_dir, inputs->token_cache, inputs->eval_cache}) {
+      if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.CheckTree(path, Roots::Access::kRead));
+    }
   }
   for (const std::string& path : {job.out_dir, job.trace_file}) {
     if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.CheckTree(path, Roots::Access::kWrite));

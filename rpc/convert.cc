@@ -49,56 +49,67 @@ absl::StatusOr<Precision> FromProto(v1::Precision proto) {
 
 v1::JobSpec ToProto(const JobSpec& spec) {
   v1::JobSpec proto;
+  if (const BuiltInSpec* built_in = spec.built_in()) {
+    proto.set_model_dir(built_in->model_dir);
+    proto.set_from_scratch(built_in->from_scratch);
+    proto.set_token_cache(built_in->token_cache);
+    proto.set_eval_cache(built_in->eval_cache);
+  }
+  if (const ProgramSpec* program = spec.program()) {
+    proto.set_registered_model(program->model);
+    proto.set_registered_data(program->data);
+  }
   proto.set_config_json(spec.config_json);
-  proto.set_model_dir(spec.model_dir);
-  proto.set_from_scratch(spec.from_scratch);
-  proto.set_token_cache(spec.token_cache);
-  proto.set_out_dir(spec.out_dir);
-  proto.set_export_precision(Encode(kPrecisions, spec.export_precision));
   proto.set_steps(spec.steps);
   if (spec.row_limit) proto.set_row_limit(*spec.row_limit);
   proto.set_shuffle(spec.shuffle);
-  proto.set_workers(spec.workers);
-  proto.set_threads(spec.threads);
+  proto.set_eval_every(spec.eval_every);
+  proto.set_out_dir(spec.out_dir);
+  proto.set_export_precision(ToProto(spec.export_precision));
   proto.set_checkpoint_every(spec.checkpoint_every);
   proto.set_checkpoint_seconds(spec.checkpoint_seconds);
   proto.set_keep_checkpoints(spec.keep_checkpoints);
-  proto.mutable_description()->insert(spec.description.begin(), spec.description.end());
-  proto.set_eval_cache(spec.eval_cache);
-  proto.set_eval_every(spec.eval_every);
-  proto.set_min_workers(spec.min_workers);
   proto.set_trace_file(spec.trace_file);
+  proto.set_workers(spec.workers);
+  proto.set_min_workers(spec.min_workers);
   proto.set_device(spec.device);
-  proto.set_registered_model(spec.registered_model);
-  proto.set_registered_data(spec.registered_data);
+  proto.set_threads(spec.threads);
+  const JobDescription description = DescriptionOf(spec);
+  proto.mutable_description()->insert(description.begin(), description.end());
   return proto;
+}
+
+JobDescription DescriptionOf(const v1::JobSpec& proto) {
+  return {proto.description().begin(), proto.description().end()};
 }
 
 absl::StatusOr<JobSpec> FromProto(const v1::JobSpec& proto) {
   JobSpec spec;
+  if (proto.registered_model().empty()) {
+    spec.workload = BuiltInSpec{.model_dir = proto.model_dir(),
+                                .from_scratch = proto.from_scratch(),
+                                .token_cache = proto.token_cache(),
+                                .eval_cache = proto.eval_cache()};
+  } else {
+    spec.workload = ProgramSpec{.model = proto.registered_model(), .data = proto.registered_data()};
+  }
   spec.config_json = proto.config_json();
-  spec.model_dir = proto.model_dir();
-  spec.from_scratch = proto.from_scratch();
-  spec.token_cache = proto.token_cache();
-  spec.out_dir = proto.out_dir();
-  ZEROD_ASSIGN_OR_RETURN(spec.export_precision,
-                         Decode(kPrecisions, proto.export_precision(), "export_precision"));
   spec.steps = proto.steps();
   if (proto.has_row_limit()) spec.row_limit = proto.row_limit();
   spec.shuffle = proto.shuffle();
-  spec.workers = proto.workers();
-  spec.threads = proto.threads();
+  spec.eval_every = proto.eval_every();
+  spec.out_dir = proto.out_dir();
+  ZEROD_ASSIGN_OR_RETURN(spec.export_precision,
+                         Decode(kPrecisions, proto.export_precision(), "export_precision"));
   spec.checkpoint_every = proto.checkpoint_every();
   spec.checkpoint_seconds = proto.checkpoint_seconds();
   spec.keep_checkpoints = proto.keep_checkpoints();
-  spec.description.insert(proto.description().begin(), proto.description().end());
-  spec.eval_cache = proto.eval_cache();
-  spec.eval_every = proto.eval_every();
-  spec.min_workers = proto.min_workers();
   spec.trace_file = proto.trace_file();
+  spec.workers = proto.workers();
+  spec.min_workers = proto.min_workers();
   spec.device = proto.device();
-  spec.registered_model = proto.registered_model();
-  spec.registered_data = proto.registered_data();
+  spec.threads = proto.threads();
+  ZEROD_RETURN_IF_ERROR(CompleteFromDescription(DescriptionOf(proto), spec));
   return spec;
 }
 

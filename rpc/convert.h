@@ -4,6 +4,7 @@
 #define ZEROD_RPC_CONVERT_H_
 
 #include "absl/status/statusor.h"
+#include "core/job_description.h"
 #include "core/job_spec.h"
 #include "core/step_rule.h"
 #include "zerod/v1/records.pb.h"
@@ -23,6 +24,9 @@ absl::StatusOr<JobSpec> FromProto(const v1::JobSpec& proto);
 StepState FromProto(const v1::StepState& proto);
 absl::StatusOr<StepReport> FromProto(const v1::StepReport& proto);
 absl::StatusOr<StepDecision> FromProto(const v1::StepDecision& proto);
+
+// As it was submitted, with any keys that this release does not know.
+JobDescription DescriptionOf(const v1::JobSpec& proto);
 
 }  // namespace zerod
 

@@ -12,7 +12,6 @@
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "job/output/job_report.h"
-#include "job/prepare/job_description.h"
 #include "job/prepare/job_gpus.h"
 #include "job/prepare/out_folder.h"
 #include "job/prepare/prepare_job.h"
@@ -35,7 +34,7 @@ class TrainCommand {
     ZEROD_RETURN_IF_ERROR(BlameInput(Prepare(std::move(config))));
 
     const EarlierJob& earlier = out_->earlier();
-    const JobDescription& now = prepared_.comparable;
+    const JobSpec now = prepared_.comparable();
     if (const std::optional<std::string> obstacle = earlier.Obstacle(now)) {
       return out_->Refuse(*obstacle);
     }
@@ -46,7 +45,7 @@ class TrainCommand {
       return absl::OkStatus();
     }
     ZEROD_ASSIGN_OR_RETURN(report_, out_->OpenReport());
-    ZEROD_RETURN_IF_ERROR(out_->Begin(prepared_.spec.model_dir, console_));
+    ZEROD_RETURN_IF_ERROR(out_->Begin(prepared_.spec, console_));
     ZEROD_RETURN_IF_ERROR(report_->GoBack(earlier.step()));
     ShowPlan();
 
@@ -66,9 +65,8 @@ class TrainCommand {
       out_->Abandon();
       signals_.Die();
     });
-    ZEROD_ASSIGN_OR_RETURN(prepared_,
-                           PrepareJob(options_, std::move(config), out_->earlier().description,
-                                      out_->new_tokens(), out_->tokens(), console_));
+    ZEROD_ASSIGN_OR_RETURN(prepared_, PrepareJob(options_, std::move(config), out_->earlier().spec,
+                                                 out_->new_tokens(), out_->tokens(), console_));
     prepared_.spec.out_dir = out_->path();
     prepared_.spec.device = options_.gpus.gpus.empty() ? "cpu" : "cuda";
     return absl::OkStatus();

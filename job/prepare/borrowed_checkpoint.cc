@@ -4,8 +4,9 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "core/job_spec.h"
+#include "core/job_description.h"
 #include "core/status_macros.h"
+#include "job/prepare/job_differences.h"
 #include "rpc/convert.h"
 #include "storage/files.h"
 
@@ -17,6 +18,11 @@ namespace fs = std::filesystem;
 // What decides which state a checkpoint holds.
 constexpr std::string_view kFixedKeys[] = {"optimizer.type", "fp16.", "bf16.", "fp8.",
                                            "zerod.lora."};
+
+bool HaveSameArchitecture(const JobSpec& a, const JobSpec& b) {
+  if (a.built_in() == nullptr || b.built_in() == nullptr) return a.model_name() == b.model_name();
+  return a.built_in()->model_config == b.built_in()->model_config;
+}
 
 absl::Status CopyCheckpoint(const fs::path& from, const fs::path& to) {
   ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(to));
@@ -48,7 +54,7 @@ absl::StatusOr<BorrowedCheckpoint> BorrowedCheckpoint::Open(const fs::path& dir)
   absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(dir);
   if (!checkpoint.ok()) return refuse(checkpoint.status().message());
   const CheckpointHeader& header = checkpoint->header();
-  absl::StatusOr<JobDescription> job = JobDescription::FromMap(header.job, header.config_json);
+  absl::StatusOr<JobSpec> job = DescribedJob(header.job, header.config_json);
   if (!job.ok()) return refuse(job.status().message());
   // If it were found damaged later, the job would set it aside and begin at step 1.
   if (const absl::Status whole = checkpoint->Verify(); !whole.ok()) return refuse(whole.message());
@@ -58,7 +64,7 @@ absl::StatusOr<BorrowedCheckpoint> BorrowedCheckpoint::Open(const fs::path& dir)
 absl::StatusOr<bool> BorrowedCheckpoint::IsNeededBy(const OutFolder& out) const {
   const EarlierJob& earlier = out.earlier();
   if (earlier.step() > step()) return false;
-  if (!earlier.description) return true;
+  if (!earlier.spec) return true;
   if (earlier.step() == step()) {  // From an earlier try, perhaps.
     ZEROD_ASSIGN_OR_RETURN(
         const Checkpoint own,
@@ -69,8 +75,7 @@ absl::StatusOr<bool> BorrowedCheckpoint::IsNeededBy(const OutFolder& out) const 
       absl::StrCat("it holds a job that did not come from ", checkpoint_.dir().native()));
 }
 
-absl::StatusOr<std::vector<std::string>> BorrowedCheckpoint::Changes(
-    const JobDescription& now) const {
+absl::StatusOr<std::vector<std::string>> BorrowedCheckpoint::Changes(const JobSpec& now) const {
   const auto refuse = [this](std::string_view why) {
     return absl::InvalidArgumentError(
         absl::StrCat("cannot go on from ", checkpoint_.dir().native(), ": ", why));
@@ -79,11 +84,10 @@ absl::StatusOr<std::vector<std::string>> BorrowedCheckpoint::Changes(
     return refuse(absl::StrCat("it is of step ", step(), ", and this job would end at step ",
                                now.steps, ". Steps count from the first job's start"));
   }
-  if (now.model_config != description_.model_config ||
-      (now.model_config.empty() && now.model_fingerprint != description_.model_fingerprint)) {
-    return refuse(absl::StrCat("it is of another model, ", description_.model_dir));
+  if (!HaveSameArchitecture(now, spec_)) {
+    return refuse(absl::StrCat("it is of another model, ", spec_.model_name()));
   }
-  std::vector<std::string> changes = JobDifferences(description_, now);
+  std::vector<std::string> changes = JobDifferences(spec_, now);
   for (const std::string& change : changes) {
     const auto begins = [&change](std::string_view key) { return change.starts_with(key); };
     if (std::ranges::any_of(kFixedKeys, begins)) return refuse(change);
@@ -91,8 +95,7 @@ absl::StatusOr<std::vector<std::string>> BorrowedCheckpoint::Changes(
   return changes;
 }
 
-absl::StatusOr<v1::Inheritance> BorrowedCheckpoint::Lend(const OutFolder& out,
-                                                         const JobDescription& now,
+absl::StatusOr<v1::Inheritance> BorrowedCheckpoint::Lend(const OutFolder& out, const JobSpec& now,
                                                          const fs::path& metrics) const {
   v1::Inheritance inheritance = out.earlier().inheritance;
   if (out.earlier().step() == 0) {
@@ -109,8 +112,8 @@ absl::StatusOr<v1::Inheritance> BorrowedCheckpoint::Lend(const OutFolder& out,
   }
   // A rate that was set by hand must not override a new --lr.
   const auto& job = checkpoint_.header().job;
-  const bool keeps_rate = job.contains(kLrJournalKey) &&
-                          ConfigDifferences(description_.config_json, now.config_json).empty();
+  const bool keeps_rate =
+      job.contains(kLrJournalKey) && ConfigDifferences(spec_.config_json, now.config_json).empty();
   inheritance.set_lr_journal(keeps_rate ? job.at(kLrJournalKey) : "");
   return inheritance;
 }

@@ -6,10 +6,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/job_spec.h"
+#include "core/job_description.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "job/output/job_report.h"
+#include "job/prepare/job_differences.h"
 #include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/job_store/job_store.h"
@@ -53,19 +54,19 @@ absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
     const CheckpointHeader& header = checkpoint->header();
     const int64_t step = header.step_state.step;
     if (step < 1 || WasGivenUp(earlier.stored, step)) continue;
-    absl::StatusOr<JobDescription> job = JobDescription::FromMap(header.job, header.config_json);
+    absl::StatusOr<JobSpec> job = DescribedJob(header.job, header.config_json);
     if (kept.empty()) {
       if (!job.ok()) {
         return absl::InvalidArgumentError(absl::StrCat(
             "cannot resume from ", checkpoint->dir().native(), ": ", job.status().message()));
       }
-      earlier.description = *std::move(job);
+      earlier.spec = *std::move(job);
       if (const auto journal = header.job.find(kLrJournalKey); journal != header.job.end()) {
         earlier.inheritance.set_lr_journal(journal->second);
       }
     } else if (!job.ok() || step >= kept.rbegin()->step_state().step() ||
-               job->model_fingerprint != earlier.description->model_fingerprint ||
-               job->data_fingerprint != earlier.description->data_fingerprint) {
+               job->model_fingerprint != earlier.spec->model_fingerprint ||
+               job->data_fingerprint != earlier.spec->data_fingerprint) {
       continue;  // No way back from the newest leads to it.
     }
     v1::Checkpoint& added = *kept.Add();
@@ -77,7 +78,7 @@ absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
 }
 
 // How many rows short of whole batches the job is after `step`.
-int64_t RowsLacking(const JobDescription& job, int64_t step) {
+int64_t RowsLacking(const JobSpec& job, int64_t step) {
   const absl::StatusOr<TrainConfig> config = ParseConfig(job.config_json, 1);
   if (!job.row_limit || !config.ok()) return 0;
   return std::max<int64_t>(
@@ -92,23 +93,21 @@ absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::pat
   ZEROD_ASSIGN_OR_RETURN(earlier.stored, ReadStoredJob(store));
   ZEROD_RETURN_IF_ERROR(ReadCheckpoints(checkpoints, earlier));
   if (!earlier.stored) {
-    earlier.finished =
-        has_summary && earlier.description && earlier.step() == earlier.description->steps;
+    earlier.finished = has_summary && earlier.spec && earlier.step() == earlier.spec->steps;
     return earlier;
   }
   const v1::JobStatus& status = earlier.stored->status();
   const bool cut_off = status.state() == v1::JOB_STATE_RUNNING && !status.pause_wanted();
   earlier.inheritance.set_generation(status.generation());
-  if (earlier.description) {
+  if (earlier.spec) {
     earlier.inheritance.set_recoveries(status.recoveries() + (cut_off ? 1 : 0));
     // The store also has the changes that came after the checkpoint.
     earlier.inheritance.set_lr_journal(status.lr_journal());
   }
   earlier.finished = status.state() == v1::JOB_STATE_SUCCEEDED;
   if (earlier.finished) {
-    ZEROD_ASSIGN_OR_RETURN(const JobSpec spec, FromProto(earlier.stored->spec()));
-    ZEROD_ASSIGN_OR_RETURN(earlier.description,
-                           JobDescription::FromMap(spec.description, spec.config_json));
+    const v1::JobSpec& stored = earlier.stored->spec();
+    ZEROD_ASSIGN_OR_RETURN(earlier.spec, DescribedJob(DescriptionOf(stored), stored.config_json()));
   }
   return earlier;
 }
@@ -120,14 +119,13 @@ int64_t EarlierJob::step() const {
 
 std::vector<std::string> EarlierJob::ResumeNotes(const JobSpec& now, int64_t reported) const {
   std::vector<std::string> notes;
-  if (!description || step() == 0) return notes;
-  const std::vector<std::string> stretched =
-      ConfigDifferences(description->config_json, now.config_json);
+  if (!spec || step() == 0) return notes;
+  const std::vector<std::string> stretched = ConfigDifferences(spec->config_json, now.config_json);
   if (!stretched.empty()) {
     notes.push_back(absl::StrCat("the schedule is stretched to the new length: ",
                                  absl::StrJoin(stretched, "; ")));
   }
-  if (const int64_t rows = RowsLacking(*description, step()); rows > 0 && now.steps > step()) {
+  if (const int64_t rows = RowsLacking(*spec, step()); rows > 0 && now.steps > step()) {
     notes.push_back(absl::StrCat("step ", step(),
                                  " ended an epoch and was short, so the next epoch passes over ",
                                  Counted(rows, "row"), " that would have filled it"));
@@ -139,13 +137,12 @@ std::vector<std::string> EarlierJob::ResumeNotes(const JobSpec& now, int64_t rep
   return notes;
 }
 
-std::optional<std::string> EarlierJob::Obstacle(const JobDescription& now) const {
+std::optional<std::string> EarlierJob::Obstacle(const JobSpec& now) const {
   constexpr size_t kMostShown = 6;
-  if (!description) return std::nullopt;
-  std::vector<std::string> differences = JobDifferences(*description, now);
+  if (!spec) return std::nullopt;
+  std::vector<std::string> differences = JobDifferences(*spec, now);
   // The last step of a number of epochs may be short, and that step has been taken.
-  if (now.steps == step() && now.steps == description->steps &&
-      now.row_limit != description->row_limit) {
+  if (now.steps == step() && now.steps == spec->steps && now.row_limit != spec->row_limit) {
     differences.emplace_back("the last step has other rows (--epochs or --steps)");
   }
   if (const size_t count = differences.size(); count > kMostShown + 1) {
@@ -155,12 +152,12 @@ std::optional<std::string> EarlierJob::Obstacle(const JobDescription& now) const
   if (!differences.empty()) {
     return absl::StrCat("it holds another job: ", absl::StrJoin(differences, "; "));
   }
-  if (const int64_t reached = finished ? description->steps : step(); reached > now.steps) {
+  if (const int64_t reached = finished ? spec->steps : step(); reached > now.steps) {
     return absl::StrCat("its job has reached step ", reached, ", and this one would end at step ",
                         now.steps);
   }
   if (finished && step() == 0 &&
-      (now.steps != description->steps || now.export_dtype != description->export_dtype)) {
+      (now.steps != spec->steps || now.export_precision != spec->export_precision)) {
     return "its job has finished, and has no checkpoint to go on from";
   }
   return std::nullopt;

@@ -11,7 +11,6 @@
 
 #include "absl/status/statusor.h"
 #include "core/job_spec.h"
-#include "job/prepare/job_description.h"
 #include "zerod/v1/records.pb.h"
 
 namespace zerod {
@@ -32,12 +31,13 @@ struct EarlierJob {
   int64_t step() const;
   // Why the job `now` cannot follow this one, if it cannot. `now` has its config as it would be at
   // this job's length.
-  std::optional<std::string> Obstacle(const JobDescription& now) const;
+  std::optional<std::string> Obstacle(const JobSpec& now) const;
   // What to tell whoever resumes it as `now`, and with metrics up to that step.
   std::vector<std::string> ResumeNotes(const JobSpec& now, int64_t reported) const;
 
   std::optional<v1::Job> stored;
-  std::optional<JobDescription> description;  // If it has a checkpoint, or has finished.
+  // What DescribedJob() gives, if it has a checkpoint or has finished.
+  std::optional<JobSpec> spec;
   bool finished = false;
   v1::Inheritance inheritance;
   std::vector<Damaged> damaged;

@@ -140,13 +140,13 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
   const auto refuse = [this](std::string_view name) {
     return Refuse(absl::StrCat("it holds '", name, "', which zerod did not write"));
   };
-  if (!was_marked && !earlier_.description) {
+  if (!was_marked && !earlier_.spec) {
     for (const char* name : {kMetricsFile, kSummaryFile}) {
       if (Exists(path_ / name)) return refuse(name);
     }
   }
   // A job writes model/ after its last step, and at no other time.
-  bool got_to_the_end = earlier_.description.has_value();
+  bool got_to_the_end = earlier_.spec.has_value();
   if (const std::optional<v1::Job>& job = earlier_.stored) {
     got_to_the_end = job->status().step_state().step() == job->spec().steps() ||
                      job->status().fault().step() > job->spec().steps();
@@ -157,10 +157,10 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
       "--out ", name_, " holds 'model', which its job did not write. Move that away to resume."));
 }
 
-bool OutFolder::HoldsResultOf(const JobDescription& now) const {
-  const std::optional<JobDescription>& before = earlier_.description;
+bool OutFolder::HoldsResultOf(const JobSpec& now) const {
+  const std::optional<JobSpec>& before = earlier_.spec;
   return earlier_.finished && before && now.steps == before->steps &&
-         now.export_dtype == before->export_dtype && IsDirectory(model());
+         now.export_precision == before->export_precision && IsDirectory(model());
 }
 
 absl::Status OutFolder::CompleteSummary() const {
@@ -170,13 +170,12 @@ absl::Status OutFolder::CompleteSummary() const {
 }
 
 void OutFolder::NoteUnusedEvalData(const JobSpec& now, Observer& observer) const {
-  const auto name = now.description.find(kRegisteredEvalKey);
-  const bool registered = name != now.description.end();
-  if (!registered && now.eval_cache.empty()) return;
-  if (const std::optional<v1::Job>& job = earlier_.stored; job && job->status().has_evaluation()) {
-    const auto& before = job->spec().description();
-    const bool same = registered
-                          ? before.contains(name->first) && before.at(name->first) == name->second
+  const ProgramSpec* program = now.program();
+  if ((program != nullptr ? program->eval_data : now.built_in()->eval_cache).empty()) return;
+  if (earlier_.spec && earlier_.stored && earlier_.stored->status().has_evaluation()) {
+    const ProgramSpec* before = earlier_.spec->program();
+    const bool same = program != nullptr
+                          ? before != nullptr && before->eval_data == program->eval_data
                           : HaveSameRows(EvalCacheOf(new_tokens()), EvalCacheOf(tokens()));
     if (same) return;
   }
@@ -190,10 +189,12 @@ absl::StatusOr<JobReport> OutFolder::OpenReport() const {
   return report;
 }
 
-absl::Status OutFolder::Begin(const fs::path& model_dir, Observer& observer) {
+absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
   if (Exists(model())) {
     std::error_code ignored;
-    if (fs::equivalent(model(), model_dir, ignored)) return Refuse("its model/ is the --model");
+    if (now.built_in() != nullptr && fs::equivalent(model(), now.built_in()->model_dir, ignored)) {
+      return Refuse("its model/ is the --model");
+    }
     ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
   }
   if (Exists(path_ / kAdapterDir / kAdapterWeightsFile)) {

@@ -39,7 +39,7 @@ class OutFolder {
 
   const EarlierJob& earlier() const { return earlier_; }
   // Whether the job `now`, which has no Obstacle(), has nothing left to do here.
-  bool HoldsResultOf(const JobDescription& now) const;
+  bool HoldsResultOf(const JobSpec& now) const;
   // For such a job. `train` may have been killed between the job's end and its summary.
   absl::Status CompleteSummary() const;
   // For such a job: says so if `now` has other --eval-data than the result was evaluated on.
@@ -47,9 +47,9 @@ class OutFolder {
   // With all the steps of the earlier job. Call it before Begin().
   absl::StatusOr<JobReport> OpenReport() const;
 
-  // Makes way for a job that reads `model_dir`: moves the earlier result and damaged checkpoints
+  // Makes way for the job `now`: moves the earlier result and damaged checkpoints
   // aside, and removes the store, whose steps must be in metrics.jsonl by now.
-  absl::Status Begin(const std::filesystem::path& model_dir, Observer& observer);
+  absl::Status Begin(const JobSpec& now, Observer& observer);
   // Unless Begin() was called, leaves things as Claim() found them. The destructor calls it.
   void Abandon() const;
 

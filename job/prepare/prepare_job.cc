@@ -11,7 +11,6 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "core/job_bounds.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "data/chat/template_files.h"
@@ -22,7 +21,6 @@
 #include "job/prepare/job_gpus.h"
 #include "job/prepare/registered_job.h"
 #include "models/hf/hub.h"
-#include "models/hf/job_files.h"
 #include "models/hf/model_folder.h"
 #include "models/spec/lora_layout.h"
 #include "storage/files.h"
@@ -59,7 +57,7 @@ absl::StatusOr<std::string> FingerprintModel(const fs::path& dir, const ModelSpe
   return absl::StrFormat("%08x", static_cast<uint32_t>(sum));
 }
 
-// For the job's description, which travels in messages and in every manifest.
+// Its size is limited, since it travels in messages and in every manifest.
 absl::StatusOr<std::string> ReadOwnTemplate(const std::string& path) {
   constexpr size_t kLargest = 256 << 10;
   ZEROD_ASSIGN_OR_RETURN(TemplateSource source, ReadTemplateFile(path));
@@ -77,7 +75,8 @@ std::string DescribePlan(const TrainOptions& options, const JobSpec& job, const 
   const int64_t adapters = CountAdapterParameters(model, config.lora).value_or(0);
   return absl::StrFormat(
       "Training %s (%s parameters%s%s): ZeRO stage %d, %s%s, %s, %s of %s%.0f tokens",
-      options.model, ShortCount(CountParameters(model)), job.from_scratch ? ", from scratch" : "",
+      options.model, ShortCount(CountParameters(model)),
+      options.from_scratch ? ", from scratch" : "",
       adapters > 0 ? absl::StrCat(", LoRA of ", ShortCount(adapters)) : "", config.zero.stage,
       PrecisionName(config.precision), config.fp8.enabled ? DescribeFp8(options) : "",
       DescribeWorkers(options, job.workers, job.threads), Counted(job.steps, "step"),
@@ -135,7 +134,7 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
 }
 
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
-                                       const std::optional<JobDescription>& earlier,
+                                       const std::optional<JobSpec>& earlier,
                                        const fs::path& new_tokens, const fs::path& tokens,
                                        Observer& observer, std::optional<int> least_workers) {
   if (earlier) request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
@@ -147,17 +146,17 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
 
   request.longest_row = data_request.text_row_tokens;
   ZEROD_RETURN_IF_ERROR(TryWithoutData(earlier, request));
-  std::optional<std::string> own_template;
+  PreparedJob job;
+  auto& workload = job.spec.workload.emplace<BuiltInSpec>();
+  workload.from_scratch = options.from_scratch;
   if (options.chat_template) {
-    ZEROD_ASSIGN_OR_RETURN(own_template, ReadOwnTemplate(*options.chat_template));
+    ZEROD_ASSIGN_OR_RETURN(workload.chat_template, ReadOwnTemplate(*options.chat_template));
   }
 
-  PreparedJob job;
-  JobDescription& description = job.comparable;
   if (!options.from_scratch) {
     ZEROD_ASSIGN_OR_RETURN(dir, FindModel(options.model, /*with_weights=*/true, observer));
   }
-  ZEROD_ASSIGN_OR_RETURN(description.model_fingerprint,
+  ZEROD_ASSIGN_OR_RETURN(job.spec.model_fingerprint,
                          FingerprintModel(dir, model, !options.from_scratch));
 
   data_request.model_dir = dir;
@@ -165,18 +164,17 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
                          PrepareJobData(options, data_request, new_tokens, tokens, observer));
   job.warnings = read.warnings;
   ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(new_tokens));
-  description.data_fingerprint = data.fingerprint();
+  job.spec.data_fingerprint = data.fingerprint();
 
   request.dataset_rows = data.rows();
   request.longest_row = data.longest_row();
-  description.model_dir = dir;
-  ZEROD_ASSIGN_OR_RETURN(description.model_config, ReadFile(dir / "config.json"));
+  workload.model_dir = dir;
+  ZEROD_ASSIGN_OR_RETURN(workload.model_config, ReadFile(dir / "config.json"));
+  workload.token_cache = tokens;
+  if (options.eval_data) workload.eval_cache = EvalCacheOf(tokens);
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
                          ResolveJob(options, request, earlier, job, least_workers));
-  if (own_template) job.spec.description[kChatTemplateKey] = *std::move(own_template);
-  job.spec.description[kFittingWorkersKey] = FittingWorkers(options, request, config).Format();
-  job.spec.token_cache = tokens;
-  if (options.eval_data) job.spec.eval_cache = EvalCacheOf(tokens);
+  job.spec.fitting_workers = FittingWorkers(options, request, config);
   job.plan = DescribePlan(options, job.spec, config, model, data);
   absl::StrAppend(&job.plan, "\n", read.summary);
   return job;

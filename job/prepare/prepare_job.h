@@ -8,8 +8,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "core/job_spec.h"
 #include "job/plan/resolve_config.h"
-#include "job/prepare/job_description.h"
 #include "job/prepare/observer.h"
 #include "job/prepare/resolve_job.h"
 #include "job/prepare/train_options.h"
@@ -31,7 +31,7 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options);
 // batch's shape if only the number of workers would change it. It must fit in memory on any number
 // of workers down to `least_workers`, if that is given.
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
-                                       const std::optional<JobDescription>& earlier,
+                                       const std::optional<JobSpec>& earlier,
                                        const std::filesystem::path& new_tokens,
                                        const std::filesystem::path& tokens, Observer& observer,
                                        std::optional<int> least_workers = {});

@@ -68,9 +68,9 @@ absl::Status FindRegistered(TrainOptions& options) {
   const bool may_be = IsTag(options.model) && !IsDirectory(options.model) &&
                       options.rank_program != SiblingProgram("zerod-rank");
   if (!insists && !may_be) return absl::OkStatus();
-  TrainOptions::Registered found{.model = Bare(options.model),
-                                 .data = Bare(options.data),
-                                 .eval_data = Bare(options.eval_data.value_or(""))};
+  const ProgramSpec found{.model = Bare(options.model),
+                          .data = Bare(options.data),
+                          .eval_data = Bare(options.eval_data.value_or(""))};
   std::vector<std::string> to_open = {found.data, found.eval_data};
   std::erase_if(to_open, [](const std::string& name) { return !IsTag(name); });
   const std::string& program = options.rank_program;
@@ -82,33 +82,32 @@ absl::Status FindRegistered(TrainOptions& options) {
     ZEROD_RETURN_IF_ERROR(RequireAmong(catalog.data, "--eval-data", found.eval_data, program));
   }
   const Catalog::Opened& data = catalog.opened.at(found.data);
-  found.rows = data.rows;
-  found.fingerprint = RegisteredDataFingerprint(found.data, data.rows, data.version);
-  options.registered = std::move(found);
+  options.registered = {
+      .names = found,
+      .rows = data.rows,
+      .fingerprint = RegisteredDataFingerprint(found.data, data.rows, data.version)};
   return absl::OkStatus();
 }
 
 absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, ConfigRequest request,
-                                                 const std::optional<JobDescription>& earlier) {
-  const TrainOptions::Registered names = options.registered.value_or(TrainOptions::Registered());
+                                                 const std::optional<JobSpec>& earlier) {
+  const auto [names, rows, fingerprint] = options.registered.value_or(TrainOptions::Registered());
   request.model = StandInModel();
   request.from_scratch = true;  // For the default rate.
-  request.dataset_rows = names.rows;
+  request.dataset_rows = rows;
   request.longest_row = 1;
 
   PreparedJob job;
-  job.comparable.model_dir = job.comparable.model_fingerprint = kRegisteredPrefix + names.model;
-  job.comparable.data_fingerprint = names.fingerprint;
+  JobSpec& spec = job.spec;
+  spec.workload = names;
+  spec.model_fingerprint = spec.model_name();
+  spec.data_fingerprint = fingerprint;
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
                          ResolveJob(options, std::move(request), earlier, job));
   ZEROD_RETURN_IF_ERROR(RefuseWhatIsBuiltIn(options, config));
-  JobSpec& spec = job.spec;
-  spec.registered_model = names.model;
-  spec.registered_data = names.data;
-  if (options.eval_data) spec.description[kRegisteredEvalKey] = names.eval_data;
   job.plan = absl::StrFormat(
       "Training %s on %s (%s): ZeRO stage %d, %s, %s, %s of %s", names.model, names.data,
-      Counted(names.rows, "row"), config.zero.stage, PrecisionName(config.precision),
+      Counted(rows, "row"), config.zero.stage, PrecisionName(config.precision),
       DescribeWorkers(options, spec.workers, spec.threads), Counted(spec.steps, "step"),
       Counted(config.batch.rows * config.batch.micro_batches, "row"));
   return job;

@@ -16,7 +16,7 @@ absl::Status FindRegistered(TrainOptions& options);
 
 // The rest of PrepareJob(), for those options.
 absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, ConfigRequest request,
-                                                 const std::optional<JobDescription>& earlier);
+                                                 const std::optional<JobSpec>& earlier);
 
 }  // namespace zerod
 

@@ -23,7 +23,7 @@ int DefaultThreads(const TrainConfig& config, int workers) {
 
 // A config may leave the batch's shape to the number of workers. If that would change the shape of
 // the `earlier` job, this resolves it with that job's number instead, and leaves that in `request`.
-absl::StatusOr<ResolvedConfig> ResolveLike(const std::optional<JobDescription>& earlier,
+absl::StatusOr<ResolvedConfig> ResolveLike(const std::optional<JobSpec>& earlier,
                                            ConfigRequest& request) {
   if (!earlier) return ResolveConfig(request);
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig before, ParseConfig(earlier->config_json, 1));
@@ -69,19 +69,9 @@ absl::Status FitOnFewer(int least, ConfigRequest& request, ResolvedConfig& resol
   return absl::OkStatus();
 }
 
-void Describe(const JobSpec& spec, JobDescription& description) {
-  description.config_json = spec.config_json;
-  description.export_dtype = PrecisionName(spec.export_precision);
-  description.from_scratch = spec.from_scratch;
-  description.shuffle = spec.shuffle;
-  description.steps = spec.steps;
-  description.row_limit = spec.row_limit;
-  description.threads = spec.threads;
-}
-
 }  // namespace
 
-absl::Status TryWithoutData(const std::optional<JobDescription>& earlier, ConfigRequest request) {
+absl::Status TryWithoutData(const std::optional<JobSpec>& earlier, ConfigRequest request) {
   // A long run, but never too long for any --epochs that some data would allow.
   constexpr int64_t kRowsInAll = 1 << 20;
   request.dataset_rows =
@@ -94,9 +84,8 @@ absl::Status TryWithoutData(const std::optional<JobDescription>& earlier, Config
 }
 
 absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigRequest request,
-                                       const std::optional<JobDescription>& earlier,
-                                       PreparedJob& job, std::optional<int> least_workers) {
-  JobDescription& description = job.comparable;
+                                       const std::optional<JobSpec>& earlier, PreparedJob& job,
+                                       std::optional<int> least_workers) {
   const int workers = request.workers;
   ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveLike(earlier, request));
   ZEROD_RETURN_IF_ERROR(RequireFit(request, resolved.config));
@@ -105,19 +94,20 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
   if (!options.gpus.why_none.empty()) {
     job.warnings.push_back("training on CPUs, since " + options.gpus.why_none);
   }
-  job.spec = {.config_json = std::move(resolved.config_json),
-              .model_dir = options.registered ? "" : description.model_dir,
-              .from_scratch = options.from_scratch,
-              .export_precision = options.export_precision,
-              .steps = resolved.steps,
-              .row_limit = resolved.row_limit,
-              .shuffle = !options.no_shuffle,
-              .workers = workers,
-              .threads = earlier ? earlier->threads
-                                 : options.threads.value_or(DefaultThreads(
-                                       resolved.config, options.workers_on_host.value_or(workers))),
-              .checkpoint_every = options.checkpoint_every.value_or(0)};
   JobSpec& spec = job.spec;
+  spec.config_json = std::move(resolved.config_json);
+  spec.steps = resolved.steps;
+  spec.row_limit = resolved.row_limit;
+  spec.shuffle = !options.no_shuffle;
+  spec.export_precision = options.export_precision;
+  spec.workers = workers;
+  spec.threads = earlier ? earlier->threads
+                         : options.threads.value_or(DefaultThreads(
+                               resolved.config, options.workers_on_host.value_or(workers)));
+  if (!options.threads && !resolved.config.reproducible) spec.most_threads = spec.threads;
+  spec.batch_workers = request.batch_workers.value_or(workers);
+  spec.fast_bf16 = request.fastest_precision == Precision::kBf16;
+  spec.checkpoint_every = options.checkpoint_every.value_or(0);
   spec.eval_every = EvalInterval(options, spec.steps);
   if (options.checkpoint_seconds) spec.checkpoint_seconds = *options.checkpoint_seconds;
   if (options.keep_checkpoints) spec.keep_checkpoints = *options.keep_checkpoints;
@@ -135,18 +125,12 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
                                         Counted(spec.threads, "thread"), " that it began with"));
   }
 
-  description.batch_workers = request.batch_workers.value_or(workers);
-  description.fast_bf16 = request.fastest_precision == Precision::kBf16;
-  Describe(spec, description);
-  spec.description = description.ToMap();
-  if (!options.threads && !resolved.config.reproducible) {
-    spec.description[kMostThreadsKey] = absl::StrCat(spec.threads);
-  }
+  job.comparable_config = spec.config_json;
   if (earlier && earlier->steps != spec.steps) {
     request.steps = earlier->steps;
     request.epochs.reset();
     ZEROD_ASSIGN_OR_RETURN(const ResolvedConfig as_before, ResolveConfig(request));
-    description.config_json = as_before.config_json;
+    job.comparable_config = as_before.config_json;
   }
   return std::move(resolved.config);
 }

@@ -8,31 +8,37 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/job_bounds.h"
 #include "core/job_spec.h"
+#include "core/worker_counts.h"
 #include "job/plan/resolve_config.h"
-#include "job/prepare/job_description.h"
 #include "job/prepare/train_options.h"
 
 namespace zerod {
 
 struct PreparedJob {
-  JobSpec spec;  // But for its out_dir.
-  // With the config that the flags give at the earlier job's length, so that the two compare.
-  JobDescription comparable;
+  // `spec` at the earlier job's length, so that a schedule that only grew is no difference.
+  JobSpec comparable() const {
+    JobSpec job = spec;
+    job.config_json = comparable_config;
+    return job;
+  }
+
+  JobSpec spec;  // Without its out_dir.
+  std::string comparable_config;
   std::string plan;  // A line on what will run, and one or two on the data.
   std::vector<std::string> warnings;
 };
 
 // Finds a wrong key, or a model that would not fit with any rows, before the weights are fetched
 // and the data is read.
-absl::Status TryWithoutData(const std::optional<JobDescription>& earlier, ConfigRequest request);
+absl::Status TryWithoutData(const std::optional<JobSpec>& earlier, ConfigRequest request);
 
-// The part of PrepareJob() that is the same for every kind of model. `request` and `job.comparable`
-// already describe the model and the data; this fills in the rest of `job`, but for its plan.
+// The part of PrepareJob() that is the same for every workload. `request` already describes the
+// model and the data, and `job.spec` has its workload and fingerprints. This fills in the rest of
+// `job`, except its plan.
 absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigRequest request,
-                                       const std::optional<JobDescription>& earlier,
-                                       PreparedJob& job, std::optional<int> least_workers = {});
+                                       const std::optional<JobSpec>& earlier, PreparedJob& job,
+                                       std::optional<int> least_workers = {});
 
 // The numbers of workers on which `config` fits in memory, for `zerod resize`.
 WorkerCounts FittingWorkers(const TrainOptions& options, ConfigRequest request,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/config/config.h"
+#include "core/job_spec.h"
 #include "data/data_request.h"
 #include "host/gpu.h"
 #include "job/plan/resolve_config.h"
@@ -23,9 +24,7 @@ inline constexpr int kMostLocalWorkers = 256;
 struct TrainOptions {
   // What FindRegistered() has learned of the names in `model`, `data` and `eval_data`.
   struct Registered {
-    std::string model;
-    std::string data;
-    std::string eval_data;
+    ProgramSpec names;
     int64_t rows = 0;
     std::string fingerprint;
   };

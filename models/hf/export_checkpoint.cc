@@ -5,10 +5,12 @@
 #include <map>
 #include <set>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/job_description.h"
 #include "core/status_macros.h"
 #include "models/hf/export_adapter.h"
 #include "models/hf/folder_layout.h"
@@ -27,16 +29,6 @@ namespace fs = std::filesystem;
 absl::Status CannotExport(const Checkpoint& checkpoint, std::string_view why) {
   return absl::InvalidArgumentError(
       absl::StrCat("cannot export ", checkpoint.dir().string(), ": ", why));
-}
-
-// Empty if the job has no such entry.
-std::string JobEntry(const Checkpoint& checkpoint, const std::string& key) {
-  const auto found = checkpoint.header().job.find(key);
-  return found == checkpoint.header().job.end() ? "" : found->second;
-}
-
-bool IsFromScratch(const Checkpoint& checkpoint) {
-  return JobEntry(checkpoint, "from_scratch") == "true";
 }
 
 WeightReader ValuesOf(const Checkpoint& checkpoint, const ExportOptions& options) {
@@ -81,8 +73,8 @@ absl::StatusOr<WeightReader> UnroundedBase(const fs::path& dir, const ModelSpec&
   });
 }
 
-absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const ModelSpec& spec,
-                                         const Adapter& adapter,
+absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const BuiltInSpec& job,
+                                         const ModelSpec& spec, const Adapter& adapter,
                                          const std::map<std::string, std::string>& files,
                                          const ExportOptions& options) {
   const auto write = [&](const WeightReader& base) {
@@ -91,9 +83,9 @@ absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const Mod
   };
   const auto& slots = checkpoint.Find(adapter.layers.front().name + ".weight")->slots;
   const bool is_fp32 = slots.contains(kValueSlot) && slots.at(kValueSlot) == "F32";
-  if (!is_fp32 && !IsFromScratch(checkpoint)) {
+  if (!is_fp32 && !job.from_scratch) {
     const absl::StatusOr<WeightReader> base =
-        UnroundedBase(JobEntry(checkpoint, "model_dir"), spec, adapter.read, options);
+        UnroundedBase(job.model_dir, spec, adapter.read, options);
     absl::StatusOr<std::string> hash = base.ok() ? write(*base) : base.status();
     if (!absl::IsFailedPrecondition(hash.status())) return hash;
     options.warn(
@@ -144,18 +136,19 @@ absl::StatusOr<ExportedCheckpoint> ExportPlain(const Checkpoint& checkpoint,
 
 absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
                                              const ExportOptions& options) {
-  const auto config = checkpoint.header().job.find(kModelConfigKey);
-  if (config == checkpoint.header().job.end()) {
+  const WorkloadSpec workload = DescribedWorkload(checkpoint.header().job);
+  const auto* job = std::get_if<BuiltInSpec>(&workload);
+  if (job == nullptr) return ExportPlain(checkpoint, options);
+  if (job->model_config.empty()) {
     return CannotExport(checkpoint,
                         "it has no Hugging Face config, since a program saved it with a model of "
                         "its own. Load it in that program");
   }
-  if (config->second.empty()) return ExportPlain(checkpoint, options);
-  const absl::StatusOr<ModelSpec> spec = ParseModelSpec(config->second);
+  const absl::StatusOr<ModelSpec> spec = ParseModelSpec(job->model_config);
   if (!spec.ok()) return CannotExport(checkpoint, spec.status().message());
   ZEROD_ASSIGN_OR_RETURN(auto files, checkpoint.ReadModelFiles());
-  files = WithJobsChatTemplate(std::move(files), checkpoint.header().job);
-  files[std::string(kConfigFile)] = config->second;
+  files = WithJobsChatTemplate(std::move(files), *job);
+  files[std::string(kConfigFile)] = job->model_config;
 
   const WeightReader read = ValuesOf(checkpoint, options);
   ZEROD_ASSIGN_OR_RETURN(const Adapter adapter, FindAdapter(checkpoint, *spec, read));
@@ -167,9 +160,9 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
                                                             options.out, options.max_file_bytes));
   } else {
     ZEROD_ASSIGN_OR_RETURN(result.weights_hash,
-                           ExportMerged(checkpoint, *spec, adapter, files, options));
+                           ExportMerged(checkpoint, *job, *spec, adapter, files, options));
     result.adapter = options.out / kAdapterDir;
-    const std::string base = IsFromScratch(checkpoint) ? "" : JobEntry(checkpoint, "model_dir");
+    const std::string base = job->from_scratch ? "" : job->model_dir;
     ZEROD_RETURN_IF_ERROR(ExportAdapter(*spec, adapter, base, result.adapter));
   }
   if (!files.contains("tokenizer.json") && !files.contains("tokenizer.model") &&

@@ -1,4 +1,4 @@
-// What a job's description changes in the files that are exported with its weights.
+// What a job changes in the files that are exported with its weights.
 
 #ifndef ZEROD_MODELS_HF_JOB_FILES_H_
 #define ZEROD_MODELS_HF_JOB_FILES_H_
@@ -6,15 +6,13 @@
 #include <map>
 #include <string>
 
+#include "core/job_spec.h"
+
 namespace zerod {
 
-// The key of a job's description for the text of its --chat-template, if it has one.
-inline constexpr char kChatTemplateKey[] = "chat_template";
-
-// A model's `files`, with the job's own chat template, if any, in place of all of the model's.
-std::map<std::string, std::string> WithJobsChatTemplate(
-    std::map<std::string, std::string> files,
-    const std::map<std::string, std::string>& description);
+// A model's `files`, with the job's own chat template, if any, replacing all of the model's.
+std::map<std::string, std::string> WithJobsChatTemplate(std::map<std::string, std::string> files,
+                                                        const BuiltInSpec& job);
 
 }  // namespace zerod
 

@@ -17,8 +17,6 @@ namespace zerod {
 
 // The slot that holds a tensor itself. Others hold optimizer state, such as "exp_avg".
 inline constexpr char kValueSlot[] = "value";
-// The key of `CheckpointHeader::job` for the text of the model's config.json. Export needs it.
-inline constexpr char kModelConfigKey[] = "model_config";
 
 // Names, aliases and the keys of maps are UTF-8. Slots are named like tags.
 struct CheckpointTensor {
@@ -41,7 +39,7 @@ struct CheckpointTensor {
 struct CheckpointHeader {
   StepState step_state;
   std::string config_json;
-  std::map<std::string, std::string> job;  // What the trainer compares before it resumes.
+  std::map<std::string, std::string> job;  // See core/job_description.h.
   std::string user_state;                  // Any bytes, at most 64 MiB.
   std::vector<CheckpointTensor> tensors;
 

@@ -104,7 +104,7 @@ absl::Status Save(CoordinatorLink& link, const StepState& state, float weight) {
   const CheckpointHeader header{
       .step_state = state,
       .config_json = me.job.config_json,
-      .job = me.job.description,
+      .job = me.description,
       .tensors = {{.name = "w", .shape = {1}, .slots = {{kValueSlot, "F32"}}}}};
   ZEROD_RETURN_IF_ERROR(link.CheckCurrent());
   ZEROD_RETURN_IF_ERROR(root.Publish(id, header, {&record, 1}));

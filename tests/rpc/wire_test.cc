@@ -66,10 +66,42 @@ TEST(Wire, EveryBitOfADecisionSurvives) {
 }
 
 TEST(Wire, AJobSpecSurvives) {
-  const JobSpec spec{"{}", "/m\xff", true, "/t", "/o", Precision::kFp16, 7, 0, false,
-                     3,    4,        5,    0.5,  6,    {{"key", "\xff"}}};
+  JobSpec spec{.workload = BuiltInSpec{"/m\xff", "{\xff}", true, "", "/t", "/e"},
+               .config_json = "{}",
+               .steps = 7,
+               .row_limit = 0,
+               .shuffle = false,
+               .eval_every = 8,
+               .out_dir = "/o",
+               .export_precision = Precision::kFp16,
+               .checkpoint_every = 5,
+               .checkpoint_seconds = 0.5,
+               .keep_checkpoints = 6,
+               .trace_file = "/trace",
+               .workers = 3,
+               .min_workers = 2,
+               .fitting_workers = WorkerCounts::Parse("2-"),
+               .device = "cuda",
+               .threads = 4,
+               .most_threads = 9,
+               .model_fingerprint = "m",
+               .data_fingerprint = "d",
+               .batch_workers = 10,
+               .fast_bf16 = true};
+  EXPECT_EQ(OverTheWire(spec).value(), spec);
+  spec.workload = ProgramSpec{"model", "data", "held-out"};
   EXPECT_EQ(OverTheWire(spec).value(), spec);
   EXPECT_EQ(OverTheWire(JobSpec()).value(), JobSpec());
+}
+
+TEST(Wire, AClientsOwnDescriptionIsKeptAndOverridesNoField) {
+  const JobDescription own = {{"experiment", "\xff"}, {"steps", "many"}, {"threads", "9"}};
+  v1::JobSpec proto = ToProto(JobSpec{.steps = 7});
+  *proto.mutable_description() = {own.begin(), own.end()};
+  EXPECT_EQ(FromProto(proto).value(), JobSpec{.steps = 7});
+  EXPECT_EQ(DescriptionOf(proto), own);
+  (*proto.mutable_description())["fitting_workers"] = "3-2";
+  EXPECT_TRUE(FailsWith(FromProto(proto).status(), "fitting_workers"));
 }
 
 TEST(Wire, AnActionOfALaterReleaseIsNotTakenForAnother) {

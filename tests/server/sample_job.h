@@ -11,13 +11,12 @@ namespace zerod {
 // Two workers with a micro-batch each, in fp16 from a scale of 256 that halves on each overflow.
 inline v1::JobSpec SampleSpec(int64_t steps) {
   return ToProto(
-      JobSpec{.config_json = R"({"train_batch_size": 2, "train_micro_batch_size_per_gpu": 1,
+      JobSpec{.workload = BuiltInSpec{.model_dir = "/model", .token_cache = "/tokens"},
+              .config_json = R"({"train_batch_size": 2, "train_micro_batch_size_per_gpu": 1,
                          "optimizer": {"type": "AdamW", "params": {"lr": 0.5}},
                          "fp16": {"enabled": true, "initial_scale_power": 8, "hysteresis": 1}})",
-              .model_dir = "/model",
-              .token_cache = "/tokens",
-              .out_dir = "/out",
               .steps = steps,
+              .out_dir = "/out",
               .workers = 2});
 }
 

@@ -211,8 +211,8 @@ class Preparation : public Observer {
     }
     ZEROD_ASSIGN_OR_RETURN(
         job_, PrepareJob(options_, std::move(config),
-                         borrowed_ ? borrowed_->description() : out_->earlier().description,
-                         out_->new_tokens(), out_->tokens(), *this, request_.min_workers()));
+                         borrowed_ ? borrowed_->spec() : out_->earlier().spec, out_->new_tokens(),
+                         out_->tokens(), *this, request_.min_workers()));
     job_.spec.out_dir = out_->path();
     return context_.Decline(CheckJobPaths(job_.spec, context_.roots));
   }
@@ -225,9 +225,9 @@ class Preparation : public Observer {
     for (const std::string& warning : job_.warnings) Note(warning);
     if (borrowed_) {
       ZEROD_RETURN_IF_ERROR(OfCheckpoint(Borrow()));
-    } else if (const std::optional<std::string> obstacle = earlier.Obstacle(job_.comparable)) {
+    } else if (const std::optional<std::string> obstacle = earlier.Obstacle(job_.comparable())) {
       return out_->Refuse(*obstacle);
-    } else if (out_->HoldsResultOf(job_.comparable)) {
+    } else if (out_->HoldsResultOf(job_.comparable())) {
       ZEROD_RETURN_IF_ERROR(out_->CompleteSummary());
       out_->NoteUnusedEvalData(job_.spec, *this);
       ZEROD_ASSIGN_OR_RETURN(*result().mutable_finished(), ReadResult(out_->path()));
@@ -235,7 +235,7 @@ class Preparation : public Observer {
     }
     const int64_t step = borrowed_ ? borrowed_->step() : earlier.step();
     ZEROD_ASSIGN_OR_RETURN(JobReport report, out_->OpenReport());
-    ZEROD_RETURN_IF_ERROR(out_->Begin(job_.spec.model_dir, *this));
+    ZEROD_RETURN_IF_ERROR(out_->Begin(job_.spec, *this));
     ZEROD_RETURN_IF_ERROR(report.GoBack(step));
     if (borrowed_) return absl::OkStatus();
     for (const std::string& note : earlier.ResumeNotes(job_.spec, report.steps())) {
@@ -246,7 +246,7 @@ class Preparation : public Observer {
 
   absl::Status Borrow() {
     ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> changes,
-                           borrowed_->Changes(job_.comparable));
+                           borrowed_->Changes(job_.comparable()));
     if (!changes.empty()) {
       Note(absl::StrCat("the job differs from the checkpoint's: ", absl::StrJoin(changes, "; ")));
     }
@@ -254,7 +254,7 @@ class Preparation : public Observer {
     if (!context_.roots.Find(metrics, kRead).ok()) metrics.clear();
     Doing("Copying " + request_.from_checkpoint());
     ZEROD_ASSIGN_OR_RETURN(*result().mutable_inheritance(),
-                           borrowed_->Lend(*out_, job_.comparable, metrics));
+                           borrowed_->Lend(*out_, job_.comparable(), metrics));
     return absl::OkStatus();
   }
 

@@ -41,7 +41,7 @@ class ExportTest : public testing::Test {
 
   // Every slot holds the start of `values_`. Workers 0 and 1 have the weights, and 2 the moments.
   void Save(int64_t step, const std::function<void(CheckpointHeader&)>& edit = [](auto&) {}) {
-    CheckpointHeader header{.step_state = {step}, .job = {{kModelConfigKey, model_.ConfigJson()}}};
+    CheckpointHeader header{.step_state = {step}, .job = {{"model_config", model_.ConfigJson()}}};
     std::vector<ParameterSpec> parameters = ListParameters(model_.Spec());
     for (const LoraLayer& layer : adapters_)
       parameters.insert(parameters.end(), {layer.a, layer.b});

@@ -43,7 +43,9 @@ absl::Status CheckCanServe(const RankAssignment& assignment) {
   if (const absl::Status status = CheckJobPaths(job, roots); !status.ok()) {
     return absl::PermissionDeniedError(status.message());
   }
-  for (const std::string& path : {job.model_dir, job.token_cache}) {
+  const BuiltInSpec* inputs = job.built_in();
+  if (inputs == nullptr) return absl::OkStatus();
+  for (const std::string& path : {inputs->model_dir, inputs->token_cache}) {
     if (path.empty() || IsFile(path) || IsDirectory(path)) continue;
     return absl::PermissionDeniedError(absl::StrCat(path, " is not on this worker's host"));
   }
@@ -63,6 +65,7 @@ class GrpcLink final : public CoordinatorLink {
     ZEROD_ASSIGN_OR_RETURN(const v1::JoinGenerationResponse joined,
                            Call(&Stub::JoinGeneration, v1::JoinGenerationRequest(), &peer));
     ZEROD_ASSIGN_OR_RETURN(assignment_.job, FromProto(joined.spec()));
+    assignment_.description = DescriptionOf(joined.spec());
     assignment_.state = FromProto(joined.step_state());
     assignment_.rank = id_.rank();
     assignment_.world_size = joined.world_size();

@@ -22,6 +22,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "core/job_description.h"
 #include "core/job_spec.h"
 #include "core/step_rule.h"
 #include "storage/files.h"
@@ -29,8 +30,9 @@
 namespace zerod {
 
 struct RankAssignment {
-  JobSpec job;      // Its `workers` is the number at the job's start: use `world_size`.
-  StepState state;  // Where this generation starts: that of `resume_from`, or of step 0.
+  JobSpec job;                 // Its `workers` is the number at the job's start: use `world_size`.
+  JobDescription description;  // Not for reading: each manifest gets it as its `job`.
+  StepState state;             // Where this generation starts: that of `resume_from`, or of step 0.
   int rank = 0;
   int world_size = 1;
   int local_rank = 0;
@@ -61,7 +63,7 @@ struct RankUsage {
 
 // What to do once a step's decision is applied. The same for every rank.
 struct StepOrders {
-  // Write a checkpoint, with `job.description` as its manifest's `job`. Rank 0 settles each save,
+  // Write a checkpoint, with the assignment's `description` in it. Rank 0 settles each save,
   // in the order of their steps, with CommitCheckpoint() or ReportSaveFailure(): at a later step's
   // boundary, or at once after `stop` and after the last step, which always has `save`.
   bool save = false;

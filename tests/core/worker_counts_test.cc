@@ -1,4 +1,4 @@
-#include "core/job_bounds.h"
+#include "core/worker_counts.h"
 
 #include <gtest/gtest.h>
 

@@ -1,8 +1,7 @@
-// What a job's preparation tells the coordinator about running it on other workers than it had in
-// view. Both are keys in JobSpec::description, and a job may lack either.
+// The numbers of workers that a job may run on.
 
-#ifndef ZEROD_CORE_JOB_BOUNDS_H_
-#define ZEROD_CORE_JOB_BOUNDS_H_
+#ifndef ZEROD_CORE_WORKER_COUNTS_H_
+#define ZEROD_CORE_WORKER_COUNTS_H_
 
 #include <optional>
 #include <string>
@@ -12,12 +11,6 @@
 #include "absl/functional/function_ref.h"
 
 namespace zerod {
-
-// The WorkerCounts on which the job fits in memory.
-inline constexpr char kFittingWorkersKey[] = "fitting_workers";
-// Of a job whose threads nobody chose, and whose bits need not repeat. Each generation gets so
-// many, or its share of the cores if that is less.
-inline constexpr char kMostThreadsKey[] = "most_threads";
 
 // A set of numbers of workers. It may have gaps: more workers have smaller shards, but those on one
 // machine share its memory.
@@ -32,10 +25,14 @@ class WorkerCounts {
   std::string Format() const;    // "1,3-6,9-".
   std::string Describe() const;  // "1, 3 to 6, 9 or more".
 
+  bool operator==(const WorkerCounts&) const = default;
+
  private:
   struct Run {
     int first;
     int last;
+
+    bool operator==(const Run&) const = default;
   };
 
   std::string Join(std::string_view separator, std::string_view to, std::string_view onwards) const;
@@ -45,4 +42,4 @@ class WorkerCounts {
 
 }  // namespace zerod
 
-#endif  // ZEROD_CORE_JOB_BOUNDS_H_
+#endif  // ZEROD_CORE_WORKER_COUNTS_H_

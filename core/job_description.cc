@@ -1,0 +1,149 @@
+#include "core/job_description.h"
+
+#include <concepts>
+#include <optional>
+#include <utility>
+#include <variant>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+
+namespace zerod {
+namespace {
+
+// The keys that have no field of their own in v1::JobSpec.
+void VisitOwnKeys(auto& job, const auto& visit) {
+  if (auto* built_in = std::get_if<BuiltInSpec>(&job.workload)) {
+    visit("model_config", built_in->model_config);
+    visit("chat_template", built_in->chat_template);
+  }
+  if (auto* program = std::get_if<ProgramSpec>(&job.workload)) {
+    visit("registered_eval_data", program->eval_data);
+  }
+  visit("model_fingerprint", job.model_fingerprint);
+  visit("data_fingerprint", job.data_fingerprint);
+  visit("batch_workers", job.batch_workers);
+  visit("fast_bf16", job.fast_bf16);
+  visit("fitting_workers", job.fitting_workers);
+  visit("most_threads", job.most_threads);
+}
+
+// Those, and the keys that repeat a field so that a checkpoint resumes without the job store.
+void VisitAllKeys(auto& job, const auto& visit) {
+  VisitOwnKeys(job, visit);
+  if (auto* built_in = std::get_if<BuiltInSpec>(&job.workload)) {
+    visit("model_dir", built_in->model_dir);
+    visit("from_scratch", built_in->from_scratch);
+  }
+  visit("export_dtype", job.export_precision);
+  visit("shuffle", job.shuffle);
+  visit("steps", job.steps);
+  visit("row_limit", job.row_limit);
+  visit("threads", job.threads);
+}
+
+// Of all optional values, only an unset row limit has a key.
+constexpr char kNoRowLimit[] = "none";
+using RowLimit = decltype(JobSpec::row_limit);
+using KeyText = std::optional<std::string>;  // Nothing: the key is left out.
+
+KeyText TextOf(const std::string& value) { return value; }
+KeyText TextOf(bool value) { return value ? "true" : "false"; }
+KeyText TextOf(std::signed_integral auto value) { return absl::StrCat(value); }
+KeyText TextOf(Precision value) { return std::string(PrecisionName(value)); }
+KeyText TextOf(const WorkerCounts& value) { return value.Format(); }
+KeyText TextOf(const RowLimit& value) { return value ? TextOf(*value) : kNoRowLimit; }
+template <typename T>
+KeyText TextOf(const std::optional<T>& value) {
+  return value ? TextOf(*value) : std::nullopt;
+}
+
+bool FromText(const std::string& text, std::string& value) {
+  value = text;
+  return true;
+}
+bool FromText(const std::string& text, bool& value) { return absl::SimpleAtob(text, &value); }
+bool FromText(const std::string& text, std::signed_integral auto& value) {
+  return absl::SimpleAtoi(text, &value);
+}
+bool FromText(const std::string& text, Precision& value) {
+  const std::optional<Precision> named = PrecisionFromName(text);
+  value = named.value_or(value);
+  return named.has_value();
+}
+bool FromText(const std::string& text, std::optional<WorkerCounts>& value) {
+  value = WorkerCounts::Parse(text);
+  return value.has_value();
+}
+bool FromText(const std::string& text, RowLimit& value) {
+  return text == kNoRowLimit || FromText(text, value.emplace());
+}
+template <typename T>
+bool FromText(const std::string& text, std::optional<T>& value) {
+  return FromText(text, value.emplace());
+}
+
+// A visitor that reads each key that is present, and names the first malformed one in `fault`.
+auto KeyReader(const JobDescription& description, std::string& fault) {
+  return [&description, &fault](const char* key, auto& field) {
+    const auto found = description.find(key);
+    if (found != description.end() && !FromText(found->second, field) && fault.empty()) fault = key;
+  };
+}
+
+JobSpec ReadAllKeys(const JobDescription& description, std::string& fault) {
+  const auto read = KeyReader(description, fault);
+  KeyText model_config;
+  read("model_config", model_config);
+  JobSpec job;
+  if (model_config && model_config->empty()) {
+    std::string name;
+    read("model_dir", name);
+    job.workload = ProgramSpec{.model = std::string(absl::StripPrefix(name, kRegisteredPrefix))};
+  }
+  VisitAllKeys(job, read);
+  return job;
+}
+
+}  // namespace
+
+JobDescription DescriptionOf(const JobSpec& job) {
+  JobDescription description;
+  VisitAllKeys(job, [&description](const char* key, const auto& field) {
+    if (KeyText text = TextOf(field)) description[key] = *std::move(text);
+  });
+  if (const ProgramSpec* program = job.program()) {
+    // A program has the keys of a built-in model, and is told from one by its empty config.
+    description.insert(
+        {{"model_config", ""}, {"model_dir", job.model_name()}, {"from_scratch", "false"}});
+    if (program->eval_data.empty()) description.erase("registered_eval_data");
+  }
+  return description;
+}
+
+absl::Status CompleteFromDescription(const JobDescription& description, JobSpec& job) {
+  std::string fault;
+  VisitOwnKeys(job, KeyReader(description, fault));
+  if (fault.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError("the job's description has no valid " + fault);
+}
+
+absl::StatusOr<JobSpec> DescribedJob(const JobDescription& description, std::string config_json) {
+  std::string fault;
+  JobSpec job = ReadAllKeys(description, fault);
+  job.config_json = std::move(config_json);
+  for (const auto& [key, text] : DescriptionOf(job)) {
+    if (fault.empty() && !description.contains(key)) fault = key;
+  }
+  if (fault.empty()) return job;
+  return absl::InvalidArgumentError(
+      absl::StrCat("`zerod train` did not write it: its job has no valid '", fault, "'"));
+}
+
+WorkloadSpec DescribedWorkload(const JobDescription& description) {
+  std::string fault;  // A client's own value for some other key must not stop an export.
+  return ReadAllKeys(description, fault).workload;
+}
+
+}  // namespace zerod

@@ -1,0 +1,38 @@
+// A JobSpec as strings: the `description` of v1::JobSpec, which each checkpoint's manifest copies
+// as its `job`. This is a stored format, so a key never changes its name or its meaning.
+//
+// The readers here skip keys that they do not know. Those are not lost: the coordinator stores a
+// description as it was submitted, and the ranks copy it into manifests as it arrives.
+
+#ifndef ZEROD_CORE_JOB_DESCRIPTION_H_
+#define ZEROD_CORE_JOB_DESCRIPTION_H_
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/job_spec.h"
+
+namespace zerod {
+
+using JobDescription = std::map<std::string, std::string>;
+
+// Ranks add this key to a manifest's copy: the learning rate changes so far. It is not in a spec.
+inline constexpr char kLrJournalKey[] = "lr_journal";
+
+JobDescription DescriptionOf(const JobSpec& job);
+
+// Completes `job`, which has the other fields of a v1::JobSpec, from that message's description. A
+// client may leave out any key, but a malformed value is InvalidArgument.
+absl::Status CompleteFromDescription(const JobDescription& description, JobSpec& job);
+
+// Enough of a job to tell whether another one may resume it: no output settings, worker counts,
+// or data's location. InvalidArgument unless zerod prepared the job, so that no key is missing.
+absl::StatusOr<JobSpec> DescribedJob(const JobDescription& description, std::string config_json);
+
+// As much as any description says of the workload. With no keys, it is an empty BuiltInSpec.
+WorkloadSpec DescribedWorkload(const JobDescription& description);
+
+}  // namespace zerod
+
+#endif  // ZEROD_CORE_JOB_DESCRIPTION_H_

@@ -1,0 +1,63 @@
+#include "job/prepare/job_differences.h"
+
+#include <algorithm>
+#include <iterator>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "core/config/config_keys.h"
+#include "core/config/flat_json.h"
+
+namespace zerod {
+namespace {
+
+std::string Change(std::string_view what, std::string_view before, std::string_view now) {
+  return absl::StrCat(what, " was ", before, " and is now ", now);
+}
+
+const char* OnOff(bool on) { return on ? "on" : "off"; }
+
+bool IsFromScratch(const JobSpec& job) {
+  return job.built_in() != nullptr && job.built_in()->from_scratch;
+}
+
+}  // namespace
+
+std::vector<std::string> ConfigDifferences(const std::string& before, const std::string& now) {
+  const FlatJson old_keys = FlattenJson(before).value_or(FlatJson());
+  const FlatJson new_keys = FlattenJson(now).value_or(FlatJson());
+  std::vector<std::string> differences;
+  for (const auto& [key, value] : old_keys) {
+    const JsonLeaf* other = FindLeaf(new_keys, key);
+    if ((other != nullptr && other->SameValue(value)) || !ShapesTheTraining(key)) continue;
+    differences.push_back(Change(key, value.text, other == nullptr ? "unset" : other->text));
+  }
+  for (const auto& [key, value] : new_keys) {
+    if (old_keys.contains(key) || !ShapesTheTraining(key)) continue;
+    differences.push_back(Change(key, "unset", value.text));
+  }
+  return differences;
+}
+
+std::vector<std::string> JobDifferences(const JobSpec& before, const JobSpec& now) {
+  std::vector<std::string> differences;
+  if (IsFromScratch(before) != IsFromScratch(now)) {
+    differences.push_back(
+        Change("--from-scratch", OnOff(IsFromScratch(before)), OnOff(IsFromScratch(now))));
+  } else if (before.model_fingerprint != now.model_fingerprint) {
+    differences.push_back(before.model_name() == now.model_name()
+                              ? absl::StrCat("the model in ", now.model_name(), " has changed")
+                              : Change("--model", before.model_name(), now.model_name()));
+  }
+  if (before.data_fingerprint != now.data_fingerprint) {
+    differences.emplace_back("the rows of data differ (--data, --seq-len or the tokenizer)");
+  }
+  if (before.shuffle != now.shuffle) {
+    differences.push_back(Change("--no-shuffle", OnOff(!before.shuffle), OnOff(!now.shuffle)));
+  }
+  std::ranges::move(ConfigDifferences(before.config_json, now.config_json),
+                    std::back_inserter(differences));
+  return differences;
+}
+
+}  // namespace zerod
