@@ -7,11 +7,16 @@
 #include <string>
 #include <vector>
 
+#include "host/environment.h"
+
 namespace zerod {
 
 // Where a rank computes: auto, cpu, cuda or cuda:N. A worker sets it for its ranks.
 inline constexpr char kDeviceVariable[] = "ZEROD_DEVICE";
 inline constexpr char kVisibleGpusVariable[] = "CUDA_VISIBLE_DEVICES";
+
+// In a rank or a task: the kind of device that its worker serves.
+inline std::string WorkersDevice() { return FindVariable(kDeviceVariable).value_or("cpu"); }
 
 // As major * 10 + minor. The kernels need bf16, which came with Ampere.
 inline constexpr int kLeastCapability = 80;

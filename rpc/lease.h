@@ -14,9 +14,6 @@ using Instant = absl::Duration;
 
 // Every time limit of the coordinator follows from one setting: how long a process may be silent.
 struct Lease {
-  static constexpr double kFewestSeconds = 0.1;
-  static constexpr double kMostSeconds = 86400;
-
   absl::Duration length = absl::Seconds(15);
 
   // Between two heartbeats, and between two checks.

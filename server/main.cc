@@ -73,7 +73,6 @@ absl::Status Serve(const Options& options) {
 }  // namespace zerod
 
 int main(int argc, char** argv) {
-  using zerod::Lease;
   zerod::Options options;
   CLI::App app("zerod's coordinator. When it is ready it prints its address, and its page's.");
   zerod::AddProgramFlags(app, "zerod-server");
@@ -90,8 +89,7 @@ int main(int argc, char** argv) {
       ->type_name("DIR")
       ->envname(zerod::kCredentialsVariable);
   app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
-  zerod::AddDuration(app, "--lease", options.lease.length, Lease::kFewestSeconds,
-                     Lease::kMostSeconds, "Silence after which a process is frozen (default: 15)");
+  zerod::AddLeaseFlag(app, options.lease.length);
   app.add_option("--max-queue", options.max_queue, "The most jobs that have not ended")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();

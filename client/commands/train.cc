@@ -27,8 +27,7 @@ void AddTrainCommand(Commands& commands) {
       "train", "Train on a coordinator and workers on this machine", Train);
   AddJobFlags(app, options);
   app.get_option("--workers")->check(CheckFitsOneMachine);
-  AddDuration(app, "--lease", options.lease.length, Lease::kFewestSeconds, Lease::kMostSeconds,
-              "Silence after which a process is frozen (default: 15)");
+  AddLeaseFlag(app, options.lease.length);
   options.rank_program = SiblingProgram("zerod-rank");
   AddText(app, "--rank-program", options.rank_program, "PATH", "Run this in place of zerod-rank");
 }

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "host/clock.h"
 #include "host/environment.h"
 
 namespace zerod {
@@ -66,8 +67,8 @@ void Console::Status(std::string_view text, Urgency urgency) {
 
 void Console::Status(const Page& page, Urgency urgency) {
   const std::scoped_lock lock(mutex_);
-  const auto now = std::chrono::steady_clock::now();
-  const bool just_drawn = status_lines_ > 0 && now - drawn_ < std::chrono::milliseconds(50);
+  const absl::Duration now = SteadyNow();
+  const bool just_drawn = status_lines_ > 0 && now - drawn_ < absl::Milliseconds(50);
   if (!is_terminal_ || (just_drawn && urgency != kAtOnce)) return;
   // What wrapped, or scrolled out of the window, could not be erased.
   const winsize window = WindowSize();
@@ -87,9 +88,9 @@ void Console::ClearStatus() {
 }
 
 void Console::Doing(std::string_view what) {
-  constexpr std::chrono::seconds kLongestSilence(10);
+  constexpr absl::Duration kLongestSilence = absl::Seconds(10);
   const std::scoped_lock lock(mutex_);
-  const auto now = std::chrono::steady_clock::now();
+  const absl::Duration now = SteadyNow();
   if (what.empty()) {
     ClearStatus();
     silent_since_.reset();

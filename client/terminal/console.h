@@ -4,13 +4,13 @@
 #ifndef ZEROD_CLIENT_TERMINAL_CONSOLE_H_
 #define ZEROD_CLIENT_TERMINAL_CONSOLE_H_
 
-#include <chrono>
 #include <cstdint>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "absl/time/time.h"
 #include "client/terminal/page.h"
 #include "job/prepare/observer.h"
 
@@ -45,9 +45,9 @@ class Console : public Observer {
   bool colour_ = false;
   std::recursive_mutex mutex_;
   size_t status_lines_ = 0;
-  std::chrono::steady_clock::time_point drawn_;
+  absl::Duration drawn_;  // By SteadyNow(), like the next.
   // Since when a log has heard nothing of the work under way, if there is any.
-  std::optional<std::chrono::steady_clock::time_point> silent_since_;
+  std::optional<absl::Duration> silent_since_;
   std::string announced_;  // The file being downloaded.
 };
 

@@ -40,17 +40,20 @@ CLI::Option* AddSeconds(CLI::App& app, const std::string& name, std::optional<do
   });
 }
 
-CLI::Option* AddDuration(CLI::App& app, const std::string& name, absl::Duration& target,
-                         double fewest, double most, const std::string& help) {
-  return AddValue(app, name, "SECONDS", help,
-                  [&target, name, fewest, most](const std::string& text) {
-                    const double seconds = ParseNumber(name, text);
-                    if (seconds < fewest || seconds > most) {
-                      throw CLI::ValidationError(
-                          name, absl::StrCat("it must be from ", fewest, " to ", most, " seconds"));
-                    }
-                    target = absl::Seconds(seconds);
-                  });
+void AddLeaseFlag(CLI::App& app, absl::Duration& length) {
+  static constexpr double kShortest = 0.1;
+  static constexpr double kLongest = 86400;
+  const std::string help =
+      absl::StrCat("How long a worker or rank may be silent before it counts as frozen (default: ",
+                   absl::ToDoubleSeconds(length), ")");
+  AddValue(app, "--lease", "SECONDS", help, [&length](const std::string& text) {
+    const double seconds = ParseNumber("--lease", text);
+    if (seconds < kShortest || seconds > kLongest) {
+      throw CLI::ValidationError(
+          "--lease", absl::StrCat("it must be from ", kShortest, " to ", kLongest, " seconds"));
+    }
+    length = absl::Seconds(seconds);
+  });
 }
 
 std::string DescribeParseError(const CLI::App& app, const CLI::ParseError& error) {

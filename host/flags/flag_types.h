@@ -51,9 +51,8 @@ CLI::Option* AddNumber(CLI::App& app, const std::string& name, std::optional<dou
 CLI::Option* AddSeconds(CLI::App& app, const std::string& name, std::optional<double>& target,
                         const std::string& help);
 
-// In seconds, from `fewest` to `most`.
-CLI::Option* AddDuration(CLI::App& app, const std::string& name, absl::Duration& target,
-                         double fewest, double most, const std::string& help);
+// --lease. `length` holds its default.
+void AddLeaseFlag(CLI::App& app, absl::Duration& length);
 
 template <typename Target>
 CLI::Option* AddPrecision(CLI::App& app, const std::string& name, Target& target,

@@ -18,7 +18,6 @@
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "data/data_files.h"
-#include "host/environment.h"
 #include "host/gpu.h"
 #include "host/sandbox/confine.h"
 #include "host/subprocess.h"
@@ -102,7 +101,7 @@ class Preparation : public Observer {
     options_.workers = request_.max_workers();
     options_.workers_on_host = std::max(task_.workers_on_host(), 1);
     options_.rank_program = context_.rank_program;
-    const std::string device = FindVariable(kDeviceVariable).value_or("cpu");
+    const std::string device = WorkersDevice();
     if (options_.device != "auto" && options_.device != device) {
       return absl::InvalidArgumentError(
           "--device cannot be among a request's flags: it has a field for it");

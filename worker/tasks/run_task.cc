@@ -5,13 +5,14 @@
 
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
 #include <exception>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
+#include "host/environment.h"
 #include "host/sandbox/confine.h"
 #include "worker/tasks/tasks.h"
 
@@ -35,12 +36,12 @@ absl::Status RunAndReport(std::string_view task_file, std::string_view worker_lo
   v1::Task task;
   int file = -1;
   int log = -1;
-  const char* address = std::getenv(kCoordinatorVariable);
-  if (!absl::SimpleAtoi(task_file, &file) || !absl::SimpleAtoi(worker_log, &log) ||
-      address == nullptr || lseek(file, 0, SEEK_SET) != 0 || !task.ParseFromFileDescriptor(file)) {
+  const std::optional<std::string> address = FindVariable(kCoordinatorVariable);
+  if (!absl::SimpleAtoi(task_file, &file) || !absl::SimpleAtoi(worker_log, &log) || !address ||
+      lseek(file, 0, SEEK_SET) != 0 || !task.ParseFromFileDescriptor(file)) {
     return absl::InvalidArgumentError("only a worker starts a task");
   }
-  ZEROD_ASSIGN_OR_RETURN(const Endpoint endpoint, EndpointFromEnvironment(address));
+  ZEROD_ASSIGN_OR_RETURN(const Endpoint endpoint, EndpointFromEnvironment(*address));
   const Roots roots = Roots::FromEnvironment();
   if (task.has_prepare()) SettleHubEnvironment(task.prepare(), roots);
   StopSignals& signals = StopSignals::Install({SIGTERM});

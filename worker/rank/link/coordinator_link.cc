@@ -274,9 +274,9 @@ absl::StatusOr<std::unique_ptr<CoordinatorLink>> CoordinatorLink::FromEnvironmen
   ZEROD_ASSIGN_OR_RETURN(const Endpoint endpoint,
                          EndpointFromEnvironment(Variable(kCoordinatorVariable)));
   // Before gRPC starts its threads.
-  ZEROD_RETURN_IF_ERROR(
-      Confine(Roots::FromEnvironment(), {std::filesystem::path(endpoint.credentials) / kCaFile},
-              Variable(kDeviceVariable) == "cuda" ? Devices::kGpus : Devices::kNone));
+  ZEROD_RETURN_IF_ERROR(Confine(Roots::FromEnvironment(),
+                                {std::filesystem::path(endpoint.credentials) / kCaFile},
+                                WorkersDevice() == "cuda" ? Devices::kGpus : Devices::kNone));
   ZEROD_ASSIGN_OR_RETURN(Connection connection, Connection::Open(endpoint));
   auto link = std::make_unique<GrpcLink>(std::move(connection), std::move(id));
   ZEROD_RETURN_IF_ERROR(link->Join());

@@ -3,12 +3,14 @@
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "host/clock.h"
 
 namespace zerod {
 namespace {
 
 constexpr size_t kMostAtOnce = 16;  // Each takes its tensor's room on the disk.
-constexpr std::chrono::seconds kLongestDrain(10);
+constexpr absl::Duration kLongestDrain = absl::Seconds(10);
 
 absl::Status Send(TaskChannel& channel, const TensorCopy& copy) {
   v1::RelayChunkRequest first;
@@ -42,8 +44,10 @@ void TensorUploads::Start(uint64_t task_id, absl::StatusOr<TensorCopy> copy) {
 }
 
 void TensorUploads::Drain() {
-  const auto deadline = std::chrono::steady_clock::now() + kLongestDrain;
-  for (const Upload& upload : uploads_) upload.done.wait_until(deadline);
+  const absl::Duration deadline = SteadyNow() + kLongestDrain;
+  for (const Upload& upload : uploads_) {
+    upload.done.wait_for(absl::ToChronoMilliseconds(deadline - SteadyNow()));
+  }
 }
 
 }  // namespace zerod
