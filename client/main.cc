@@ -36,7 +36,7 @@ class CommandLine final : public Commands {
     AddCredentialsCommand(*this);
     AddDaemonCommands(*this);
 
-    group_ = "Using a cluster, or a running train";
+    group_ = "Using a cluster, or steering a running `zerod train`";
     AddSubmitCommand(*this);
     AddReportCommands(*this);
     AddWatchCommands(*this);

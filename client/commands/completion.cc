@@ -67,8 +67,8 @@ void AddCompletionCommand(Commands& commands, const CLI::App& root) {
     return kExitFailed;
   };
   auto [app, shell] =
-      commands.Add<std::string>("completion", "Print a shell's script that completes zerod", run);
-  app.add_option("SHELL", shell, "Which one")
+      commands.Add<std::string>("completion", "Print a tab-completion script for a shell", run);
+  app.add_option("SHELL", shell, "The shell to complete in")
       ->type_name("bash|zsh|fish")
       ->check([](const std::string& name) -> std::string {
         return Writers().contains(name) ? "" : "'" + name + "' is not bash, zsh or fish";

@@ -104,11 +104,13 @@ int Credentials(const CredentialsOptions& options, StopSignals& signals) {
 void AddCredentialsCommand(Commands& commands) {
   auto [app, options] = commands.Add<CredentialsOptions>(
       "credentials", "Make the certificates and tokens for a new cluster", Credentials);
-  AddText(app, "DIR", options.dir, "", "A new folder, which gets one for each role")->required();
+  AddText(app, "DIR", options.dir, "", "New folder to create, with a subfolder for each role")
+      ->required();
   app.add_option("--host", options.hosts, "A name or IP address of the coordinator; repeatable")
       ->type_name("HOST")
       ->allow_extra_args(false);
-  AddWhole(app, "--days", options.days, 1, "Until the certificates expire (default: 824)", 36500);
+  AddWhole(app, "--days", options.days, 1, "Days until the certificates expire (default: 824)",
+           36500);
 }
 
 }  // namespace zerod

@@ -43,11 +43,15 @@ int Export(ExportOptions options, StopSignals& signals) {
 void AddExportCommand(Commands& commands) {
   auto [app, options] =
       commands.Add<ExportOptions>("export", "Turn a checkpoint into a Hugging Face folder", Export);
-  app.add_option("CHECKPOINT", options.source, "A checkpoint, or a run's folder for its latest")
+  app.add_option("CHECKPOINT", options.source,
+                 "A checkpoint's folder, or a run's --out to use its latest checkpoint")
       ->type_name("")
       ->required();
-  app.add_option("--out", options.out, "The folder to write")->type_name("DIR")->required();
-  AddPrecision(app, "--export-dtype", options.precision, "Of the weights (default: fp32)");
+  app.add_option("--out", options.out, "Folder to write the model to")
+      ->type_name("DIR")
+      ->required();
+  AddPrecision(app, "--export-dtype", options.precision,
+               "Precision of the exported weights (default: fp32)");
 }
 
 }  // namespace zerod

@@ -165,8 +165,9 @@ absl::Status Param(const ParamOptions& options, const Session& session) {
 void AddParamCommand(Commands& commands) {
   auto [app, options] = AddRemote(commands, "param", "Show or save a tensor of a running job",
                                   {.job_id = true, .json = true}, Param);
-  AddText(app, "NAME", options.name, "", "As in the model's safetensors")->required();
-  AddText(app, "--out", options.out, "FILE", "Save it there, as safetensors");
+  AddText(app, "NAME", options.name, "", "The tensor's name, as in the model's safetensors file")
+      ->required();
+  AddText(app, "--out", options.out, "FILE", "Save the tensor to this safetensors file");
 }
 
 }  // namespace zerod

@@ -104,7 +104,8 @@ void AddPlanCommand(Commands& commands) {
   for (const char* name : {"--data", "--out"}) app.get_option(name)->required(false);
   app.add_flag("--json", options.json, "Print the plan as JSON");
   options.job.rank_program = SiblingProgram("zerod-rank");
-  app.add_option("--rank-program", options.job.rank_program, "Ask this which GPUs it can use")
+  app.add_option("--rank-program", options.job.rank_program,
+                 "Training program to ask which GPUs it can use (default: zerod-rank)")
       ->type_name("PATH");
 }
 

@@ -41,18 +41,19 @@ void Session::Print(const Json& value) const {
 }
 
 void AddRemoteFlags(CLI::App& app, RemoteOptions& options, RemoteFlags flags) {
-  if (flags.job_id) AddText(app, "ID", options.job_id, "", "The job")->required();
+  if (flags.job_id) AddText(app, "ID", options.job_id, "", "The job's id")->required();
   if (flags.json) app.add_flag("--json", options.json, "Print JSON");
   const std::string group = "The coordinator";
-  AddText(app, "--coordinator", options.coordinator, "HOST:PORT", "Its address")
+  AddText(app, "--coordinator", options.coordinator, "HOST:PORT", "The coordinator's address")
       ->envname(kCoordinatorVariable)
       ->required()
       ->group(group);
   AddText(app, "--credentials", options.credentials, "DIR",
-          "Your role's folder (default: ZEROD_CREDENTIALS)")
+          "Your role's folder from `zerod credentials` (default: ZEROD_CREDENTIALS)")
       ->group(group);
-  AddSeconds(app, "--connect-timeout", options.connect_timeout,
-             "How long to wait if it is down (default: 10, or 600 while following a job)")
+  AddSeconds(
+      app, "--connect-timeout", options.connect_timeout,
+      "How long to wait for a coordinator that is down (default: 10, or 600 while following a job)")
       ->group(group);
   app.footer("For a running `zerod train`, `. OUT/state/coordinator.env` sets all that is needed.");
 }

@@ -133,8 +133,8 @@ absl::Status ShowStatus(const RemoteOptions& options, const Session& session) {
 void AddReportCommands(Commands& commands) {
   auto [app, options] =
       AddRemote(commands, "jobs", "List the jobs, newest first", {.json = true}, Jobs);
-  app.add_flag("--active", options.active, "Only those that have not ended");
-  AddWhole(app, "--limit", options.limit, 1, "Only so many");
+  app.add_flag("--active", options.active, "List only the jobs that have not ended");
+  AddWhole(app, "--limit", options.limit, 1, "List at most N jobs");
   AddRemote(commands, "workers", "List the workers", {.json = true}, Workers);
   AddRemote(commands, "status", "Show a job and its workers", {.job_id = true, .json = true},
             ShowStatus);

@@ -189,18 +189,24 @@ void AddResultCommands(Commands& commands) {
                 {.job_id = true, .json = true}, Checkpoints);
   AddText(app, "ACTION", options.action, "", "list (the default), delete or export")
       ->check(CLI::IsMember({"list", "delete", "export"}).description(""));
-  AddText(app, "TAG", options.tag, "", "Which one (default for export: the newest)");
-  AddText(app, "--out", options.out, "DIR", "On the workers (default: the job's exports/TAG)");
-  AddPrecision(app, "--export-dtype", options.precision, "Of the weights (default: the job's)");
+  AddText(app, "TAG", options.tag, "",
+          "Checkpoint to delete or export, such as step-100 (default for export: the newest)");
+  AddText(app, "--out", options.out, "DIR",
+          "Folder to export to, as the workers see it (default: exports/TAG in the job's --out)");
+  AddPrecision(app, "--export-dtype", options.precision,
+               "Precision of the exported weights (default: the job's)");
 
   const auto fetch =
       AddRemote(commands, "fetch", "Copy a job's results to this machine", {.job_id = true}, Fetch);
   fetch.app
       .add_option("PATH", fetch.options.paths,
-                  "In the job's --out (default: model, adapter, summary.json, metrics.jsonl)")
+                  "Files or folders to copy from the job's --out (default: model, adapter, "
+                  "summary.json, metrics.jsonl)")
       ->type_name("");
-  AddText(fetch.app, "--out", fetch.options.out, "DIR", "Where they go")->required();
-  fetch.app.add_flag("--force", fetch.options.force, "Replace what is there");
+  AddText(fetch.app, "--out", fetch.options.out, "DIR", "Folder on this machine to copy them to")
+      ->required();
+  fetch.app.add_flag("--force", fetch.options.force,
+                     "Overwrite files and folders that already exist");
 }
 
 }  // namespace zerod

@@ -68,7 +68,7 @@ absl::Status Pause(const SteerOptions& options, const Session& session) {
 
 absl::Status Resume(const SteerOptions& options, const Session& session) {
   ZEROD_ASSIGN_OR_RETURN(const v1::JobStatus status, session.client.Resume(options.job_id));
-  return Say(options, session, "will go on after step ", status.step_state().step());
+  return Say(options, session, "will continue after step ", status.step_state().step());
 }
 
 absl::Status Cancel(const SteerOptions& options, const Session& session) {
@@ -113,7 +113,7 @@ absl::Status Resize(const SteerOptions& options, const Session& session) {
   ZEROD_ASSIGN_OR_RETURN(
       const v1::JobStatus status,
       session.client.Resize(options.job_id, *options.workers, options.min_workers.value_or(0)));
-  return Say(options, session, "will go on with ", WorkerRange(status));
+  return Say(options, session, "will continue with ", WorkerRange(status));
 }
 
 absl::Status Set(const SteerOptions& options, const Session& session) {
@@ -151,29 +151,37 @@ absl::Status Drain(const SteerOptions& options, const Session& session) {
 }
 
 void AddNoWait(const Commands::Command<SteerOptions>& command) {
-  command.app.add_flag("--no-wait", command.options.no_wait, "Return before it has happened");
+  command.app.add_flag("--no-wait", command.options.no_wait,
+                       "Return once the request is stored, without waiting for it to take effect");
 }
 
 }  // namespace
 
 void AddSteeringCommands(Commands& commands) {
   const RemoteFlags job{.job_id = true};
-  AddNoWait(AddRemote(commands, "pause", "Save a job and free its workers", job, Pause));
+  AddNoWait(
+      AddRemote(commands, "pause", "Checkpoint a job, stop it and free its workers", job, Pause));
   AddRemote(commands, "resume", "Put a paused job back in the queue", job, Resume);
-  AddRemote(commands, "cancel", "End a job now; its checkpoints stay", job, Cancel);
-  AddNoWait(AddRemote(commands, "save", "Save a running job's checkpoint", job, Save));
+  AddRemote(commands, "cancel", "End a job now, keeping its checkpoints", job, Cancel);
+  AddNoWait(AddRemote(commands, "save", "Save a checkpoint of a running job", job, Save));
 
-  const auto resize = AddRemote(commands, "resize", "Change a job's workers", job, Resize);
-  AddWhole(resize.app, "N", resize.options.workers, 1, "The greatest number")->required();
+  const auto resize =
+      AddRemote(commands, "resize", "Change a job's number of workers", job, Resize);
+  AddWhole(resize.app, "N", resize.options.workers, 1, "Most workers that the job may run on")
+      ->required();
   AddWhole(resize.app, "--min-workers", resize.options.min_workers, 1,
-           "The least (default: as before, but at most N)");
+           "Fewest workers that the job may run on (default: unchanged, but at most N)");
 
   const auto set = AddRemote(commands, "set", "Change a job's learning rate", job, Set);
-  AddText(set.app, "SETTING", set.options.setting, "", "lr=X, or lr=schedule to undo that")
+  AddText(set.app, "SETTING", set.options.setting, "",
+          "lr=X for a constant learning rate, or lr=schedule to return to the schedule")
       ->required();
 
-  const auto drain = AddRemote(commands, "drain", "Have a worker leave, losing no step", {}, Drain);
-  AddText(drain.app, "WORKER", drain.options.worker, "", "Its name")->required();
+  const auto drain = AddRemote(commands, "drain",
+                               "Remove a worker from the pool without losing a step", {}, Drain);
+  AddText(drain.app, "WORKER", drain.options.worker, "",
+          "The worker's name, as `zerod workers` shows it")
+      ->required();
   AddNoWait(drain);
 }
 

@@ -139,15 +139,18 @@ void AddSubmitCommand(Commands& commands) {
     if (!fields.contains(flags[i]->get_name())) options.forwarded.push_back(flags[i]);
   }
   app.get_option("--data")->required(false);
-  app.get_option("--workers")->description("The greatest number (default: the least, or 1)");
-  AddWhole(app, "--max-workers", options.train.workers, 1, "The same")->excludes("--workers");
-  AddWhole(app, "--min-workers", options.min_workers, 1, "The least (default: the greatest)");
-  AddText(app, "--name", options.name, "TEXT", "What lists call the job");
+  app.get_option("--workers")
+      ->description("Most workers that the job may run on (default: --min-workers, or 1)");
+  AddWhole(app, "--max-workers", options.train.workers, 1, "Another name for --workers")
+      ->excludes("--workers");
+  AddWhole(app, "--min-workers", options.min_workers, 1,
+           "Fewest workers that the job may run on (default: --workers)");
+  AddText(app, "--name", options.name, "TEXT", "Name to show for the job in lists");
   AddText(app, "--from-checkpoint", options.from_checkpoint, "DIR|ID[:TAG]",
-          "Go on from that folder, or from a job's checkpoint");
+          "Continue from a checkpoint: a folder, or a job's newest or tagged one");
   AddText(app, "--request-id", options.request_id, "TEXT",
-          "A repeat with the same one starts no second job");
-  app.footer("Paths are as the workers see them, but for --config, which is read here.");
+          "Key that makes retries safe: submitting again with it starts no second job");
+  app.footer("Paths are as the workers see them, except --config, which is read on this machine.");
 }
 
 }  // namespace zerod

@@ -23,13 +23,13 @@ std::string CheckFitsOneMachine(const std::string& text) {
 }  // namespace
 
 void AddTrainCommand(Commands& commands) {
-  auto [app, options] = commands.Add<TrainOptions>(
-      "train", "Train on a coordinator and workers on this machine", Train);
+  auto [app, options] = commands.Add<TrainOptions>("train", "Train a model on this machine", Train);
   AddJobFlags(app, options);
   app.get_option("--workers")->check(CheckFitsOneMachine);
   AddLeaseFlag(app, options.lease.length);
   options.rank_program = SiblingProgram("zerod-rank");
-  AddText(app, "--rank-program", options.rank_program, "PATH", "Run this in place of zerod-rank");
+  AddText(app, "--rank-program", options.rank_program, "PATH",
+          "Training program for the workers to run, instead of zerod-rank");
 }
 
 }  // namespace zerod

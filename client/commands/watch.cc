@@ -238,18 +238,22 @@ absl::Status Logs(const LogsOptions& options, const Session& session) {
 void AddWatchCommands(Commands& commands) {
   const RemoteFlags flags{.job_id = true, .json = true};
   const auto watch = AddRemote(commands, "watch", "Follow a job until it ends", flags, Watch);
-  watch.app.add_flag("--history", watch.options.history, "Begin at the job's start");
+  watch.app.add_flag("--history", watch.options.history, "Also show the steps and events so far");
 
-  const auto wait = AddRemote(commands, "wait", "Wait for a job's end", flags, Wait);
-  AddWhole(wait.app, "--step", wait.options.step, 1, "Only until it has made that step");
-  AddSeconds(wait.app, "--timeout", wait.options.timeout, "Then give up, with exit status 1");
+  const auto wait = AddRemote(commands, "wait", "Wait until a job ends", flags, Wait);
+  AddWhole(wait.app, "--step", wait.options.step, 1,
+           "Wait only until the job has completed this step");
+  AddSeconds(wait.app, "--timeout", wait.options.timeout,
+             "Give up after this long, with exit status 1");
 
   auto [app, options] = AddRemote(commands, "logs", "Print a rank's or a worker's log", {}, Logs);
-  AddText(app, "ID", options.job_id, "", "The job");
-  CLI::Option* rank = AddWhole(app, "--rank", options.rank, 0, "Of the job (default: 0)");
-  AddText(app, "--worker", options.worker, "NAME", "That worker's own log")->excludes(rank);
-  AddWhole(app, "--bytes", options.bytes, 1, "Only the last so many");
-  app.add_flag("-f,--follow", options.follow, "Go on printing as it grows");
+  AddText(app, "ID", options.job_id, "", "The job's id");
+  CLI::Option* rank =
+      AddWhole(app, "--rank", options.rank, 0, "Rank of the job whose log to print (default: 0)");
+  AddText(app, "--worker", options.worker, "NAME", "Print this worker's own log instead of a job's")
+      ->excludes(rank);
+  AddWhole(app, "--bytes", options.bytes, 1, "Print only the last N bytes");
+  app.add_flag("-f,--follow", options.follow, "Keep printing as the log grows");
 }
 
 }  // namespace zerod

@@ -28,32 +28,40 @@ struct Flags {
 };
 
 void AddFlags(CLI::App& app, Flags& flags) {
-  app.add_option("--coordinator", flags.coordinator, "Its address")
+  app.add_option("--coordinator", flags.coordinator, "The coordinator's address")
       ->type_name("HOST:PORT")
       ->envname(kCoordinatorVariable)
       ->required();
   app.add_option("--credentials", flags.credentials,
-                 "The worker's folder of them (default: ZEROD_CREDENTIALS, or ZEROD_TOKEN alone)")
+                 "The worker folder from `zerod credentials` (default: ZEROD_CREDENTIALS, or only "
+                 "the token in ZEROD_TOKEN)")
       ->type_name("DIR");
-  CLI::Option* any_path = app.add_flag(
-      "--any-path", flags.any_path, "In place of --root: trust every job, as `zerod train` does");
-  app.add_option("--root", flags.offer.roots, "Where its jobs may read and write; repeatable")
+  CLI::Option* any_path =
+      app.add_flag("--any-path", flags.any_path,
+                   "Let jobs read and write any path, instead of limiting them with --root");
+  app.add_option("--root", flags.offer.roots, "Folder in which jobs may read and write; repeatable")
       ->type_name("DIR")
       ->excludes(any_path)
       ->allow_extra_args(false);
-  app.add_option("--read-root", flags.offer.read_roots, "Where they may only read; repeatable")
+  app.add_option("--read-root", flags.offer.read_roots,
+                 "Folder in which jobs may only read; repeatable")
       ->type_name("DIR")
       ->excludes(any_path)
       ->allow_extra_args(false);
-  app.add_option("--name", flags.name, "What messages call it (default: HOST-PID-xxxx)")
+  app.add_option("--name", flags.name,
+                 "The worker's name in lists and messages (default: HOST-PID-xxxx)")
       ->type_name("NAME");
-  app.add_option("--device", flags.offer.device, "Where it computes (default: auto)")
+  app.add_option("--device", flags.offer.device,
+                 "Device to train on (default: auto, which prefers GPUs)")
       ->type_name("auto|cpu|cuda|cuda:N");
-  app.add_option("--rank-program", flags.offer.rank_program, "Run this in place of zerod-rank")
+  app.add_option("--rank-program", flags.offer.rank_program,
+                 "Training program to run, instead of zerod-rank")
       ->type_name("PATH");
   app.add_flag("--no-query", flags.offer.no_query,
-               "Do not ask it what it offers: built-in models, on a CPU or on cuda:N");
-  app.add_flag("--list-devices", flags.list_devices, "Print those that --device allows, and exit");
+               "Do not ask the rank program for its models and GPUs: assume the built-in models, "
+               "on the CPU or on the given cuda:N");
+  app.add_flag("--list-devices", flags.list_devices,
+               "Print the devices that --device allows, and exit");
 }
 
 absl::Status Run(const Flags& flags, StopSignals& signals) {
