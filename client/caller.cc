@@ -38,8 +38,8 @@ bool IsAway(const absl::Status& status) {
 
 }  // namespace
 
-absl::Status Caller::Try(absl::Duration deadline, absl::Duration patience,
-                         absl::FunctionRef<Outcome(grpc::ClientContext&)> attempt) {
+absl::Status Caller::CallWithRetries(absl::Duration deadline, absl::Duration patience,
+                                     absl::FunctionRef<Outcome(grpc::ClientContext&)> attempt) {
   absl::Time since = absl::Now();
   for (absl::Duration pause = kRetryPause;; pause = std::min(pause * 1.5, kLongestPause)) {
     const Outcome outcome = attempt(*NewContext(deadline));

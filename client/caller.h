@@ -31,8 +31,8 @@ class Caller {
 
   // Repeats `attempt` until the coordinator has answered, or has been away for `patience`. Each
   // gets a context that lasts `deadline`.
-  absl::Status Try(absl::Duration deadline, absl::Duration patience,
-                   absl::FunctionRef<Outcome(grpc::ClientContext&)> attempt);
+  absl::Status CallWithRetries(absl::Duration deadline, absl::Duration patience,
+                               absl::FunctionRef<Outcome(grpc::ClientContext&)> attempt);
 
   absl::Status Sleep(absl::Duration duration);
   void Interrupt();

@@ -83,20 +83,20 @@ class GrpcClient final : public Client {
   }
 
   absl::StatusOr<v1::JobStatus> Watch(const Place& start, const Watcher& watcher) override {
-    Place place = start;
+    Place position = start;
     // The stream has no deadline, so this is what finds a coordinator that is down or silent.
-    ZEROD_RETURN_IF_ERROR(Get(place.job_id).status());
+    ZEROD_RETURN_IF_ERROR(Get(position.job_id).status());
     v1::JobStatus last;
     const auto take = [&](const v1::WatchJobResponse& news) {
-      place.Advance(news);
+      position.Advance(news);
       if (news.has_status()) last = news.status();
       return watcher(news);
     };
-    ZEROD_RETURN_IF_ERROR(
-        caller_.Try(kNoLimit, options_.watch_patience, [&](grpc::ClientContext& context) {
-          auto request = About<v1::WatchJobRequest>(place.job_id);
-          request.set_after_step(place.after_step);
-          request.set_after_event(place.after_event);
+    ZEROD_RETURN_IF_ERROR(caller_.CallWithRetries(
+        kNoLimit, options_.watch_patience, [&](grpc::ClientContext& context) {
+          auto request = About<v1::WatchJobRequest>(position.job_id);
+          request.set_after_step(position.after_step);
+          request.set_after_event(position.after_event);
           Caller::Outcome outcome = ReadAll(context, stub_.WatchJob(&context, request), take);
           if (options_.on_lost && outcome.advanced && !outcome.final && !outcome.status.ok() &&
               Sleep(absl::ZeroDuration()).ok()) {
@@ -108,7 +108,7 @@ class GrpcClient final : public Client {
   }
 
   absl::StatusOr<v1::JobStatus> Save(std::string_view job_id) override {
-    return Wish(&Stub::SaveJob, About<v1::SaveJobRequest>(job_id));
+    return Steer(&Stub::SaveJob, About<v1::SaveJobRequest>(job_id));
   }
 
   absl::StatusOr<v1::JobStatus> Resize(std::string_view job_id, int workers,
@@ -116,19 +116,19 @@ class GrpcClient final : public Client {
     auto request = About<v1::ResizeJobRequest>(job_id);
     request.set_workers(workers);
     request.set_min_workers(min_workers);
-    return Wish(&Stub::ResizeJob, request);
+    return Steer(&Stub::ResizeJob, request);
   }
 
   absl::StatusOr<v1::JobStatus> Pause(std::string_view job_id) override {
-    return Wish(&Stub::PauseJob, About<v1::PauseJobRequest>(job_id));
+    return Steer(&Stub::PauseJob, About<v1::PauseJobRequest>(job_id));
   }
 
   absl::StatusOr<v1::JobStatus> Resume(std::string_view job_id) override {
-    return Wish(&Stub::ResumeJob, About<v1::ResumeJobRequest>(job_id));
+    return Steer(&Stub::ResumeJob, About<v1::ResumeJobRequest>(job_id));
   }
 
   absl::StatusOr<v1::JobStatus> Cancel(std::string_view job_id) override {
-    return Wish(&Stub::CancelJob, About<v1::CancelJobRequest>(job_id));
+    return Steer(&Stub::CancelJob, About<v1::CancelJobRequest>(job_id));
   }
 
   absl::StatusOr<int64_t> SetLearningRate(std::string_view job_id,
@@ -208,7 +208,7 @@ class GrpcClient final : public Client {
       return sink(*tensor, response.data());
     };
     ZEROD_RETURN_IF_ERROR(
-        caller_.Try(kNoLimit, options_.patience, [&](grpc::ClientContext& context) {
+        caller_.CallWithRetries(kNoLimit, options_.patience, [&](grpc::ClientContext& context) {
           Caller::Outcome outcome = ReadAll(context, stub_.GetParameter(&context, request), take);
           outcome.final = outcome.advanced;  // A repeat would bring the rest of another step's.
           return outcome;
@@ -226,7 +226,7 @@ class GrpcClient final : public Client {
                                 absl::Duration deadline, bool once) {
     Response response;
     ZEROD_RETURN_IF_ERROR(
-        caller_.Try(deadline, options_.patience, [&](grpc::ClientContext& context) {
+        caller_.CallWithRetries(deadline, options_.patience, [&](grpc::ClientContext& context) {
           return Caller::Outcome{FromGrpc((stub_.*method)(&context, request, &response)), once};
         }));
     return response;
@@ -246,7 +246,7 @@ class GrpcClient final : public Client {
   }
 
   template <typename Request, typename Response>
-  absl::StatusOr<v1::JobStatus> Wish(Method<Request, Response> method, const Request& request) {
+  absl::StatusOr<v1::JobStatus> Steer(Method<Request, Response> method, const Request& request) {
     ZEROD_ASSIGN_OR_RETURN(const Response response, Call(method, request));
     return response.status();
   }
@@ -260,17 +260,18 @@ class GrpcClient final : public Client {
     absl::Status status = absl::AbortedError("");
     for (int i = 0; i < kMostWorkers && absl::IsAborted(status); ++i) {
       absl::Status taken;
-      status = caller_.Try(kNoLimit, options_.patience, [&](grpc::ClientContext& context) {
-        const int64_t before = request.offset();
-        Caller::Outcome outcome =
-            ReadAll(context, (stub_.*method)(&context, request), [&](const Response& response) {
-              request.set_offset(response.offset() + std::ssize(response.data()));
-              taken = sink(response.data());
-              return taken;
-            });
-        outcome.advanced = request.offset() != before;
-        return outcome;
-      });
+      status =
+          caller_.CallWithRetries(kNoLimit, options_.patience, [&](grpc::ClientContext& context) {
+            const int64_t before = request.offset();
+            Caller::Outcome outcome =
+                ReadAll(context, (stub_.*method)(&context, request), [&](const Response& response) {
+                  request.set_offset(response.offset() + std::ssize(response.data()));
+                  taken = sink(response.data());
+                  return taken;
+                });
+            outcome.advanced = request.offset() != before;
+            return outcome;
+          });
       ZEROD_RETURN_IF_ERROR(taken);
     }
     return status;

@@ -24,9 +24,9 @@
 namespace zerod {
 
 struct ClientOptions {
-  // For one try of a call that the coordinator answers by itself.
+  // For one attempt at a call that the coordinator answers by itself.
   absl::Duration deadline = absl::Seconds(30);
-  // For how long a call is tried again while the coordinator is down.
+  // For how long a call is retried while the coordinator is down.
   absl::Duration patience = absl::Seconds(10);
   // The same for a watch that has begun: enough for a machine to restart.
   absl::Duration watch_patience = absl::Minutes(10);
@@ -34,7 +34,7 @@ struct ClientOptions {
   std::function<void(const absl::Status&)> on_lost;
 };
 
-// Thread-safe. A call is repeated only where that is safe, and a stream goes on where it broke. A
+// Thread-safe. A call is repeated only where that is safe, and a stream resumes where it broke. A
 // coordinator that stays out of reach is an Unavailable error, and one whose certificate is not
 // trusted Unauthenticated. An error from a callback ends its stream, which returns it.
 class Client {
@@ -67,13 +67,13 @@ class Client {
   virtual absl::StatusOr<v1::JobStatus> Watch(const Place& start, const Watcher& watcher) = 0;
 
   virtual absl::StatusOr<v1::JobStatus> Save(std::string_view job_id) = 0;
-  // With `min_workers` 0, the least number stays.
+  // With `min_workers` 0, the job's minimum stays.
   virtual absl::StatusOr<v1::JobStatus> Resize(std::string_view job_id, int workers,
                                                int min_workers = 0) = 0;
   virtual absl::StatusOr<v1::JobStatus> Pause(std::string_view job_id) = 0;
   virtual absl::StatusOr<v1::JobStatus> Resume(std::string_view job_id) = 0;
   virtual absl::StatusOr<v1::JobStatus> Cancel(std::string_view job_id) = 0;
-  // With no `lr`, back to the schedule. Returns the first step that has the rate.
+  // With no `lr`, back to the schedule. Returns the first step that has the change.
   virtual absl::StatusOr<int64_t> SetLearningRate(std::string_view job_id,
                                                   std::optional<double> lr) = 0;
 

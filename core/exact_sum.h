@@ -1,5 +1,5 @@
 // A sum of non-negative doubles that is never rounded, so neither the order of the terms nor their
-// grouping by thread or by worker can change it.
+// grouping by thread or by rank can change it.
 
 #ifndef ZEROD_CORE_EXACT_SUM_H_
 #define ZEROD_CORE_EXACT_SUM_H_

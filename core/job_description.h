@@ -26,8 +26,8 @@ JobDescription DescriptionOf(const JobSpec& job);
 // client may leave out any key, but a malformed value is InvalidArgument.
 absl::Status CompleteFromDescription(const JobDescription& description, JobSpec& job);
 
-// Enough of a job to tell whether another one may resume it: no output settings, worker counts,
-// or data's location. InvalidArgument unless zerod prepared the job, so that no key is missing.
+// Enough of a job to tell whether another may resume it. What has no key, such as `out_dir`, keeps
+// its default. InvalidArgument if a key that every prepared job has is missing or malformed.
 absl::StatusOr<JobSpec> DescribedJob(const JobDescription& description, std::string config_json);
 
 // As much as any description says of the workload. With no keys, it is an empty BuiltInSpec.

@@ -66,8 +66,7 @@ struct JobSpec {
   // If set, each generation's `threads` is this many, or its share of the cores if that is less.
   std::optional<int> most_threads;
 
-  // What preparation found. A run that resumes the job must match the first two, and keeps the
-  // rest.
+  // What preparation found. To resume the job, a run must match the first two. It keeps the rest.
   std::string model_fingerprint;
   std::string data_fingerprint;
   int batch_workers = 1;   // The number of workers for which the config's batch keys were read.

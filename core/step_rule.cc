@@ -63,12 +63,12 @@ absl::Status CheckReports(int64_t step, std::span<const StepReport> reports) {
   if (reports.empty()) return absl::InvalidArgumentError("there are no reports of the step");
   for (size_t rank = 0; rank < reports.size(); ++rank) {
     if (reports[rank].step != step) {
-      return absl::InvalidArgumentError(absl::StrCat("worker ", rank, " reported step ",
-                                                     reports[rank].step, ", not step ", step));
+      return absl::InvalidArgumentError(
+          absl::StrCat("rank ", rank, " reported step ", reports[rank].step, ", not step ", step));
     }
     if (reports[rank].has_targets != reports[0].has_targets) {
       return absl::InvalidArgumentError(
-          absl::StrCat("workers 0 and ", rank, " disagree on whether step ", step, " has targets"));
+          absl::StrCat("ranks 0 and ", rank, " disagree on whether step ", step, " has targets"));
     }
   }
   return absl::OkStatus();
@@ -81,7 +81,7 @@ absl::StatusOr<double> AddLosses(int64_t micro_batches, std::span<const StepRepo
       const bool known = number >= 0 && number < micro_batches;
       if (!known || parts[number]) {
         return absl::InvalidArgumentError(
-            absl::StrCat("worker ", rank, " reported micro-batch ", number,
+            absl::StrCat("rank ", rank, " reported micro-batch ", number,
                          known ? ", which was reported already"
                                : absl::StrCat(", but a step has ", micro_batches)));
       }
@@ -91,7 +91,7 @@ absl::StatusOr<double> AddLosses(int64_t micro_batches, std::span<const StepRepo
   double sum = 0;
   for (size_t number = 0; number < parts.size(); ++number) {
     if (!parts[number]) {
-      return absl::InvalidArgumentError(absl::StrCat("no worker reported micro-batch ", number));
+      return absl::InvalidArgumentError(absl::StrCat("no rank reported micro-batch ", number));
     }
     sum += *parts[number];
   }
@@ -101,12 +101,12 @@ absl::StatusOr<double> AddLosses(int64_t micro_batches, std::span<const StepRepo
 std::string DescribeFault(std::span<const StepReport> reports) {
   for (const StepReport& report : reports) {
     if (!report.fault) continue;
-    return absl::StrCat("worker ", report.fault->worker, " had a non-finite gradient in ",
+    return absl::StrCat("rank ", report.fault->worker, " had a non-finite gradient in ",
                         report.fault->tensor);
   }
   for (size_t rank = 0; rank < reports.size(); ++rank) {
     if (reports[rank].squared_norm.finite()) continue;
-    return absl::StrCat("worker ", rank, " found a non-finite gradient in its shard");
+    return absl::StrCat("rank ", rank, " found a non-finite gradient in its shard");
   }
   return "the gradient's norm overflowed";
 }

@@ -72,7 +72,7 @@ struct StepDecision {
   StepState next;  // kFail is a skipped step that also ends the job.
 };
 
-// The rate of the update that follows `applied` earlier ones.
+// The learning rate of the update that follows `applied` earlier ones.
 double LearningRate(const ScheduleConfig& schedule, int64_t applied);
 
 struct Betas {

@@ -22,7 +22,7 @@ inline constexpr char kTokenFile[] = "token";
 inline constexpr char kServerNameVariable[] = "ZEROD_SERVER_NAME";
 inline constexpr char kInsecureVariable[] = "ZEROD_INSECURE";
 
-// Between two tries of a call to a coordinator that is down.
+// Between two attempts at a call to a coordinator that is down.
 inline constexpr absl::Duration kRetryPause = absl::Milliseconds(50);
 
 // How to reach a coordinator.

@@ -79,10 +79,10 @@ int RunRemote(const RemoteOptions& options, StopSignals& signals,
 }
 
 absl::StatusOr<v1::JobStatus> WatchUntil(
-    Client& client, const Client::Place& place,
+    Client& client, const Client::Place& position,
     const std::function<bool(const v1::WatchJobResponse&)>& done) {
   std::optional<v1::JobStatus> then;
-  absl::StatusOr<v1::JobStatus> end = client.Watch(place, [&](const v1::WatchJobResponse& news) {
+  absl::StatusOr<v1::JobStatus> end = client.Watch(position, [&](const v1::WatchJobResponse& news) {
     if (!done(news)) return absl::OkStatus();
     then = news.status();
     return absl::CancelledError("");

@@ -58,9 +58,10 @@ Commands::Command<Options> AddRemote(Commands& commands, const std::string& name
   return command;
 }
 
-// Watches from `place` until `done` says so or the job ends, and returns the status of that moment.
+// Watches from `position` until `done` says so or the job ends, and returns the status of that
+// moment.
 absl::StatusOr<v1::JobStatus> WatchUntil(
-    Client& client, const Client::Place& place,
+    Client& client, const Client::Place& position,
     const std::function<bool(const v1::WatchJobResponse&)>& done);
 
 // `path` as the workers are to see it: a relative one is taken from the current folder.

@@ -63,11 +63,12 @@ std::string Situation(const v1::JobStatus& status) {
 
 std::string StepLine(const v1::StepRecord& record) {
   const v1::StepDecision& decision = record.decision();
-  const double rate = static_cast<double>(decision.tokens()) / std::max(record.seconds(), 1e-6);
+  const double throughput =
+      static_cast<double>(decision.tokens()) / std::max(record.seconds(), 1e-6);
   return absl::StrFormat("step %d  loss %.4f  lr %.4g  norm %.4g  scale %.10g  %s tokens/s%s",
                          decision.next().step(), decision.loss(), decision.lr(),
                          decision.grad_norm(), decision.loss_scale(),
-                         ShortCount(std::llround(rate)),
+                         ShortCount(std::llround(throughput)),
                          decision.action() == v1::STEP_ACTION_APPLY ? "" : "  skipped");
 }
 
@@ -135,16 +136,16 @@ class Viewer {
 
 absl::Status Watch(const WatchOptions& options, const Session& session) {
   ZEROD_ASSIGN_OR_RETURN(const v1::Job job, session.client.Get(options.job_id));
-  Client::Place place = Client::Place::Now(job.id(), job.status());
+  Client::Place position = Client::Place::Now(job.id(), job.status());
   // Until its first step, all that a job has to say is recent: its plan and its warnings.
-  if (options.history || job.status().step_state().step() == 0) place.after_event = 0;
-  if (options.history) place.after_step = 0;
+  if (options.history || job.status().step_state().step() == 0) position.after_event = 0;
+  if (options.history) position.after_step = 0;
   Viewer viewer(options, session, job);
   const auto take = [&](const v1::WatchJobResponse& news) {
     viewer.Take(news);
     return session.console.reader_left();
   };
-  ZEROD_RETURN_IF_ERROR(WatchUntil(session.client, place, take).status());
+  ZEROD_RETURN_IF_ERROR(WatchUntil(session.client, position, take).status());
   return Verdict(viewer.job());
 }
 

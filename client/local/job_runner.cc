@@ -22,11 +22,11 @@ JobRunner::JobRunner(const TrainOptions& options, const OutFolder& out,
       signals_(signals),
       console_(console),
       progress_(console, request_.spec().steps()),
-      place_{.after_step = out.earlier().step()},
+      position_{.after_step = out.earlier().step()},
       handler_(signals, [this] {
         Interrupt(signals_.urgent() ? absl::CancelledError("") : absl::OkStatus());
       }) {
-  status_.set_checkpoint_step(place_.after_step);
+  status_.set_checkpoint_step(position_.after_step);
 }
 
 absl::StatusOr<v1::JobStatus> JobRunner::Run() {
@@ -75,28 +75,29 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
 
 // Returns OK when the job has ended.
 absl::Status JobRunner::Attend(Client& client, LocalCluster& cluster) {
-  if (place_.job_id.empty()) {
+  if (position_.job_id.empty()) {
     ZEROD_ASSIGN_OR_RETURN(const v1::Job job, client.Submit(request_));
-    place_.job_id = job.id();
+    position_.job_id = job.id();
     ZEROD_RETURN_IF_ERROR(out_.GrantAccess(cluster.endpoint(), job.id()));
   }
   if (signals_.received() != 0 && !pausing_) {
-    const absl::StatusOr<v1::JobStatus> paused = client.Pause(place_.job_id);
+    const absl::StatusOr<v1::JobStatus> paused = client.Pause(position_.job_id);
     if (!absl::IsFailedPrecondition(paused.status())) ZEROD_RETURN_IF_ERROR(paused.status());
     pausing_ = true;
     if (paused.ok() && paused->state() == v1::JOB_STATE_RUNNING) {
       console_.Line("Stopping after this step, with a checkpoint. Ctrl-C now stops at once.");
     }
   }
-  return client.Watch(place_, [&](const v1::WatchJobResponse& news) { return Take(news, cluster); })
+  return client
+      .Watch(position_, [&](const v1::WatchJobResponse& news) { return Take(news, cluster); })
       .status();
 }
 
 absl::Status JobRunner::Take(const v1::WatchJobResponse& news, LocalCluster& cluster) {
-  place_.Advance(news);
+  position_.Advance(news);
   for (const v1::JobEvent& event : news.events()) {
     if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK && !report_is_behind_) {
-      CheckReport(report_.GoBack(event.step()));
+      CheckReport(report_.RollBack(event.step()));
     }
   }
   for (const v1::StepRecord& record : news.steps()) {
@@ -105,7 +106,7 @@ absl::Status JobRunner::Take(const v1::WatchJobResponse& news, LocalCluster& clu
   const auto show_event = [this](const v1::JobEvent& event) {
     if (event.kind() == v1::JOB_EVENT_KIND_PAUSED && !pausing_) {
       console_.Line(absl::StrCat("Paused after step ", event.step(), ". `zerod resume ",
-                                 place_.job_id, "` goes on, and Ctrl-C ends this command."));
+                                 position_.job_id, "` goes on, and Ctrl-C ends this command."));
     }
     progress_.Add(event);
   };

@@ -51,7 +51,7 @@ class JobRunner {
   StopSignals& signals_;
   Console& console_;
   Progress progress_;
-  Client::Place place_;
+  Client::Place position_;
   v1::JobStatus status_;
   bool pausing_ = false;
   bool report_is_behind_ = false;

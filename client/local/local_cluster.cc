@@ -24,7 +24,7 @@ constexpr absl::Duration kDying = absl::Seconds(2);
 constexpr absl::Duration kLeaving = absl::Seconds(10);
 // For the coordinator to tell its other callers, such as a `zerod wait`, how the job has ended.
 constexpr absl::Duration kLastWords = absl::Seconds(2);
-// More than the coordinator's tries at a step, whose message says more.
+// More than the coordinator's attempts at a step, whose message says more.
 constexpr int kMostDeaths = 5;
 
 constexpr std::string_view kWorkerPrefix = "worker-";
@@ -195,7 +195,7 @@ absl::Status LocalCluster::ReplaceTheDead() {
     // A disk that a failing save has filled has room again a moment later.
     absl::SleepFor(options_.lease.interval() * (server_.deaths - 1));
     absl::Status status = StartServer({endpoint_.address, page_address_}).status();
-    // One that died as it started gets another try.
+    // One that died as it started gets another attempt.
     if (!status.ok() && !(server_.process && server_.process->Wait(absl::ZeroDuration()))) {
       return status;
     }

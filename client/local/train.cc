@@ -46,7 +46,7 @@ class TrainCommand {
     }
     ZEROD_ASSIGN_OR_RETURN(report_, out_->OpenReport());
     ZEROD_RETURN_IF_ERROR(out_->Begin(prepared_.spec, console_));
-    ZEROD_RETURN_IF_ERROR(report_->GoBack(earlier.step()));
+    ZEROD_RETURN_IF_ERROR(report_->RollBack(earlier.step()));
     ShowPlan();
 
     v1::SubmitJobRequest request;

@@ -141,14 +141,15 @@ Phrase DescribeEvent(const v1::JobEvent& event) {
     case v1::JOB_EVENT_KIND_WENT_BACK:
       if (message.empty()) return {};
       return {
-          absl::StrCat(message, ". Going back to ",
+          absl::StrCat(message, ". Rolling back to ",
                        step > 0 ? absl::StrCat("the checkpoint of step ", step) : "the start", "."),
           Style::kWarning};
     case v1::JOB_EVENT_KIND_WARNING:
     case v1::JOB_EVENT_KIND_STALLED:
       return {"warning: " + message, Style::kWarning};
     case v1::JOB_EVENT_KIND_RESIZED:
-      return {absl::StrCat("Asked to go on with ", Counted(std::llround(event.value()), "worker"))};
+      return {
+          absl::StrCat("Asked to continue with ", Counted(std::llround(event.value()), "worker"))};
     case v1::JOB_EVENT_KIND_LR_CHANGED:
       return {absl::StrCat(
           "From step ", step, " the learning rate ",

@@ -12,7 +12,7 @@
 namespace zerod {
 namespace {
 
-constexpr size_t kStepsInTheRate = 20;
+constexpr size_t kStepsInTheAverage = 20;
 constexpr int64_t kPlainLines = 20;
 constexpr double kMostSecondsBetweenLines = 30;
 
@@ -29,7 +29,7 @@ void Progress::Add(const v1::StepRecord& record) {
   // A generation's first step includes loading the model.
   if (step <= first_step_ + 1) recent_.clear();
   recent_.push_back({.seconds = record.seconds(), .tokens = decision.tokens()});
-  if (recent_.size() > kStepsInTheRate) recent_.pop_front();
+  if (recent_.size() > kStepsInTheAverage) recent_.pop_front();
 
   if (decision.action() == v1::STEP_ACTION_FAIL) return;  // The job's error says it all.
   if (decision.action() != v1::STEP_ACTION_APPLY && step - decision.next().applied() == 1) {
@@ -85,11 +85,12 @@ std::string Progress::Figures(const v1::StepDecision& decision) const {
     sum.tokens += sample.tokens;
   }
   const int64_t step = decision.next().step();
-  const double rate = static_cast<double>(sum.tokens) / std::max(sum.seconds, 1e-6);
+  const double throughput = static_cast<double>(sum.tokens) / std::max(sum.seconds, 1e-6);
   const double left =
       sum.seconds / static_cast<double>(recent_.size()) * static_cast<double>(steps_ - step);
-  std::string text = absl::StrFormat("step %d/%d  loss %.4f  %s tokens/s  %s left", step, steps_,
-                                     decision.loss(), ShortCount(std::llround(rate)), Clock(left));
+  std::string text =
+      absl::StrFormat("step %d/%d  loss %.4f  %s tokens/s  %s left", step, steps_, decision.loss(),
+                      ShortCount(std::llround(throughput)), Clock(left));
   if (const int64_t skipped = step - decision.next().applied(); skipped > 0) {
     absl::StrAppend(&text, "  ", skipped, " skipped");
   }

@@ -146,9 +146,10 @@ void WarnOfModelParallelism(const FlatJson& values, TrainConfig& config) {
   for (const std::string_view path : kModelParallelKeys) {
     const JsonLeaf* size = FindLeaf(values, path);
     if (size == nullptr || size->whole() < 2) continue;
-    config.warnings.push_back(absl::StrCat(
-        DescribeValue(path, *size), " only makes so many workers count as one in the batch keys: ",
-        "zerod shares the work by rows, and the weights by stage 3"));
+    config.warnings.push_back(
+        absl::StrCat(DescribeValue(path, *size),
+                     " only makes that many workers count as one in the batch keys: ",
+                     "zerod shares the work by rows, and the weights by stage 3"));
   }
 }
 

@@ -41,18 +41,19 @@ struct OptimizerConfig {
 // What OneCycle has beyond a rise from ScheduleConfig::min_lr to `max_lr` in `warmup_steps`, and a
 // fall that ends at `total_steps`.
 struct CycleConfig {
-  // So many stairs take the place of the rise, and of the fall. 0: a slope.
+  // The rise and the fall are made of this many stairs. 0: a slope.
   int64_t stairs_up = 0;
   int64_t stairs_down = 0;
-  int64_t decay_steps = 0;  // After the cycle, each decay grows by its rate in so many. 0: none.
+  // After the cycle, the decay grows by `lr_decay` or `momentum_decay` in this many steps. 0: none.
+  int64_t decay_steps = 0;
   double lr_decay = 0;
-  bool cycle_momentum = false;  // Whether beta1 falls as the rate rises.
+  bool cycle_momentum = false;  // Whether beta1 falls as the learning rate rises.
   double min_momentum = 0.8;
   double max_momentum = 0.9;
   double momentum_decay = 0;
 };
 
-// LRRangeTest adds `growth` times ScheduleConfig::min_lr to the rate in each `interval` steps.
+// LRRangeTest adds `growth` * ScheduleConfig::min_lr to the learning rate every `interval` steps.
 struct RangeTestConfig {
   int64_t interval = 2000;
   double growth = 1;
@@ -63,15 +64,15 @@ struct ScheduleConfig {
   enum class Kind { kConstant, kWarmup, kWarmupDecay, kWarmupCosine, kOneCycle, kRangeTest };
 
   Kind kind = Kind::kConstant;
-  double max_lr = 0;  // The rate after warm-up, and the only rate of kConstant.
-  double min_lr = 0;  // The rate that warm-up starts from.
+  double max_lr = 0;  // The peak, after warm-up. kConstant has no other.
+  double min_lr = 0;  // Where warm-up starts.
   double final_lr = 0;
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
   bool log_warmup = true;
-  // Set if the config has no optimizer, and its scheduler (if any) names no rate. The rates here,
-  // and StepDecision::lr, are then factors (`max_lr` is 1) on the rate that each group of the
-  // user's own optimizer began with. Otherwise they replace that rate.
+  // Set if the config has no optimizer, and its scheduler (if any) names no learning rate. The
+  // values here, and StepDecision::lr, are then factors (`max_lr` is 1) on the learning rate that
+  // each group of the user's own optimizer began with. Otherwise they replace it.
   bool relative = false;
   CycleConfig cycle;
   RangeTestConfig range_test;
@@ -98,7 +99,7 @@ struct ZeroConfig {
   bool offload_optimizer = false;
   bool offload_param = false;
   bool prefetch = true;  // False if stage3_prefetch_bucket_size is 0.
-  // At stage 3, a parameter of at most this many elements stays whole on every worker.
+  // At stage 3, a parameter of at most this many elements stays unsharded on every rank.
   int64_t persistence_threshold = 100000;
 };
 
@@ -130,7 +131,7 @@ struct TrainConfig {
   LossScaleConfig loss_scale;
   // Whether a non-finite gradient skips the step. Only bf16 can switch it off.
   bool check_overflow = true;
-  // With a static scale, so many skipped steps in a row fail the job.
+  // With a static scale, this many skipped steps in a row fail the job.
   int64_t max_consecutive_skips = 50;
   double gradient_clipping = 0;  // 0: none. A config without the key gets 1.
   std::optional<OptimizerConfig> optimizer;
@@ -139,7 +140,7 @@ struct TrainConfig {
   Fp8Config fp8;
   LoraConfig lora;
   TensorBoardConfig tensorboard;
-  std::optional<int64_t> worker_memory_bytes;  // To plan for, in place of what the machine has.
+  std::optional<int64_t> worker_memory_bytes;  // To plan for, instead of the machine's.
   bool recompute = false;
   bool cpu_checkpointing = false;
   bool reproducible = false;

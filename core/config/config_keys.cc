@@ -64,7 +64,7 @@ void AddTrainingKeys(Table& t) {
              "Gradients are multiplied by min(1, this / (norm + 1e-6)). 0 is off.");
   t.Honoured("sequence_parallel_size tensor_parallel.autotp_size tensor_parallel.tp.tp_size",
              Whole(0, 65536), "",
-             "So many workers count as one in the batch keys. No layer is split.");
+             "This many workers count as one in the batch keys. No layer is split.");
   t.Honoured("optimizer.type", Choice("AdamW, Adam, SGD, Lion, Adagrad"), "",
              "See [Optimizers](#optimizers).");
   t.In("optimizer.params");
@@ -122,7 +122,7 @@ void AddPrecisionAndMemoryKeys(Table& t) {
   t.In("fp8");
   t.Honoured("enabled", Flag(), "false",
              "FP8 linear layers in the built-in models' blocks. DeepSpeed has no such section.");
-  t.Honoured("amax_history_len", Whole(1, 65536), "16", "How many steps' maxima are kept");
+  t.Honoured("amax_history_len", Whole(1, 65536), "16", "How many steps' amax values are kept");
   t.Honoured("amax_compute_algo", Choice("max, most_recent"), "`max`",
              "Whether the largest of them or the `most_recent` sets the scale");
   t.In("zero_optimization");
@@ -134,7 +134,7 @@ void AddPrecisionAndMemoryKeys(Table& t) {
   t.Honoured("stage3_prefetch_bucket_size", Size(), "5e7",
              "0 is no prefetch. Any other size prefetches by whole units.");
   t.Honoured("stage3_param_persistence_threshold", Size(), "1e5",
-             "A parameter of at most this many elements stays whole on every worker.");
+             "A parameter of at most this many elements stays unsharded on every rank.");
   t.In("activation_checkpointing");
   t.Honoured("cpu_checkpointing", Flag(), "false",
              "Recomputation keeps its saved inputs in host memory.");
@@ -154,13 +154,14 @@ void AddOwnKeys(Table& t) {
              "The weights do not depend on the stage, offload or the number of workers.");
   t.Honoured("recompute", Flag(), "false",
              "The built-in models recompute each block's activations in the backward pass.");
-  t.Honoured("max_consecutive_skips", Steps(1), "50", "So many overflows in a row fail the job.");
+  t.Honoured("max_consecutive_skips", Steps(1), "50", "This many overflows in a row fail the job.");
   t.Honoured("worker_memory_gib", Number(1e-3, 1e9), "a share of the machine's",
-             "What a worker has. See [Planning](plan.md).");
+             "The memory that each worker may use. See [Planning](plan.md).");
   t.In("zerod.lora");
   t.Honoured("rank", Whole(0, 65536), "0", "Above 0, only [adapters](models.md) are trained.");
-  t.Honoured("alpha", Number(1e-6, 1e9), "2 × `rank`", "Their output is scaled by alpha / rank.");
-  t.Honoured("dropout", Of(Type::kFraction), "0", "On their inputs");
+  t.Honoured("alpha", Number(1e-6, 1e9), "2 × `rank`",
+             "An adapter's output is scaled by alpha / rank.");
+  t.Honoured("dropout", Of(Type::kFraction), "0", "Dropout on the adapters' inputs");
   t.Honoured("target_modules", Of(Type::kNames), "PEFT's",
              "A list, or a string with commas. `all-linear` is each block's linear layers.");
 }
@@ -222,25 +223,25 @@ void AddKeysWithNoEffect(Table& t) {
   t.NoEffect(
       "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather "
       "zeropp_loco_param.*",
-      "shards span all of a job's workers, and are sent as they are");
+      "shards span all of a job's ranks, and are sent as they are");
   t.NoEffect("zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
              "weights and gradients are held and sent unquantized", "false");
   t.NoEffect(
       "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save "
       "load_from_fp32_weights elastic_checkpoint pipeline_loading_checkpoint",
-      "the result is always a whole model");
+      "the result is always an unsharded model");
   t.NoEffect(
       "ignore_unused_parameters override_module_apply log_trace_cache_warnings "
       "enable_sanity_checks save_muon_momentum_buffer_in_memory cpu_offload_use_pin_memory",
       "they are switches of DeepSpeed's own implementation");
-  constexpr std::string_view kWholeOffload = "offload is whole, and to host memory";
+  constexpr std::string_view kFullOffload = "zerod offloads all of it, to host memory";
   t.In("zero_optimization.offload_optimizer");
   t.NoEffect(
       "pin_memory ratio super_offload cpuadam_cores_perc nvme_path buffer_count "
       "pipeline_read pipeline_write fast_init",
-      kWholeOffload);
+      kFullOffload);
   t.In("zero_optimization.offload_param");
-  t.NoEffect("pin_memory nvme_path buffer_count buffer_size max_in_cpu", kWholeOffload);
+  t.NoEffect("pin_memory nvme_path buffer_count buffer_size max_in_cpu", kFullOffload);
 }
 
 void AddRefusedKeys(Table& t) {
@@ -252,7 +253,7 @@ void AddRefusedKeys(Table& t) {
   t.Refused("managed_gradient_accumulation", "zerod counts a step's micro-batches", "true");
   t.Refused("elasticity.enabled", "a job keeps its batch size on any number of workers", "false");
   t.Refused("dataloader_drop_last curriculum_learning.enabled data_efficiency.enabled",
-            "zerod takes the data's rows whole, each once an epoch", "false");
+            "zerod trains on every row in full, once an epoch", "false");
   t.Refused("progressive_layer_drop.enabled", "zerod runs every layer at every step", "false");
   t.Refused("sparse_attention.*", "zerod's attention is dense");
   t.Refused("compression_training.* weight_quantization.*", "zerod does not prune or quantize");

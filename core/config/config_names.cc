@@ -62,12 +62,12 @@ absl::StatusOr<FlatJson> RenameOldKeys(const FlatJson& values) {
   FlatJson renamed;
   for (const auto& [path, leaf] : values) {
     const auto [new_path, new_leaf] = Rename(path, leaf);
-    const JsonLeaf* twin = new_path == path ? nullptr : FindLeaf(values, new_path);
+    const JsonLeaf* duplicate = new_path == path ? nullptr : FindLeaf(values, new_path);
     // An old switch for offload that is off asks for nothing.
-    if (twin != nullptr && new_leaf.string == "none") continue;
-    if (twin != nullptr && !twin->SameValue(new_leaf)) {
+    if (duplicate != nullptr && new_leaf.string == "none") continue;
+    if (duplicate != nullptr && !duplicate->SameValue(new_leaf)) {
       return absl::InvalidArgumentError(absl::StrCat(DescribeValue(path, leaf), " contradicts ",
-                                                     DescribeValue(new_path, *twin),
+                                                     DescribeValue(new_path, *duplicate),
                                                      ": remove one"));
     }
     renamed.emplace(new_path, new_leaf);

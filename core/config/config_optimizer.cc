@@ -77,7 +77,7 @@ absl::Status ReadWarmup(ConfigSection& params, std::string_view type, ScheduleCo
     return absl::OkStatus();
   }
   schedule.min_lr = params.Number("warmup_min_lr", 0);
-  // Only WarmupLR falls back on the optimizer's rate.
+  // Only WarmupLR falls back on the optimizer's learning rate.
   const bool decays = schedule.kind == Schedule::kWarmupDecay;
   if (decays || !schedule.relative || params.Find("warmup_max_lr") != nullptr) {
     schedule.relative = false;
@@ -123,7 +123,7 @@ absl::Status ReadOneCycle(ConfigSection& params, TrainConfig& config) {
   if (schedule.min_lr > schedule.max_lr) {
     config.warnings.push_back(absl::StrCat(params.Describe("cycle_min_lr"), " is above ",
                                            params.Describe("cycle_max_lr"),
-                                           ": the rate falls first, and then rises"));
+                                           ": the learning rate falls first, and then rises"));
   }
   schedule.warmup_steps = params.Whole("cycle_first_step_size", 2000);
   schedule.total_steps =
@@ -160,7 +160,7 @@ void ConfigSection::DropUnread(std::string_view type, std::vector<std::string>& 
   });
 }
 
-std::optional<std::string_view> SchedulersRateKey(const FlatJson& values) {
+std::optional<std::string_view> SchedulersLrKey(const FlatJson& values) {
   const JsonLeaf* type = FindLeaf(values, "scheduler.type");
   for (const auto& [name, key] : {std::pair{"WarmupLR", "scheduler.params.warmup_max_lr"},
                                   {"WarmupDecayLR", "scheduler.params.warmup_max_lr"},
@@ -190,7 +190,7 @@ absl::Status ReadOptimizer(FlatJson& values, TrainConfig& config) {
   } else {
     ReadAdam(params, type, optimizer, config.warnings);
   }
-  const JsonLeaf* peak = FindLeaf(values, SchedulersRateKey(values).value_or(kRateKey));
+  const JsonLeaf* peak = FindLeaf(values, SchedulersLrKey(values).value_or(kLrKey));
   optimizer.lr = params.Number("lr", peak != nullptr ? peak->number : optimizer.lr);
   optimizer.weight_decay = params.Number("weight_decay", optimizer.weight_decay);
   params.DropUnread(type, config.warnings);
@@ -212,11 +212,11 @@ absl::Status ReadSchedule(FlatJson& values, TrainConfig& config) {
   } else {
     ZEROD_RETURN_IF_ERROR(ReadWarmup(params, type, schedule));
   }
-  const std::optional<std::string_view> rate = SchedulersRateKey(values);
-  if (rate && config.optimizer && config.optimizer->lr != schedule.max_lr) {
-    config.warnings.push_back(absl::StrCat(DescribeValue(kRateKey, *FindLeaf(values, kRateKey)),
+  const std::optional<std::string_view> key = SchedulersLrKey(values);
+  if (key && config.optimizer && config.optimizer->lr != schedule.max_lr) {
+    config.warnings.push_back(absl::StrCat(DescribeValue(kLrKey, *FindLeaf(values, kLrKey)),
                                            " has no effect: ", type, " goes by ",
-                                           DescribeValue(*rate, *FindLeaf(values, *rate))));
+                                           DescribeValue(*key, *FindLeaf(values, *key))));
   }
   params.DropUnread(type == "OneCycle" && !HasBetas(config) ? "OneCycle with this optimizer" : type,
                     config.warnings);

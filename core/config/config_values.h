@@ -19,7 +19,7 @@ namespace zerod {
 inline constexpr std::string_view kBatchKey = "train_batch_size";
 inline constexpr std::string_view kMicroBatchKey = "train_micro_batch_size_per_gpu";
 inline constexpr std::string_view kAccumulationKey = "gradient_accumulation_steps";
-inline constexpr std::string_view kRateKey = "optimizer.params.lr";
+inline constexpr std::string_view kLrKey = "optimizer.params.lr";
 inline constexpr std::string_view kStageKey = "zero_optimization.stage";
 inline constexpr std::array<std::string_view, 3> kModelParallelKeys = {
     "sequence_parallel_size", "tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size"};
@@ -37,8 +37,8 @@ absl::StatusOr<FlatJson> ReadConfigValues(std::string_view json);
 // warnings.
 absl::StatusOr<std::vector<std::string>> CheckConfigValues(FlatJson& values);
 
-// The key of the scheduler's that overrules the optimizer's rate, if it has one.
-std::optional<std::string_view> SchedulersRateKey(const FlatJson& values);
+// The scheduler's key that overrides the optimizer's learning rate, if it has one.
+std::optional<std::string_view> SchedulersLrKey(const FlatJson& values);
 
 // How many of `workers` would have rows of their own in DeepSpeed.
 int64_t DataParallelSize(const FlatJson& values, int workers);

@@ -77,7 +77,7 @@ absl::StatusOr<EventFile> EventFile::Create(const std::filesystem::path& dir, in
     // Version 2 tells readers that a session's start, and nothing else, voids points.
     events.Queue(0, Field(3, "brain.Event:2"), now);
     events.Queue(first_x, Field(7, Field(1, int64_t{1})), now);
-    events.Flush().IgnoreError();  // Add() tries again, and tells.
+    events.Flush().IgnoreError();  // Add() retries, and reports the error.
     return events;
   }
 }

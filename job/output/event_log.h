@@ -21,7 +21,7 @@ std::filesystem::path TensorBoardDir(const TensorBoardConfig& config,
                                      const std::filesystem::path& out_dir);
 
 // One generation's part. Its tags, and its axis of samples, are DeepSpeed's. An error leaves it
-// usable: the next call tries again.
+// usable: the next call retries.
 class EventLog {
  public:
   // The generation starts after `step`. Whatever earlier ones wrote of later steps will be void.

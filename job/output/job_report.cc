@@ -63,7 +63,7 @@ absl::Status JobReport::Check(bool ok) const {
 }
 
 // From the end, so that a long history costs nothing.
-absl::Status JobReport::GoBack(int64_t step) {
+absl::Status JobReport::RollBack(int64_t step) {
   constexpr int64_t kLongestLine = 512;
   const int file = fileno(file_.get());
   int64_t kept = 0;

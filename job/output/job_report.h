@@ -22,13 +22,13 @@ inline constexpr char kLockFile[] = "state/zerod.lock";
 
 class JobReport {
  public:
-  // Opens the metrics.jsonl in `out_dir`, or begins one. Then call GoBack() or CatchUp().
+  // Opens the metrics.jsonl in `out_dir`, or begins one. Then call RollBack() or CatchUp().
   static absl::StatusOr<JobReport> Open(const std::filesystem::path& out_dir);
 
   // Steps come in order.
   absl::Status Add(const v1::StepRecord& record);
   // Drops the steps after `step`, and what a crash left of a line.
-  absl::Status GoBack(int64_t step);
+  absl::Status RollBack(int64_t step);
   // Makes the metrics agree with the store, which no coordinator has open, and syncs them.
   absl::Status CatchUp(const std::filesystem::path& store_dir);
   absl::Status Sync() const;

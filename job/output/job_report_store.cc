@@ -18,8 +18,8 @@ absl::Status JobReport::CatchUp(const std::filesystem::path& store_dir) {
   const v1::Job& job = jobs.back();
   ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> records,
                          store->ReadSteps(job.id(), 0, kAtATime));
-  ZEROD_RETURN_IF_ERROR(GoBack(records.empty() ? job.status().step_state().step()
-                                               : records[0].decision().next().step() - 1));
+  ZEROD_RETURN_IF_ERROR(RollBack(records.empty() ? job.status().step_state().step()
+                                                 : records[0].decision().next().step() - 1));
   while (!records.empty()) {
     for (const v1::StepRecord& record : records) ZEROD_RETURN_IF_ERROR(Add(record));
     ZEROD_ASSIGN_OR_RETURN(records, store->ReadSteps(job.id(), steps_, kAtATime));

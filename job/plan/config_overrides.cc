@@ -56,8 +56,8 @@ absl::Status ApplySet(std::string_view assignment, FlatJson& values) {
 std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJson& values) {
   std::vector<FlagValue> list;
   if (flags.lr) {
-    list.push_back({"--lr", kRateKey, JsonLeaf::Number(*flags.lr)});
-    if (const std::optional<std::string_view> overruling = SchedulersRateKey(values)) {
+    list.push_back({"--lr", kLrKey, JsonLeaf::Number(*flags.lr)});
+    if (const std::optional<std::string_view> overruling = SchedulersLrKey(values)) {
       list.push_back({"--lr", *overruling, JsonLeaf::Number(*flags.lr)});
     }
   }

@@ -17,9 +17,9 @@ namespace {
 
 constexpr int kDefaultStage = 2;
 constexpr int64_t kDefaultBatch = 8;
-constexpr double kFineTuningRate = 5e-5;
-constexpr double kLoraRate = 2e-4;
-constexpr double kFromScratchRate = 6e-4;
+constexpr double kFineTuningLr = 5e-5;
+constexpr double kLoraLr = 2e-4;
+constexpr double kFromScratchLr = 6e-4;
 constexpr int64_t kStepsPerWarmupStep = 20;
 constexpr int64_t kShortestWarmup = 2;  // DeepSpeed's schedules allow no less.
 // The state's size depends on the stage and the workers, which the default micro-batch may not. So
@@ -28,7 +28,7 @@ constexpr int64_t kMemoryPerActivationByte = 8;
 // With the largest batch, a position in the stream of rows still fits in 64 bits.
 constexpr int64_t kMaxSteps = 100'000'000'000;
 
-constexpr std::string_view kPeakRateKey = "scheduler.params.warmup_max_lr";
+constexpr std::string_view kPeakLrKey = "scheduler.params.warmup_max_lr";
 constexpr std::string_view kWarmupKey = "scheduler.params.warmup_num_steps";
 constexpr std::string_view kTotalKey = "scheduler.params.total_num_steps";
 
@@ -78,21 +78,21 @@ void AddOwnDefaults(FlatJson& values, bool with_scheduler) {
   for (const std::string_view path : {"fp16.enabled", "bf16.enabled"}) {
     FillMissing(values, path, automatic);
   }
-  FillMissing(values, kRateKey, automatic);
+  FillMissing(values, kLrKey, automatic);
   if (!with_scheduler) return;
   FillMissing(values, "scheduler.type", JsonLeaf::String("WarmupDecayLR"));
   const std::string& type = FindLeaf(values, "scheduler.type")->string;
   if (!type.starts_with("Warmup")) return;
   FillMissing(values, "scheduler.params.warmup_type", JsonLeaf::String("linear"));
   FillMissing(values, kWarmupKey, automatic);
-  if (type != "WarmupCosineLR") FillMissing(values, kPeakRateKey, automatic);
+  if (type != "WarmupCosineLR") FillMissing(values, kPeakLrKey, automatic);
 }
 
 // What a job needs, and a config may leave to the program that uses it.
 void FillGaps(FlatJson& values) {
   if (!values.contains("optimizer.type")) {
     FillMissing(values, "optimizer.type", JsonLeaf::String("AdamW"));
-    FillMissing(values, kRateKey, JsonLeaf::String("auto"));
+    FillMissing(values, kLrKey, JsonLeaf::String("auto"));
   }
   const JsonLeaf* warmup =
       values.contains("scheduler.type") ? nullptr : FindLeaf(values, kWarmupKey);
@@ -123,16 +123,16 @@ Precision ResolvePrecision(const ConfigRequest& request, FlatJson& values) {
 }
 
 void ResolveOptimizer(const ConfigRequest& request, FlatJson& values) {
-  double rate = request.from_scratch ? kFromScratchRate : kFineTuningRate;
+  double lr = request.from_scratch ? kFromScratchLr : kFineTuningLr;
   const JsonLeaf* lora_rank = FindLeaf(values, "zerod.lora.rank");
-  if (lora_rank != nullptr && lora_rank->number > 0) rate = kLoraRate;
-  const std::string_view peak = SchedulersRateKey(values).value_or(kPeakRateKey);
-  for (const std::string_view path : {peak, kRateKey}) {
-    if (const JsonLeaf* given = FindGiven(values, path)) rate = given->number;
+  if (lora_rank != nullptr && lora_rank->number > 0) lr = kLoraLr;
+  const std::string_view peak = SchedulersLrKey(values).value_or(kPeakLrKey);
+  for (const std::string_view path : {peak, kLrKey}) {
+    if (const JsonLeaf* given = FindGiven(values, path)) lr = given->number;
   }
   const OptimizerConfig defaults;
-  for (const std::string_view path : {kRateKey, kPeakRateKey, peak}) {
-    FillAuto(values, path, JsonLeaf::Number(rate));
+  for (const std::string_view path : {kLrKey, kPeakLrKey, peak}) {
+    FillAuto(values, path, JsonLeaf::Number(lr));
   }
   FillAuto(values, "scheduler.params.warmup_min_lr", JsonLeaf::Number(0));
   FillAuto(values, "optimizer.params.betas", JsonLeaf::Pair(defaults.beta1, defaults.beta2));
@@ -177,8 +177,8 @@ int64_t DefaultMicroBatch(const ConfigRequest& request, const FlatJson& values, 
 int64_t AutoBatch(const ConfigRequest& request, const FlatJson& values, int64_t rows) {
   if (const auto& before = request.earlier_batch) return before->rows * before->micro_batches;
   if (IsReproducible(values)) return kDefaultBatch;
-  const int64_t round = rows * DataParallelSize(values, BatchWorkers(request));
-  return DivideUp(kDefaultBatch, round) * round;
+  const int64_t micro_step_rows = rows * DataParallelSize(values, BatchWorkers(request));
+  return DivideUp(kDefaultBatch, micro_step_rows) * micro_step_rows;
 }
 
 // Adds batch keys only where the given ones leave a choice that is not DeepSpeed's to make.
@@ -223,7 +223,7 @@ void FitSchedule(const ConfigRequest& request, int64_t steps, FlatJson& values) 
   const int64_t length = total != nullptr ? total->whole() : steps;
   FillAuto(values, kWarmupKey,
            JsonLeaf::Whole(std::max(kShortestWarmup, length / kStepsPerWarmupStep)));
-  const JsonLeaf* peak = FindLeaf(values, kPeakRateKey);
+  const JsonLeaf* peak = FindLeaf(values, kPeakLrKey);
   if (request.config_text || peak == nullptr) return;
   // Both ends of the schedule. From 0, the first two steps would change nothing.
   FillMissing(values, "scheduler.params.warmup_min_lr", JsonLeaf::Number(peak->number / 10));
@@ -241,7 +241,7 @@ void WarnOfTheRun(const ConfigRequest& request, ResolvedConfig& resolved) {
       schedule.total_steps < resolved.steps) {
     resolved.warnings.push_back(absl::StrCat(kTotalKey, " = ", schedule.total_steps,
                                              " ends the schedule before the run's ", resolved.steps,
-                                             " steps: the rest are at its lowest rate"));
+                                             " steps: the rest are at its lowest learning rate"));
   }
   using enum ScheduleConfig::Kind;
   const bool warms_up =
@@ -250,7 +250,7 @@ void WarnOfTheRun(const ConfigRequest& request, ResolvedConfig& resolved) {
       schedule.warmup_steps >= resolved.steps) {
     resolved.warnings.push_back(absl::StrCat(
         kWarmupKey, " = ", schedule.warmup_steps, " covers all of the run's ", resolved.steps,
-        " step(s), so the rate never reaches its peak: lower --warmup-steps"));
+        " step(s), so the learning rate never reaches its peak: lower --warmup-steps"));
   }
   if (request.from_scratch && config.lora.rank > 0) {
     resolved.warnings.emplace_back(
@@ -307,8 +307,9 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
     if (std::ranges::count(resolved.warnings, warning) == 0) resolved.warnings.push_back(warning);
   }
   if (request.config_text && !has_optimizer) {
-    resolved.warnings.push_back(absl::StrCat("the config names no optimizer: using AdamW at rate ",
-                                             resolved.config.schedule.max_lr));
+    resolved.warnings.push_back(
+        absl::StrCat("the config names no optimizer: using AdamW with learning rate ",
+                     resolved.config.schedule.max_lr));
   }
   if (resolved.config.reproducible && shape_follows_workers) {
     resolved.warnings.push_back(absl::StrCat(

@@ -16,7 +16,7 @@ namespace zerod {
 
 // Short spellings of --set. ResolveConfig() turns each into overrides, and checks its range.
 struct ConfigFlags {
-  std::optional<double> lr;  // The optimizer's rate, and the top of its schedule.
+  std::optional<double> lr;  // The optimizer's learning rate, and its schedule's peak.
   std::optional<uint64_t> seed;
   std::optional<int> stage;
   std::optional<Precision> precision;
@@ -46,7 +46,7 @@ struct ConfigRequest {
   std::optional<int64_t> epochs;
   bool from_scratch = false;
   int workers = 1;
-  // Of a job that goes on. It keeps its batch wherever the choice is zerod's, and its batch keys
+  // Of a job that is resumed. It keeps its batch wherever the choice is zerod's, and its batch keys
   // may be read for the number of workers that it began with.
   std::optional<BatchShape> earlier_batch;
   std::optional<int> batch_workers;

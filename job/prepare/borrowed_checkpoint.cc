@@ -49,7 +49,8 @@ absl::Status CopyCheckpoint(const fs::path& from, const fs::path& to) {
 
 absl::StatusOr<BorrowedCheckpoint> BorrowedCheckpoint::Open(const fs::path& dir) {
   const auto refuse = [&dir](std::string_view why) {
-    return absl::InvalidArgumentError(absl::StrCat("cannot go on from ", dir.native(), ": ", why));
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot continue from ", dir.native(), ": ", why));
   };
   absl::StatusOr<Checkpoint> checkpoint = Checkpoint::Open(dir);
   if (!checkpoint.ok()) return refuse(checkpoint.status().message());
@@ -57,7 +58,9 @@ absl::StatusOr<BorrowedCheckpoint> BorrowedCheckpoint::Open(const fs::path& dir)
   absl::StatusOr<JobSpec> job = DescribedJob(header.job, header.config_json);
   if (!job.ok()) return refuse(job.status().message());
   // If it were found damaged later, the job would set it aside and begin at step 1.
-  if (const absl::Status whole = checkpoint->Verify(); !whole.ok()) return refuse(whole.message());
+  if (const absl::Status intact = checkpoint->Verify(); !intact.ok()) {
+    return refuse(intact.message());
+  }
   return BorrowedCheckpoint(*std::move(checkpoint), *std::move(job));
 }
 
@@ -65,7 +68,7 @@ absl::StatusOr<bool> BorrowedCheckpoint::IsNeededBy(const OutFolder& out) const 
   const EarlierJob& earlier = out.earlier();
   if (earlier.step() > step()) return false;
   if (!earlier.spec) return true;
-  if (earlier.step() == step()) {  // From an earlier try, perhaps.
+  if (earlier.step() == step()) {  // From an earlier attempt, perhaps.
     ZEROD_ASSIGN_OR_RETURN(
         const Checkpoint own,
         Checkpoint::Open(earlier.inheritance.checkpoints().kept().rbegin()->path()));
@@ -78,7 +81,7 @@ absl::StatusOr<bool> BorrowedCheckpoint::IsNeededBy(const OutFolder& out) const 
 absl::StatusOr<std::vector<std::string>> BorrowedCheckpoint::Changes(const JobSpec& now) const {
   const auto refuse = [this](std::string_view why) {
     return absl::InvalidArgumentError(
-        absl::StrCat("cannot go on from ", checkpoint_.dir().native(), ": ", why));
+        absl::StrCat("cannot continue from ", checkpoint_.dir().native(), ": ", why));
   };
   if (now.steps < step()) {
     return refuse(absl::StrCat("it is of step ", step(), ", and this job would end at step ",
@@ -110,11 +113,11 @@ absl::StatusOr<v1::Inheritance> BorrowedCheckpoint::Lend(const OutFolder& out, c
     kept.set_path(copy.native());
     *kept.mutable_step_state() = ToProto(checkpoint_.header().step_state);
   }
-  // A rate that was set by hand must not override a new --lr.
+  // A learning rate that was set by hand must not override a new --lr.
   const auto& job = checkpoint_.header().job;
-  const bool keeps_rate =
+  const bool keeps_journal =
       job.contains(kLrJournalKey) && ConfigDifferences(spec_.config_json, now.config_json).empty();
-  inheritance.set_lr_journal(keeps_rate ? job.at(kLrJournalKey) : "");
+  inheritance.set_lr_journal(keeps_journal ? job.at(kLrJournalKey) : "");
   return inheritance;
 }
 

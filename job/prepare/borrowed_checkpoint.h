@@ -1,4 +1,4 @@
-// Another job's checkpoint, from which a new job goes on in a folder of its own.
+// Another job's checkpoint, from which a new job continues in a folder of its own.
 
 #ifndef ZEROD_JOB_PREPARE_BORROWED_CHECKPOINT_H_
 #define ZEROD_JOB_PREPARE_BORROWED_CHECKPOINT_H_

@@ -35,7 +35,7 @@ absl::StatusOr<std::optional<v1::Job>> ReadStoredJob(const fs::path& dir) {
   return jobs->back();
 }
 
-// Whether `step` was published but never committed, and the job then went back from it. The steps
+// Whether `step` was published but never committed, and the job then rolled back past it. The steps
 // that led there are no longer in the history.
 bool WasGivenUp(const std::optional<v1::Job>& job, int64_t step) {
   return job && step > job->status().step_state().step() && step < job->status().fault().step();
@@ -67,7 +67,7 @@ absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
     } else if (!job.ok() || step >= kept.rbegin()->step_state().step() ||
                job->model_fingerprint != earlier.spec->model_fingerprint ||
                job->data_fingerprint != earlier.spec->data_fingerprint) {
-      continue;  // No way back from the newest leads to it.
+      continue;  // It is no ancestor of the newest.
     }
     v1::Checkpoint& added = *kept.Add();
     added.set_path(checkpoint->dir().native());
@@ -158,7 +158,7 @@ std::optional<std::string> EarlierJob::Obstacle(const JobSpec& now) const {
   }
   if (finished && step() == 0 &&
       (now.steps != spec->steps || now.export_precision != spec->export_precision)) {
-    return "its job has finished, and has no checkpoint to go on from";
+    return "its job has finished, and has no checkpoint to continue from";
   }
   return std::nullopt;
 }

@@ -22,7 +22,7 @@ namespace zerod {
 class OutFolder {
  public:
   // Creates and locks the folder. Refuses one that another `train` holds, or in which a job would
-  // replace something that zerod did not write. While the folder is held, it tries again for as
+  // replace something that zerod did not write. While the folder is held, it retries for as
   // long as `wait` returns true.
   static absl::StatusOr<std::unique_ptr<OutFolder>> Claim(const std::string& out,
                                                           const std::function<bool()>& wait = {});

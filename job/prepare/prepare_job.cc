@@ -145,7 +145,7 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, dir, model));
 
   request.longest_row = data_request.text_row_tokens;
-  ZEROD_RETURN_IF_ERROR(TryWithoutData(earlier, request));
+  ZEROD_RETURN_IF_ERROR(CheckWithoutData(earlier, request));
   PreparedJob job;
   auto& workload = job.spec.workload.emplace<BuiltInSpec>();
   workload.from_scratch = options.from_scratch;

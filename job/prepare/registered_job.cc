@@ -93,7 +93,7 @@ absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, Co
                                                  const std::optional<JobSpec>& earlier) {
   const auto [names, rows, fingerprint] = options.registered.value_or(TrainOptions::Registered());
   request.model = StandInModel();
-  request.from_scratch = true;  // For the default rate.
+  request.from_scratch = true;  // For the default learning rate.
   request.dataset_rows = rows;
   request.longest_row = 1;
 

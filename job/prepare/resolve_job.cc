@@ -71,7 +71,7 @@ absl::Status FitOnFewer(int least, ConfigRequest& request, ResolvedConfig& resol
 
 }  // namespace
 
-absl::Status TryWithoutData(const std::optional<JobSpec>& earlier, ConfigRequest request) {
+absl::Status CheckWithoutData(const std::optional<JobSpec>& earlier, ConfigRequest request) {
   // A long run, but never too long for any --epochs that some data would allow.
   constexpr int64_t kRowsInAll = 1 << 20;
   request.dataset_rows =

@@ -31,7 +31,7 @@ struct PreparedJob {
 
 // Finds a wrong key, or a model that would not fit with any rows, before the weights are fetched
 // and the data is read.
-absl::Status TryWithoutData(const std::optional<JobSpec>& earlier, ConfigRequest request);
+absl::Status CheckWithoutData(const std::optional<JobSpec>& earlier, ConfigRequest request);
 
 // The part of PrepareJob() that is the same for every workload. `request` already describes the
 // model and the data, and `job.spec` has its workload and fingerprints. This fills in the rest of

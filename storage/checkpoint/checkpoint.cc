@@ -48,13 +48,13 @@ class Checkpoint::Reader {
   struct Slot {
     std::string_view dtype;
     int64_t numel = 0;
-    std::span<const PiecePlace> places;
+    std::span<const PieceLocation> locations;
   };
 
   Reader(fs::path dir, FileSystem& system, Manifest manifest)
       : dir(std::move(dir)), system(system), manifest(std::move(manifest)) {}
 
-  fs::path PathOf(const StoredShard& shard) const { return dir / ShardFileName(shard.worker); }
+  fs::path PathOf(const StoredShard& shard) const { return dir / ShardFileName(shard.rank); }
   fs::path PathOf(const StoredModelFile& file) const { return dir / kModelFilesDir / file.name; }
 
   absl::Status CheckSize(const fs::path& path, int64_t expected) {
@@ -110,11 +110,11 @@ class Checkpoint::Reader {
   }
 
   // `out` is the whole chunk that begins at byte `start` of the piece.
-  absl::Status ReadChunk(const PiecePlace& place, int64_t start, std::span<char> out) {
-    const StoredPiece& piece = *place.piece;
-    ZEROD_RETURN_IF_ERROR(ReadShard(*place.shard, place.file_offset + start, out));
+  absl::Status ReadChunk(const PieceLocation& location, int64_t start, std::span<char> out) {
+    const StoredPiece& piece = *location.piece;
+    ZEROD_RETURN_IF_ERROR(ReadShard(*location.shard, location.file_offset + start, out));
     if (Checksum(AsBytes(out)) == piece.checksums[start / kChunkBytes]) return absl::OkStatus();
-    return Mismatch(PathOf(*place.shard),
+    return Mismatch(PathOf(*location.shard),
                     absl::StrCat(piece.tensor, " (", piece.slot, ") from element ",
                                  piece.first + start / ElementBytes(piece.dtype), " on"));
   }
@@ -122,29 +122,30 @@ class Checkpoint::Reader {
   // The range is within the slot.
   absl::Status ReadRange(const Slot& slot, int64_t offset, std::span<char> out, HeldChunk& held) {
     const int64_t width = ElementBytes(slot.dtype);
-    auto place = std::ranges::upper_bound(slot.places, offset, {}, [](const PiecePlace& candidate) {
-      return candidate.piece->first + candidate.piece->count;
-    });
+    auto location =
+        std::ranges::upper_bound(slot.locations, offset, {}, [](const PieceLocation& candidate) {
+          return candidate.piece->first + candidate.piece->count;
+        });
     while (!out.empty()) {
-      const StoredPiece& piece = *place->piece;
+      const StoredPiece& piece = *location->piece;
       const int64_t position = (offset - piece.first) * width;
       const int64_t start = position - position % kChunkBytes;
       const int64_t size = std::min(kChunkBytes, piece.bytes() - start);
       const int64_t taken = std::min<int64_t>(std::ssize(out), start + size - position);
       if (taken == size) {
-        ZEROD_RETURN_IF_ERROR(ReadChunk(*place, start, out.first(size)));
+        ZEROD_RETURN_IF_ERROR(ReadChunk(*location, start, out.first(size)));
       } else {
         if (held == nullptr || held->piece != &piece || held->start != start) {
           held = nullptr;
           auto chunk = std::make_shared<Chunk>(Chunk{&piece, start, std::string(size, '\0')});
-          ZEROD_RETURN_IF_ERROR(ReadChunk(*place, start, chunk->bytes));
+          ZEROD_RETURN_IF_ERROR(ReadChunk(*location, start, chunk->bytes));
           held = std::move(chunk);
         }
         std::memcpy(out.data(), held->bytes.data() + (position - start), taken);
       }
       out = out.subspan(taken);
       offset += taken / width;
-      if (offset == piece.first + piece.count) ++place;
+      if (offset == piece.first + piece.count) ++location;
     }
     return absl::OkStatus();
   }

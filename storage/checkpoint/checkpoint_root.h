@@ -68,12 +68,12 @@ class CheckpointRoot {
 
   const std::filesystem::path& dir() const { return dir_; }
 
-  // Writes and syncs one worker's file, with no copy of the bytes, and returns its record: about
+  // Writes and syncs one rank's file, with no copy of the bytes, and returns its record: about
   // 100 bytes a piece and 16 a MiB. A failure leaves nothing; a full disk is ResourceExhausted.
-  absl::StatusOr<std::string> WriteShard(const SaveId& id, int worker,
+  absl::StatusOr<std::string> WriteShard(const SaveId& id, int rank,
                                          std::span<const ShardPiece> pieces) const;
 
-  // FailedPrecondition, naming the workers, unless this process sees each record's file. Publish()
+  // FailedPrecondition, naming the ranks, unless this process sees each record's file. Publish()
   // checks it too. With shards of no pieces and then Discard(), it tests a job's folder up front.
   absl::Status CheckShardsAreVisible(const SaveId& id, std::span<const std::string> records) const;
 

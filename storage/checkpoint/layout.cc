@@ -23,7 +23,7 @@ std::string HiddenName(std::string_view tag, std::string_view role) {
   return absl::StrCat(".", tag, "~", role);
 }
 
-std::string ShardFileName(int worker) { return absl::StrFormat("shard-%05d.safetensors", worker); }
+std::string ShardFileName(int rank) { return absl::StrFormat("shard-%05d.safetensors", rank); }
 
 bool IsShardFileName(std::string_view name) {
   return name.starts_with("shard-") && name.ends_with(".safetensors");

@@ -20,13 +20,13 @@ inline constexpr std::string_view kModelFilesDir = "model_files";
 // What a hidden folder of a root, ".TAG~ROLE", is for.
 inline constexpr std::string_view kSaving = "saving-";  // The attempt follows.
 inline constexpr std::string_view kDeleting = "deleting";
-// The old checkpoint, while one takes its place by two renames. It stands in for a missing TAG.
+// The old checkpoint, while a new one replaces it by two renames. It stands in for a missing TAG.
 inline constexpr std::string_view kReplaced = "replaced";
 
 bool IsTag(std::string_view text);
 std::string HiddenName(std::string_view tag, std::string_view role);
 
-std::string ShardFileName(int worker);
+std::string ShardFileName(int rank);
 bool IsShardFileName(std::string_view name);
 
 // Whether `dir` has a manifest or a shard, good or bad. True too if it cannot be listed.

@@ -63,14 +63,14 @@ absl::Status AddTensor(const CheckpointTensor& tensor, ManifestIndex& index) {
 
 absl::Status AddShard(const StoredShard& shard, ManifestIndex& index) {
   if (shard.header_bytes < 8 || shard.header_bytes > kMaxShardHeaderBytes) {
-    return Invalid("the file of worker ", shard.worker, " has a header of ", shard.header_bytes,
+    return Invalid("the file of rank ", shard.rank, " has a header of ", shard.header_bytes,
                    " bytes. The limit is ", kMaxShardHeaderBytes);
   }
   int64_t file_offset = shard.header_bytes;
   for (const StoredPiece& piece : shard.pieces) {
     const auto invalid = [&](const auto&... problem) {
-      return Invalid("worker ", shard.worker, " has a piece of ", piece.tensor, " (", piece.slot,
-                     ") ", problem...);
+      return Invalid("rank ", shard.rank, " has a piece of ", piece.tensor, " (", piece.slot, ") ",
+                     problem...);
     };
     const auto found = index.tensors.find(piece.tensor);
     if (found == index.tensors.end() || !found->second.slots.contains(piece.slot)) {
@@ -94,22 +94,22 @@ absl::Status AddShard(const StoredShard& shard, ManifestIndex& index) {
 }
 
 absl::Status SortAndCheckCover(const CheckpointTensor& tensor, std::string_view slot,
-                               std::vector<PiecePlace>& places) {
-  std::ranges::stable_sort(places, {}, [](const PiecePlace& place) { return place.piece->first; });
+                               std::vector<PieceLocation>& locations) {
+  std::ranges::stable_sort(locations, {},
+                           [](const PieceLocation& location) { return location.piece->first; });
   int64_t end = 0;
-  int previous_worker = 0;
-  for (const PiecePlace& place : places) {
-    if (place.piece->first > end) break;
-    if (place.piece->first < end) {
-      return Invalid("workers ", previous_worker, " and ", place.shard->worker,
-                     " both have element ", place.piece->first, " of ", tensor.name, " (", slot,
-                     ")");
+  int previous_rank = 0;
+  for (const PieceLocation& location : locations) {
+    if (location.piece->first > end) break;
+    if (location.piece->first < end) {
+      return Invalid("ranks ", previous_rank, " and ", location.shard->rank, " both have element ",
+                     location.piece->first, " of ", tensor.name, " (", slot, ")");
     }
-    end += place.piece->count;
-    previous_worker = place.shard->worker;
+    end += location.piece->count;
+    previous_rank = location.shard->rank;
   }
   if (end == tensor.numel()) return absl::OkStatus();
-  return Invalid("no worker has element ", end, " of ", tensor.name, " (", slot, ")");
+  return Invalid("no rank has element ", end, " of ", tensor.name, " (", slot, ")");
 }
 
 absl::Status CheckModelFiles(const std::vector<StoredModelFile>& files) {
@@ -157,17 +157,17 @@ absl::StatusOr<ManifestIndex> IndexManifest(const Manifest& manifest) {
   for (const CheckpointTensor& tensor : manifest.header.tensors) {
     ZEROD_RETURN_IF_ERROR(AddTensor(tensor, index));
   }
-  if (manifest.shards.empty()) return Invalid("no worker has a file");
-  std::set<int> workers;
+  if (manifest.shards.empty()) return Invalid("no rank has a file");
+  std::set<int> ranks;
   for (const StoredShard& shard : manifest.shards) {
-    if (!workers.insert(shard.worker).second) {
-      return Invalid("worker ", shard.worker, " is listed twice");
+    if (!ranks.insert(shard.rank).second) {
+      return Invalid("rank ", shard.rank, " is listed twice");
     }
     ZEROD_RETURN_IF_ERROR(AddShard(shard, index));
   }
   for (auto& [name, indexed] : index.tensors) {
-    for (auto& [slot, places] : indexed.slots) {
-      ZEROD_RETURN_IF_ERROR(SortAndCheckCover(*indexed.tensor, slot, places));
+    for (auto& [slot, locations] : indexed.slots) {
+      ZEROD_RETURN_IF_ERROR(SortAndCheckCover(*indexed.tensor, slot, locations));
     }
   }
   return index;

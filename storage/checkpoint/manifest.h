@@ -35,7 +35,7 @@ struct StoredPiece {
 
 // A safetensors header, and then the pieces in order.
 struct StoredShard {
-  int worker = 0;
+  int rank = 0;
   int64_t header_bytes = 0;
   uint64_t header_checksum = 0;
   std::vector<StoredPiece> pieces;
@@ -58,14 +58,14 @@ struct Manifest {
 };
 
 // These point into a manifest.
-struct PiecePlace {
+struct PieceLocation {
   const StoredShard* shard = nullptr;
   const StoredPiece* piece = nullptr;
   int64_t file_offset = 0;
 };
 struct IndexedTensor {
   const CheckpointTensor* tensor = nullptr;
-  std::map<std::string_view, std::vector<PiecePlace>> slots;  // Each in the order of its elements.
+  std::map<std::string_view, std::vector<PieceLocation>> slots;  // Each sorted by element.
 };
 struct ManifestIndex {
   std::map<std::string_view, IndexedTensor> tensors;
@@ -90,7 +90,7 @@ absl::StatusOr<std::string> EncodeManifest(const Manifest& manifest);
 // Checks the version, the checksum and the types. IndexManifest() checks the rest.
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& dir, FileSystem& system);
 
-// What a worker tells the publisher. `save` names the staging folder.
+// What a rank tells the publisher. `save` names the staging folder.
 std::string EncodeShardRecord(std::string_view save, const StoredShard& shard);
 absl::StatusOr<StoredShard> ParseShardRecord(std::string_view save, std::string_view record);
 

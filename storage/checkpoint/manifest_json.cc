@@ -175,7 +175,7 @@ StoredPiece ParsePiece(const Json& json) {
 
 Json EncodeShard(const StoredShard& shard) {
   Json json;
-  json["worker"] = shard.worker;
+  json["worker"] = shard.rank;
   json["header_bytes"] = shard.header_bytes;
   json["header_checksum"] = ToHex(shard.header_checksum);
   json["pieces"] = EncodeEach(shard.pieces, EncodePiece);
@@ -294,7 +294,7 @@ absl::StatusOr<StoredShard> ParseShardRecord(std::string_view save, std::string_
   Require(record.starts_with(absl::StrCat(save, "\n")), "it is not of this save");
   return ParseShard(ParseJson(record.substr(save.size())));
 } catch (const std::exception& error) {
-  return absl::InvalidArgumentError(absl::StrCat("a worker's record is wrong: ", error.what()));
+  return absl::InvalidArgumentError(absl::StrCat("a rank's record is wrong: ", error.what()));
 }
 
 }  // namespace zerod

@@ -62,10 +62,10 @@ absl::StatusOr<File> CreateShardFile(const fs::path& path, FileSystem& system) {
   }
 }
 
-absl::StatusOr<StoredShard> WriteShardFile(const fs::path& path, int worker,
+absl::StatusOr<StoredShard> WriteShardFile(const fs::path& path, int rank,
                                            std::span<const ShardPiece> pieces, FileSystem& system) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<const ShardPiece*> ordered, InFileOrder(pieces));
-  StoredShard shard{worker};
+  StoredShard shard{rank};
   std::vector<StoredTensor> entries;
   for (const ShardPiece* piece : ordered) {
     const int64_t count = std::ssize(piece->bytes) / ElementBytes(piece->dtype);
@@ -100,7 +100,7 @@ absl::StatusOr<std::vector<StoredShard>> ParseRecords(const fs::path& staging,
     ZEROD_ASSIGN_OR_RETURN(shards.emplace_back(),
                            ParseShardRecord(staging.filename().string(), record));
   }
-  std::ranges::sort(shards, {}, &StoredShard::worker);
+  std::ranges::sort(shards, {}, &StoredShard::rank);
   return shards;
 }
 
@@ -109,15 +109,15 @@ absl::Status CheckVisible(const fs::path& staging, const std::vector<StoredShard
   std::vector<int> unseen;
   for (const StoredShard& shard : shards) {
     // Opening makes NFS fetch the size anew, where examining may answer from its cache.
-    const absl::StatusOr<File> file = File::Open(staging / ShardFileName(shard.worker), system);
+    const absl::StatusOr<File> file = File::Open(staging / ShardFileName(shard.rank), system);
     if (!file.ok() && !absl::IsNotFound(file.status())) return file.status();
-    if (!file.ok() || file->size() != shard.bytes()) unseen.push_back(shard.worker);
+    if (!file.ok() || file->size() != shard.bytes()) unseen.push_back(shard.rank);
   }
   if (unseen.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
-      "what ", unseen.size() == 1 ? "worker " : "workers ", absl::StrJoin(unseen, ", "),
-      " wrote to ", staging.parent_path().string(),
-      " is not there for the others. All of a job's workers must see the same file system there"));
+      "what ", unseen.size() == 1 ? "rank " : "ranks ", absl::StrJoin(unseen, ", "), " wrote to ",
+      staging.parent_path().string(),
+      " is not there for the others. All of a job's ranks must see the same file system there"));
 }
 
 absl::Status CheckReplaceable(const fs::path& target, FileSystem& system) {
@@ -150,12 +150,12 @@ absl::StatusOr<int64_t> NextSequence(const fs::path& root, FileSystem& system) {
   return highest + 1;
 }
 
-// An earlier save of the same name may have crashed, with more workers or further on.
+// An earlier save of the same name may have crashed, with more ranks or further on.
 absl::Status RemoveAllButShards(const fs::path& staging, const std::vector<StoredShard>& shards,
                                 FileSystem& system) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, system.List(staging));
   std::set<std::string> strays(names.begin(), names.end());
-  for (const StoredShard& shard : shards) strays.erase(ShardFileName(shard.worker));
+  for (const StoredShard& shard : shards) strays.erase(ShardFileName(shard.rank));
   for (const std::string& name : strays) ZEROD_RETURN_IF_ERROR(RemoveAll(staging / name, system));
   return absl::OkStatus();
 }
@@ -172,7 +172,7 @@ absl::StatusOr<StoredModelFile> MirrorModelFile(const fs::path& source_dir, cons
   return StoredModelFile{name, std::ssize(content), Checksum(content)};
 }
 
-// Adds all that the workers did not write, and syncs it.
+// Adds all that the ranks did not write, and syncs it.
 absl::Status CompleteFolder(const fs::path& staging, const CheckpointHeader& header,
                             std::span<const std::string> records, const ModelFiles& model_files,
                             FileSystem& system) {
@@ -210,11 +210,11 @@ absl::Status MoveIntoPlace(const fs::path& staging, const std::string& tag, File
 
 }  // namespace
 
-absl::StatusOr<std::string> CheckpointRoot::WriteShard(const SaveId& id, int worker,
+absl::StatusOr<std::string> CheckpointRoot::WriteShard(const SaveId& id, int rank,
                                                        std::span<const ShardPiece> pieces) const {
   ZEROD_ASSIGN_OR_RETURN(const fs::path staging, StagingFolder(dir_, id));
-  const fs::path path = staging / ShardFileName(worker);
-  const absl::StatusOr<StoredShard> shard = WriteShardFile(path, worker, pieces, *system_);
+  const fs::path path = staging / ShardFileName(rank);
+  const absl::StatusOr<StoredShard> shard = WriteShardFile(path, rank, pieces, *system_);
   if (shard.ok()) return EncodeShardRecord(staging.filename().string(), *shard);
   system_->Remove(path).IgnoreError();
   system_->Remove(staging).IgnoreError();  // It stays if other ranks have files there.

@@ -55,7 +55,7 @@ absl::Status Act(std::string_view action, int64_t step) {
       absl::SleepFor(absl::Milliseconds(10));
     }
   }
-  if (action == "echo") return absl::UnavailableError("connection reset by peer");
+  if (action == "lose-peer") return absl::UnavailableError("connection reset by peer");
   if (action == "invalid") return absl::InvalidArgumentError("a row is wrong");
   if (action == "fail") return absl::ResourceExhaustedError("out of memory");
   return absl::OkStatus();
@@ -153,8 +153,8 @@ absl::Status Run(CoordinatorLink& link) {
     if (decision.action == StepDecision::Action::kFail) return absl::AbortedError("told to fail");
     state = decision.next;
     ++weight;
-    if (link.orders().save && me.rank == 0) ZEROD_RETURN_IF_ERROR(Save(link, state, weight));
-    if (!link.orders().stop) continue;
+    if (link.instructions().save && me.rank == 0) ZEROD_RETURN_IF_ERROR(Save(link, state, weight));
+    if (!link.instructions().stop) continue;
     ZEROD_RETURN_IF_ERROR(ActAt(-state.step));
     ZEROD_ASSIGN_OR_RETURN(const AfterStop after, link.Leave());
     if (after == AfterStop::kExit) return absl::OkStatus();

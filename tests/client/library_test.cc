@@ -203,7 +203,7 @@ TEST(NewsTest, AWatcherThatIsBehindShowsEachEventAfterItsStep) {
     record.mutable_decision()->mutable_next()->set_step(step);
     record.set_time(step);
   }
-  // The first is about a step 3 from which the job then went back.
+  // The first is about a step 3 from which the job then rolled back.
   for (const auto& [step, time] : {std::pair{3, 1.5}, {2, 3.5}}) {
     v1::JobEvent& event = *news.add_events();
     event.set_step(step);

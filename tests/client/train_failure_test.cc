@@ -43,24 +43,24 @@ TEST_F(FailureTest, ARankProgramThatCannotRunIsNamed) {
   EXPECT_TRUE(Ended(Train({"--rank-program", program}), 1, {"did not start", program}));
 }
 
-TEST_F(FailureTest, TheFirstCauseReplacesAnEarlierEcho) {
-  const TrainRun run = Train({}, {{"FAKE_EVENTS", "0:2:echo,1:2:nap,1:2:exit"}});
+TEST_F(FailureTest, TheRootCauseReplacesAnEarlierLossOfAPeer) {
+  const TrainRun run = Train({}, {{"FAKE_EVENTS", "0:2:lose-peer,1:2:nap,1:2:exit"}});
   EXPECT_TRUE(Ended(run, 1, {"rank 1 on worker-1 exited with status 7"}));
   EXPECT_FALSE(absl::StrContains(run.output(), "connection reset"));
 }
 
-TEST_F(FailureTest, AnEchoWithNoCauseStillEndsTheGeneration) {
-  EXPECT_TRUE(Completed(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "0:2:echo@1"}}), 3,
+TEST_F(FailureTest, ALostPeerWithNoCauseStillEndsTheGeneration) {
+  EXPECT_TRUE(Completed(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "0:2:lose-peer@1"}}), 3,
                         {"rank 0 on worker-0 lost a peer: connection reset"}));
 }
 
-TEST_F(FailureTest, GoingBackRestoresTheLossScaleAndLeavesEachStepOnce) {
+TEST_F(FailureTest, ARollbackRestoresTheLossScaleAndLeavesEachStepOnce) {
   const TrainRun run =
       Train({"--steps", "7", "--checkpoint-every", "3", "--precision", "fp16", "--set",
              "fp16.initial_scale_power=8", "--set", "fp16.hysteresis=1"},
             {{"FAKE_STEPS", ".i.ii.."}, {"FAKE_EVENTS", "1:3:kill@1,0:6:fail@2,0:8:exit@3"}});
   ASSERT_TRUE(Completed(
-      run, 7, {"Going back to the start", "checkpoint of step 3", "checkpoint of step 7"}));
+      run, 7, {"Rolling back to the start", "checkpoint of step 3", "checkpoint of step 7"}));
   EXPECT_EQ(run.Column(&StepMetrics::loss_scale),
             (std::vector<double>{256, 256, 128, 128, 64, 32, 32}));
   EXPECT_EQ(run.summary->recoveries, 3);

@@ -188,7 +188,7 @@ TEST_F(ResumeTest, MoreStepsContinueAFinishedJobAndStretchItsSchedule) {
   EXPECT_EQ(Read("model.old/weights"), weights);
   EXPECT_TRUE(Ended(Train({"--steps", "3"}), 2, {"has reached step 6"}));
   fs::remove_all(out_ / "checkpoints");
-  EXPECT_TRUE(Ended(Train({"--steps", "7"}), 2, {"no checkpoint to go on from"}));
+  EXPECT_TRUE(Ended(Train({"--steps", "7"}), 2, {"no checkpoint to continue from"}));
 }
 
 TEST_F(ResumeTest, RowsPassedOverAfterAShortStepAreCounted) {
@@ -243,8 +243,8 @@ TEST_F(ResumeTest, DamageThatOnlyARankFindsCostsNoTry) {
   const TrainRun run = Train({"--steps", "9"});
   ASSERT_TRUE(
       Completed(run, 9,
-                {"checkpoint of step 4 is damaged", "Going back to the checkpoint of step 2",
-                 "checkpoint of step 2 is damaged", "Going back to the start"}));
+                {"checkpoint of step 4 is damaged", "Rolling back to the checkpoint of step 2",
+                 "checkpoint of step 2 is damaged", "Rolling back to the start"}));
   EXPECT_EQ(run.summary->recoveries, 0);
 }
 

@@ -27,7 +27,7 @@ TEST_F(SteerTest, SaveWaitsForTheCheckpointOfTheNextStep) {
   EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5));
 }
 
-TEST_F(SteerTest, TrainWaitsOutAPauseAndTakesANewRate) {
+TEST_F(SteerTest, TrainWaitsOutAPauseAndTakesANewLearningRate) {
   const std::unique_ptr<Process> train = StartHeld();
   const std::unique_ptr<Process> pause = Steer({"pause", "1"});
   pause->WaitForLine("will pause");

@@ -120,7 +120,7 @@ TEST_F(LossScaleTest, AnOverflowAtTheMinimumFailsTheJobWithALead) {
   const TrainRun run =
       Fp16("iiiiiiiii", {"initial_scale_power=4", "hysteresis=2", "min_loss_scale=1"});
   EXPECT_TRUE(
-      Ended(run, 1, {"the job failed: at step 6", "worker 1", "fake.weight", "loss was finite"}));
+      Ended(run, 1, {"the job failed: at step 6", "rank 1", "fake.weight", "loss was finite"}));
   EXPECT_EQ(run.Column(&StepMetrics::loss_scale), (Scales{16, 16, 8, 4, 2, 1}));
   EXPECT_EQ(run.Column(&StepMetrics::skipped), std::vector<bool>(6, true));
   EXPECT_FALSE(run.summary);
@@ -128,7 +128,7 @@ TEST_F(LossScaleTest, AnOverflowAtTheMinimumFailsTheJobWithALead) {
 
 TEST_F(TrainTest, TheFirstSkipIsExplainedAndTheRestAreCounted) {
   const TrainRun run = Train({"--precision", "bf16", "--steps", "5"}, {{"FAKE_STEPS", ".Lnt."}});
-  ASSERT_TRUE(Ended(run, 0, {"step 2 was skipped: worker 1", "fake.weight", "left  3 skipped"}));
+  ASSERT_TRUE(Ended(run, 0, {"step 2 was skipped: rank 1", "fake.weight", "left  3 skipped"}));
   EXPECT_EQ(Occurrences(run.output(), "was skipped"), 1);
   EXPECT_EQ(run.Column(&StepMetrics::skipped), (std::vector<bool>{false, true, true, true, false}));
   EXPECT_TRUE(absl::StrContains(Read("metrics.jsonl"), R"("step": 2, "loss": null)"));

@@ -32,7 +32,7 @@ std::vector<float> ReadTensor(const fs::path& path) {
 
 class EndToEndTest : public ClusterTest {
  protected:
-  // With a constant rate, so that jobs of different lengths compare.
+  // With a constant learning rate, so that jobs of different lengths compare.
   Words Flags(Words flags) const {
     const std::string config = R"({"optimizer": {"type": "AdamW", "params": {"lr": 0.003}},
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 100}})";
@@ -90,7 +90,7 @@ class EndToEndTest : public ClusterTest {
                 HasSubstr("rank 1 of job " + long_));
   }
 
-  // At a rate of 0 the weights stand still, so a live tensor must equal a later checkpoint's.
+  // A learning rate of 0 freezes the weights, so a live tensor must equal a later checkpoint's.
   void ReadATensorInThreeWays() const {
     const Json moving = Report({"param", long_, kTensor});
     Do({"set", long_, "lr=0"});
@@ -145,7 +145,7 @@ TEST_F(EndToEndTest, TwoJobsShareThreeWorkersAndAreSteeredFromAfar) {
   for (const Json& worker : Report({"workers"})) EXPECT_EQ(worker["state"], "free");
   DeleteItsOldestCheckpoint();
 
-  // A job from its checkpoint has the changed rate too, and so takes the steps that it will take.
+  // A job from its checkpoint has the changed learning rate too, and so takes the same steps.
   const std::string last = std::to_string(paused + 3);
   const std::string fork = Submit("fork", Flags({"--steps", last, "--from-checkpoint", long_}));
   const std::vector<Json> forked = Watched(Do({"watch", fork, "--history", "--json"}), "step");

@@ -18,7 +18,7 @@ using testing::HasSubstr;
 
 class OwnModelTest : public ClusterTest {
  protected:
-  // With a constant rate, so that jobs of different lengths compare.
+  // With a constant learning rate, so that jobs of different lengths compare.
   Words Command(const std::string& command, const std::string& out, Words words) const {
     words.insert(words.begin(), {command, "--model=classifier", "--data=spirals", "--out",
                                  root_ / out, "--lr=0.01", "--set=scheduler=null", "--reproducible",
@@ -31,7 +31,7 @@ class OwnModelTest : public ClusterTest {
   }
   std::string Text(const std::string& name) const { return ReadFile(root_ / name).value(); }
 
-  // The step, the loss, the rate and the norm of each line.
+  // The step, the loss, the learning rate and the norm of each line.
   std::vector<std::string> Curve(const std::string& out) const {
     std::vector<std::string> curve;
     std::ifstream lines(root_ / out / "metrics.jsonl");

@@ -55,7 +55,7 @@ class Job {
 
 Job Fp16Job(const std::string& keys) { return Job(R"({"fp16": {"enabled": true, )" + keys + "}}"); }
 
-TEST(Schedule, EachStepHasDeepSpeedsRate) {
+TEST(Schedule, EachStepHasDeepSpeedsLearningRate) {
   for (const FlatJson& reference : ReadReferences("schedules")) {
     SCOPED_TRACE(reference.at("config").string);
     Job job(reference.at("config").string);
@@ -65,7 +65,7 @@ TEST(Schedule, EachStepHasDeepSpeedsRate) {
   }
 }
 
-TEST(Schedule, OneCycleHasDeepSpeedsRatesAndBetas) {
+TEST(Schedule, OneCycleHasDeepSpeedsLearningRatesAndBetas) {
   for (const FlatJson& reference : ReadReferences("cycles")) {
     SCOPED_TRACE(reference.at("config").string);
     const TrainConfig config = Must(ParseConfig(reference.at("config").string, 1));
@@ -133,7 +133,7 @@ TEST(LossScale, AnOverflowAtTheMinimumFailsAndNamesItsSource) {
   EXPECT_EQ(job.Decide(reports).action, Action::kFail);
   EXPECT_EQ(job.last.loss_scale, 1);
   EXPECT_EQ(job.state.applied, 0);
-  EXPECT_TRUE(Says(job.last.reason, {"step 6", "minimum", "worker 1", "fc.weight", "was finite"}));
+  EXPECT_TRUE(Says(job.last.reason, {"step 6", "minimum", "rank 1", "fc.weight", "was finite"}));
   reports[0].losses[0].loss = kNan;
   EXPECT_TRUE(Says(with_bad_loss.Decide(reports).reason, {"the loss was not finite"}));
 }
@@ -144,7 +144,7 @@ TEST(DecideStep, ALimitOnSkipsInARowFailsAJobWithAStaticScale) {
     Job job("{" + precision + R"("zerod": {"max_consecutive_skips": 3}})");
     EXPECT_EQ(job.Run("xx.xx"), Scales(5, job.config.loss_scale.initial));
     EXPECT_EQ(job.last.action, Action::kSkipOverflow);
-    EXPECT_TRUE(Says(job.last.reason, {"worker 1", "fc.weight"}));
+    EXPECT_TRUE(Says(job.last.reason, {"rank 1", "fc.weight"}));
     job.Run("x");
     EXPECT_EQ(job.last.action, Action::kFail);
     EXPECT_TRUE(Says(job.last.reason, {"3 steps in a row", "max_consecutive_skips", "fc.weight"}));
@@ -154,7 +154,7 @@ TEST(DecideStep, ALimitOnSkipsInARowFailsAJobWithAStaticScale) {
 
 TEST(DecideStep, AnOverflowWithNoKnownSourceNamesTheWorkerThatFoundIt) {
   Job job("{}");
-  EXPECT_TRUE(Says(job.Decide(job.Reports(kNan, 1)).reason, {"worker 0 found"}));
+  EXPECT_TRUE(Says(job.Decide(job.Reports(kNan, 1)).reason, {"rank 0 found"}));
 }
 
 TEST(DecideStep, Bf16WithoutTheCheckSkipsNothing) {
@@ -211,8 +211,8 @@ TEST(DecideStep, RefusesReportsThatAreNotExactlyTheStep) {
     return DecideStep(job.config, job.state, std::vector{job.Reports()[0], report});
   };
   EXPECT_TRUE(IsRefused(DecideStep(job.config, job.state, {}), {"no reports"}));
-  EXPECT_TRUE(IsRefused(with_second({.step = 2}), {"worker 1", "step 2"}));
-  EXPECT_TRUE(IsRefused(with_second({.step = 1}), {"no worker reported micro-batch 1"}));
+  EXPECT_TRUE(IsRefused(with_second({.step = 2}), {"rank 1", "step 2"}));
+  EXPECT_TRUE(IsRefused(with_second({.step = 1}), {"no rank reported micro-batch 1"}));
   EXPECT_TRUE(IsRefused(with_second({.step = 1, .losses = {{0, 1}}}), {"already"}));
   EXPECT_TRUE(IsRefused(with_second({.step = 1, .losses = {{2, 1}}}), {"a step has 2"}));
   EXPECT_TRUE(IsRefused(with_second({.step = 1, .losses = {{-1, 1}}}), {"micro-batch -1"}));

@@ -112,7 +112,7 @@ TEST_F(RecoveryTest, AWorkerIsKilled) {
   kill(Find(*train, "--name worker-1"), SIGKILL);
   train->WaitForLine("Going on after step");
   ExpectUndisturbed(Finish(*train), 1,
-                    {"worker-1 is gone", "Going back to the checkpoint of step"});
+                    {"worker-1 is gone", "Rolling back to the checkpoint of step"});
 }
 
 // With a worker that `train` did not start, and so does not kill when it freezes. It holds rank 0.
@@ -129,7 +129,7 @@ TEST_F(RecoveryTest, AWorkerIsStoppedAndLaterContinued) {
   guest->SignalGroup(SIGCONT);
   guest->WaitForLine("joined");
   const TrainRun run = Finish(*train);
-  ExpectUndisturbed(run, 1, {"guest is frozen", "Going back to the checkpoint of step"});
+  ExpectUndisturbed(run, 1, {"guest is frozen", "Rolling back to the checkpoint of step"});
   EXPECT_EQ(run.metrics.at(kDisturbed).workers, 1);
   EXPECT_EQ(run.metrics.back().workers, 2);
 }

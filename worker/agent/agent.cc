@@ -135,20 +135,20 @@ class Agent {
     if (signals_.urgent()) return absl::OkStatus();
     const auto stream = stub_->RegisterWorker(context.get(), request);
     std::optional<Heartbeat> heartbeat;
-    for (v1::RegisterWorkerResponse order; stream->Read(&order);) {
+    for (v1::RegisterWorkerResponse instruction; stream->Read(&instruction);) {
       if (!heartbeat) {
         v1::HeartbeatRequest beat;
         *beat.mutable_worker() = request.worker();
-        heartbeat.emplace(connection_, beat, absl::Seconds(order.heartbeat_seconds()));
+        heartbeat.emplace(connection_, beat, absl::Seconds(instruction.heartbeat_seconds()));
         options_.on_registered();
         log_->Line(absl::StrCat("registered as ", options_.name));
         causes_.clear();
         if (signals_.received() != 0 || draining_) AskToRetire();
         ReportExit();
       }
-      if (order.draining() && !std::exchange(draining_, true)) log_->Line("leaving the pool");
-      tasks_.Follow(order.tasks());
-      Follow(order.assignment());
+      if (instruction.draining() && !std::exchange(draining_, true)) log_->Line("leaving the pool");
+      tasks_.Follow(instruction.tasks());
+      Follow(instruction.assignment());
     }
     return FromGrpc(stream->Finish());
   }

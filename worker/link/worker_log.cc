@@ -23,7 +23,8 @@ void WorkerLog::Line(std::string_view text) const {
                    OneLine(text), "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
   if (write(file_.get(), line.data(), line.size()) < 0) return;
-  // A hole frees the memory and moves no offset, so a reader that follows the log keeps its place.
+  // A hole frees the memory and moves no offset, so a reader that follows the log keeps its
+  // position.
   const int64_t old = lseek(file_.get(), 0, SEEK_END) - 2 * kKeptBytes;
   if (old > 0) fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, old);
 }

@@ -68,7 +68,7 @@ absl::Status Export(const v1::ExportTask& task, TaskContext& context) {
   ZEROD_ASSIGN_OR_RETURN(const Precision precision, FromProto(task.precision()));
   ZEROD_RETURN_IF_ERROR(BlameRetention(context.Reach(task.checkpoint(), kRead), task.checkpoint()));
   ZEROD_RETURN_IF_ERROR(context.Reach(task.out_dir(), kWrite));
-  // The folder is staged beside its place.
+  // The folder is staged beside its destination.
   ZEROD_RETURN_IF_ERROR(
       context.Decline(context.roots.Find(fs::path(task.out_dir()) / "..", kWrite).status()));
   const StopSignals::Handler handler(context.signals, [] {});
@@ -120,7 +120,7 @@ absl::Status List(const v1::ListTask& task, TaskContext& context) {
     return absl::NotFoundError(absl::StrCat("there is no ", task.path(), " in ", task.dir()));
   }
   std::map<std::string, int64_t> sizes;
-  // A running job's files come and go, and a hidden one is not yet whole.
+  // A running job's files come and go, and a hidden one is not yet complete.
   const auto add = [&](const fs::path& path) {
     if (!CheckInside(folder, path).ok()) return;
     std::error_code not_a_file;

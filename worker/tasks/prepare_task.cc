@@ -205,7 +205,7 @@ class Preparation : public Observer {
       if (!needed) {
         borrowed_.reset();
         Note(absl::StrCat("--out has a later checkpoint than ", request_.from_checkpoint(),
-                          ", and the job goes on from that"));
+                          ", and the job continues from that"));
       }
     }
     ZEROD_ASSIGN_OR_RETURN(
@@ -235,7 +235,7 @@ class Preparation : public Observer {
     const int64_t step = borrowed_ ? borrowed_->step() : earlier.step();
     ZEROD_ASSIGN_OR_RETURN(JobReport report, out_->OpenReport());
     ZEROD_RETURN_IF_ERROR(out_->Begin(job_.spec, *this));
-    ZEROD_RETURN_IF_ERROR(report.GoBack(step));
+    ZEROD_RETURN_IF_ERROR(report.RollBack(step));
     if (borrowed_) return absl::OkStatus();
     for (const std::string& note : earlier.ResumeNotes(job_.spec, report.steps())) {
       Note(note);

@@ -181,13 +181,13 @@ TEST(Config, AnUnknownOptimizerIsOneFaultWithItsParameters) {
             "Lion, Adagrad. To train with the first, add --set optimizer.type=AdamW");
 }
 
-TEST(Config, WarnsWhenTheSchedulerOverrulesTheOptimizersRate) {
+TEST(Config, WarnsWhenTheSchedulerOverrulesTheOptimizersLearningRate) {
   const TrainConfig config = Must(Parse(R"("optimizer": {"type": "SGD", "params": {"lr": 0.5}},
       "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}})"));
   EXPECT_TRUE(Says(config.warnings.at(0), {"lr = 0.5 has no effect", "warmup_max_lr = 0.001"}));
 }
 
-TEST(Config, WithNoOptimizerAScheduleIsRelativeUnlessItNamesARate) {
+TEST(Config, WithNoOptimizerAScheduleIsRelativeUnlessItNamesALearningRate) {
   for (const TrainConfig& config :
        {Must(Parse("")), Must(ParseScheduler("WarmupLR")),
         Must(ParseScheduler("WarmupCosineLR", R"("total_num_steps": 9)"))}) {

@@ -144,7 +144,7 @@ TEST(EngineAccess, SetGradientsMoveTheLossScaleAsInDeepSpeed) {
       EXPECT_EQ(ScalesAfter(engine, {kInf, -kInf, NAN, kInf, -kInf, NAN, kInf, NAN}),
                 (Scales{128, 64, 32, 16, 8, 4, 2, 1}));
       EXPECT_EQ(engine.skipped_steps(), 8);
-      EXPECT_TRUE(Throws([&] { StepWith(engine, kInf); }, {"worker 1", "b.up.weight"}));
+      EXPECT_TRUE(Throws([&] { StepWith(engine, kInf); }, {"rank 1", "b.up.weight"}));
 
       engine = make(R"(, "hysteresis": 1)");
       EXPECT_EQ(ScalesAfter(engine, {kInf, NAN, 0, 0, 0, kInf}),

@@ -382,7 +382,7 @@ TEST(Streams, AReduceScatterAgreesToRoundingAndGivesWayAfterAnOverflow) {
       const auto names_the_worker = [&] {
         const StepResult result = RunStep(engine, spoilt);
         EXPECT_TRUE(result.skipped);
-        return result.skip_reason.starts_with("worker 2 had a non-finite gradient in ");
+        return result.skip_reason.starts_with("rank 2 had a non-finite gradient in ");
       };
       EXPECT_EQ(names_the_worker(), reproducible);
       EXPECT_TRUE(names_the_worker());

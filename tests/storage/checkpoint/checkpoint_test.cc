@@ -251,9 +251,9 @@ TEST_F(CheckpointTest, PiecesMustCoverEverySlotExactlyOnce) {
   const CheckpointHeader header{
       .tensors = {{.name = "w", .shape = {4}, .slots = {{"value", "U8"}}}}};
   const std::pair<ShardPiece, std::string> cases[] = {
-      {{"w", "value", "U8", 3, {"x", 1}}, "no worker has element 2 of w (value)"},
-      {{"w", "value", "U8", 2, {"x", 1}}, "no worker has element 3"},
-      {{"w", "value", "U8", 1, {"xyz", 3}}, "workers 0 and 1 both have element 1"},
+      {{"w", "value", "U8", 3, {"x", 1}}, "no rank has element 2 of w (value)"},
+      {{"w", "value", "U8", 2, {"x", 1}}, "no rank has element 3"},
+      {{"w", "value", "U8", 1, {"xyz", 3}}, "ranks 0 and 1 both have element 1"},
       {{"w", "value", "U8", 2, {"xyz", 3}}, "the tensor has 4"},
       {{"w", "value", "I8", 2, {"xy", 2}}, "in I8, but the slot is U8"},
       {{"w", "other", "U8", 2, {"xy", 2}}, "no such slot"}};
@@ -277,9 +277,9 @@ TEST_F(CheckpointTest, WorkersOnAnotherDiskAreNamedAndNothingIsPublished) {
     const CheckpointRoot root("/root", records.size() % 2 == 0 ? system_ : other_disk);
     records.push_back(root.WriteShard({"a", "1"}, std::ssize(records), pieces).value());
   }
-  EXPECT_TRUE(FailsWith(root_.CheckShardsAreVisible({"a", "1"}, records), "workers 1, 3 ",
+  EXPECT_TRUE(FailsWith(root_.CheckShardsAreVisible({"a", "1"}, records), "ranks 1, 3 ",
                         kFailedPrecondition));
-  EXPECT_TRUE(FailsWith(root_.Publish({"a", "1"}, sample.header, records), "workers 1, 3 ",
+  EXPECT_TRUE(FailsWith(root_.Publish({"a", "1"}, sample.header, records), "ranks 1, 3 ",
                         kFailedPrecondition));
   EXPECT_TRUE(system_.Tree("/root").empty());
 }

@@ -71,9 +71,8 @@ TEST_F(Overflow, AtTheLeastScaleTheJobFailsAndNamesWorkerAndTensor) {
                              "IIIIIIIIII", stage);
     EXPECT_EQ(run.exit_code, 1);
     EXPECT_THAT(run.Column(&StepMetrics::loss_scale), ElementsAre(16, 16, 8, 4, 2, 1));
-    EXPECT_THAT(run.err,
-                AllOf(HasSubstr("worker 1"), HasSubstr("transformer.h.1.mlp.c_proj.weight"),
-                      HasSubstr("loss was finite")));
+    EXPECT_THAT(run.err, AllOf(HasSubstr("rank 1"), HasSubstr("transformer.h.1.mlp.c_proj.weight"),
+                               HasSubstr("loss was finite")));
   }
 }
 
@@ -132,7 +131,7 @@ TEST(Disks, WorkersThatSeeAnotherFolderAreNamedBeforeTheFirstStep) {
       job.Try("", "--steps 4 --workers 4 --rank-program " + BuiltProgram("faulty_rank"),
               {{"HOMES", homes.path()}});
   EXPECT_EQ(run.exit_code, 2);
-  EXPECT_THAT(run.err, testing::ContainsRegex("workers 1(,| and) 3"));
+  EXPECT_THAT(run.err, testing::ContainsRegex("ranks 1(,| and) 3"));
   EXPECT_THAT(run.metrics, testing::IsEmpty());
   EXPECT_TRUE(fs::is_empty(homes / "0/disk"));
 }

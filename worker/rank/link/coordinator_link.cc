@@ -125,10 +125,10 @@ class GrpcLink final : public CoordinatorLink {
     ZEROD_ASSIGN_OR_RETURN(const v1::ReportStepResponse response,
                            Call(&Stub::ReportStep, std::move(request)));
     *status_.mutable_step_state() = response.decision().next();
-    const v1::StepOrders& orders = response.orders();
-    orders_ = {.save = orders.save(), .stop = orders.stop(), .lr_journal = orders.lr_journal()};
-    for (const v1::ParameterOrder& order : orders.parameters()) {
-      orders_.parameters.push_back({order.task_id(), order.name()});
+    const v1::StepOrders& sent = response.orders();
+    instructions_ = {.save = sent.save(), .stop = sent.stop(), .lr_journal = sent.lr_journal()};
+    for (const v1::ParameterOrder& wanted : sent.parameters()) {
+      instructions_.parameters.push_back({wanted.task_id(), wanted.name()});
     }
     if (report_) {
       v1::StepRecord record;
@@ -140,7 +140,7 @@ class GrpcLink final : public CoordinatorLink {
     return FromProto(response.decision());
   }
 
-  StepOrders orders() const override { return orders_; }
+  StepInstructions instructions() const override { return instructions_; }
 
   void SendTensor(uint64_t task_id, absl::StatusOr<TensorCopy> copy) override {
     uploads_.Start(task_id, std::move(copy));
@@ -249,7 +249,7 @@ class GrpcLink final : public CoordinatorLink {
   const v1::RankId id_;
   RankAssignment assignment_;
   v1::JobStatus status_;  // As far as this rank knows it.
-  StepOrders orders_;
+  StepInstructions instructions_;
   bool writes_report_ = false;
   std::optional<RankReport> report_;  // Rank 0's.
   TensorUploads uploads_;

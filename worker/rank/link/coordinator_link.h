@@ -5,7 +5,7 @@
 //   check with its peers that all see one `checkpoint_root`; if not, Fail(InvalidArgument)
 //   load `resume_from`, if there is one; if it is damaged or missing, Fail(DataLoss)
 //   for each step after `state.step`, up to `job.steps` (there may be none):
-//     ReportStep(), apply the decision, and follow orders()
+//     ReportStep(), apply the decision, and follow instructions()
 //   write the result, and Finish()
 //
 // Every call waits for a coordinator that is down, and outlasts its restart. Aborted means that
@@ -44,7 +44,7 @@ struct RankAssignment {
 };
 
 // Somebody wants to see a parameter.
-struct ParameterOrder {
+struct ParameterRequest {
   uint64_t task_id = 0;
   std::string name;
 };
@@ -62,7 +62,7 @@ struct RankUsage {
 };
 
 // What to do once a step's decision is applied. The same for every rank.
-struct StepOrders {
+struct StepInstructions {
   // Write a checkpoint, with the assignment's `description` in it. Rank 0 settles each save,
   // in the order of their steps, with CommitCheckpoint() or ReportSaveFailure(): at a later step's
   // boundary, or at once after `stop` and after the last step, which always has `save`.
@@ -71,7 +71,7 @@ struct StepOrders {
   bool stop = false;
   std::string lr_journal;  // With `save`: for the manifest's `job`, under kLrJournalKey.
   // First of all, every rank helps to copy each of these, and rank 0 calls SendTensor().
-  std::vector<ParameterOrder> parameters;
+  std::vector<ParameterRequest> parameters;
 };
 
 enum class AfterStop {
@@ -104,7 +104,7 @@ class CoordinatorLink {
   virtual absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
                                                   const RankUsage& usage) = 0;
   // Those that came with the latest decision. A skipped step may have some; kFail has none.
-  virtual StepOrders orders() const = 0;
+  virtual StepInstructions instructions() const = 0;
 
   // From rank 0. It returns at once, and the tensor or the error goes out beside the training.
   virtual void SendTensor(uint64_t task_id, absl::StatusOr<TensorCopy> copy) = 0;
@@ -117,12 +117,13 @@ class CoordinatorLink {
   // result, so that a rank that was frozen and has been replaced overwrites nothing.
   virtual absl::Status CheckCurrent() = 0;
 
-  // From rank 0: the save ordered at `step` is published as `path`, a folder in `checkpoint_root`.
-  // The coordinator then knows this checkpoint and the `keep_checkpoints - 1` before it. Only after
-  // OK may older ones be removed. A folder of a later step, which an earlier generation published
-  // and never committed, must not count among those that are kept.
+  // From rank 0: the save instructed at `step` is published as `path`, a folder in
+  // `checkpoint_root`. The coordinator then knows this checkpoint and the `keep_checkpoints - 1`
+  // before it. Only after OK may older ones be removed. A folder of a later step, which an earlier
+  // generation published and never committed, must not count among those that are kept.
   virtual absl::Status CommitCheckpoint(int64_t step, const std::string& path) = 0;
-  // From rank 0: the save ordered at `step` failed on some rank. The user is told; the job goes on.
+  // From rank 0: the save instructed at `step` failed on some rank. The user is told; the job goes
+  // on.
   virtual absl::Status ReportSaveFailure(int64_t step, const std::string& message) = 0;
 
   // After `stop`, from every rank, whether or not the save worked. Rank 0 calls it once it has
@@ -137,10 +138,10 @@ class CoordinatorLink {
   // Ends the generation. What follows depends on the code:
   //   InvalidArgument  The user's input was wrong. The job fails at once.
   //   DataLoss         Before the generation's first step, it means that `resume_from` is damaged,
-  //                    so use it for nothing else. The job goes on from the checkpoint before it.
+  //                    so use it for nothing else. The job rolls back to the checkpoint before it.
   //                    The first call ends every rank: let rank 0 set the folder aside before it.
-  //   Unavailable      A peer was lost: an echo, which gives way to the first cause if one comes.
-  //   any other        The job goes back to its newest checkpoint, and fails after a few tries.
+  //   Unavailable      A peer was lost: a symptom, which gives way to the root cause if one comes.
+  //   any other        The job rolls back to its newest checkpoint, and fails after a few attempts.
   virtual absl::Status Fail(const absl::Status& cause) = 0;
 };
 

@@ -59,7 +59,7 @@ absl::StatusOr<RankReport> RankReport::Open(const fs::path& out_dir, int64_t ste
   ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Open(out_dir));
   ZEROD_RETURN_IF_ERROR(check_current());
   ZEROD_RETURN_IF_ERROR(RemoveAll(out_dir / kSummaryFile));
-  ZEROD_RETURN_IF_ERROR(report.GoBack(step));
+  ZEROD_RETURN_IF_ERROR(report.RollBack(step));
   return RankReport(std::move(lock), std::move(report));
 }
 
@@ -67,12 +67,12 @@ void RankReport::Add(v1::StepRecord record) {
   unwritten_.push_back(std::move(record));
   const bool was_failing = failed_;
   if (const absl::Status status = Flush(); !status.ok() && !was_failing) {
-    absl::FPrintF(stderr, "warning: %s. It is tried again after each step.\n", status.message());
+    absl::FPrintF(stderr, "warning: %s. It is retried after each step.\n", status.message());
   }
 }
 
 absl::Status RankReport::Flush() {
-  if (std::exchange(failed_, true)) ZEROD_RETURN_IF_ERROR(report_.GoBack(report_.steps()));
+  if (std::exchange(failed_, true)) ZEROD_RETURN_IF_ERROR(report_.RollBack(report_.steps()));
   for (; !unwritten_.empty(); unwritten_.pop_front()) {
     ZEROD_RETURN_IF_ERROR(report_.Add(unwritten_.front()));
   }
