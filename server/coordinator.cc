@@ -10,11 +10,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "core/job_bounds.h"
 #include "core/one_line.h"
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "host/clock.h"
+#include "rpc/convert.h"
 #include "server/jobs/input_check.h"
 
 namespace zerod {
@@ -35,7 +35,7 @@ absl::Status CheckSubmission(const v1::SubmitJobRequest& request) {
 bool IsSameJob(const v1::Job& job, const v1::SubmitJobRequest& request) {
   using google::protobuf::util::MessageDifferencer;
   v1::JobSpec spec = job.spec();
-  if (spec.description().contains(kMostThreadsKey)) spec.set_threads(request.spec().threads());
+  if (FromProto(spec).value_or(JobSpec()).most_threads) spec.set_threads(request.spec().threads());
   return job.name() == request.name() && job.has_request() == request.has_request() &&
          (job.has_request() ? MessageDifferencer::Equals(job.request(), request.request())
                             : MessageDifferencer::Equals(spec, request.spec()));

@@ -10,10 +10,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/job_bounds.h"
+#include "rpc/convert.h"
 #include "server/coordinator.h"
 #include "server/jobs/scheduler.h"
 
@@ -91,11 +90,9 @@ std::string DescribeWait(const Claim& claim, const Share& share,
 // may have been prepared before any of those joined.
 int ThreadsFor(const v1::JobSpec& spec, std::span<const v1::WorkerInfo* const> members,
                std::span<const v1::WorkerInfo* const> busy) {
-  const auto most = spec.description().find(kMostThreadsKey);
-  int threads = 0;
-  if (most == spec.description().end() || !absl::SimpleAtoi(most->second, &threads)) {
-    return spec.threads();
-  }
+  const std::optional<int> most = FromProto(spec).value().most_threads;  // CheckSpec() read it.
+  if (!most) return spec.threads();
+  int threads = *most;
   std::map<std::string_view, int> on_host;
   for (const v1::WorkerInfo* worker : busy) ++on_host[worker->host()];
   for (const v1::WorkerInfo* member : members) {

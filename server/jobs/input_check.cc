@@ -12,7 +12,6 @@
 #include "absl/strings/str_split.h"
 #include "core/config/flat_json.h"
 #include "core/config/relaxed_json.h"
-#include "core/job_bounds.h"
 #include "core/status_macros.h"
 #include "rpc/convert.h"
 #include "server/jobs/limits.h"
@@ -100,10 +99,9 @@ absl::Status CheckWorkerCounts(int least, int greatest) {
 }
 
 absl::Status CheckFit(const v1::JobSpec& spec, const v1::JobStatus& status) {
-  const auto found = spec.description().find(kFittingWorkersKey);
-  if (found == spec.description().end()) return absl::OkStatus();
-  const std::optional<WorkerCounts> fitting = WorkerCounts::Parse(found->second);
-  if (!fitting) return Invalid("the job's description has no valid ", kFittingWorkersKey);
+  // A job that is not yet prepared has no spec to read, and is checked when it is.
+  const std::optional<WorkerCounts> fitting = FromProto(spec).value_or(JobSpec()).fitting_workers;
+  if (!fitting) return absl::OkStatus();
   const int greatest = status.wanted_workers();
   const int least = status.min_workers() > 0 ? status.min_workers() : greatest;
   if (fitting->ContainsAll(least, greatest)) return absl::OkStatus();

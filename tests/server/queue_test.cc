@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "core/job_bounds.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/paths.h"
@@ -55,7 +54,7 @@ TEST_F(QueueTest, ThreadsThatNobodyChoseFollowTheBusyWorkersOfAHost) {
   const std::string host = "host: 'h' threads: 12";
   v1::SubmitJobRequest request = WithSpec(1, 2);
   request.mutable_spec()->set_threads(12);
-  (*request.mutable_spec()->mutable_description())[kMostThreadsKey] = "12";
+  (*request.mutable_spec()->mutable_description())["most_threads"] = "12";
   Join("a", host);
   ASSERT_TRUE(coordinator_->SubmitJob(request).ok());
   EXPECT_EQ(Orders("a").assignment().threads(), 12);

@@ -5,7 +5,6 @@
 #include <memory>
 #include <string>
 
-#include "core/job_bounds.h"
 #include "rpc/conventions.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
@@ -158,7 +157,7 @@ TEST_F(TaskTest, AResizeThatWouldNotFitIsWithdrawnOnceThatIsKnownAndThenRefused)
   ASSERT_TRUE(resize("workers: 1").ok());
   v1::FinishTaskRequest prepared = Text("task_id: ", TaskOf("a").id());
   v1::JobSpec& spec = *prepared.mutable_prepared()->mutable_spec() = SampleSpec(100);
-  (*spec.mutable_description())[kFittingWorkersKey] = "2-3,8-";
+  (*spec.mutable_description())["fitting_workers"] = "2-3,8-";
   ASSERT_TRUE(coordinator_->FinishTask(prepared).ok());
   EXPECT_THAT(Status("1").reason(), HasSubstr("it needs 2"));
 
