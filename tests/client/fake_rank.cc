@@ -163,8 +163,9 @@ absl::Status Run(CoordinatorLink& link) {
     if (weight != static_cast<float>(me.job.steps)) {
       return absl::InvalidArgumentError("a step was lost or done twice");
     }
-    if (!me.job.eval_cache.empty())
+    if (me.job.built_in() != nullptr && !me.job.built_in()->eval_cache.empty()) {
       ZEROD_RETURN_IF_ERROR(link.ReportEvaluation(me.job.steps, 1, 1));
+    }
     std::filesystem::create_directory(me.job.out_dir + "/model");
     std::ofstream(me.job.out_dir + "/model/weights") << getpid();
   }

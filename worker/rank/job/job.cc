@@ -14,7 +14,7 @@
 #include "engine/comm/communicator.h"
 #include "engine/comm/connect.h"
 #include "engine/device/device.h"
-#include "host/environment.h"
+#include "host/gpu.h"
 #include "host/host.h"
 #include "host/openmp.h"
 #include "job/prepare/program_query.h"
@@ -29,7 +29,7 @@ namespace {
 
 // The worker shows a rank only its own GPU. If that has gone, it is no fault of the user's.
 at::Device GivenDevice() try {
-  return ChooseDevice(FindVariable(kDeviceVariable).value_or("cpu"));
+  return ChooseDevice(WorkersDevice());
 } catch (const UsageError& error) {
   throw Error(error.what());
 }

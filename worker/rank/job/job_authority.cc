@@ -132,24 +132,25 @@ void JobAuthority::ReportEvaluation(int64_t step, double loss, int64_t targets) 
 
 void JobAuthority::OnStepEnded(EngineState& state) {
   if (trace_) trace_->EndStep(state.step_state().step);
-  const StepOrders orders = link_.orders();
-  const bool pauses = orders.stop || state.step_state().step >= assignment_.job.steps;
-  for (const ParameterOrder& order : orders.parameters) {
+  const StepInstructions instructions = link_.instructions();
+  const bool pauses = instructions.stop || state.step_state().step >= assignment_.job.steps;
+  for (const ParameterRequest& wanted : instructions.parameters) {
     absl::StatusOr<TensorCopy> copy =
-        CopyParameter(state, order.name, std::filesystem::path(assignment_.job.out_dir) / "state");
-    if (leads()) link_.SendTensor(order.task_id, std::move(copy));
+        CopyParameter(state, wanted.name, std::filesystem::path(assignment_.job.out_dir) / "state");
+    if (leads()) link_.SendTensor(wanted.task_id, std::move(copy));
   }
   stall_ += state.TakeReclaimTime();
-  if (save_ && (orders.save || save_->Written())) SettleSave();
-  if (orders.save) {
+  if (save_ && (instructions.save || save_->Written())) SettleSave();
+  if (instructions.save) {
     const absl::Time start = absl::Now();
     AwaitRemoval();
     if (leads()) ThrowIfError(link_.CheckCurrent());
-    const std::string& model_dir = assignment_.job.model_dir;
-    ModelFiles files{model_dir,
-                     model_dir.empty() ? std::vector<std::string>() : ListModelFiles(model_dir)};
-    SaveRequest request{assignment_.job.description, user_state_};
-    if (!orders.lr_journal.empty()) request.job[kLrJournalKey] = orders.lr_journal;
+    ModelFiles files;
+    if (const BuiltInSpec* model = assignment_.job.built_in()) {
+      files = {model->model_dir, ListModelFiles(model->model_dir)};
+    }
+    SaveRequest request{assignment_.description, user_state_};
+    if (!instructions.lr_journal.empty()) request.job[kLrJournalKey] = instructions.lr_journal;
     // With no training to overlap, a copy would only cost memory.
     if (pauses) request.max_copy_bytes = 0;
     // The copy is made beside the next forward and backward, which change nothing that is saved.
@@ -159,17 +160,17 @@ void JobAuthority::OnStepEnded(EngineState& state) {
                         std::move(request));
     stall_ = absl::Now() - start;
   }
-  if (!anticipated_ && !pauses && (orders.save || FirstSaveIsNear(state.step_state().step))) {
+  if (!anticipated_ && !pauses && (instructions.save || FirstSaveIsNear(state.step_state().step))) {
     anticipated_ = true;
-    if (!orders.save) state.AnticipateSave();
+    if (!instructions.save) state.AnticipateSave();
   }
   if (!pauses) return;
   if (save_) SettleSave();
   AwaitRemoval();
-  if (orders.stop && ValueOrThrow(link_.Leave()) == AfterStop::kExit) throw GenerationEnded();
+  if (instructions.stop && ValueOrThrow(link_.Leave()) == AfterStop::kExit) throw GenerationEnded();
 }
 
-// Only a guess, for speed: the coordinator orders the saves.
+// Only a guess, for speed: the coordinator decides when to save.
 bool JobAuthority::FirstSaveIsNear(int64_t step) const {
   constexpr int64_t kNear = 5;  // Steps.
   const JobSpec& job = assignment_.job;

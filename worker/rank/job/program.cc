@@ -15,7 +15,6 @@
 #include "engine/device/device.h"
 #include "engine/device/tensor_heap.h"
 #include "host/sandbox/confine.h"
-#include "job/prepare/job_description.h"
 #include "job/prepare/program_query.h"
 #include "models/hf/export_model.h"
 #include "storage/checkpoint/layout.h"
@@ -52,26 +51,24 @@ class Program::Registered : public Workload {
   Registered(const Program& program, Job& job) : job_(job), spec_(job.spec()) {
     const uint64_t seed =
         ValueOrThrow(ParseConfig(job.config(), job.world().size())).seed.value_or(kDefaultSeed);
-    ZEROD_REQUIRE(!spec_.registered_model.empty(),
+    ZEROD_REQUIRE(spec_.program() != nullptr,
                   "this rank program runs only the models that "
                   "it has registered, and the job's is ",
-                  spec_.model_dir);
+                  spec_.model_name());
+    const ProgramSpec& names = *spec_.program();
     const auto open = [&](const std::string& name) {
       at::manual_seed(seed);
       return Open(Find(program.data_, name), name);
     };
-    data_ = open(spec_.registered_data);
-    const auto entry = [this](const char* key) {
-      return spec_.description.contains(key) ? spec_.description.at(key) : "";
-    };
+    data_ = open(names.data);
     const std::string fingerprint =
-        RegisteredDataFingerprint(spec_.registered_data, data_.rows, data_.version);
-    ZEROD_REQUIRE(entry("data_fingerprint").empty() || entry("data_fingerprint") == fingerprint,
+        RegisteredDataFingerprint(names.data, data_.rows, data_.version);
+    ZEROD_REQUIRE(spec_.data_fingerprint.empty() || spec_.data_fingerprint == fingerprint,
                   "this worker's data is ", fingerprint, ", but the job's is ",
-                  entry("data_fingerprint"));
-    if (!entry(kRegisteredEvalKey).empty()) eval_data_ = open(entry(kRegisteredEvalKey));
+                  spec_.data_fingerprint);
+    if (!names.eval_data.empty()) eval_data_ = open(names.eval_data);
     at::manual_seed(seed);
-    model_ = Find(program.models_, spec_.registered_model)(job);
+    model_ = Find(program.models_, names.model)(job);
   }
 
   EngineBase& engine() override { return *model_.engine; }
@@ -85,7 +82,7 @@ class Program::Registered : public Workload {
     Batch batch = DataOf(split).read(rows.empty() ? kAnyRow : rows);
     for (at::Tensor& tensor : batch) tensor = tensor.to(job_.world().device());
     const at::Tensor mean = model_.loss(batch);
-    ZEROD_REQUIRE(mean.defined() && mean.numel() == 1, "the loss of '", spec_.registered_model,
+    ZEROD_REQUIRE(mean.defined() && mean.numel() == 1, "the loss of '", spec_.program()->model,
                   "' must be one number: the mean over the batch's rows");
     return {mean.reshape({}).to(at::kFloat) * std::ssize(rows), std::ssize(rows)};
   }

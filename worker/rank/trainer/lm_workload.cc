@@ -8,7 +8,6 @@
 #include <map>
 #include <string>
 
-#include "core/job_spec.h"
 #include "engine/check.h"
 #include "models/hf/export_adapter.h"
 #include "models/hf/folder_layout.h"
@@ -22,14 +21,21 @@
 namespace zerod {
 namespace {
 
-WeightReader StoredWeights(const JobSpec& job, const ModelSpec& spec) {
+const BuiltInSpec& RequireBuiltIn(const JobSpec& job) {
+  ZEROD_REQUIRE(job.built_in() != nullptr,
+                "this rank program runs only the built-in models, and the job's is ",
+                job.model_name());
+  return *job.built_in();
+}
+
+WeightReader StoredWeights(const BuiltInSpec& job, const ModelSpec& spec) {
   if (job.from_scratch) return nullptr;
   return std::bind_front(&ModelWeights::Read,
                          ValueOrThrow(ModelWeights::Open(job.model_dir, spec)));
 }
 
-std::map<std::string, std::string> FilesToExport(const JobSpec& job) {
-  return WithJobsChatTemplate(ValueOrThrow(ReadModelFiles(job.model_dir)), job.description);
+std::map<std::string, std::string> FilesToExport(const BuiltInSpec& job) {
+  return WithJobsChatTemplate(ValueOrThrow(ReadModelFiles(job.model_dir)), job);
 }
 
 Initializer InitializerFrom(const WeightReader& read) {
@@ -42,14 +48,15 @@ Initializer InitializerFrom(const WeightReader& read) {
 
 LmWorkload::LmWorkload(Job& job)
     : job_(job),
+      inputs_(RequireBuiltIn(job.spec())),
       config_(ValueOrThrow(ParseConfig(job.config(), job.world().size()))),
-      spec_(ValueOrThrow(ReadModelSpec(job.spec().model_dir))),
+      spec_(ValueOrThrow(ReadModelSpec(inputs_.model_dir))),
       adapters_(ValueOrThrow(ListLoraLayers(spec_, config_.lora))),
-      stored_(StoredWeights(job.spec(), spec_)),
-      data_(ValueOrThrow(TokenCache::Open(job.spec().token_cache))),
+      stored_(StoredWeights(inputs_, spec_)),
+      data_(ValueOrThrow(TokenCache::Open(inputs_.token_cache))),
       engine_(MakeEngine()) {
-  if (!job.spec().eval_cache.empty()) {
-    held_out_ = ValueOrThrow(TokenCache::Open(job.spec().eval_cache));
+  if (!inputs_.eval_cache.empty()) {
+    held_out_ = ValueOrThrow(TokenCache::Open(inputs_.eval_cache));
   }
   if (config_.fp8.enabled) {
     std::cerr << "FP8 is " << (Fp8IsNative(job.world().device()) ? "native" : "emulated") << " on "
@@ -101,14 +108,14 @@ std::string LmWorkload::Export(bool writes) {
   const std::filesystem::path out = job.out_dir;
   if (!adapters_.empty()) {
     const Adapter adapter{config_.lora, adapters_, read};
-    const std::string base = job.from_scratch ? "" : job.model_dir;
+    const std::string base = inputs_.from_scratch ? "" : inputs_.model_dir;
     ThrowIfError(writes ? ExportAdapter(spec_, adapter, base, out / kAdapterDir)
                         : ReadThroughAdapter(adapter));
     // The engine's copy of the base may be rounded.
     read = MergeAdapter(spec_, adapter, stored_ ? stored_ : read);
   }
   return ValueOrThrow(
-      writes ? ExportModel(spec_, read, FilesToExport(job), job.export_precision, out / "model")
+      writes ? ExportModel(spec_, read, FilesToExport(inputs_), job.export_precision, out / "model")
              : HashWeights(spec_, read));
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/config/config.h"
+#include "core/job_spec.h"
 #include "data/token_cache.h"
 #include "models/hf/export_model.h"
 #include "models/lm/causal_lm.h"
@@ -38,6 +39,7 @@ class LmWorkload : public Workload {
   }
 
   Job& job_;
+  const BuiltInSpec& inputs_;
   TrainConfig config_;
   ModelSpec spec_;
   std::vector<LoraLayer> adapters_;

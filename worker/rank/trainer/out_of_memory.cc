@@ -21,7 +21,7 @@ void ExplainIfOutOfMemory(const Job& job, const std::exception& error) {
   // errors name CUDA or CUBLAS.
   if (!IsOutOfMemory(error) || (!device.is_cpu() && !absl::StrContains(cause, "CU"))) return;
 
-  const JobSpec& spec = job.spec();
+  const BuiltInSpec& spec = *job.spec().built_in();  // No other job gets this far.
   ConfigRequest request{
       .config_text = job.config(),
       .from_scratch = spec.from_scratch,
