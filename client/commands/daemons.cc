@@ -30,7 +30,8 @@ int Become(const std::string& program, Words words) {
   sigemptyset(&none);
   pthread_sigmask(SIG_SETMASK, &none, nullptr);
   execv(argv[0], argv.data());
-  Console().Note(absl::ErrnoToStatus(errno, "cannot run " + words[0]).message());
+  const int error = errno;  // Making a Console changes it.
+  Console().Note(absl::ErrnoToStatus(error, "cannot run " + words[0]).message());
   return kExitFailed;
 }
 
