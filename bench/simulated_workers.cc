@@ -39,10 +39,10 @@ struct SimulatedWorkers::Worker {
     if (registration) registration->TryCancel();
   }
 
-  absl::Status ReadOrders() {
-    if (orders->Read(&latest)) return absl::OkStatus();
+  absl::Status ReadInstructions() {
+    if (instructions->Read(&latest)) return absl::OkStatus();
     return absl::AbortedError(
-        absl::StrCat(id.name(), " was dropped: ", orders->Finish().error_message()));
+        absl::StrCat(id.name(), " was dropped: ", instructions->Finish().error_message()));
   }
 
   Link own;
@@ -51,7 +51,7 @@ struct SimulatedWorkers::Worker {
   v1::RankId rank;
   std::atomic<bool> seated = false;  // Once it has `rank`.
   std::unique_ptr<grpc::ClientContext> registration;
-  std::unique_ptr<grpc::ClientReader<v1::RegisterWorkerResponse>> orders;
+  std::unique_ptr<grpc::ClientReader<v1::RegisterWorkerResponse>> instructions;
   v1::RegisterWorkerResponse latest;
   Call<v1::ReportStepRequest, v1::ReportStepResponse> report;
 };
@@ -64,7 +64,7 @@ absl::StatusOr<std::unique_ptr<SimulatedWorkers>> SimulatedWorkers::Start(const 
   for (int i = 0; i < count; ++i)
     ZEROD_RETURN_IF_ERROR(all->Register(endpoint, i, i % sharing != 0));
   for (const std::unique_ptr<Worker>& worker : all->workers_) {
-    while (!worker->latest.has_assignment()) ZEROD_RETURN_IF_ERROR(worker->ReadOrders());
+    while (!worker->latest.has_assignment()) ZEROD_RETURN_IF_ERROR(worker->ReadInstructions());
     worker->rank = worker->latest.assignment().rank();
     worker->seated = true;
   }
@@ -87,8 +87,8 @@ absl::Status SimulatedWorkers::Register(const Endpoint& endpoint, int number, bo
   request.mutable_info()->set_host(absl::StrCat("host-", number / 8));
   request.mutable_info()->add_roots("/shared");
   worker.registration = worker.own.connection.NewContext();
-  worker.orders = worker.own.stub->RegisterWorker(worker.registration.get(), request);
-  ZEROD_RETURN_IF_ERROR(worker.ReadOrders());
+  worker.instructions = worker.own.stub->RegisterWorker(worker.registration.get(), request);
+  ZEROD_RETURN_IF_ERROR(worker.ReadInstructions());
   if (number == 0) {
     beater_ = std::thread(&SimulatedWorkers::Beat, this,
                           absl::Seconds(worker.latest.heartbeat_seconds()));

@@ -23,8 +23,8 @@ struct Lease {
   absl::Duration interval() const { return length / 10; }
   // For a new process's first call: loading its libraries from a cold disk is slow.
   absl::Duration start_up() const { return length * 8; }
-  // For the first cause of a failure to arrive, once its echo has.
-  absl::Duration echo_wait() const { return length / 3; }
+  // For the root cause of a failure to arrive, once a rank has reported the loss of a peer.
+  absl::Duration root_cause_wait() const { return length / 3; }
   // For a lost worker's replacement, or for more new workers, before a job makes do with fewer.
   absl::Duration worker_wait() const { return length / 3; }
   // Before a resize whose save failed is tried again.

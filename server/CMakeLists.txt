@@ -3,8 +3,8 @@ add_subdirectory(monitor)
 find_package(gRPC CONFIG REQUIRED)
 
 zerod_library(zerod_job_machine HEADERS rpc
-  SOURCES jobs/input_check.cc jobs/job_machine.cc jobs/job_machine_faults.cc jobs/job_machine_orders.cc
-    jobs/job_machine_prepare.cc jobs/job_machine_wishes.cc jobs/lr_journal.cc jobs/needs.cc jobs/pace.cc
+  SOURCES jobs/input_check.cc jobs/job_machine.cc jobs/job_machine_faults.cc jobs/job_machine_instructions.cc
+    jobs/job_machine_prepare.cc jobs/job_machine_requests.cc jobs/lr_journal.cc jobs/needs.cc jobs/pace.cc
     jobs/scheduler.cc
   DEPS zerod_rpc absl::str_format absl::time utf8_range::utf8_validity)
 

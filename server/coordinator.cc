@@ -227,7 +227,7 @@ absl::StatusOr<v1::SetLearningRateResponse> Coordinator::SetLearningRate(
   ZEROD_ASSIGN_OR_RETURN(
       v1::SetLearningRateResponse response,
       Wish<v1::SetLearningRateResponse>(request.job_id(), [&](const JobMachine& machine) {
-        return machine.SetLearningRate(request.has_lr() ? LrJournal::Rate(request.lr())
+        return machine.SetLearningRate(request.has_lr() ? LrJournal::Value(request.lr())
                                                         : std::nullopt);
       }));
   response.set_step(response.status().step_state().step() + 1);

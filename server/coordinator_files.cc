@@ -215,12 +215,12 @@ absl::StatusOr<std::shared_ptr<Relay>> Coordinator::Open(const v1::GetParameterR
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, Find(request.job_id()));
   ZEROD_RETURN_IF_ERROR(CheckRoomForTask());
   if (std::ssize(TasksWhere([&](const TaskEntry& task) { return task.job == entry; })) >=
-      kMaxParameterOrders) {
-    return absl::ResourceExhaustedError(absl::StrCat("the job is sending ", kMaxParameterOrders,
+      kMaxTensorReads) {
+    return absl::ResourceExhaustedError(absl::StrCat("the job is sending ", kMaxTensorReads,
                                                      " tensors already, which is the limit"));
   }
   auto relay = std::make_shared<Relay>(NewTaskId());
-  ZEROD_RETURN_IF_ERROR(entry->machine.WantParameter(relay->task_id(), request.name()));
+  ZEROD_RETURN_IF_ERROR(entry->machine.RequestParameter(relay->task_id(), request.name()));
   TaskEntry task{.job = entry, .relay = relay};
   task.order.set_id(relay->task_id());
   ListTask(std::move(task));

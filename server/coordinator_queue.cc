@@ -72,10 +72,10 @@ class Pool {
 std::string DescribeWait(const Claim& claim, const Share& share,
                          const std::vector<JobEntry*>& claimants) {
   constexpr size_t kMostNamed = 5;
-  const bool short_of_least = share.free < claim.least;
+  const bool short_of_least = share.free < claim.min_workers;
   std::string text =
       absl::StrCat("waiting for workers: it ", short_of_least ? "needs " : "wants ",
-                   short_of_least ? claim.least : std::min(claim.had, claim.greatest),
+                   short_of_least ? claim.min_workers : std::min(claim.had, claim.max_workers),
                    ", and the pool has ", share.free, " free");
   if (share.blockers.empty()) return text;
   std::vector<std::string> ids;

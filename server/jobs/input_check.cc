@@ -90,13 +90,14 @@ absl::Status CheckResultPath(std::string_view path) {
   return Invalid("path must be relative to the job's out_dir, not '", path, "'");
 }
 
-absl::Status CheckWorkerCounts(int least, int greatest) {
-  if (greatest < 1) return Invalid("workers must be at least 1, not ", greatest);
-  if (greatest > kMaxWorkers) {
-    return Invalid("workers must be at most ", kMaxWorkers, ", not ", greatest);
+absl::Status CheckWorkerCounts(int min_workers, int max_workers) {
+  if (max_workers < 1) return Invalid("workers must be at least 1, not ", max_workers);
+  if (max_workers > kMaxWorkers) {
+    return Invalid("workers must be at most ", kMaxWorkers, ", not ", max_workers);
   }
-  if (least >= 0 && least <= greatest) return absl::OkStatus();
-  return Invalid("min_workers is ", least, ", but the greatest number of workers is ", greatest);
+  if (min_workers >= 0 && min_workers <= max_workers) return absl::OkStatus();
+  return Invalid("min_workers is ", min_workers, ", but the greatest number of workers is ",
+                 max_workers);
 }
 
 absl::Status CheckFit(const v1::JobSpec& spec, const v1::JobStatus& status) {
@@ -104,12 +105,12 @@ absl::Status CheckFit(const v1::JobSpec& spec, const v1::JobStatus& status) {
   if (found == spec.description().end()) return absl::OkStatus();
   const std::optional<WorkerCounts> fitting = WorkerCounts::Parse(found->second);
   if (!fitting) return Invalid("the job's description has no valid ", kFittingWorkersKey);
-  const int greatest = status.wanted_workers();
-  const int least = status.min_workers() > 0 ? status.min_workers() : greatest;
-  if (fitting->ContainsAll(least, greatest)) return absl::OkStatus();
+  const int max_workers = status.wanted_workers();
+  const int min_workers = status.min_workers() > 0 ? status.min_workers() : max_workers;
+  if (fitting->ContainsAll(min_workers, max_workers)) return absl::OkStatus();
   return Invalid("the job would not fit in memory on ",
-                 least < greatest ? absl::StrCat("all of ", least, " to ") : "", greatest,
-                 " worker(s): it fits on ", fitting->Describe(),
+                 min_workers < max_workers ? absl::StrCat("all of ", min_workers, " to ") : "",
+                 max_workers, " worker(s): it fits on ", fitting->Describe(),
                  ". For other numbers, stop it and run it again with that --workers");
 }
 

@@ -15,7 +15,7 @@ absl::Status CheckName(std::string_view field, std::string_view name);
 absl::Status CheckAbsolutePath(std::string_view field, std::string_view path);
 // A path that a caller may read in a job's out_dir.
 absl::Status CheckResultPath(std::string_view path);
-absl::Status CheckWorkerCounts(int least, int greatest);
+absl::Status CheckWorkerCounts(int min_workers, int max_workers);
 // Unless the job's preparation found that it would not fit in memory on each number of workers that
 // `status` allows.
 absl::Status CheckFit(const v1::JobSpec& spec, const v1::JobStatus& status);

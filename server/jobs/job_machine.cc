@@ -51,7 +51,7 @@ JobChange JobMachine::Start(std::span<const v1::WorkerId> workers,
                             std::span<const std::string> hosts) const {
   JobChange change{.status = status()};
   change.status.set_state(v1::JOB_STATE_RUNNING);
-  // Otherwise going back has raised it.
+  // Otherwise the rollback has raised it.
   if (queued()) change.status.set_generation(status().generation() + 1);
   change.status.set_start_step(step());
   change.status.set_settled_step(step());
@@ -138,7 +138,7 @@ JobChange JobMachine::Decide(Instant now) const {
   *record.mutable_decision() = ToProto(*decision);
   record.set_seconds(absl::ToDoubleSeconds(now - step_began_));
   record.set_workers(status().members_size());
-  if (decision->action != StepDecision::Action::kFail) GiveOrders(change, now);
+  if (decision->action != StepDecision::Action::kFail) AddInstructions(change, now);
   return change;
 }
 
@@ -196,13 +196,13 @@ void JobMachine::Commit(const JobChange& change, Instant now) {
   *job_.mutable_status() = change.status;
   if (change.step) pace_.OnStep(change.step->seconds(), change.step->decision().tokens());
   for (const v1::JobEvent& event : change.events) {
-    if (event.kind() == v1::JOB_EVENT_KIND_STALLED) stall_told_ = true;
+    if (event.kind() == v1::JOB_EVENT_KIND_STALLED) stall_reported_ = true;
   }
   if (change.checkpoints) *job_.mutable_checkpoints() = *change.checkpoints;
   if (other_ranks) {
     ranks_.assign(running() ? status().members_size() : 0, Rank());
     pace_ = Pace(static_cast<int>(ranks_.size()));
-    echo_.reset();
+    peer_loss_.reset();
     last_save_ = now;
     state_steady_ = pool_steady_ = stop_pause_ = absl::ZeroDuration();
   } else if (stop_withdrawn) {
@@ -212,7 +212,7 @@ void JobMachine::Commit(const JobChange& change, Instant now) {
     for (Rank& rank : ranks_) rank.report.reset();
     reports_ = 0;
     parameters_.clear();
-    stall_told_ = false;
+    stall_reported_ = false;
     step_began_ = now;
   }
   if (change.step && change.step->orders().save()) last_save_ = now;
@@ -238,7 +238,7 @@ JobChange JobMachine::End(v1::JobState state, v1::JobEventKind kind,
   return change;
 }
 
-void JobMachine::StandAtNewest(const TrainConfig& config, const v1::Checkpoints& checkpoints,
+void JobMachine::ResetToNewest(const TrainConfig& config, const v1::Checkpoints& checkpoints,
                                v1::JobStatus& status) {
   *status.mutable_step_state() = checkpoints.kept().empty()
                                      ? ToProto(InitialStepState(config))

@@ -1,7 +1,7 @@
 // One job's life as a pure state machine: no clock, disk, thread or network.
 //
 //   QUEUED --Start--> RUNNING --> SUCCEEDED or FAILED       Cancel: from any of the others
-//     ^                ^   |  a fault, or an ordered stop: back to the newest checkpoint
+//     ^                ^   |  a fault, or a planned stop: roll back to the newest checkpoint
 //     |            Start   v
 //     |             RECOVERING or PAUSED
 //     '----------------Resume-------'
@@ -32,8 +32,8 @@
 
 namespace zerod {
 
-// An event may return a change. The caller stores it and then calls Commit(), which alone alters
-// job(). All else in here can be lost in a restart: the ranks' repeated calls bring it back.
+// An event may return a change. The caller stores it and calls Commit(), which alone alters job().
+// All else in here can be lost in a restart: the ranks' repeated calls bring it back.
 //
 // The protos list each event's errors.
 class JobMachine {
@@ -41,8 +41,8 @@ class JobMachine {
   using Outcome = std::optional<JobChange>;
 
   // The job fails on so many faults at one step, or on so many with no checkpoint between them.
-  static constexpr int kTriesAtAStep = 3;
-  static constexpr int kTriesForACheckpoint = 10;
+  static constexpr int kMaxAttempts = 3;
+  static constexpr int kMaxFaultsBetweenCheckpoints = 10;
 
   // The workers, as they bear on this job.
   struct Pool {
@@ -92,22 +92,22 @@ class JobMachine {
   absl::StatusOr<Outcome> Finish(const v1::FinishRankRequest& request);
   void Commit(const JobChange& change, Instant now);
 
-  // Wishes, in job_machine_wishes.cc.
+  // What people request, in job_machine_requests.cc.
   absl::StatusOr<Outcome> Save() const;
   absl::StatusOr<Outcome> Resize(int workers, int min_workers = 0) const;
   absl::StatusOr<Outcome> Pause() const;
   absl::StatusOr<Outcome> Resume() const;
   absl::StatusOr<Outcome> Cancel() const;
-  absl::StatusOr<Outcome> SetLearningRate(LrJournal::Rate rate) const;
+  absl::StatusOr<Outcome> SetLearningRate(LrJournal::Value lr) const;
   // Goes out with the next decision, unless the generation ends first.
-  absl::Status WantParameter(uint64_t task_id, std::string_view name);
+  absl::Status RequestParameter(uint64_t task_id, std::string_view name);
   void WithdrawParameter(uint64_t task_id);
-  // Whether the job would start from that checkpoint, or go back to it.
+  // Whether the job would start from that checkpoint, or roll back to it.
   bool DependsOn(std::string_view checkpoint) const;
   Outcome CheckpointDeleted(std::string_view path) const;
 
-  // Its workers, and the saves and stops that meet the wishes, in job_machine_orders.cc.
-  // But for `usable`. Only for a job that is queued, recovering or running.
+  // Its workers, and the instructions to save and stop, in job_machine_instructions.cc.
+  // Leaves `usable` empty. Only for a job that is queued, recovering or running.
   Claim ClaimOnPool(int retiring_members) const;
   void SetPool(const Pool& pool);
   // How many of the free workers to Start() on now. 0: wait.
@@ -126,7 +126,7 @@ class JobMachine {
   // The rank's worker cannot serve this job, which is no fault of the job's.
   absl::StatusOr<Outcome> Declined(const v1::RankId& id, std::string_view how) const;
   // `how` continues a sentence that begins with the worker's name. If the rank never joined, the
-  // loss is no try, and no fault at all if it may be part of an `earlier_loss`.
+  // loss does not count as an attempt, nor as a fault if it may be part of an `earlier_loss`.
   Outcome WorkerLost(int rank, std::string_view how, bool earlier_loss = false) const;
   // Counts `listened` against every lease and every wait.
   Outcome Tick(absl::Duration listened);
@@ -139,8 +139,7 @@ class JobMachine {
 
  private:
   struct Rank {
-    // kEchoed: it has failed because it lost a peer.
-    enum class Phase { kStarting, kTraining, kFinished, kEchoed };
+    enum class Phase { kStarting, kTraining, kFinished, kLostPeer };
 
     Phase phase = Phase::kStarting;
     absl::Duration silence;
@@ -148,11 +147,11 @@ class JobMachine {
     int64_t left_at = 0;               // The step of the latest stop that it has obeyed.
     int64_t peak_rss_bytes = 0;
 
-    bool done() const { return phase == Phase::kFinished || phase == Phase::kEchoed; }
+    bool done() const { return phase == Phase::kFinished || phase == Phase::kLostPeer; }
   };
 
   // The first report of a lost peer: the fault's cause only if no better one arrives.
-  struct Echo {
+  struct PeerLoss {
     int rank = 0;
     std::string message;
     absl::Duration waited;
@@ -163,14 +162,14 @@ class JobMachine {
   static v1::JobEvent& AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,
                                 std::string_view message);
   JobChange Decide(Instant now) const;
-  static void StandAtNewest(const TrainConfig& config, const v1::Checkpoints& checkpoints,
+  static void ResetToNewest(const TrainConfig& config, const v1::Checkpoints& checkpoints,
                             v1::JobStatus& status);
   JobChange End(v1::JobState state, v1::JobEventKind kind, std::string_view message) const;
   std::string CheckpointRoot() const { return job_.spec().out_dir() + "/checkpoints"; }
   std::string LogPath(int rank) const;
   bool AllRanks(Rank::Phase phase) const;
 
-  void GiveOrders(JobChange& change, Instant now) const;
+  void AddInstructions(JobChange& change, Instant now) const;
   bool WantsOtherWorkers() const;
   absl::Status Refuse(std::string_view why) const;
   absl::Status CheckStepsAreLeft() const;
@@ -178,10 +177,11 @@ class JobMachine {
   absl::StatusOr<Outcome> Settle(const v1::RankId& id, const v1::StepRecord& record) const;
 
   // Ends the generation, at the newest of `checkpoints`.
-  JobChange GoBack(const v1::Checkpoints& checkpoints, std::string_view cause) const;
-  JobChange Fault(absl::StatusCode code, std::string_view cause, bool is_try = true) const;
+  JobChange RollBack(const v1::Checkpoints& checkpoints, std::string_view cause) const;
+  JobChange Fault(absl::StatusCode code, std::string_view cause,
+                  bool counts_as_attempt = true) const;
   JobChange DropCheckpoint(std::string_view cause) const;
-  JobChange EchoFault() const;
+  JobChange PeerLossFault() const;
   bool Stalled() const;
   std::string Blame(int rank, std::string_view what) const;
 
@@ -194,10 +194,10 @@ class JobMachine {
   Instant step_began_;
   Instant last_save_;
   std::string weights_hash_;
-  std::optional<Echo> echo_;
+  std::optional<PeerLoss> peer_loss_;
   std::vector<v1::ParameterOrder> parameters_;
   Pace pace_;
-  bool stall_told_ = false;  // Of the step that is under way.
+  bool stall_reported_ = false;  // Of the step that is under way.
   Pool pool_;
   absl::Duration state_steady_;  // Since the state last changed.
   absl::Duration pool_steady_;   // Since the pool or the generation last changed.

@@ -1,4 +1,4 @@
-// How a job notices a fault, goes back for it, and gives up.
+// How a job notices a fault, rolls back for it, and gives up.
 
 #include <algorithm>
 
@@ -13,10 +13,11 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (!running()) return Outcome();
   if (absl::IsUnavailable(cause)) {
-    ranks_[id.rank()].phase = Rank::Phase::kEchoed;
-    if (!echo_) echo_ = Echo{.rank = id.rank(), .message = std::string(cause.message())};
+    ranks_[id.rank()].phase = Rank::Phase::kLostPeer;
+    if (!peer_loss_)
+      peer_loss_ = PeerLoss{.rank = id.rank(), .message = std::string(cause.message())};
     // The last to lose a peer has nobody left to wait for.
-    return AllRanks(Rank::Phase::kEchoed) ? EchoFault() : Outcome();
+    return AllRanks(Rank::Phase::kLostPeer) ? PeerLossFault() : Outcome();
   }
   if (absl::IsDataLoss(cause) && step() == status().start_step() && step() > 0) {
     return Outcome(DropCheckpoint(cause.message()));
@@ -37,7 +38,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Declined(const v1::RankId& id,
                                                          std::string_view how) const {
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (!running()) return Outcome();
-  JobChange change = GoBack(
+  JobChange change = RollBack(
       job_.checkpoints(),
       absl::StrCat("rank ", id.rank(), " on ", status().members(id.rank()).name(), " ", how));
   change.status.set_awaited_workers(0);
@@ -49,8 +50,8 @@ JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how,
   if (!running() || ranks_[rank].phase == Rank::Phase::kFinished) return std::nullopt;
   const std::string cause = absl::StrCat(status().members(rank).name(), " ", how);
   const bool joined = ranks_[rank].phase != Rank::Phase::kStarting;
-  if (!joined && earlier_loss) return GoBack(job_.checkpoints(), cause);
-  return Fault(absl::StatusCode::kAborted, cause, /*is_try=*/joined);
+  if (!joined && earlier_loss) return RollBack(job_.checkpoints(), cause);
+  return Fault(absl::StatusCode::kAborted, cause, /*counts_as_attempt=*/joined);
 }
 
 JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
@@ -71,11 +72,11 @@ JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
                                                 : "is frozen: it sent no heartbeat for ",
                                        absl::FormatDuration(limit))));
   }
-  if (echo_) {
-    echo_->waited += listened;
-    return echo_->waited > lease_.echo_wait() ? EchoFault() : Outcome();
+  if (peer_loss_) {
+    peer_loss_->waited += listened;
+    return peer_loss_->waited > lease_.root_cause_wait() ? PeerLossFault() : Outcome();
   }
-  if (stall_told_ || !Stalled()) return std::nullopt;
+  if (stall_reported_ || !Stalled()) return std::nullopt;
   JobChange change{.status = status()};
   AddEvent(change, v1::JOB_EVENT_KIND_STALLED, step(), Straggler().value().what);
   return change;
@@ -93,7 +94,7 @@ bool JobMachine::Stalled() const {
 
 std::optional<Pace::Straggler> JobMachine::Straggler() const {
   const bool stalled = Stalled();
-  std::optional<Pace::Straggler> found = stalled ? pace_.Hindmost() : pace_.Slowest();
+  std::optional<Pace::Straggler> found = stalled ? pace_.FurthestBehind() : pace_.Slowest();
   if (!found) return found;
   found->what =
       absl::StrCat(stalled ? absl::StrCat("step ", step() + 1, " has stalled: ") : "",
@@ -101,48 +102,50 @@ std::optional<Pace::Straggler> JobMachine::Straggler() const {
   return found;
 }
 
-JobChange JobMachine::GoBack(const v1::Checkpoints& checkpoints, std::string_view cause) const {
+JobChange JobMachine::RollBack(const v1::Checkpoints& checkpoints, std::string_view cause) const {
   JobChange change{.status = status(), .ends_generation = true};
   v1::JobStatus& next = change.status;
   next.set_state(v1::JOB_STATE_RECOVERING);
   next.set_generation(next.generation() + 1);
-  // Also after an ordered stop: some may still be reconnecting to a restarted coordinator.
+  // Also after a planned stop: some may still be reconnecting to a restarted coordinator.
   next.set_awaited_workers(next.members_size() - pool_.retiring_members - pool_.surplus);
   next.clear_members();
   next.clear_local_ranks();
   next.clear_stop_step();
   if (next.wanted_save_step() > 0) next.set_save_wanted(true);
   next.clear_wanted_save_step();
-  StandAtNewest(config_, checkpoints, next);
+  ResetToNewest(config_, checkpoints, next);
   if (next.evaluation().step() > next.step_state().step()) next.clear_evaluation();
   AddEvent(change, v1::JOB_EVENT_KIND_WENT_BACK, next.step_state().step(), cause);
   if (next.pause_wanted()) EnterPause(change);
   return change;
 }
 
-JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause, bool is_try) const {
+JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause,
+                            bool counts_as_attempt) const {
   v1::Fault fault = status().fault();
-  const int earlier_tries = fault.step() == step() + 1 ? fault.tries() : 0;
-  fault.set_tries(earlier_tries + (is_try ? 1 : 0));
+  const int earlier_attempts = fault.step() == step() + 1 ? fault.tries() : 0;
+  fault.set_tries(earlier_attempts + (counts_as_attempt ? 1 : 0));
   fault.set_step(step() + 1);
   fault.set_since_checkpoint(fault.since_checkpoint() + 1);
-  constexpr absl::StatusCode kEcho = absl::StatusCode::kUnavailable;
-  if (earlier_tries == 0 || (absl::StatusCode{fault.error_code()} == kEcho && code != kEcho)) {
+  constexpr absl::StatusCode kPeerLoss = absl::StatusCode::kUnavailable;
+  if (earlier_attempts == 0 ||
+      (absl::StatusCode{fault.error_code()} == kPeerLoss && code != kPeerLoss)) {
     fault.set_cause(cause);
     fault.set_error_code(static_cast<int>(code));
   }
-  if (fault.tries() >= kTriesAtAStep) {
+  if (fault.tries() >= kMaxAttempts) {
     const bool in_a_step = fault.step() <= job_.spec().steps();
     return Failure(absl::StatusCode{fault.error_code()},
                    absl::StrCat(fault.cause(), ". ",
                                 in_a_step ? absl::StrCat("Step ", fault.step()) : "The result",
-                                " was tried ", fault.tries(), " times"));
+                                " was attempted ", fault.tries(), " times"));
   }
-  if (fault.since_checkpoint() >= kTriesForACheckpoint) {
+  if (fault.since_checkpoint() >= kMaxFaultsBetweenCheckpoints) {
     return Failure(code, absl::StrCat(cause, ". That makes ", fault.since_checkpoint(),
                                       " faults with no checkpoint between them: save more often"));
   }
-  JobChange change = GoBack(job_.checkpoints(), cause);
+  JobChange change = RollBack(job_.checkpoints(), cause);
   change.status.set_recoveries(status().recoveries() + 1);
   *change.status.mutable_fault() = std::move(fault);
   return change;
@@ -152,7 +155,7 @@ JobChange JobMachine::DropCheckpoint(std::string_view cause) const {
   v1::Checkpoints rest = job_.checkpoints();
   rest.mutable_kept()->RemoveLast();
   JobChange change =
-      GoBack(rest, absl::StrCat("the checkpoint of step ", step(), " is damaged: ", cause));
+      RollBack(rest, absl::StrCat("the checkpoint of step ", step(), " is damaged: ", cause));
   change.checkpoints = std::move(rest);
   return change;
 }
@@ -164,9 +167,9 @@ JobChange JobMachine::Failure(absl::StatusCode code, std::string_view reason) co
   return change;
 }
 
-JobChange JobMachine::EchoFault() const {
+JobChange JobMachine::PeerLossFault() const {
   return Fault(absl::StatusCode::kUnavailable,
-               Blame(echo_->rank, absl::StrCat("lost a peer: ", echo_->message)));
+               Blame(peer_loss_->rank, absl::StrCat("lost a peer: ", peer_loss_->message)));
 }
 
 std::string JobMachine::Blame(int rank, std::string_view what) const {

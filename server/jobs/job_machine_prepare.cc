@@ -38,7 +38,7 @@ absl::StatusOr<JobMachine> JobMachine::Create(v1::Job job, Lease lease, Instant 
     if (machine.prepared()) {
       status.set_wanted_workers(spec.workers());
       status.set_min_workers(spec.min_workers());
-      StandAtNewest(machine.config_, machine.job_.checkpoints(), status);
+      ResetToNewest(machine.config_, machine.job_.checkpoints(), status);
     } else {
       const v1::JobRequest request = machine.FullRequest();
       status.set_wanted_workers(request.max_workers());
@@ -77,13 +77,13 @@ JobChange JobMachine::StopPreparing() const {
 }
 
 JobChange JobMachine::PreparerLost(std::string_view cause) const {
-  const int tries = status().prepare_tries() + 1;
-  if (tries >= kTriesAtAStep) {
+  const int attempts = status().prepare_tries() + 1;
+  if (attempts >= kMaxAttempts) {
     return Failure(absl::StatusCode::kAborted,
-                   absl::StrCat(cause, ". Preparing the job was tried ", tries, " times"));
+                   absl::StrCat(cause, ". Preparing the job was attempted ", attempts, " times"));
   }
   JobChange change = StopPreparing();
-  change.status.set_prepare_tries(tries);
+  change.status.set_prepare_tries(attempts);
   AddEvent(change, v1::JOB_EVENT_KIND_WARNING, 0, absl::StrCat("preparing again: ", cause));
   return change;
 }
@@ -107,8 +107,8 @@ JobChange JobMachine::Prepared(const v1::PreparedJob& result, std::string_view d
   change.checkpoints = inheritance.checkpoints();
   next.set_generation(inheritance.generation());
   next.set_recoveries(inheritance.recoveries());
-  StandAtNewest(*config, inheritance.checkpoints(), next);
-  // A rate that was set meanwhile holds from the job's own first step.
+  ResetToNewest(*config, inheritance.checkpoints(), next);
+  // A learning rate that was set meanwhile holds from the job's own first step.
   if (lr_journal_.size() > 0) journal->Set(next.step_state().step() + 1, lr_journal_.At(1));
   next.set_lr_journal(journal->Format());
   const auto note = [&](v1::JobEventKind kind, std::string_view text) {

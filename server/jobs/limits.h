@@ -17,7 +17,7 @@ inline constexpr size_t kMaxPathBytes = 4096;
 inline constexpr size_t kMaxLrChanges = 1000;
 inline constexpr size_t kMaxTasks = 256;    // That callers wait for.
 inline constexpr size_t kMaxLogReads = 32;  // Of those: a viewer must not be able to take them all.
-inline constexpr int kMaxParameterOrders = 8;  // Of one job: its rank 0 holds a copy of each.
+inline constexpr int kMaxTensorReads = 8;   // Of one job: its rank 0 holds a copy of each.
 // A longer text from a worker is cut, not refused: it may be the only word of a failure.
 inline constexpr size_t kMaxMessageBytes = 4096;
 

@@ -13,16 +13,16 @@ namespace {
 
 constexpr std::string_view kSchedule = "schedule";
 
-std::string Text(const LrJournal::Rate& rate) {
-  return rate ? ExactText(*rate) : std::string(kSchedule);
+std::string Text(const LrJournal::Value& lr) {
+  return lr ? ExactText(*lr) : std::string(kSchedule);
 }
 
 }  // namespace
 
-absl::Status LrJournal::CheckRate(double rate) {
+absl::Status LrJournal::CheckValue(double lr) {
   // The kernels take it as fp32.
-  if (rate >= 0 && rate <= std::numeric_limits<float>::max()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("lr must be finite and 0 or more, not ", rate));
+  if (lr >= 0 && lr <= std::numeric_limits<float>::max()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("lr must be finite and 0 or more, not ", lr));
 }
 
 absl::StatusOr<LrJournal> LrJournal::Parse(std::string_view text) {
@@ -32,14 +32,14 @@ absl::StatusOr<LrJournal> LrJournal::Parse(std::string_view text) {
     const std::pair<std::string_view, std::string_view> parts =
         absl::StrSplit(item, absl::MaxSplits('=', 1));
     int64_t step = 0;
-    double rate = 0;
-    const bool has_rate = absl::SimpleAtod(parts.second, &rate) && CheckRate(rate).ok();
+    double lr = 0;
+    const bool has_lr = absl::SimpleAtod(parts.second, &lr) && CheckValue(lr).ok();
     if (!absl::SimpleAtoi(parts.first, &step) || step <= before ||
-        (!has_rate && parts.second != kSchedule)) {
+        (!has_lr && parts.second != kSchedule)) {
       return absl::InvalidArgumentError(
-          absl::StrCat("lr_journal needs STEP=RATE with rising steps, not '", item, "'"));
+          absl::StrCat("lr_journal needs STEP=LR with rising steps, not '", item, "'"));
     }
-    journal.changes_[step] = has_rate ? Rate(rate) : std::nullopt;
+    journal.changes_[step] = has_lr ? Value(lr) : std::nullopt;
     before = step;
   }
   return journal;
@@ -47,20 +47,20 @@ absl::StatusOr<LrJournal> LrJournal::Parse(std::string_view text) {
 
 std::string LrJournal::Format(int64_t last_step) const {
   std::string text;
-  for (const auto& [step, rate] : changes_) {
-    if (step <= last_step) absl::StrAppend(&text, text.empty() ? "" : ",", step, "=", Text(rate));
+  for (const auto& [step, lr] : changes_) {
+    if (step <= last_step) absl::StrAppend(&text, text.empty() ? "" : ",", step, "=", Text(lr));
   }
   return text;
 }
 
-LrJournal::Rate LrJournal::At(int64_t step) const {
+LrJournal::Value LrJournal::At(int64_t step) const {
   const auto later = changes_.upper_bound(step);
   return later == changes_.begin() ? std::nullopt : std::prev(later)->second;
 }
 
-void LrJournal::Set(int64_t step, Rate rate) {
+void LrJournal::Set(int64_t step, Value lr) {
   changes_.erase(changes_.lower_bound(step), changes_.end());
-  if (At(step) != rate) changes_[step] = rate;
+  if (At(step) != lr) changes_[step] = lr;
 }
 
 }  // namespace zerod

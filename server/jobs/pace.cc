@@ -71,14 +71,14 @@ v1::RankStatus Pace::StatusOf(int rank) const {
   return status;
 }
 
-Pace::Straggler Pace::Hindmost() const {
-  const auto place = [](const Rank& rank) { return std::pair(rank.reported, rank.collective); };
+Pace::Straggler Pace::FurthestBehind() const {
+  const auto progress = [](const Rank& rank) { return std::pair(rank.reported, rank.collective); };
   const auto where = [](const Rank& rank) {
     return absl::StrCat("collective ", rank.collective,
                         rank.label.empty() ? "" : absl::StrCat(" (", rank.label, ")"));
   };
-  const auto [last, first] = std::ranges::minmax_element(ranks_, {}, place);
-  if (place(*last) == place(*first)) return {.what = "got no further than " + where(*last)};
+  const auto [last, first] = std::ranges::minmax_element(ranks_, {}, progress);
+  if (progress(*last) == progress(*first)) return {.what = "got no further than " + where(*last)};
   return {.rank = static_cast<int>(last - ranks_.begin()),
           .what = absl::StrCat(
               "got no further than ", where(*last), ", while rank ", first - ranks_.begin(),

@@ -20,7 +20,7 @@ namespace zerod {
 class Pace {
  public:
   struct Straggler {
-    std::optional<int> rank;  // None if all stand at the same place.
+    std::optional<int> rank;  // None if all are equally far.
     std::string what;         // Continues a sentence about the rank, or else about all of them.
   };
 
@@ -36,11 +36,11 @@ class Pace {
   double tokens_per_second() const;
   // Since any rank began a collective or reported.
   absl::Duration still() const { return still_; }
-  // But for its `worker`.
+  // Leaves `worker` empty.
   v1::RankStatus StatusOf(int rank) const;
 
   // Of those that have not reported, the rank that is furthest behind.
-  Straggler Hindmost() const;
+  Straggler FurthestBehind() const;
   // The rank that steadily takes much longer for a micro-batch than the others.
   std::optional<Straggler> Slowest() const;
 

@@ -41,7 +41,7 @@ class Allotment {
     for (int job = 0; job < jobs(); ++job) {
       if (claims_[job].state == State::kRecovering) Grow(job, claims_[job].had);
     }
-    for (int job = 0; job < jobs(); ++job) Grow(job, claims_[job].greatest);
+    for (int job = 0; job < jobs(); ++job) Grow(job, claims_[job].max_workers);
     for (Share& share : shares_) std::ranges::sort(share.workers);
     return std::move(shares_);
   }
@@ -49,7 +49,7 @@ class Allotment {
  private:
   int jobs() const { return static_cast<int>(claims_.size()); }
   int workers() const { return static_cast<int>(holders_.size()); }
-  bool CanRun(int job) const { return shares_[job].usable >= claims_[job].least; }
+  bool CanRun(int job) const { return shares_[job].usable >= claims_[job].min_workers; }
   int Size(int job) const {
     return static_cast<int>(shares_[job].workers.size()) +
            (claims_[job].state == State::kRunning ? claims_[job].had : 0);
@@ -71,8 +71,8 @@ class Allotment {
       if (blocks[other]) share.blockers.push_back(other);
     }
     if (!CanRun(job) && !claim.patient) return;
-    Take(job, claim.elastic ? claim.least : claim.greatest);
-    if (Size(job) < claim.least) AskForSurplus(job);
+    Take(job, claim.elastic ? claim.min_workers : claim.max_workers);
+    if (Size(job) < claim.min_workers) AskForSurplus(job);
   }
 
   // All or nothing: a smaller job is worth its restart only if the waiting one then starts.
@@ -80,7 +80,7 @@ class Allotment {
     std::vector<int> spare(claims_.size());
     for (int other = 0; other < jobs(); ++other) {
       const Claim& claim = claims_[other];
-      if (claim.elastic) spare[other] = claim.had - claim.least - shares_[other].surplus;
+      if (claim.elastic) spare[other] = claim.had - claim.min_workers - shares_[other].surplus;
     }
     std::vector<int> found;
     for (int worker = 0; worker < workers(); ++worker) {
@@ -88,7 +88,7 @@ class Allotment {
       if (holder == kNoJob || promised_[worker] || !claims_[job].usable[worker]) continue;
       if (spare[holder]-- > 0) found.push_back(worker);
     }
-    const int lacking = claims_[job].least - Size(job);
+    const int lacking = claims_[job].min_workers - Size(job);
     if (std::ssize(found) < lacking) {
       // It would take and hold whichever of these came free, so they are of no use to a later job.
       for (int worker = 0; worker < workers(); ++worker) {
@@ -104,8 +104,9 @@ class Allotment {
   }
 
   void Grow(int job, int size) {
-    const bool waits = claims_[job].state != State::kRunning && Size(job) < claims_[job].least;
-    if (!waits && shares_[job].surplus == 0) Take(job, std::min(size, claims_[job].greatest));
+    const bool waits =
+        claims_[job].state != State::kRunning && Size(job) < claims_[job].min_workers;
+    if (!waits && shares_[job].surplus == 0) Take(job, std::min(size, claims_[job].max_workers));
   }
 
   void Take(int job, int size) {

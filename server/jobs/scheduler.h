@@ -1,11 +1,11 @@
 // How jobs share the pool: a pure function of who wants what and who holds what.
 //
-// 1. Jobs that wait get their least number, in order; those between two generations come first. If
+// 1. Jobs that wait get their minimum, in order; those between two generations come first. If
 //    there are too few, the job holds the free ones until more come, so later jobs cannot starve
 //    it. A job for which the whole pool is too small holds nothing, and so blocks nobody.
-// 2. If running jobs can make up what it lacks from above their own least numbers, they are asked
+// 2. If running jobs can make up what it lacks from above their own minimums, they are asked
 //    to, newest first. They are not if an earlier job that still waits would get those workers.
-// 3. What is left goes to jobs below their greatest number, oldest first.
+// 3. What is left goes to jobs below their maximum, oldest first.
 
 #ifndef ZEROD_SERVER_JOBS_SCHEDULER_H_
 #define ZEROD_SERVER_JOBS_SCHEDULER_H_
@@ -20,9 +20,9 @@ struct Claim {
   enum class State { kQueued, kRecovering, kRunning };
 
   State state = State::kQueued;
-  int least = 1;
-  int greatest = 1;
-  bool elastic = true;  // It does with `least` when another job waits.
+  int min_workers = 1;
+  int max_workers = 1;
+  bool elastic = true;  // It does with `min_workers` when another job waits.
   // Running: its workers that stay. Recovering: how many it had, which it gets back before others
   // grow.
   int had = 0;

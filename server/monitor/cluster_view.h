@@ -24,7 +24,7 @@ class ClusterView {
   virtual absl::StatusOr<v1::GetJobResponse> GetJob(const v1::GetJobRequest& request) const = 0;
   virtual absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const = 0;
 
-  // As in JobStore. No step waits for these, and a job may go back between two calls.
+  // As in JobStore. No step waits for these, and a job may roll back between two calls.
   virtual absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(const std::string& job_id,
                                                                 int64_t after_step,
                                                                 size_t limit) const = 0;

@@ -35,7 +35,7 @@ bool HadTargets(const v1::StepRecord& record) {
 double Loss(const v1::StepRecord& record) {
   return HadTargets(record) ? record.decision().loss() : kNone;
 }
-double Rate(const v1::StepRecord& record) { return record.decision().lr(); }
+double LearningRate(const v1::StepRecord& record) { return record.decision().lr(); }
 double Norm(const v1::StepRecord& record) {
   return HadTargets(record) ? record.decision().grad_norm() : kNone;
 }
@@ -61,9 +61,9 @@ absl::StatusOr<Curves> ReadCurves(const ClusterView& cluster, const std::string&
     const int64_t end = std::min(last, (done / curves.stride + 1) * curves.stride);
     const int64_t after = std::max(done, end - curves.steps_in_a_point);
     ZEROD_ASSIGN_OR_RETURN(records, cluster.ReadSteps(job_id, after, end - after));
-    if (records.empty()) break;  // The job has just gone back.
+    if (records.empty()) break;  // The job has just rolled back.
     curves.points.push_back({StepOf(records.back()), SpreadOf(records, Loss),
-                             SpreadOf(records, Rate), SpreadOf(records, Norm),
+                             SpreadOf(records, LearningRate), SpreadOf(records, Norm),
                              SpreadOf(records, Speed)});
     done = end;
   }

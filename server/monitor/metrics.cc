@@ -84,12 +84,12 @@ void AddJob(const v1::Job& job, Exposition& out) {
           {{"job_id", job.id()}, {"state", StateWord(status.state())}}, 1);
   if (progress.steps() == 0) return;  // It is not prepared yet.
 
-  add("zerod_job_step", "Steps decided. It falls when the job goes back to a checkpoint.",
+  add("zerod_job_step", "Steps decided. It falls when the job rolls back to a checkpoint.",
       status.step_state().step());
   add("zerod_job_planned_steps", "Steps that the job is to take.", progress.steps());
   add("zerod_job_skipped_steps", "Steps that changed no weight.", progress.skipped_steps());
   add("zerod_job_checkpoint_step", "The newest checkpoint's step, or 0.", status.checkpoint_step());
-  add("zerod_job_recoveries_total", "Times that the job went back because of a fault.",
+  add("zerod_job_recoveries_total", "Times that the job rolled back because of a fault.",
       status.recoveries());
   add("zerod_job_loss_scale", "The next step's loss scale.",
       status.step_state().loss_scale().scale());

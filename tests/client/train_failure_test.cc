@@ -23,7 +23,7 @@ TEST_F(FailureTest, AFaultThatRepeatsFailsTheJobWithItsWorkerCauseAndLog) {
     const TrainRun run = Train({"--steps", "5"}, {{"FAKE_EVENTS", std::string("1:3:") + action}});
     EXPECT_TRUE(Ended(run, 1,
                       {std::string("rank 1 on worker-1 ") + cause, out_ / "logs/rank-1.log",
-                       "Step 3 was tried 3 times"}));
+                       "Step 3 was attempted 3 times"}));
     EXPECT_EQ(run.metrics.size(), 2);
     EXPECT_FALSE(run.summary);
   }

@@ -148,7 +148,7 @@ def test_a_browser_signs_in_and_follows_a_job(browser, cluster):
     assert re.search(r"left\s+\d+ MiB\s+[\d.]+ m?s\s+[\d.]+ m?s", browser.text("#members"))
 
     assert kill_a_rank(cluster.worker.pid)
-    wait_for(lambda: re.search("Went back.*signal 9", browser.text("#timeline"), re.DOTALL))
+    wait_for(lambda: re.search("Rolled back.*signal 9", browser.text("#timeline"), re.DOTALL))
     cluster.operate("resize", cluster.job, 1)
     wait_for(lambda: re.search("Started on 1 .*Resized", browser.text("#timeline"), re.DOTALL))
 

@@ -91,7 +91,7 @@ class ClusterFixture : public testing::Test {
   }
 
   // What the worker was last told.
-  const v1::RegisterWorkerResponse& Orders(const std::string& name) {
+  const v1::RegisterWorkerResponse& Instructions(const std::string& name) {
     Worker& worker = workers_.at(name);
     while (worker.end.ok() && worker.next.came()) {
       worker.end = worker.next.status();
@@ -138,7 +138,7 @@ class ClusterFixture : public testing::Test {
                         " rank: ", rank, " } ");
   }
 
-  // The job's ranks take a step and obey its orders.
+  // The job's ranks take a step and follow its instructions.
   v1::ReportStepResponse Step(const std::string& id) {
     const v1::Job job = Job(id);
     const int world = job.status().members_size();
@@ -152,15 +152,15 @@ class ClusterFixture : public testing::Test {
       *request.mutable_report() = ToProto(report);
       EXPECT_EQ(coordinator_->ReportStep(request, answers[rank].reply()), absl::OkStatus());
     }
-    const v1::StepOrders& orders = answers.at(0).value().orders();
-    if (orders.save()) {
+    const v1::StepOrders& instructions = answers.at(0).value().orders();
+    if (instructions.save()) {
       EXPECT_TRUE(
           coordinator_
               ->CommitCheckpoint(Text(Rank(id, 0), "step: ", step, " path: '", job.spec().out_dir(),
                                       "/checkpoints/step-", step, "'"))
               .ok());
     }
-    for (int rank = 0; orders.stop() && rank < world; ++rank) {
+    for (int rank = 0; instructions.stop() && rank < world; ++rank) {
       EXPECT_TRUE(coordinator_
                       ->LeaveGeneration(Text(Rank(id, rank), "step: ", step),
                                         Answer<v1::LeaveGenerationResponse>().reply())

@@ -196,7 +196,7 @@ TEST_F(CoordinatorTest, ARepeatedReportGetsTheStoredDecision) {
   EXPECT_EQ(Status().step_state().loss_scale().scale(), 128);
 }
 
-TEST_F(CoordinatorTest, ReportsFromTheWrongPlaceAreRefused) {
+TEST_F(CoordinatorTest, ReportsFromTheWrongRankOrStepAreRefused) {
   StartJob(5);
   Step(1);
   EXPECT_TRUE(FailsWith(Report(SampleRank(0, 0), SampleReport(0, 1)).status(), "stale",
@@ -268,7 +268,7 @@ TEST_F(CoordinatorTest, AWatchResumesAndGivesEachStepOnce) {
   EXPECT_TRUE(absl::IsOutOfRange(client_->Watch({"1", kSteps + 1}, watcher).status()));
 }
 
-TEST_F(CoordinatorTest, AWatcherThatWasAwayLearnsThatTheJobWentBack) {
+TEST_F(CoordinatorTest, AWatcherThatWasAwayLearnsThatTheJobRolledBack) {
   StartJob(5);
   Step(1);
   ASSERT_TRUE(client_->Save("1").ok());

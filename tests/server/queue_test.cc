@@ -23,10 +23,10 @@ class QueueTest : public ClusterFixture {
   void JoinAll(const std::vector<std::string>& names) {
     for (const std::string& name : names) Join(name);
   }
-  absl::Status SetRate(const std::string& change) {
+  absl::Status SetLr(const std::string& change) {
     return coordinator_->SetLearningRate(Text("job_id: '1' ", change)).status();
   }
-  std::vector<double> Rates(int steps) {
+  std::vector<double> LearningRates(int steps) {
     std::vector<double> rates(steps);
     for (double& rate : rates) rate = Step("1").decision().lr();
     return rates;
@@ -40,11 +40,11 @@ TEST_F(QueueTest, AnElasticJobMakesRoomAndGrowsBackWithNoStepLost) {
             "waiting for workers: it needs 2, and the pool has 0 free; 3 taken by job 1");
   EXPECT_TRUE(Step("1").orders().stop());
   EXPECT_EQ(Status("1").members_size(), 1);
-  EXPECT_EQ(Orders("c").assignment().rank().job_id(), "2");
+  EXPECT_EQ(Instructions("c").assignment().rank().job_id(), "2");
   EXPECT_FALSE(Step("1").orders().stop());
 
   ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
-  EXPECT_FALSE(Orders("c").has_assignment());
+  EXPECT_FALSE(Instructions("c").has_assignment());
   Step("1");
   EXPECT_EQ(Status("1").members_size(), 3);
   EXPECT_EQ(Status("1").step_state().step(), 3);
@@ -58,24 +58,24 @@ TEST_F(QueueTest, ThreadsThatNobodyChoseFollowTheBusyWorkersOfAHost) {
   (*request.mutable_spec()->mutable_description())[kMostThreadsKey] = "12";
   Join("a", host);
   ASSERT_TRUE(coordinator_->SubmitJob(request).ok());
-  EXPECT_EQ(Orders("a").assignment().threads(), 12);
+  EXPECT_EQ(Instructions("a").assignment().threads(), 12);
 
   v1::SubmitJobRequest chosen = WithSpec(1, 1);
   chosen.mutable_spec()->set_threads(99);
   ASSERT_TRUE(coordinator_->SubmitJob(chosen).ok());
   for (const char* name : {"b", "c", "idle"}) Join(name, host);
   Step("1");
-  EXPECT_EQ(Orders("b").assignment().threads(), 99);
+  EXPECT_EQ(Instructions("b").assignment().threads(), 99);
   EXPECT_EQ(coordinator_->JoinGeneration(Text(Rank("1", 1))).value().spec().threads(), 4);
   Restart();
   Join("a", host);
-  EXPECT_EQ(Orders("a").assignment().threads(), 4);
+  EXPECT_EQ(Instructions("a").assignment().threads(), 4);
   EXPECT_EQ(coordinator_->SubmitJob(request).value().job().id(), "1");
 
   ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
   ASSERT_TRUE(coordinator_->ResizeJob(Text("job_id: '1' workers: 1")).ok());
   Step("1");
-  EXPECT_EQ(Orders("a").assignment().threads(), 12);
+  EXPECT_EQ(Instructions("a").assignment().threads(), 12);
 }
 
 TEST_F(QueueTest, AJobGetsOnlyWorkersThatCanRunItAndNamesWhatTheOthersLack) {
@@ -105,7 +105,7 @@ TEST_F(QueueTest, OneJobsFailureHarmsNeitherTheOthersNorItsWorkers) {
   EXPECT_EQ(Status("1").state(), v1::JOB_STATE_FAILED);
   EXPECT_GE(Status("1").end_time(), Status("1").start_time());
   EXPECT_GT(Status("1").start_time(), 0);
-  EXPECT_EQ(Orders("a").assignment().rank().job_id(), "3");
+  EXPECT_EQ(Instructions("a").assignment().rank().job_id(), "3");
   EXPECT_EQ(Step("2").decision().next().step(), 2);
   EXPECT_EQ(Status("2").generation(), 1);
 }
@@ -121,7 +121,7 @@ TEST_F(QueueTest, AJobBelowItsMinimumLetsOthersUseItsWorkersAfterAWhile) {
 }
 
 TEST_F(QueueTest, AHostWhoseWorkersAreFoundDeadOneByOneIsOneFault) {
-  constexpr int kOnHost = 2 * JobMachine::kTriesForACheckpoint;
+  constexpr int kOnHost = 2 * JobMachine::kMaxFaultsBetweenCheckpoints;
   for (int i = 0; i <= kOnHost; ++i) Join(absl::StrCat(i));
   Submit(1, 1);
   Step("1");
@@ -154,7 +154,7 @@ TEST_F(QueueTest, AWorkerThatFreezesAHeartbeatAfterItsRankIsOneFault) {
 
 TEST_F(QueueTest, WorkersThatKeepDyingBeforeTheirRanksJoinFailTheJobAtLast) {
   Submit(1, 1);
-  for (int i = 0; i < JobMachine::kTriesForACheckpoint; ++i) {
+  for (int i = 0; i < JobMachine::kMaxFaultsBetweenCheckpoints; ++i) {
     Join("a");
     ASSERT_EQ(Status("1").state(), v1::JOB_STATE_RUNNING) << i;
     Lose("a");
@@ -191,7 +191,7 @@ TEST_F(QueueTest, AJobsTextCannotForgeALineOfTheLog) {
   EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr(R"(é\nb joined\x1b[2J\xc2\x9b.)"));
 }
 
-TEST_F(QueueTest, APauseFreesTheWorkersAndKeepsTheJobsPlace) {
+TEST_F(QueueTest, APauseFreesTheWorkersAndKeepsTheJobsPositionInTheQueue) {
   JoinAll({"a", "b"});
   for (int i = 0; i < 3; ++i) Submit(2, 2);
   Step("1");
@@ -215,41 +215,41 @@ TEST_F(QueueTest, ADrainedWorkerLeavesOnceItsJobHasSaved) {
   Submit(1, 2);
   EXPECT_TRUE(absl::IsNotFound(coordinator_->DrainWorker(Text("name: 'c'")).status()));
   ASSERT_TRUE(coordinator_->DrainWorker(Text("name: 'a'")).ok());
-  EXPECT_TRUE(Orders("a").draining() && Orders("a").has_assignment());
+  EXPECT_TRUE(Instructions("a").draining() && Instructions("a").has_assignment());
   EXPECT_TRUE(coordinator_->ListWorkers({}).value().workers(0).draining());
   Step("1");
-  Orders("a");
+  Instructions("a");
   EXPECT_EQ(workers_["a"].end, EndOfStream());
   EXPECT_EQ(Status("1").members(0).name(), "b");
   EXPECT_EQ(Status("1").checkpoint_step(), 1);
   EXPECT_EQ(Status("1").recoveries(), 0);
 }
 
-TEST_F(QueueTest, ANewRateComesAtTheSameStepAfterGoingBackAndIsSavedOnlyOnceReached) {
+TEST_F(QueueTest, ANewLearningRateComesAtTheSameStepAfterARollbackAndIsSavedOnlyOnceReached) {
   JoinAll({"a", "b"});
   Submit(2, 2);
-  EXPECT_THAT(Rates(2), ElementsAre(0.5, 0.5));
-  ASSERT_TRUE(SetRate("lr: 0.1").ok());
-  EXPECT_THAT(Rates(1), ElementsAre(0.1));
-  ASSERT_TRUE(SetRate("follow_schedule: true").ok());
+  EXPECT_THAT(LearningRates(2), ElementsAre(0.5, 0.5));
+  ASSERT_TRUE(SetLr("lr: 0.1").ok());
+  EXPECT_THAT(LearningRates(1), ElementsAre(0.1));
+  ASSERT_TRUE(SetLr("follow_schedule: true").ok());
   const int64_t events = Status("1").events();
-  ASSERT_TRUE(SetRate("follow_schedule: true").ok());
+  ASSERT_TRUE(SetLr("follow_schedule: true").ok());
   EXPECT_EQ(Status("1").events(), events);
   ASSERT_TRUE(coordinator_->FailRank(Text(Rank("1", 0))).ok());
   Restart();
 
-  EXPECT_THAT(Rates(2), ElementsAre(0.5, 0.5));
+  EXPECT_THAT(LearningRates(2), ElementsAre(0.5, 0.5));
   ASSERT_TRUE(coordinator_->SaveJob(Id("1")).ok());
   const v1::ReportStepResponse third = Step("1");
   EXPECT_EQ(third.decision().lr(), 0.1);
   EXPECT_EQ(third.orders().lr_journal(), "3=0.1");
-  EXPECT_THAT(Rates(1), ElementsAre(0.5));
+  EXPECT_THAT(LearningRates(1), ElementsAre(0.5));
   for (const char* wrong : {"", "lr: -1", "lr: nan", "lr: inf", "follow_schedule: false"}) {
-    EXPECT_TRUE(FailsWith(SetRate(wrong), "lr")) << wrong;
+    EXPECT_TRUE(FailsWith(SetLr(wrong), "lr")) << wrong;
   }
 }
 
-TEST_F(QueueTest, AJobInheritsItsRateToTheBit) {
+TEST_F(QueueTest, AJobInheritsItsLearningRateToTheBit) {
   JoinAll({"a", "b"});
   v1::SubmitJobRequest request = WithSpec(2, 2);
   request.mutable_inheritance()->set_lr_journal("2=0.3,1=0.2");
@@ -258,7 +258,7 @@ TEST_F(QueueTest, AJobInheritsItsRateToTheBit) {
   journal.Set(2, 1.0 / 3);
   request.mutable_inheritance()->set_lr_journal(journal.Format());
   ASSERT_TRUE(coordinator_->SubmitJob(request).ok());
-  EXPECT_THAT(Rates(2), ElementsAre(0.5, 1.0 / 3));
+  EXPECT_THAT(LearningRates(2), ElementsAre(0.5, 1.0 / 3));
 }
 
 TEST_F(QueueTest, TheStatusShowsTheLatestStepAndForgetsWhatIsVoided) {

@@ -27,7 +27,7 @@ class TaskTest : public ClusterFixture {
   }
 
   v1::Task TaskOf(const std::string& worker) {
-    const auto& tasks = Orders(worker).tasks();
+    const auto& tasks = Instructions(worker).tasks();
     EXPECT_EQ(tasks.size(), 1) << worker;
     return tasks.empty() ? v1::Task() : tasks[0];
   }
@@ -83,7 +83,7 @@ TEST_F(TaskTest, AWorkerPreparesARequestOverARestartAndThenTheJobRuns) {
 
   Restart();
   Join("b", "device: 'cuda'");
-  EXPECT_TRUE(Orders("b").tasks().empty());
+  EXPECT_TRUE(Instructions("b").tasks().empty());
   Join("a", "device: 'cpu'");
   EXPECT_EQ(TaskOf("a").id(), task.id());
   for (int repeat = 0; repeat < 2; ++repeat) {
@@ -91,7 +91,7 @@ TEST_F(TaskTest, AWorkerPreparesARequestOverARestartAndThenTheJobRuns) {
                     "warnings: 'w' inheritance { lr_journal: '3=0.125' checkpoints { kept { "
                     "path: '/c' step_state { step: 5 applied: 5 loss_scale { scale: 1 } } } } }");
   }
-  EXPECT_TRUE(Orders("a").tasks().empty());
+  EXPECT_TRUE(Instructions("a").tasks().empty());
   EXPECT_THAT(Status("1").reason(), HasSubstr("b has no cpu"));
   Restart();
   Join("a", "device: 'cpu'");
@@ -127,7 +127,7 @@ TEST_F(TaskTest, ARequestThatKillsItsPreparersFailsAtLast) {
   SubmitRequest();
   Restart();
   Join("b");
-  TickUntil([&] { return !Orders("b").tasks().empty(); });
+  TickUntil([&] { return !Instructions("b").tasks().empty(); });
   Lose("b");
   Join("c");
   Lose("c");
@@ -146,7 +146,7 @@ TEST_F(TaskTest, APreparedJobIsCheckedLikeAnyOther) {
   EXPECT_EQ(Status("3").state(), v1::JOB_STATE_SUCCEEDED);
   EXPECT_EQ(TaskOf("a").prepare().job_id(), "4");
   ASSERT_TRUE(coordinator_->CancelJob(Id("4")).ok());
-  EXPECT_TRUE(Orders("a").tasks().empty());
+  EXPECT_TRUE(Instructions("a").tasks().empty());
 }
 
 TEST_F(TaskTest, AResizeThatWouldNotFitIsWithdrawnOnceThatIsKnownAndThenRefused) {
@@ -282,7 +282,7 @@ TEST_F(TaskTest, ACheckpointIsForgottenOnlyOnceDeletedAndNeverWhileAJobNeedsIt) 
   EXPECT_TRUE(FailsWith(remove("step-2").status(), "job 2", StatusCode::kFailedPrecondition));
 }
 
-TEST_F(TaskTest, ATensorIsOrderedWithOneStepAndEndsWithItsGeneration) {
+TEST_F(TaskTest, ATensorIsRequestedWithOneStepAndEndsWithItsGeneration) {
   const auto open = [&] { return Open<v1::GetParameterRequest>("job_id: '1' name: 'w'"); };
   Submit(2, 2);
   EXPECT_TRUE(FailsWith(open().status(), "is not running", StatusCode::kFailedPrecondition));
@@ -290,17 +290,17 @@ TEST_F(TaskTest, ATensorIsOrderedWithOneStepAndEndsWithItsGeneration) {
   Join("b");
   coordinator_->Close(*open().value());
   const auto relay = open().value();
-  const v1::StepOrders orders = Step("1").orders();
-  ASSERT_EQ(orders.parameters_size(), 1);
-  EXPECT_EQ(orders.parameters(0).name(), "w");
+  const v1::StepOrders instructions = Step("1").orders();
+  ASSERT_EQ(instructions.parameters_size(), 1);
+  EXPECT_EQ(instructions.parameters(0).name(), "w");
   EXPECT_EQ(Step("1").orders().parameters_size(), 0);
-  Send(orders.parameters(0).task_id(), 0, "tensor { step: 1 } data: 'half'");
+  Send(instructions.parameters(0).task_id(), 0, "tensor { step: 1 } data: 'half'");
   EXPECT_EQ(Read<v1::GetParameterResponse>(relay).value().tensor().step(), 1);
   Lose("b");
   EXPECT_TRUE(absl::IsAborted(Read<v1::GetParameterResponse>(relay).status()));
 }
 
-TEST_F(TaskTest, AHostWhoseWorkersAreFoundDeadOneByOneIsOneTryAtPreparing) {
+TEST_F(TaskTest, AHostWhoseWorkersAreFoundDeadOneByOneIsOneAttemptAtPreparing) {
   for (const char* name : {"a", "b", "c", "d", "e"}) Join(name);
   SubmitRequest();
   for (const char* name : {"a", "b", "c", "d"}) Lose(name);

@@ -1,5 +1,5 @@
 // The memory that a soak shares with the processes under test. It ties a fault to a step or to an
-// operation on a file, so that the fault falls at the same place on a machine of any speed.
+// operation on a file, so that the fault falls at the same point on a machine of any speed.
 
 #ifndef ZEROD_TESTS_SOAK_CONTROLS_H_
 #define ZEROD_TESTS_SOAK_CONTROLS_H_

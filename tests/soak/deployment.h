@@ -52,7 +52,7 @@ class Deployment {
   // After the job has failed: its command again, at the next stage.
   virtual void RunAgain() = 0;
 
-  // Returns once the wish is stored and the pool has that many workers.
+  // Returns once the request is stored and the pool has that many workers.
   virtual void Resize(int workers) = 0;
   virtual void Pause() = 0;
   virtual void Resume() = 0;

@@ -43,11 +43,11 @@ void Damage(const fs::path& checkpoint, int variant) {
       checkpoint / (variant % 2 == 0 ? "shard-00000.safetensors" : "manifest.json");
   std::string bytes = ReadFile(file).value();
   // Not in a manifest's first bytes, which might then name a newer format.
-  const size_t place = bytes.size() / 2 + bytes.size() / 2 * variant / 1000;
+  const size_t offset = bytes.size() / 2 + bytes.size() / 2 * variant / 1000;
   fs::remove(file);
   if (variant % 3 == 0) return;
-  bytes[place] ^= 1;
-  if (variant % 3 == 1) bytes.resize(place);
+  bytes[offset] ^= 1;
+  if (variant % 3 == 1) bytes.resize(offset);
   if (!WriteNewFile(file, bytes).ok()) throw std::runtime_error("cannot write " + file.native());
 }
 
@@ -251,7 +251,7 @@ class PlanRun {
     return controls_.refusals_made > 0;
   }
 
-  // The newest, and then the job has to go back to it.
+  // The newest, and then the job has to roll back to it.
   bool DamageCheckpoint(const Fault& fault) {
     Await("the coordinator is to answer", [&] { return Poll(); });
     const int64_t step = job_.checkpoint_step;
@@ -270,7 +270,7 @@ class PlanRun {
       if (AwaitNextGeneration()) AwaitGate();
     }
     LetGo();
-    return RunAgainAfter(absl::StrCat(". Step ", fault.step, " was tried 3 times"));
+    return RunAgainAfter(absl::StrCat(". Step ", fault.step, " was attempted 3 times"));
   }
 
   bool FillUntilFailure() {

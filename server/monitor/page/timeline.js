@@ -18,7 +18,7 @@ function describe({ kind, step, value, message }) {
     case "started":
       return ["active", `Started on ${format.counted(value, "worker")}${step > 0 ? ` after ${at}` : ""}`];
     case "went_back":
-      return message ? ["bad", `Went back to ${at}`] : null;
+      return message ? ["bad", `Rolled back to ${at}`] : null;
     case "resized":
       return ["warn", `Resized to ${message}`];
     case "lr_changed":

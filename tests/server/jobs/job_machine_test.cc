@@ -143,15 +143,15 @@ TEST_F(JobMachineTest, TimeInWhichTheCoordinatorSleptIsNotSilence) {
   EXPECT_FALSE(machine_.Tick(Lease().Listened(absl::Hours(8))));
 }
 
-TEST_F(JobMachineTest, AnEchoWaitsForItsCause) {
+TEST_F(JobMachineTest, TheLossOfAPeerWaitsForItsRootCause) {
   JoinAll();
-  EXPECT_FALSE(machine_.Fail(SampleRank(0), absl::UnavailableError("echo")).value());
+  EXPECT_FALSE(machine_.Fail(SampleRank(0), absl::UnavailableError("a peer is gone")).value());
   EXPECT_FALSE(machine_.RankExited(SampleRank(0), "exited").value());
   EXPECT_FALSE(machine_.Tick(Seconds(5)));
   EXPECT_EQ(Recover(machine_.WorkerLost(1, "is gone")), "b is gone");
 }
 
-TEST_F(JobMachineTest, AFaultThatRepeatsFailsTheJobWithTheFirstCauseThatIsNoEcho) {
+TEST_F(JobMachineTest, AFaultThatRepeatsFailsTheJobWithItsFirstRootCause) {
   EXPECT_FALSE(machine_.Fail(SampleRank(1), absl::UnavailableError("first")).value());
   EXPECT_TRUE(Recover(machine_.Fail(SampleRank(0), absl::UnavailableError("second")).value())
                   .starts_with("rank 1 on b lost a peer: first"));
@@ -164,7 +164,7 @@ TEST_F(JobMachineTest, AFaultThatRepeatsFailsTheJobWithTheFirstCauseThatIsNoEcho
 
 TEST_F(JobMachineTest, FaultsAtChangingStepsDoNotGoOnForEver) {
   Lengthen();
-  for (int fault = 1; fault < JobMachine::kTriesForACheckpoint; ++fault) {
+  for (int fault = 1; fault < JobMachine::kMaxFaultsBetweenCheckpoints; ++fault) {
     if (fault % 2 == 0) Step();
     Recover(machine_.WorkerLost(0, "is gone"));
   }
@@ -181,7 +181,7 @@ TEST_F(JobMachineTest, AJobWithNoSettingSavesEveryTenMinutes) {
   EXPECT_TRUE(Step(Seconds(1201)).save());
 }
 
-TEST_F(JobMachineTest, AWantedSaveThatAFaultCutShortIsOrderedAgain) {
+TEST_F(JobMachineTest, ARequestedSaveThatAFaultCutShortIsRepeated) {
   Lengthen();
   machine_.Commit(machine_.Save().value().value(), Instant());
   EXPECT_TRUE(Step().save());

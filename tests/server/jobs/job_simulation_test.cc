@@ -24,7 +24,7 @@ using Tally = std::map<std::string, int>;
 
 constexpr int64_t kSteps = 12;
 constexpr int kMostWorkers = 3;
-constexpr double kConfigsRate = 0.5;
+constexpr double kConfigsLr = 0.5;
 
 enum class Call { kJoin, kReport, kCommit, kSaveFailed, kLeave, kFinish, kBeat, kFail, kExit };
 
@@ -71,7 +71,7 @@ class Simulation {
     if (disk_.status().state() == v1::JOB_STATE_SUCCEEDED) {
       EXPECT_EQ(steps_.size(), kSteps);
     } else if (disk_.status().state() == v1::JOB_STATE_FAILED) {
-      EXPECT_GE(disk_.status().recoveries(), JobMachine::kTriesAtAStep - 1)
+      EXPECT_GE(disk_.status().recoveries(), JobMachine::kMaxAttempts - 1)
           << disk_.status().reason();
     }
   }
@@ -80,7 +80,7 @@ class Simulation {
   JobMachine& machine() { return machines_[0]; }
   bool OneIn(uint64_t n) { return chaos_ && random_() % n == 0; }
 
-  // The second machine is a twin that never hears from a stale generation.
+  // The second machine is a control that never hears from a stale generation.
   void Restart() {
     machines_.assign(2, JobMachine::Create(disk_, Lease(), now_).value());
     ++tally_["restart"];
@@ -89,11 +89,11 @@ class Simulation {
   template <typename Function>
   absl::Status Event(const Function& event) {
     const absl::StatusOr<Outcome> outcome = event(machines_[0]);
-    const absl::StatusOr<Outcome> twins = event(machines_[1]);
+    const absl::StatusOr<Outcome> control = event(machines_[1]);
     const auto text = [](const absl::StatusOr<Outcome>& o) {
       return o.ok() && *o ? (*o)->status.SerializeAsString() : o.status().ToString();
     };
-    EXPECT_EQ(text(outcome), text(twins)) << "a stale message has left a trace";
+    EXPECT_EQ(text(outcome), text(control)) << "a stale message has left a trace";
     if (!outcome.ok() || !*outcome) return outcome.status();
     if (OneIn(60)) {  // It dies before the write.
       Restart();
@@ -114,8 +114,8 @@ class Simulation {
       EXPECT_EQ(before.stop_step(), 0);
       // Only this generation's reports, and each once.
       EXPECT_EQ(change.step->decision().loss(), 2 * Loss(before.generation(), step));
-      EXPECT_EQ(change.step->decision().lr(), rates_.at(step));
-      if (rates_.at(step) != kConfigsRate && step <= furthest_) ++tally_["rate replayed"];
+      EXPECT_EQ(change.step->decision().lr(), lrs_.at(step));
+      if (lrs_.at(step) != kConfigsLr && step <= furthest_) ++tally_["lr replayed"];
       furthest_ = std::max(furthest_, step);
     }
     if (change.status.state() == v1::JOB_STATE_PAUSED) ++tally_["paused"];
@@ -129,7 +129,7 @@ class Simulation {
     if (change.checkpoints) *disk_.mutable_checkpoints() = *change.checkpoints;
     EXPECT_GE(change.status.generation(), before.generation());
     if (step < before.step_state().step()) {
-      ++tally_["went back"];
+      ++tally_["rolled back"];
       EXPECT_GT(change.status.generation(), before.generation());
       // A pause does not wait for a save that works.
       EXPECT_TRUE(change.status.recoveries() > before.recoveries() || change.checkpoints ||
@@ -168,7 +168,7 @@ class Simulation {
     }
     if (OneIn(150)) Event([](JobMachine& m) { return m.Pause(); }).IgnoreError();
     if (OneIn(5000)) Event([](JobMachine& m) { return m.Cancel(); }).IgnoreError();
-    if (OneIn(60)) ChangeRate();
+    if (OneIn(60)) ChangeLearningRate();
     if (OneIn(40)) {
       v1::Evaluation evaluation;
       evaluation.set_step(machine().step());
@@ -187,25 +187,26 @@ class Simulation {
     victim.alive = false;
   }
 
-  void ChangeRate() {
-    const LrJournal::Rate rate =
-        OneIn(4) ? LrJournal::Rate() : 1 / static_cast<double>(3 + random_() % 100);
-    if (!Event([&](JobMachine& m) { return m.SetLearningRate(rate); }).ok()) return;
-    std::fill(rates_.begin() + machine().step() + 1, rates_.end(), rate.value_or(kConfigsRate));
+  void ChangeLearningRate() {
+    const LrJournal::Value lr =
+        OneIn(4) ? LrJournal::Value() : 1 / static_cast<double>(3 + random_() % 100);
+    if (!Event([&](JobMachine& m) { return m.SetLearningRate(lr); }).ok()) return;
+    std::fill(lrs_.begin() + machine().step() + 1, lrs_.end(), lr.value_or(kConfigsLr));
   }
 
   void Schedule() {
-    const int seated = machine().running() ? machine().status().members_size() : 0;
+    const int members = machine().running() ? machine().status().members_size() : 0;
     // Another job has some of the pool for a while, or waits for some of this one's workers.
     if (!chaos_ || OneIn(50)) taken_ = OneIn(2) ? static_cast<int>(random_() % kMostWorkers) : 0;
-    const int least = disk_.status().min_workers();
+    const int min_workers = disk_.status().min_workers();
     const JobMachine::Pool pool{
-        .free = std::max(kMostWorkers - seated - taken_, 0),
-        .surplus = least > 0 && seated > least && seated + taken_ > kMostWorkers ? 1 : 0};
+        .free = std::max(kMostWorkers - members - taken_, 0),
+        .surplus =
+            min_workers > 0 && members > min_workers && members + taken_ > kMostWorkers ? 1 : 0};
     if (pool.surplus > 0) ++tally_["asked to shrink"];
     for (JobMachine& machine : machines_) machine.SetPool(pool);
     const std::vector<v1::WorkerId> workers(machine().WorkersToStart());
-    EXPECT_TRUE(workers.empty() || std::ssize(workers) >= least);
+    EXPECT_TRUE(workers.empty() || std::ssize(workers) >= min_workers);
     if (workers.empty() || !Event([&](JobMachine& m) { return Outcome(m.Start(workers)); }).ok())
       return;
     const int world = static_cast<int>(workers.size());
@@ -323,7 +324,7 @@ class Simulation {
   std::map<int64_t, v1::StepRecord> steps_;  // On the disk too.
   std::set<std::pair<int64_t, int64_t>> decided_;
   std::map<std::pair<int64_t, int64_t>, v1::StepRecord> history_;  // What the ranks were told.
-  std::vector<double> rates_ = std::vector<double>(kSteps + 1, kConfigsRate);  // Wanted, by step.
+  std::vector<double> lrs_ = std::vector<double>(kSteps + 1, kConfigsLr);  // Wanted, by step.
   int64_t furthest_ = 0;     // The latest step that any generation decided.
   int64_t failed_save_ = 0;  // The latest that failed while a pause was wanted.
   int taken_ = 0;
@@ -338,8 +339,8 @@ TEST(JobSimulation, NoStepHasTwoDecisionsAndNoStaleGenerationChangesAnything) {
     SCOPED_TRACE(seed);
     Simulation(seed, tally).Run();
   }
-  for (const char* happened : {"restart", "stale", "went back", "stopped", "went on", "paused",
-                               "rate replayed", "asked to shrink"}) {
+  for (const char* happened : {"restart", "stale", "rolled back", "stopped", "went on", "paused",
+                               "lr replayed", "asked to shrink"}) {
     EXPECT_GT(tally[happened], 30) << happened;
   }
   EXPECT_GT(tally["JOB_STATE_SUCCEEDED"], 250);

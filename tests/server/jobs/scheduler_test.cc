@@ -16,9 +16,10 @@ class Pool {
  public:
   explicit Pool(int workers) : holders_(workers, kNoJob) {}
 
-  int Submit(int least, int greatest, std::vector<bool> usable = {}) {
+  int Submit(int min_workers, int max_workers, std::vector<bool> usable = {}) {
     if (usable.empty()) usable.assign(holders_.size(), true);
-    claims_.push_back({.least = least, .greatest = greatest, .usable = std::move(usable)});
+    claims_.push_back(
+        {.min_workers = min_workers, .max_workers = max_workers, .usable = std::move(usable)});
     Settle();
     return static_cast<int>(claims_.size()) - 1;
   }
@@ -43,8 +44,8 @@ class Pool {
     for (int job = 0; job < std::ssize(claims_); ++job) {
       Claim& claim = claims_[job];
       const std::vector<int>& workers = shares[job].workers;
-      if (claim.state == State::kRunning || std::ssize(workers) < claim.least) continue;
-      EXPECT_LE(std::ssize(workers), claim.greatest);
+      if (claim.state == State::kRunning || std::ssize(workers) < claim.min_workers) continue;
+      EXPECT_LE(std::ssize(workers), claim.max_workers);
       for (const int worker : workers) {
         EXPECT_TRUE(claim.usable[worker] && holders_[worker] == kNoJob);
         holders_[worker] = job;
@@ -60,7 +61,7 @@ class Pool {
       std::ranges::replace(holders_, job, kNoJob);
       claim.state = State::kRecovering;
       claim.had -= share.surplus;
-      EXPECT_GE(claim.had, claim.least);
+      EXPECT_GE(claim.had, claim.min_workers);
       ++restarts_;
       return true;
     }
@@ -146,14 +147,15 @@ TEST(Scheduler, RandomPoolsComeToRestAndEveryJobThatFitsRuns) {
       std::vector<bool> usable(workers);
       for (int worker = 0; worker < workers; ++worker)
         usable[worker] = seed % 2 == 0 || below(3) > 0;
-      const int least = 1 + below(3);
-      pool.Submit(least, least + below(4), usable);
+      const int min_workers = 1 + below(3);
+      pool.Submit(min_workers, min_workers + below(4), usable);
       if (below(3) == 0) end_one();
     }
     while (end_one()) {
     }
     for (const Claim& claim : pool.claims()) {
-      EXPECT_LT(std::ranges::count(claim.usable, true), claim.least) << "it fits, but never ran";
+      EXPECT_LT(std::ranges::count(claim.usable, true), claim.min_workers)
+          << "it fits, but never ran";
     }
     restarts += pool.restarts();
   }

@@ -160,7 +160,7 @@ TEST_F(MonitorTest, AStepWithNoFiniteLossLeavesAGap) {
             "[[1,null,null,null],[2,null,null,null],[3,3.0,3.0,3.0]]");
 }
 
-TEST_F(MonitorTest, CurvesEndWhereAJobWentBackTo) {
+TEST_F(MonitorTest, CurvesEndWhereAJobRolledBackTo) {
   cluster_.last_step = 100;
   cluster_.AddJob();
   cluster_.last_step = 40;

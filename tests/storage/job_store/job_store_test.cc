@@ -143,7 +143,7 @@ TEST_F(StoredFormat, WritingRaisesTheFormatSoThatAnOlderZerodKeepsOut) {
   EXPECT_EQ(ReadFile(dir_ / "FORMAT").value(), "zerod job store 2\n");
 }
 
-// The fixture has a request that was prepared, given a rate and then cancelled.
+// The fixture has a request that was prepared, given a learning rate and then cancelled.
 TEST(JobStore, Format2StillOpens) {
   const std::unique_ptr<JobStore> store =
       JobStore::Open(SourcePath("tests/fixtures/job_store_v2"), Mode::kReadOnly).value();

@@ -1,4 +1,4 @@
-// Which workers a job should be on, and the saves and stops that bring that and other wishes about.
+// Which workers a job should be on, and the instructions that carry out its pending requests.
 
 #include <algorithm>
 
@@ -14,8 +14,8 @@ void JobMachine::SetPool(const Pool& pool) {
 }
 
 Claim JobMachine::ClaimOnPool(int retiring_members) const {
-  Claim claim{.least = std::max(status().min_workers(), 1),
-              .greatest = status().wanted_workers(),
+  Claim claim{.min_workers = std::max(status().min_workers(), 1),
+              .max_workers = status().wanted_workers(),
               .elastic = status().min_workers() > 0};
   if (running()) {
     claim.state = Claim::State::kRunning;
@@ -25,7 +25,7 @@ Claim JobMachine::ClaimOnPool(int retiring_members) const {
     claim.had = status().awaited_workers();
     claim.patient = state_steady_ <= lease_.length;
   } else if (!claim.elastic) {
-    claim.least = claim.greatest;
+    claim.min_workers = claim.max_workers;
   }
   return claim;
 }
@@ -33,9 +33,9 @@ Claim JobMachine::ClaimOnPool(int retiring_members) const {
 int JobMachine::WorkersToStart() const {
   if (!prepared() || !(queued() || recovering())) return 0;
   const Claim claim = ClaimOnPool(0);
-  if (pool_.free < claim.least) return 0;
-  const bool all_there = pool_.free >= std::min(claim.greatest, claim.had);
-  return all_there || pool_steady_ > lease_.worker_wait() ? std::min(pool_.free, claim.greatest)
+  if (pool_.free < claim.min_workers) return 0;
+  const bool all_there = pool_.free >= std::min(claim.max_workers, claim.had);
+  return all_there || pool_steady_ > lease_.worker_wait() ? std::min(pool_.free, claim.max_workers)
                                                           : 0;
 }
 
@@ -49,7 +49,7 @@ bool JobMachine::WantsOtherWorkers() const {
          (pool_.free >= missing || pool_steady_ > lease_.worker_wait());
 }
 
-void JobMachine::GiveOrders(JobChange& change, Instant now) const {
+void JobMachine::AddInstructions(JobChange& change, Instant now) const {
   const v1::JobSpec& spec = job_.spec();
   const int64_t step = change.status.step_state().step();
   const bool last = step == spec.steps();
@@ -77,7 +77,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Settle(const v1::RankId& id,
   const int64_t step = record.decision().next().step();
   if (record.generation() != id.generation() || !record.orders().save()) {
     return absl::FailedPreconditionError(
-        absl::StrCat("generation ", id.generation(), " had no order to save at step ", step));
+        absl::StrCat("generation ", id.generation(), " had no instruction to save at step ", step));
   }
   if (step <= status().settled_step()) return Outcome();
   JobChange change{.status = status()};
@@ -135,7 +135,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Leave(const v1::RankId& id, int6
   if (!std::ranges::all_of(ranks_, [step](const Rank& rank) { return rank.left_at == step; })) {
     return Outcome();
   }
-  return Outcome(GoBack(job_.checkpoints(), ""));
+  return Outcome(RollBack(job_.checkpoints(), ""));
 }
 
 }  // namespace zerod

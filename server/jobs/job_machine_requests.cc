@@ -1,4 +1,4 @@
-// What people ask of a job.
+// What people request of a job. A request is stored, and stays pending until a step can meet it.
 
 #include <algorithm>
 #include <utility>
@@ -50,7 +50,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Pause() const {
   if (status().pause_wanted()) return Outcome();
   const bool nothing_to_save = running() && step() == status().start_step();
   JobChange change =
-      nothing_to_save ? GoBack(job_.checkpoints(), "") : JobChange{.status = status()};
+      nothing_to_save ? RollBack(job_.checkpoints(), "") : JobChange{.status = status()};
   change.status.set_pause_wanted(true);
   if (change.status.state() != v1::JOB_STATE_RUNNING) EnterPause(change);
   return Outcome(std::move(change));
@@ -79,35 +79,36 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Cancel() const {
   return Outcome(End(v1::JOB_STATE_CANCELLED, v1::JOB_EVENT_KIND_CANCELLED, ""));
 }
 
-absl::StatusOr<JobMachine::Outcome> JobMachine::SetLearningRate(LrJournal::Rate rate) const {
-  if (rate) ZEROD_RETURN_IF_ERROR(LrJournal::CheckRate(*rate));
+absl::StatusOr<JobMachine::Outcome> JobMachine::SetLearningRate(LrJournal::Value lr) const {
+  if (lr) ZEROD_RETURN_IF_ERROR(LrJournal::CheckValue(*lr));
   ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
   LrJournal journal = lr_journal_;
-  journal.Set(step() + 1, rate);
+  journal.Set(step() + 1, lr);
   if (journal.size() > kMaxLrChanges) {
-    return absl::ResourceExhaustedError(absl::StrCat("job ", job_.id(), " has had ", kMaxLrChanges,
-                                                     " changes of its rate, which is the limit"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("job ", job_.id(), " has had ", kMaxLrChanges,
+                     " changes of its learning rate, which is the limit"));
   }
   JobChange change{.status = status()};
   change.status.set_lr_journal(journal.Format());
   if (change.status.lr_journal() == status().lr_journal()) return Outcome();
   v1::JobEvent& event = AddEvent(change, v1::JOB_EVENT_KIND_LR_CHANGED, step() + 1,
-                                 rate ? absl::StrCat("lr ", *rate) : "lr follows the schedule");
-  if (rate) event.set_value(*rate);
+                                 lr ? absl::StrCat("lr ", *lr) : "lr follows the schedule");
+  if (lr) event.set_value(*lr);
   return Outcome(std::move(change));
 }
 
-absl::Status JobMachine::WantParameter(uint64_t task_id, std::string_view name) {
+absl::Status JobMachine::RequestParameter(uint64_t task_id, std::string_view name) {
   ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
   if (!running()) return Refuse("is not running, so no worker holds its tensors");
-  v1::ParameterOrder& order = parameters_.emplace_back();
-  order.set_task_id(task_id);
-  order.set_name(name);
+  v1::ParameterOrder& read = parameters_.emplace_back();
+  read.set_task_id(task_id);
+  read.set_name(name);
   return absl::OkStatus();
 }
 
 void JobMachine::WithdrawParameter(uint64_t task_id) {
-  std::erase_if(parameters_, [&](const auto& order) { return order.task_id() == task_id; });
+  std::erase_if(parameters_, [&](const auto& read) { return read.task_id() == task_id; });
 }
 
 bool JobMachine::DependsOn(std::string_view checkpoint) const {
@@ -118,7 +119,7 @@ bool JobMachine::DependsOn(std::string_view checkpoint) const {
 }
 
 JobMachine::Outcome JobMachine::CheckpointDeleted(std::string_view path) const {
-  // If the job has come to need it meanwhile, its ranks find it missing and go back further.
+  // If the job has come to need it meanwhile, its ranks find it missing and roll back further.
   if (DependsOn(path)) return std::nullopt;
   JobChange change{.status = status(), .checkpoints = job_.checkpoints()};
   auto& kept = *change.checkpoints->mutable_kept();
