@@ -73,7 +73,7 @@ absl::Status WriteStore(const fs::path& dir, int workers, int64_t history) {
   ZEROD_ASSIGN_OR_RETURN(const JobMachine machine, JobMachine::Create(job, Lease(), Instant()));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store,
                          JobStore::Open(dir, JobStore::Mode::kReadWrite));
-  ZEROD_RETURN_IF_ERROR(store->AddJob(machine.job()));
+  ZEROD_RETURN_IF_ERROR(store->Write({machine.job()}));
   JobChange change{.status = machine.status()};
   for (int64_t step = 1; step <= history; ++step) {
     change.status.mutable_step_state()->set_step(step);
@@ -87,7 +87,7 @@ absl::Status WriteStore(const fs::path& dir, int workers, int64_t history) {
                              .tokens = 1024,
                              .next = FromProto(change.status.step_state())});
     record.set_seconds(2 - noise);
-    ZEROD_RETURN_IF_ERROR(store->Update(job.id(), change));
+    ZEROD_RETURN_IF_ERROR(store->Write({JobUpdate{job.id(), change}}));
   }
   return absl::OkStatus();
 }

@@ -9,10 +9,11 @@ zerod_library(zerod_job_machine HEADERS rpc
   DEPS zerod_rpc absl::str_format absl::time utf8_range::utf8_validity)
 
 zerod_library(zerod_coordinator HEADERS rpc
-  SOURCES coordinator.cc coordinator_files.cc coordinator_pool.cc coordinator_queue.cc
-          coordinator_ranks.cc coordinator_status.cc coordinator_tasks.cc relay.cc
+  SOURCES cluster.cc commit_queue.cc control_handlers.cc coordinator.cc file_handlers.cc
+    worker_handlers.cc jobs/job_table.cc jobs/job_view.cc jobs/rendezvous.cc pool/placement.cc
+    pool/worker_pool.cc tasks/relay.cc tasks/task_broker.cc
   DEPS zerod_job_machine zerod_job_store zerod_control_proto zerod_rpc absl::flat_hash_map
-       absl::synchronization)
+       absl::synchronization Threads::Threads)
 
 # Nothing refers to it, so it is linked as an object: it registers itself for reflection.
 add_custom_command(OUTPUT health.pb.cc health.pb.h

@@ -66,6 +66,7 @@ absl::Status Serve(const Options& options) {
   const timespec interval = absl::ToTimespec(options.lease.interval());
   while (sigtimedwait(&finish, nullptr, &interval) < 0) coordinator->Tick();
   rpcs.finish();
+  coordinator->Flush();
   std::_Exit(0);
 }
 
@@ -92,7 +93,7 @@ int main(int argc, char** argv) {
   app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
   zerod::AddDuration(app, "--lease", options.lease.length, Lease::kFewestSeconds,
                      Lease::kMostSeconds, "Silence after which a process is frozen (default: 15)");
-  app.add_option("--max-queue", options.max_queue, "The most jobs that have not ended")
+  app.add_option("--max-queue", options.max_queue, "Most unfinished jobs that it holds at once")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
   try {

@@ -1,4 +1,5 @@
-// The gRPC handlers. Each checks the caller's role, calls the coordinator and passes its answer on.
+// gRPC's methods. Each checks the caller's role, has the coordinator run its handler, and passes
+// the answer on.
 
 #include "server/rpc_server.h"
 
@@ -15,6 +16,7 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "rpc/rpc.h"
+#include "server/handlers.h"
 #include "server/strand.h"
 #include "zerod/v1/control.grpc.pb.h"
 #include "zerod/v1/worker.grpc.pb.h"
@@ -26,24 +28,17 @@ using Context = grpc::CallbackServerContext;
 using Unary = grpc::ServerUnaryReactor;
 
 // Writes a stream's messages one at a time, so a slow reader holds up nothing but itself.
-template <typename Place, typename Response>
+template <typename Response>
 class StreamReactor final : public grpc::ServerWriteReactor<Response> {
  public:
-  template <typename Request>
-  StreamReactor(Coordinator& coordinator, Strand& strand, const absl::Status& allowed,
-                const Request* request)
-      : coordinator_(coordinator), strand_(strand) {
+  template <typename Open>
+  StreamReactor(Strand& strand, const absl::Status& allowed, const Open& open) : strand_(strand) {
     if (!allowed.ok()) {
       this->Finish(ToGrpc(allowed));
       return;
     }
-    strand_.Run([this, request] {
-      absl::StatusOr<std::shared_ptr<Place>> place = coordinator_.Open(*request);
-      if (!place.ok()) {
-        this->Finish(ToGrpc(place.status()));
-        return;
-      }
-      place_ = *std::move(place);
+    strand_.Run([this, open] {
+      stream_ = open();
       AskForNext();
     });
   }
@@ -69,7 +64,7 @@ class StreamReactor final : public grpc::ServerWriteReactor<Response> {
 
  private:
   void Close() {
-    if (place_) coordinator_.Close(*place_);
+    if (stream_.close) stream_.close();
   }
 
   void AskForNext() {
@@ -83,57 +78,40 @@ class StreamReactor final : public grpc::ServerWriteReactor<Response> {
         this->Finish(ToGrpc(next.status()));
       }
     };
-    coordinator_.Next(place_, std::move(write));
+    stream_.next(std::move(write));
   }
 
-  Coordinator& coordinator_;
   Strand& strand_;
-  std::shared_ptr<Place> place_;
+  Stream<Response> stream_;
   Response message_;
 };
 
-// The three shapes of call. No handler reaches the coordinator but through one of them.
+// The two shapes of call. No method reaches the coordinator but through one of them.
 class Gate {
  public:
   Gate(Coordinator& coordinator, const Access& access)
       : coordinator_(coordinator), access_(access) {}
 
-  template <typename Request, typename Response>
+  template <typename Request, typename Response, typename Handler>
   Unary* Call(Context* context, Role role, const Request* request, Response* response,
-              absl::StatusOr<Response> (Coordinator::*method)(const Request&)) const {
-    return Admit(context, role, [this, request, response, method](Unary* reactor) {
-      ReplyTo(reactor, response)((coordinator_.*method)(*request));
-    });
-  }
-
-  template <typename Request, typename Response>
-  Unary* Call(Context* context, Role role, const Request* request, Response* response,
-              absl::Status (Coordinator::*method)(const Request&, Reply<Response>)) const {
-    return Admit(context, role, [this, request, response, method](Unary* reactor) {
-      const absl::Status status = (coordinator_.*method)(*request, ReplyTo(reactor, response));
-      if (!status.ok()) reactor->Finish(ToGrpc(status));
-    });
-  }
-
-  template <typename Place, typename Response, typename Request>
-  grpc::ServerWriteReactor<Response>* Stream(Context* context, Role role,
-                                             const Request* request) const {
-    return new StreamReactor<Place, Response>(coordinator_, strand_, Check(*context, role),
-                                              request);
-  }
-
- private:
-  template <typename Work>
-  Unary* Admit(Context* context, Role role, const Work& work) const {
+              Handler* handler) const {
     Unary* reactor = context->DefaultReactor();
     if (const absl::Status allowed = Check(*context, role); allowed.ok()) {
-      strand_.Run([work, reactor] { work(reactor); });
+      strand_.Run([=, this] { coordinator_.Call(handler, *request, ReplyTo(reactor, response)); });
     } else {
       reactor->Finish(ToGrpc(allowed));
     }
     return reactor;
   }
 
+  template <typename Response, typename Request, typename Handler>
+  grpc::ServerWriteReactor<Response>* Open(Context* context, Role role, const Request* request,
+                                           Handler* handler) const {
+    return new StreamReactor<Response>(strand_, Check(*context, role),
+                                       [=, this] { return coordinator_.Open(handler, *request); });
+  }
+
+ private:
   absl::Status Check(const Context& context, Role role) const {
     const auto header = context.client_metadata().find(kAuthorizationHeader);
     return access_.CheckHeader(header == context.client_metadata().end()
@@ -156,67 +134,67 @@ class Gate {
   mutable Strand strand_;
 };
 
-#define ZEROD_UNARY_HANDLER(Name, role)                                                         \
+#define ZEROD_UNARY_METHOD(Name, role)                                                          \
   Unary* Name(Context* context, const v1::Name##Request* request, v1::Name##Response* response) \
       override {                                                                                \
-    return gate_.Call(context, role, request, response, &Coordinator::Name);                    \
+    return gate_.Call(context, role, request, response, handlers::Name);                        \
   }
 
-#define ZEROD_STREAM_HANDLER(Name, role, Place)                                                   \
+#define ZEROD_STREAM_METHOD(Name, role)                                                           \
   grpc::ServerWriteReactor<v1::Name##Response>* Name(Context* context,                            \
                                                      const v1::Name##Request* request) override { \
-    return gate_.Stream<Place, v1::Name##Response>(context, role, request);                       \
+    return gate_.Open<v1::Name##Response>(context, role, request, handlers::Name);                \
   }
 
-class ControlHandlers final : public v1::ControlService::CallbackService {
+class ControlMethods final : public v1::ControlService::CallbackService {
  public:
-  explicit ControlHandlers(const Gate& gate) : gate_(gate) {}
+  explicit ControlMethods(const Gate& gate) : gate_(gate) {}
 
-  ZEROD_UNARY_HANDLER(GetJob, Role::kViewer)
-  ZEROD_UNARY_HANDLER(ListJobs, Role::kViewer)
-  ZEROD_UNARY_HANDLER(ListCheckpoints, Role::kViewer)
-  ZEROD_UNARY_HANDLER(ListWorkers, Role::kViewer)
-  ZEROD_STREAM_HANDLER(WatchJob, Role::kViewer, Watch)
-  ZEROD_STREAM_HANDLER(ReadLog, Role::kViewer, Relay)
+  ZEROD_UNARY_METHOD(GetJob, Role::kViewer)
+  ZEROD_UNARY_METHOD(ListJobs, Role::kViewer)
+  ZEROD_UNARY_METHOD(ListCheckpoints, Role::kViewer)
+  ZEROD_UNARY_METHOD(ListWorkers, Role::kViewer)
+  ZEROD_STREAM_METHOD(WatchJob, Role::kViewer)
+  ZEROD_STREAM_METHOD(ReadLog, Role::kViewer)
 
-  ZEROD_UNARY_HANDLER(SubmitJob, Role::kOperator)
-  ZEROD_UNARY_HANDLER(SaveJob, Role::kOperator)
-  ZEROD_UNARY_HANDLER(ResizeJob, Role::kOperator)
-  ZEROD_UNARY_HANDLER(PauseJob, Role::kOperator)
-  ZEROD_UNARY_HANDLER(ResumeJob, Role::kOperator)
-  ZEROD_UNARY_HANDLER(CancelJob, Role::kOperator)
-  ZEROD_UNARY_HANDLER(SetLearningRate, Role::kOperator)
-  ZEROD_UNARY_HANDLER(DrainWorker, Role::kOperator)
-  ZEROD_UNARY_HANDLER(DeleteCheckpoint, Role::kOperator)
-  ZEROD_UNARY_HANDLER(ExportCheckpoint, Role::kOperator)
-  ZEROD_UNARY_HANDLER(ListFiles, Role::kOperator)
-  ZEROD_STREAM_HANDLER(ReadFile, Role::kOperator, Relay)
-  ZEROD_STREAM_HANDLER(GetParameter, Role::kOperator, Relay)
+  ZEROD_UNARY_METHOD(SubmitJob, Role::kOperator)
+  ZEROD_UNARY_METHOD(SaveJob, Role::kOperator)
+  ZEROD_UNARY_METHOD(ResizeJob, Role::kOperator)
+  ZEROD_UNARY_METHOD(PauseJob, Role::kOperator)
+  ZEROD_UNARY_METHOD(ResumeJob, Role::kOperator)
+  ZEROD_UNARY_METHOD(CancelJob, Role::kOperator)
+  ZEROD_UNARY_METHOD(SetLearningRate, Role::kOperator)
+  ZEROD_UNARY_METHOD(DrainWorker, Role::kOperator)
+  ZEROD_UNARY_METHOD(DeleteCheckpoint, Role::kOperator)
+  ZEROD_UNARY_METHOD(ExportCheckpoint, Role::kOperator)
+  ZEROD_UNARY_METHOD(ListFiles, Role::kOperator)
+  ZEROD_STREAM_METHOD(ReadFile, Role::kOperator)
+  ZEROD_STREAM_METHOD(GetParameter, Role::kOperator)
 
  private:
   const Gate& gate_;
 };
 
-class WorkerHandlers final : public v1::WorkerService::CallbackService {
+class WorkerMethods final : public v1::WorkerService::CallbackService {
  public:
-  explicit WorkerHandlers(const Gate& gate) : gate_(gate) {}
+  explicit WorkerMethods(const Gate& gate) : gate_(gate) {}
 
-  ZEROD_STREAM_HANDLER(RegisterWorker, Role::kWorker, WorkerSession)
-  ZEROD_UNARY_HANDLER(RetireWorker, Role::kWorker)
-  ZEROD_UNARY_HANDLER(Heartbeat, Role::kWorker)
-  ZEROD_UNARY_HANDLER(ReportRankExit, Role::kWorker)
-  ZEROD_UNARY_HANDLER(JoinGeneration, Role::kWorker)
-  ZEROD_UNARY_HANDLER(StoreSet, Role::kWorker)
-  ZEROD_UNARY_HANDLER(StoreGet, Role::kWorker)
-  ZEROD_UNARY_HANDLER(ReportStep, Role::kWorker)
-  ZEROD_UNARY_HANDLER(ReportEvaluation, Role::kWorker)
-  ZEROD_UNARY_HANDLER(CommitCheckpoint, Role::kWorker)
-  ZEROD_UNARY_HANDLER(ReportSaveFailure, Role::kWorker)
-  ZEROD_UNARY_HANDLER(LeaveGeneration, Role::kWorker)
-  ZEROD_UNARY_HANDLER(FinishRank, Role::kWorker)
-  ZEROD_UNARY_HANDLER(FailRank, Role::kWorker)
-  ZEROD_UNARY_HANDLER(RelayChunk, Role::kWorker)
-  ZEROD_UNARY_HANDLER(FinishTask, Role::kWorker)
+  ZEROD_STREAM_METHOD(RegisterWorker, Role::kWorker)
+  ZEROD_UNARY_METHOD(RetireWorker, Role::kWorker)
+  ZEROD_UNARY_METHOD(Heartbeat, Role::kWorker)
+  ZEROD_UNARY_METHOD(ReportRankExit, Role::kWorker)
+  ZEROD_UNARY_METHOD(JoinGeneration, Role::kWorker)
+  ZEROD_UNARY_METHOD(StoreSet, Role::kWorker)
+  ZEROD_UNARY_METHOD(StoreGet, Role::kWorker)
+  ZEROD_UNARY_METHOD(ReportStep, Role::kWorker)
+  ZEROD_UNARY_METHOD(ReportEvaluation, Role::kWorker)
+  ZEROD_UNARY_METHOD(CommitCheckpoint, Role::kWorker)
+  ZEROD_UNARY_METHOD(ReportSaveFailure, Role::kWorker)
+  ZEROD_UNARY_METHOD(LeaveGeneration, Role::kWorker)
+  ZEROD_UNARY_METHOD(FinishRank, Role::kWorker)
+  ZEROD_UNARY_METHOD(FailRank, Role::kWorker)
+  ZEROD_UNARY_METHOD(RelayChunk, Role::kWorker)
+  ZEROD_UNARY_METHOD(FinishTask, Role::kWorker)
 
  private:
   const Gate& gate_;
@@ -226,8 +204,8 @@ struct Services {
   Services(Coordinator& coordinator, const Access& access) : gate(coordinator, access) {}
 
   Gate gate;
-  ControlHandlers control{gate};
-  WorkerHandlers worker{gate};
+  ControlMethods control{gate};
+  WorkerMethods worker{gate};
   std::unique_ptr<grpc::Server> server;
 };
 

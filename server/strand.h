@@ -1,4 +1,4 @@
-// Lets gRPC's threads take turns at the coordinator without blocking.
+// Lets gRPC's threads use the coordinator one at a time, without blocking.
 
 #ifndef ZEROD_SERVER_STRAND_H_
 #define ZEROD_SERVER_STRAND_H_

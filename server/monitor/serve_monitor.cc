@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
+#include "server/handlers.h"
 #include "server/monitor/monitor.h"
 
 namespace zerod {
@@ -15,13 +16,13 @@ class CoordinatorView : public ClusterView {
   explicit CoordinatorView(Coordinator& coordinator) : coordinator_(coordinator) {}
 
   absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const override {
-    return coordinator_.ListJobs(request);
+    return coordinator_.CallAndWait(handlers::ListJobs, request);
   }
   absl::StatusOr<v1::GetJobResponse> GetJob(const v1::GetJobRequest& request) const override {
-    return coordinator_.GetJob(request);
+    return coordinator_.CallAndWait(handlers::GetJob, request);
   }
   absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const override {
-    return coordinator_.ListWorkers({});
+    return coordinator_.CallAndWait(handlers::ListWorkers, {});
   }
   absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(const std::string& job_id,
                                                         int64_t after_step,

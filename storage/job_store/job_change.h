@@ -1,9 +1,11 @@
-// One write to a job's records.
+// What can be written to the job store.
 
 #ifndef ZEROD_STORAGE_JOB_STORE_JOB_CHANGE_H_
 #define ZEROD_STORAGE_JOB_STORE_JOB_CHANGE_H_
 
 #include <optional>
+#include <string>
+#include <variant>
 #include <vector>
 
 #include "zerod/v1/records.pb.h"
@@ -20,6 +22,21 @@ struct JobChange {
   bool ends_generation = false;
   std::optional<v1::JobSpec> spec;  // Of a job that came as a request.
 };
+
+struct JobUpdate {
+  std::string job_id;
+  JobChange change;
+};
+
+// A value of the store in which the ranks of the job's current generation meet.
+struct RendezvousValue {
+  std::string job_id;
+  std::string key;
+  std::string value;
+};
+
+// A Job is a new one.
+using JobWrite = std::variant<v1::Job, JobUpdate, RendezvousValue>;
 
 }  // namespace zerod
 

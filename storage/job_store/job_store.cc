@@ -17,6 +17,7 @@
 #include <limits>
 #include <string>
 #include <utility>
+#include <variant>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -90,10 +91,35 @@ absl::Status WriteFormat(const fs::path& dir) {
   return Check(env->RenameFile(dir / "FORMAT.new", dir / "FORMAT"), dir.native());
 }
 
-absl::Status WriteSynced(rocksdb::DB& db, rocksdb::WriteBatch& batch) {
-  rocksdb::WriteOptions options;
-  options.sync = true;
-  return Check(db.Write(options, &batch), db.GetName());
+void AddTo(rocksdb::WriteBatch& batch, const v1::Job& job) {
+  v1::Job fixed = job;
+  fixed.clear_status();
+  fixed.clear_checkpoints();
+  batch.Put(absl::StrCat(kJobPrefix, job.id()), fixed.SerializeAsString());
+  batch.Put(StatusKey(job.id()), job.status().SerializeAsString());
+  batch.Put(CheckpointsKey(job.id()), job.checkpoints().SerializeAsString());
+}
+
+void AddTo(rocksdb::WriteBatch& batch, const JobUpdate& update) {
+  const auto& [job_id, change] = update;
+  const int64_t step = change.status.step_state().step();
+  batch.Put(StatusKey(job_id), change.status.SerializeAsString());
+  if (change.step) batch.Put(Numbered(StepPrefix(job_id), step), change.step->SerializeAsString());
+  if (change.spec) batch.Put(SpecKey(job_id), change.spec->SerializeAsString());
+  if (change.checkpoints) {
+    batch.Put(CheckpointsKey(job_id), change.checkpoints->SerializeAsString());
+  }
+  for (const v1::JobEvent& event : change.events) {
+    batch.Put(Numbered(EventPrefix(job_id), event.number()), event.SerializeAsString());
+  }
+  if (change.ends_generation) {
+    batch.DeleteRange(Numbered(StepPrefix(job_id), step + 1), EndOf(StepPrefix(job_id)));
+    batch.DeleteRange(MeetPrefix(job_id), EndOf(MeetPrefix(job_id)));
+  }
+}
+
+void AddTo(rocksdb::WriteBatch& batch, const RendezvousValue& entry) {
+  batch.Put(MeetPrefix(entry.job_id) + entry.key, entry.value);
 }
 
 absl::Status Get(rocksdb::DB& db, const std::string& key, google::protobuf::MessageLite& message) {
@@ -154,43 +180,17 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
 }
 
 JobStore::JobStore(std::unique_ptr<rocksdb::DB> db) : db_(std::move(db)) {}
+JobStore::JobStore(JobStore&& other) noexcept = default;
 JobStore::~JobStore() = default;
 
-absl::Status JobStore::AddJob(const v1::Job& job) {
-  v1::Job fixed = job;
-  fixed.clear_status();
-  fixed.clear_checkpoints();
+absl::Status JobStore::Write(absl::Span<const JobWrite> writes) {
   rocksdb::WriteBatch batch;
-  batch.Put(absl::StrCat(kJobPrefix, job.id()), fixed.SerializeAsString());
-  batch.Put(StatusKey(job.id()), job.status().SerializeAsString());
-  batch.Put(CheckpointsKey(job.id()), job.checkpoints().SerializeAsString());
-  return WriteSynced(*db_, batch);
-}
-
-absl::Status JobStore::Update(std::string_view job_id, const JobChange& change) {
-  const int64_t step = change.status.step_state().step();
-  rocksdb::WriteBatch batch;
-  batch.Put(StatusKey(job_id), change.status.SerializeAsString());
-  if (change.step) batch.Put(Numbered(StepPrefix(job_id), step), change.step->SerializeAsString());
-  if (change.spec) batch.Put(SpecKey(job_id), change.spec->SerializeAsString());
-  if (change.checkpoints) {
-    batch.Put(CheckpointsKey(job_id), change.checkpoints->SerializeAsString());
+  for (const JobWrite& write : writes) {
+    std::visit([&batch](const auto& one) { AddTo(batch, one); }, write);
   }
-  for (const v1::JobEvent& event : change.events) {
-    batch.Put(Numbered(EventPrefix(job_id), event.number()), event.SerializeAsString());
-  }
-  if (change.ends_generation) {
-    batch.DeleteRange(Numbered(StepPrefix(job_id), step + 1), EndOf(StepPrefix(job_id)));
-    batch.DeleteRange(MeetPrefix(job_id), EndOf(MeetPrefix(job_id)));
-  }
-  return WriteSynced(*db_, batch);
-}
-
-absl::Status JobStore::SetRendezvous(std::string_view job_id, std::string_view key,
-                                     std::string_view value) {
-  rocksdb::WriteBatch batch;
-  batch.Put(absl::StrCat(MeetPrefix(job_id), key), value);
-  return WriteSynced(*db_, batch);
+  rocksdb::WriteOptions options;
+  options.sync = true;
+  return Check(db_->Write(options, &batch), db_->GetName());
 }
 
 absl::StatusOr<std::vector<v1::Job>> JobStore::ReadJobs() const {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "storage/job_store/job_change.h"
 #include "zerod/v1/records.pb.h"
 
@@ -21,7 +22,7 @@ class DB;
 
 namespace zerod {
 
-// Each write is one batch, which is on disk when the call returns.
+// Thread-safe. A read sees only what is durable, and does not wait for a write.
 class JobStore {
  public:
   enum class Mode {
@@ -32,12 +33,10 @@ class JobStore {
   // A store in a newer format is a FailedPrecondition error, and is left as it is.
   static absl::StatusOr<std::unique_ptr<JobStore>> Open(const std::filesystem::path& dir,
                                                         Mode mode);
-  ~JobStore();
+  virtual ~JobStore();
 
-  absl::Status AddJob(const v1::Job& job);
-  absl::Status Update(std::string_view job_id, const JobChange& change);
-  // A value of the store in which the ranks of the job's current generation meet.
-  absl::Status SetRendezvous(std::string_view job_id, std::string_view key, std::string_view value);
+  // In order, all or nothing, with one sync. They are on disk when the call returns.
+  virtual absl::Status Write(absl::Span<const JobWrite> writes);
 
   // In order of submission.
   absl::StatusOr<std::vector<v1::Job>> ReadJobs() const;
@@ -47,6 +46,10 @@ class JobStore {
   absl::StatusOr<std::vector<v1::JobEvent>> ReadEvents(std::string_view job_id, int64_t after_event,
                                                        size_t limit) const;
   absl::StatusOr<std::map<std::string, std::string>> ReadRendezvous(std::string_view job_id) const;
+
+ protected:
+  // For a subclass that wraps Write().
+  JobStore(JobStore&& other) noexcept;
 
  private:
   explicit JobStore(std::unique_ptr<rocksdb::DB> db);

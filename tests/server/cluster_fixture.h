@@ -1,4 +1,4 @@
-// A coordinator with its real store, called directly: a call's whole effect is there on its return.
+// A coordinator with its real store and no gRPC. A call's whole effect is durable on its return.
 
 #ifndef ZEROD_TESTS_SERVER_CLUSTER_FIXTURE_H_
 #define ZEROD_TESTS_SERVER_CLUSTER_FIXTURE_H_
@@ -18,6 +18,7 @@
 #include "absl/time/clock.h"
 #include "google/protobuf/text_format.h"
 #include "server/coordinator.h"
+#include "server/handlers.h"
 #include "tests/server/sample_job.h"
 #include "tests/support/temp_dir.h"
 
@@ -61,7 +62,7 @@ class Answer {
 class ClusterFixture : public testing::Test {
  protected:
   struct Worker {
-    std::shared_ptr<WorkerSession> session;
+    Stream<v1::RegisterWorkerResponse> stream;
     Answer<v1::RegisterWorkerResponse> next;
     v1::RegisterWorkerResponse latest;
     absl::Status end;
@@ -78,16 +79,40 @@ class ClusterFixture : public testing::Test {
             .value();
   }
 
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(absl::StatusOr<Response> (*handler)(Cluster&, const Request&),
+                                const std::type_identity_t<Request>& request) {
+    return coordinator_->CallAndWait(handler, request);
+  }
+
+  template <typename Request, typename Response>
+  Answer<Response> Call(absl::Status (*handler)(Cluster&, const Request&, Reply<Response>),
+                        const std::type_identity_t<Request>& request) {
+    Answer<Response> answer;
+    coordinator_->Call(handler, request, answer.reply());
+    coordinator_->Flush();
+    return answer;
+  }
+
+  template <typename Response>
+  Answer<Response> Read(const Stream<Response>& stream) {
+    Answer<Response> answer;
+    stream.next(answer.reply());
+    coordinator_->Flush();
+    return answer;
+  }
+
   void Join(const std::string& name, const std::string& info = "") {
-    const v1::RegisterWorkerRequest request =
-        Text("worker { name: '", name, "' } info { ", info, " }");
-    Worker& worker = workers_[name] = {.session = coordinator_->Open(request).value()};
-    coordinator_->Next(worker.session, worker.next.reply());
+    const Text request("worker { name: '", name, "' } info { ", info, " }");
+    Worker& worker = workers_[name] = {coordinator_->Open(handlers::RegisterWorker, request)};
+    worker.next = Read(worker.stream);
+    EXPECT_EQ(worker.next.status(), absl::OkStatus());
   }
 
   void Lose(const std::string& name) {
-    coordinator_->Close(*workers_.at(name).session);
+    workers_.at(name).stream.close();
     workers_.erase(name);
+    coordinator_->Flush();
   }
 
   // What the worker was last told.
@@ -97,8 +122,7 @@ class ClusterFixture : public testing::Test {
       worker.end = worker.next.status();
       if (!worker.end.ok()) break;
       worker.latest = worker.next.value();
-      worker.next = {};
-      coordinator_->Next(worker.session, worker.next.reply());
+      worker.next = Read(worker.stream);
     }
     return worker.latest;
   }
@@ -108,7 +132,7 @@ class ClusterFixture : public testing::Test {
     for (int tick = 0; !done(); ++tick) {
       ASSERT_LT(tick, 1000);
       for (const auto& [name, worker] : workers_) {
-        coordinator_->Heartbeat(Text("worker { name: '", name, "' }")).IgnoreError();
+        Call(handlers::Heartbeat, Text("worker { name: '", name, "' }")).IgnoreError();
       }
       absl::SleepFor(absl::Milliseconds(2));
       coordinator_->Tick();
@@ -126,10 +150,10 @@ class ClusterFixture : public testing::Test {
   }
 
   std::string Submit(int least, int greatest) {
-    return coordinator_->SubmitJob(WithSpec(least, greatest)).value().job().id();
+    return Call(handlers::SubmitJob, WithSpec(least, greatest)).value().job().id();
   }
 
-  v1::Job Job(const std::string& id) { return coordinator_->GetJob(Id(id)).value().job(); }
+  v1::Job Job(const std::string& id) { return Call(handlers::GetJob, Id(id)).value().job(); }
   v1::JobStatus Status(const std::string& id) { return Job(id).status(); }
   static Text Id(const std::string& id) { return Text("job_id: '", id, "'"); }
 
@@ -150,27 +174,28 @@ class ClusterFixture : public testing::Test {
       v1::ReportStepRequest request =
           Text(Rank(id, rank), "usage { memory_bytes: ", 100 + rank, " }");
       *request.mutable_report() = ToProto(report);
-      EXPECT_EQ(coordinator_->ReportStep(request, answers[rank].reply()), absl::OkStatus());
+      answers[rank] = Call(handlers::ReportStep, request);
     }
+    for (const auto& answer : answers) EXPECT_EQ(answer.status(), absl::OkStatus());
     const v1::StepOrders& instructions = answers.at(0).value().orders();
     if (instructions.save()) {
-      EXPECT_TRUE(
-          coordinator_
-              ->CommitCheckpoint(Text(Rank(id, 0), "step: ", step, " path: '", job.spec().out_dir(),
-                                      "/checkpoints/step-", step, "'"))
-              .ok());
-    }
-    for (int rank = 0; instructions.stop() && rank < world; ++rank) {
-      EXPECT_TRUE(coordinator_
-                      ->LeaveGeneration(Text(Rank(id, rank), "step: ", step),
-                                        Answer<v1::LeaveGenerationResponse>().reply())
+      EXPECT_TRUE(Call(handlers::CommitCheckpoint,
+                       Text(Rank(id, 0), "step: ", step, " path: '", job.spec().out_dir(),
+                            "/checkpoints/step-", step, "'"))
                       .ok());
+    }
+    if (instructions.stop()) {
+      std::vector<Answer<v1::LeaveGenerationResponse>> left(world);
+      for (int rank = 0; rank < world; ++rank) {
+        left[rank] = Call(handlers::LeaveGeneration, Text(Rank(id, rank), "step: ", step));
+      }
+      for (const auto& answer : left) EXPECT_TRUE(absl::IsAborted(answer.status()));
     }
     return answers[0].value();
   }
 
   void StepAndSave(const std::string& id) {
-    ASSERT_TRUE(coordinator_->SaveJob(Id(id)).ok());
+    ASSERT_TRUE(Call(handlers::SaveJob, Id(id)).ok());
     Step(id);
   }
 

@@ -24,7 +24,7 @@ class QueueTest : public ClusterFixture {
     for (const std::string& name : names) Join(name);
   }
   absl::Status SetLr(const std::string& change) {
-    return coordinator_->SetLearningRate(Text("job_id: '1' ", change)).status();
+    return Call(handlers::SetLearningRate, Text("job_id: '1' ", change)).status();
   }
   std::vector<double> LearningRates(int steps) {
     std::vector<double> rates(steps);
@@ -43,7 +43,7 @@ TEST_F(QueueTest, AnElasticJobMakesRoomAndGrowsBackWithNoStepLost) {
   EXPECT_EQ(Instructions("c").assignment().rank().job_id(), "2");
   EXPECT_FALSE(Step("1").orders().stop());
 
-  ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
+  ASSERT_TRUE(Call(handlers::CancelJob, Id("2")).ok());
   EXPECT_FALSE(Instructions("c").has_assignment());
   Step("1");
   EXPECT_EQ(Status("1").members_size(), 3);
@@ -57,23 +57,23 @@ TEST_F(QueueTest, ThreadsThatNobodyChoseFollowTheBusyWorkersOfAHost) {
   request.mutable_spec()->set_threads(12);
   (*request.mutable_spec()->mutable_description())[kMostThreadsKey] = "12";
   Join("a", host);
-  ASSERT_TRUE(coordinator_->SubmitJob(request).ok());
+  ASSERT_TRUE(Call(handlers::SubmitJob, request).ok());
   EXPECT_EQ(Instructions("a").assignment().threads(), 12);
 
   v1::SubmitJobRequest chosen = WithSpec(1, 1);
   chosen.mutable_spec()->set_threads(99);
-  ASSERT_TRUE(coordinator_->SubmitJob(chosen).ok());
+  ASSERT_TRUE(Call(handlers::SubmitJob, chosen).ok());
   for (const char* name : {"b", "c", "idle"}) Join(name, host);
   Step("1");
   EXPECT_EQ(Instructions("b").assignment().threads(), 99);
-  EXPECT_EQ(coordinator_->JoinGeneration(Text(Rank("1", 1))).value().spec().threads(), 4);
+  EXPECT_EQ(Call(handlers::JoinGeneration, Text(Rank("1", 1))).value().spec().threads(), 4);
   Restart();
   Join("a", host);
   EXPECT_EQ(Instructions("a").assignment().threads(), 4);
-  EXPECT_EQ(coordinator_->SubmitJob(request).value().job().id(), "1");
+  EXPECT_EQ(Call(handlers::SubmitJob, request).value().job().id(), "1");
 
-  ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
-  ASSERT_TRUE(coordinator_->ResizeJob(Text("job_id: '1' workers: 1")).ok());
+  ASSERT_TRUE(Call(handlers::CancelJob, Id("2")).ok());
+  ASSERT_TRUE(Call(handlers::ResizeJob, Text("job_id: '1' workers: 1")).ok());
   Step("1");
   EXPECT_EQ(Instructions("a").assignment().threads(), 12);
 }
@@ -88,11 +88,12 @@ TEST_F(QueueTest, AJobGetsOnlyWorkersThatCanRunItAndNamesWhatTheOthersLack) {
   EXPECT_THAT(Status("1").reason(), HasSubstr("has 1 free; 3 cannot run it"));
   Join("e", "host: 'two'");
   EXPECT_EQ(Status("1").members(0).name(), "d");
-  EXPECT_EQ(coordinator_->JoinGeneration(Text(Rank("1", 1))).value().local_rank(), 0);
+  EXPECT_EQ(Call(handlers::JoinGeneration, Text(Rank("1", 1))).value().local_rank(), 0);
 
   // The worker has the last word, and that is no fault.
   ASSERT_TRUE(
-      coordinator_->ReportRankExit(Text(Rank("1", 1), "declined: true how: 'did not start'")).ok());
+      Call(handlers::ReportRankExit, Text(Rank("1", 1), "declined: true how: 'did not start'"))
+          .ok());
   EXPECT_THAT(Status("1").reason(), HasSubstr("it needs 2, and the pool has 1 free; 4 cannot"));
   EXPECT_EQ(Status("1").recoveries(), 0);
 }
@@ -101,7 +102,7 @@ TEST_F(QueueTest, OneJobsFailureHarmsNeitherTheOthersNorItsWorkers) {
   JoinAll({"a", "b"});
   for (int i = 0; i < 3; ++i) Submit(1, 1);
   Step("2");
-  ASSERT_TRUE(coordinator_->FailRank(Text(Rank("1", 0), "code: 3 message: 'a bad row'")).ok());
+  ASSERT_TRUE(Call(handlers::FailRank, Text(Rank("1", 0), "code: 3 message: 'a bad row'")).ok());
   EXPECT_EQ(Status("1").state(), v1::JOB_STATE_FAILED);
   EXPECT_GE(Status("1").end_time(), Status("1").start_time());
   EXPECT_GT(Status("1").start_time(), 0);
@@ -146,7 +147,7 @@ TEST_F(QueueTest, AWorkerThatFreezesAHeartbeatAfterItsRankIsOneFault) {
   int ticks = 0;
   TickUntil([&] { return ++ticks > 2; });
   workers_.clear();
-  TickUntil([&] { return coordinator_->ListWorkers({}).value().workers().empty(); });
+  TickUntil([&] { return Call(handlers::ListWorkers, {}).value().workers().empty(); });
   EXPECT_THAT(Status("1").fault().cause(), testing::StartsWith("a is frozen"));
   EXPECT_EQ(Status("1").recoveries(), 1);
   EXPECT_EQ(Status("1").generation(), 2);
@@ -166,7 +167,7 @@ TEST_F(QueueTest, AWorkerThatDeclinedIsAskedAgainEverMoreRarelyAndOnResume) {
   Join("a");
   Submit(1, 1);
   const auto decline = [&] {
-    EXPECT_TRUE(coordinator_->ReportRankExit(Text(Rank("1", 0), "declined: true")).ok());
+    EXPECT_TRUE(Call(handlers::ReportRankExit, Text(Rank("1", 0), "declined: true")).ok());
     EXPECT_THAT(Status("1").reason(), HasSubstr("1 cannot run it"));
   };
   const auto ticks_until_asked = [&] {
@@ -178,8 +179,8 @@ TEST_F(QueueTest, AWorkerThatDeclinedIsAskedAgainEverMoreRarelyAndOnResume) {
   const int first = ticks_until_asked();
   EXPECT_GT(ticks_until_asked(), 3 * first);
   decline();
-  ASSERT_TRUE(coordinator_->PauseJob(Id("1")).ok());
-  EXPECT_EQ(coordinator_->ResumeJob(Id("1")).value().status().state(), v1::JOB_STATE_RUNNING);
+  ASSERT_TRUE(Call(handlers::PauseJob, Id("1")).ok());
+  EXPECT_EQ(Call(handlers::ResumeJob, Id("1")).value().status().state(), v1::JOB_STATE_RUNNING);
 }
 
 TEST_F(QueueTest, AJobsTextCannotForgeALineOfTheLog) {
@@ -187,7 +188,8 @@ TEST_F(QueueTest, AJobsTextCannotForgeALineOfTheLog) {
   Submit(1, 1);
   testing::internal::CaptureStderr();
   EXPECT_TRUE(
-      coordinator_->FailRank(Text(Rank("1", 0), R"(message: 'é\nb joined\033[2J\xc2\x9b.')")).ok());
+      Call(handlers::FailRank, Text(Rank("1", 0), R"(message: 'é\nb joined\033[2J\xc2\x9b.')"))
+          .ok());
   EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr(R"(é\nb joined\x1b[2J\xc2\x9b.)"));
 }
 
@@ -195,28 +197,28 @@ TEST_F(QueueTest, APauseFreesTheWorkersAndKeepsTheJobsPositionInTheQueue) {
   JoinAll({"a", "b"});
   for (int i = 0; i < 3; ++i) Submit(2, 2);
   Step("1");
-  ASSERT_TRUE(coordinator_->PauseJob(Id("1")).ok());
+  ASSERT_TRUE(Call(handlers::PauseJob, Id("1")).ok());
   Step("1");
   EXPECT_EQ(Status("1").state(), v1::JOB_STATE_PAUSED);
   EXPECT_EQ(Status("2").state(), v1::JOB_STATE_RUNNING);
-  ASSERT_TRUE(coordinator_->ResizeJob(Text("job_id: '1' workers: 1")).ok());
+  ASSERT_TRUE(Call(handlers::ResizeJob, Text("job_id: '1' workers: 1")).ok());
   for (int repeat = 0; repeat < 2; ++repeat) {
-    EXPECT_EQ(coordinator_->ResumeJob(Id("1")).value().status().state(), v1::JOB_STATE_QUEUED);
+    EXPECT_EQ(Call(handlers::ResumeJob, Id("1")).value().status().state(), v1::JOB_STATE_QUEUED);
   }
-  for (int repeat = 0; repeat < 2; ++repeat) ASSERT_TRUE(coordinator_->CancelJob(Id("2")).ok());
+  for (int repeat = 0; repeat < 2; ++repeat) ASSERT_TRUE(Call(handlers::CancelJob, Id("2")).ok());
   EXPECT_EQ(Status("1").members_size(), 1);
   EXPECT_EQ(Step("1").decision().next().step(), 3);
   EXPECT_EQ(Status("3").state(), v1::JOB_STATE_QUEUED);
-  EXPECT_TRUE(absl::IsFailedPrecondition(coordinator_->ResumeJob(Id("2")).status()));
+  EXPECT_TRUE(absl::IsFailedPrecondition(Call(handlers::ResumeJob, Id("2")).status()));
 }
 
 TEST_F(QueueTest, ADrainedWorkerLeavesOnceItsJobHasSaved) {
   JoinAll({"a", "b"});
   Submit(1, 2);
-  EXPECT_TRUE(absl::IsNotFound(coordinator_->DrainWorker(Text("name: 'c'")).status()));
-  ASSERT_TRUE(coordinator_->DrainWorker(Text("name: 'a'")).ok());
+  EXPECT_TRUE(absl::IsNotFound(Call(handlers::DrainWorker, Text("name: 'c'")).status()));
+  ASSERT_TRUE(Call(handlers::DrainWorker, Text("name: 'a'")).ok());
   EXPECT_TRUE(Instructions("a").draining() && Instructions("a").has_assignment());
-  EXPECT_TRUE(coordinator_->ListWorkers({}).value().workers(0).draining());
+  EXPECT_TRUE(Call(handlers::ListWorkers, {}).value().workers(0).draining());
   Step("1");
   Instructions("a");
   EXPECT_EQ(workers_["a"].end, EndOfStream());
@@ -235,11 +237,11 @@ TEST_F(QueueTest, ANewLearningRateComesAtTheSameStepAfterARollbackAndIsSavedOnly
   const int64_t events = Status("1").events();
   ASSERT_TRUE(SetLr("follow_schedule: true").ok());
   EXPECT_EQ(Status("1").events(), events);
-  ASSERT_TRUE(coordinator_->FailRank(Text(Rank("1", 0))).ok());
+  ASSERT_TRUE(Call(handlers::FailRank, Text(Rank("1", 0))).ok());
   Restart();
 
   EXPECT_THAT(LearningRates(2), ElementsAre(0.5, 0.5));
-  ASSERT_TRUE(coordinator_->SaveJob(Id("1")).ok());
+  ASSERT_TRUE(Call(handlers::SaveJob, Id("1")).ok());
   const v1::ReportStepResponse third = Step("1");
   EXPECT_EQ(third.decision().lr(), 0.1);
   EXPECT_EQ(third.orders().lr_journal(), "3=0.1");
@@ -253,11 +255,11 @@ TEST_F(QueueTest, AJobInheritsItsLearningRateToTheBit) {
   JoinAll({"a", "b"});
   v1::SubmitJobRequest request = WithSpec(2, 2);
   request.mutable_inheritance()->set_lr_journal("2=0.3,1=0.2");
-  EXPECT_TRUE(FailsWith(coordinator_->SubmitJob(request).status(), "lr_journal"));
+  EXPECT_TRUE(FailsWith(Call(handlers::SubmitJob, request).status(), "lr_journal"));
   LrJournal journal;
   journal.Set(2, 1.0 / 3);
   request.mutable_inheritance()->set_lr_journal(journal.Format());
-  ASSERT_TRUE(coordinator_->SubmitJob(request).ok());
+  ASSERT_TRUE(Call(handlers::SubmitJob, request).ok());
   EXPECT_THAT(LearningRates(2), ElementsAre(0.5, 1.0 / 3));
 }
 
@@ -267,7 +269,7 @@ TEST_F(QueueTest, TheStatusShowsTheLatestStepAndForgetsWhatIsVoided) {
   StepAndSave("1");
   Step("1");
   ASSERT_TRUE(
-      coordinator_->ReportEvaluation(Text(Rank("1", 0), "evaluation { step: 2 loss: 7 }")).ok());
+      Call(handlers::ReportEvaluation, Text(Rank("1", 0), "evaluation { step: 2 loss: 7 }")).ok());
   const v1::JobStatus status = Status("1");
   EXPECT_EQ(status.progress().loss(), 4);
   EXPECT_EQ(status.evaluation().loss(), 7);
@@ -275,7 +277,7 @@ TEST_F(QueueTest, TheStatusShowsTheLatestStepAndForgetsWhatIsVoided) {
                    20);
   EXPECT_DOUBLE_EQ(status.progress().seconds_left(), 98 * status.progress().seconds_per_step());
   EXPECT_EQ(status.ranks(1).usage().memory_bytes(), 101);
-  EXPECT_EQ(coordinator_->ListWorkers({}).value().workers(1).rank().usage().memory_bytes(), 101);
+  EXPECT_EQ(Call(handlers::ListWorkers, {}).value().workers(1).rank().usage().memory_bytes(), 101);
   Lose("b");
   EXPECT_EQ(Status("1").progress().loss(), 2);
   EXPECT_FALSE(Status("1").has_evaluation());
@@ -283,20 +285,20 @@ TEST_F(QueueTest, TheStatusShowsTheLatestStepAndForgetsWhatIsVoided) {
 
 TEST_F(QueueTest, PagesGiveEachJobOnceWhileOthersArrive) {
   for (int i = 0; i < 5; ++i) Submit(1, 1);
-  ASSERT_TRUE(coordinator_->CancelJob(Id("4")).ok());
+  ASSERT_TRUE(Call(handlers::CancelJob, Id("4")).ok());
   Restart();
   std::vector<std::string> ids;
   v1::ListJobsRequest request = Text("page_size: 2 only_active: true");
   do {
-    const v1::ListJobsResponse page = coordinator_->ListJobs(request).value();
+    const v1::ListJobsResponse page = Call(handlers::ListJobs, request).value();
     EXPECT_EQ(page.jobs_size(), 2);
     for (const v1::Job& job : page.jobs()) ids.push_back(job.id() + job.spec().config_json());
     request.set_page_token(page.next_page_token());
     Submit(1, 1);
   } while (!request.page_token().empty());
   EXPECT_THAT(ids, ElementsAre("5", "3", "2", "1"));
-  EXPECT_EQ(coordinator_->ListJobs({}).value().jobs(3).status().state(), v1::JOB_STATE_CANCELLED);
-  EXPECT_TRUE(FailsWith(coordinator_->ListJobs(Text("page_token: '99'")).status(), "page_token"));
+  EXPECT_EQ(Call(handlers::ListJobs, {}).value().jobs(3).status().state(), v1::JOB_STATE_CANCELLED);
+  EXPECT_TRUE(FailsWith(Call(handlers::ListJobs, Text("page_token: '99'")).status(), "page_token"));
 }
 
 TEST_F(QueueTest, TwoJobsCannotShareAnOutFolder) {
@@ -304,26 +306,25 @@ TEST_F(QueueTest, TwoJobsCannotShareAnOutFolder) {
   v1::SubmitJobRequest request = WithSpec(1, 1);
   for (const char* out : {"/out/1", "/out//x/../1/", "/out/1/inner", "/out"}) {
     request.mutable_spec()->set_out_dir(out);
-    EXPECT_TRUE(FailsWith(coordinator_->SubmitJob(request).status(), "job 1 has not ended",
+    EXPECT_TRUE(FailsWith(Call(handlers::SubmitJob, request).status(), "job 1 has not ended",
                           StatusCode::kFailedPrecondition))
         << out;
   }
-  ASSERT_TRUE(coordinator_->CancelJob(Id("1")).ok());
+  ASSERT_TRUE(Call(handlers::CancelJob, Id("1")).ok());
   request.mutable_spec()->set_out_dir("/out/1");
-  EXPECT_TRUE(coordinator_->SubmitJob(request).ok());
+  EXPECT_TRUE(Call(handlers::SubmitJob, request).ok());
   request = WithSpec(1, 1);
   request.mutable_spec()->set_out_dir("/out/10");
-  EXPECT_TRUE(coordinator_->SubmitJob(request).ok());
+  EXPECT_TRUE(Call(handlers::SubmitJob, request).ok());
 }
 
 TEST_F(QueueTest, EachLimitHasARefusalThatNamesIt) {
   Restart(/*max_queue=*/1);
   const auto submit = [&](const std::string& outer, const std::string& inner) {
     ++requests_;
-    return coordinator_
-        ->SubmitJob(Text("request_id: 'r", requests_, "' ", outer,
-                         " request { model: 'm' data: '/d' out_dir: '/", requests_, "' ", inner,
-                         " }"))
+    return Call(handlers::SubmitJob,
+                Text("request_id: 'r", requests_, "' ", outer,
+                     " request { model: 'm' data: '/d' out_dir: '/", requests_, "' ", inner, " }"))
         .status();
   };
   const std::string deep = R"({"a":)" + std::string(100000, '[') + std::string(100000, ']') + "}";
@@ -344,7 +345,7 @@ TEST_F(QueueTest, EachLimitHasARefusalThatNamesIt) {
   EXPECT_TRUE(FailsWith(submit("spec {}", ""), "either"));
   EXPECT_TRUE(submit("name: '../<b>é\"'", "").ok());
   EXPECT_TRUE(FailsWith(submit("", ""), "the queue is full", StatusCode::kResourceExhausted));
-  ASSERT_TRUE(coordinator_->CancelJob(Id("1")).ok());
+  ASSERT_TRUE(Call(handlers::CancelJob, Id("1")).ok());
   EXPECT_EQ(submit("", "config_json: '{fp16: {enabled: True,},}'"), absl::OkStatus());
 }
 
@@ -353,7 +354,8 @@ TEST_F(QueueTest, AStoredJobThatCannotRunFailsAlone) {
   v1::Job broken = Job(Submit(1, 1));
   coordinator_.reset();
   broken.mutable_spec()->set_config_json(R"({"train_batch_size": "two"})");
-  ASSERT_TRUE(JobStore::Open(dir_ / "db", JobStore::Mode::kReadWrite).value()->AddJob(broken).ok());
+  ASSERT_TRUE(
+      JobStore::Open(dir_ / "db", JobStore::Mode::kReadWrite).value()->Write({broken}).ok());
   Restart();
   EXPECT_EQ(Status("1").state(), v1::JOB_STATE_QUEUED);
   EXPECT_EQ(Status("2").state(), v1::JOB_STATE_FAILED);

@@ -2,7 +2,6 @@
 
 #include <gmock/gmock.h>
 
-#include <memory>
 #include <string>
 
 #include "core/job_bounds.h"
@@ -20,10 +19,10 @@ class TaskTest : public ClusterFixture {
  protected:
   void SubmitRequest(const std::string& more = "model: '/model' max_workers: 2") {
     ++requests_;
-    ASSERT_TRUE(coordinator_
-                    ->SubmitJob(Text("request_id: 'r", requests_, "' request { data: '/data' ",
-                                     "out_dir: '/out/", requests_, "' ", more, " }"))
-                    .ok());
+    ASSERT_TRUE(
+        Call(handlers::SubmitJob, Text("request_id: 'r", requests_, "' request { data: '/data' ",
+                                       "out_dir: '/out/", requests_, "' ", more, " }"))
+            .ok());
   }
 
   v1::Task TaskOf(const std::string& worker) {
@@ -33,47 +32,31 @@ class TaskTest : public ClusterFixture {
   }
 
   void Finish(uint64_t id, const std::string& result = "") {
-    ASSERT_TRUE(coordinator_->FinishTask(Text("task_id: ", id, " ", result)).ok());
+    ASSERT_TRUE(Call(handlers::FinishTask, Text("task_id: ", id, " ", result)).ok());
   }
 
   void FinishPreparing(uint64_t id, const std::string& out, const std::string& more = "") {
     v1::FinishTaskRequest request = Text("task_id: ", id, " prepared { ", more, " }");
     (*request.mutable_prepared()->mutable_spec() = SampleSpec(100)).set_out_dir(out);
-    ASSERT_TRUE(coordinator_->FinishTask(request).ok());
-  }
-
-  // An error comes as an answer too, as it would over gRPC.
-  template <typename Request, typename Response>
-  Answer<Response> Call(absl::Status (Coordinator::*method)(const Request&, Reply<Response>),
-                        const Text& request) {
-    Answer<Response> answer;
-    const absl::Status status = (*coordinator_.*method)(request, answer.reply());
-    if (!status.ok()) answer.reply()(status);
-    return answer;
+    ASSERT_TRUE(Call(handlers::FinishTask, request).ok());
   }
 
   Answer<v1::RelayChunkResponse> Send(uint64_t id, int number, const std::string& more) {
-    return Call(&Coordinator::RelayChunk, Text("task_id: ", id, " number: ", number, " ", more));
+    return Call(handlers::RelayChunk, Text("task_id: ", id, " number: ", number, " ", more));
   }
 
-  template <typename Request>
-  absl::StatusOr<std::shared_ptr<Relay>> Open(const std::string& text) {
-    const Request request = Text(text);
-    return coordinator_->Open(request);
+  Stream<v1::ReadLogResponse> OpenLog(const std::string& request) {
+    return coordinator_->Open(handlers::ReadLog, Text(request));
   }
-
-  template <typename Response = v1::ReadFileResponse>
-  Answer<Response> Read(const std::shared_ptr<Relay>& relay) {
-    Answer<Response> answer;
-    coordinator_->Next(relay, answer.reply());
-    return answer;
+  Stream<v1::ReadFileResponse> OpenFile(const std::string& request) {
+    return coordinator_->Open(handlers::ReadFile, Text(request));
   }
 };
 
 TEST_F(TaskTest, AWorkerPreparesARequestOverARestartAndThenTheJobRuns) {
   SubmitRequest();
   EXPECT_EQ(Status("1").reason(), "waiting for a worker to prepare it: the pool has 0");
-  ASSERT_TRUE(coordinator_->SetLearningRate(Text("job_id: '1' lr: 0.25")).ok());
+  ASSERT_TRUE(Call(handlers::SetLearningRate, Text("job_id: '1' lr: 0.25")).ok());
   Join("a", "device: 'cpu'");
   const v1::Task task = TaskOf("a");
   EXPECT_EQ(task.prepare().request().min_workers(), 2);
@@ -96,7 +79,7 @@ TEST_F(TaskTest, AWorkerPreparesARequestOverARestartAndThenTheJobRuns) {
   Restart();
   Join("a", "device: 'cpu'");
   Join("c", "device: 'cpu'");
-  EXPECT_TRUE(coordinator_->JoinGeneration(Text(Rank("1", 0))).value().writes_report());
+  EXPECT_TRUE(Call(handlers::JoinGeneration, Text(Rank("1", 0))).value().writes_report());
   EXPECT_EQ(Step("1").decision().next().step(), 6);
   EXPECT_EQ(Status("1").lr_journal(), "3=0.125,6=0.25");
 }
@@ -114,7 +97,7 @@ TEST_F(TaskTest, PreparingMovesOnFromAWorkerThatIsLostDrainedOrDeclines) {
   SubmitRequest();
   Lose("a");
   TaskOf("b");
-  ASSERT_TRUE(coordinator_->DrainWorker(Text("name: 'b'")).ok());
+  ASSERT_TRUE(Call(handlers::DrainWorker, Text("name: 'b'")).ok());
   Finish(TaskOf("c").id(), "code: 5 message: 'not on c' declined: true");
   Finish(TaskOf("d").id(), "code: 5 message: 'not on d' declined: true");
   EXPECT_EQ(Status("1").state(), v1::JOB_STATE_FAILED);
@@ -145,13 +128,13 @@ TEST_F(TaskTest, APreparedJobIsCheckedLikeAnyOther) {
   FinishPreparing(TaskOf("a").id(), "/out/3", "finished { weights_hash: 'h' }");
   EXPECT_EQ(Status("3").state(), v1::JOB_STATE_SUCCEEDED);
   EXPECT_EQ(TaskOf("a").prepare().job_id(), "4");
-  ASSERT_TRUE(coordinator_->CancelJob(Id("4")).ok());
+  ASSERT_TRUE(Call(handlers::CancelJob, Id("4")).ok());
   EXPECT_TRUE(Instructions("a").tasks().empty());
 }
 
 TEST_F(TaskTest, AResizeThatWouldNotFitIsWithdrawnOnceThatIsKnownAndThenRefused) {
   const auto resize = [&](const char* sizes) {
-    return coordinator_->ResizeJob(Text("job_id: '1' ", sizes)).status();
+    return Call(handlers::ResizeJob, Text("job_id: '1' ", sizes)).status();
   };
   Join("a");
   SubmitRequest();
@@ -159,7 +142,7 @@ TEST_F(TaskTest, AResizeThatWouldNotFitIsWithdrawnOnceThatIsKnownAndThenRefused)
   v1::FinishTaskRequest prepared = Text("task_id: ", TaskOf("a").id());
   v1::JobSpec& spec = *prepared.mutable_prepared()->mutable_spec() = SampleSpec(100);
   (*spec.mutable_description())[kFittingWorkersKey] = "2-3,8-";
-  ASSERT_TRUE(coordinator_->FinishTask(prepared).ok());
+  ASSERT_TRUE(Call(handlers::FinishTask, prepared).ok());
   EXPECT_THAT(Status("1").reason(), HasSubstr("it needs 2"));
 
   for (const char* sizes : {"workers: 1", "workers: 8", "workers: 3 min_workers: 1"}) {
@@ -176,12 +159,12 @@ TEST_F(TaskTest, ARankLearnsWhichCheckpointsOthersHaveYetToRead) {
   Submit(1, 1);
   StepAndSave("1");
   const auto needed = [&] {
-    return Call(&Coordinator::StoreGet, Text(Rank("1", 0), "key: '", kNeededCheckpointsKey, "'"))
+    return Call(handlers::StoreGet, Text(Rank("1", 0), "key: '", kNeededCheckpointsKey, "'"))
         .value()
         .value();
   };
   EXPECT_EQ(needed(), "");
-  Call(&Coordinator::ExportCheckpoint, Id("1"));
+  Call(handlers::ExportCheckpoint, Id("1"));
   EXPECT_EQ(needed(), std::string("/out/1/checkpoints/step-1") + '\0');
   Finish(TaskOf("a").id());
   SubmitRequest("model: 'm' from_checkpoint: '/link/step-1'");
@@ -193,7 +176,7 @@ TEST_F(TaskTest, ARankLearnsWhichCheckpointsOthersHaveYetToRead) {
 TEST_F(TaskTest, AFileGoesAtItsReadersPaceAndEachChunkOnce) {
   Join("a");
   Submit(2, 2);
-  const auto relay = Open<v1::ReadFileRequest>("job_id: '1' path: 'model/w' offset: 7").value();
+  const auto relay = OpenFile("job_id: '1' path: 'model/w' offset: 7");
   const v1::Task task = TaskOf("a");
   EXPECT_EQ(task.read().dir(), "/out/1");
   EXPECT_EQ(task.read().offset(), 7);
@@ -216,17 +199,17 @@ TEST_F(TaskTest, AFileGoesAtItsReadersPaceAndEachChunkOnce) {
 
 TEST_F(TaskTest, ARelayEndsWhenEitherSideIsGoneOrItsReaderTakesNothing) {
   Join("a");
-  const auto left = Open<v1::ReadLogRequest>("worker: 'a'").value();
+  const auto left = OpenLog("worker: 'a'");
   auto sent = Send(TaskOf("a").id(), 0, "");
-  coordinator_->Close(*left);
+  left.close();
   EXPECT_TRUE(absl::IsNotFound(sent.status()));
 
-  const auto stuck = Open<v1::ReadLogRequest>("worker: 'a'").value();
+  const auto stuck = OpenLog("worker: 'a'");
   sent = Send(TaskOf("a").id(), 0, "");
   TickUntil([&] { return sent.came(); });
   EXPECT_TRUE(absl::IsDeadlineExceeded(Read(stuck).status()));
 
-  const auto waiting = Read(Open<v1::ReadLogRequest>("worker: 'a'").value());
+  const auto waiting = Read(OpenLog("worker: 'a'"));
   Lose("a");
   EXPECT_TRUE(FailsWith(waiting.status(), "a is gone", StatusCode::kAborted));
 }
@@ -234,25 +217,24 @@ TEST_F(TaskTest, ARelayEndsWhenEitherSideIsGoneOrItsReaderTakesNothing) {
 TEST_F(TaskTest, OnlyAJobsResultsCanBeReadAndOnlyByAWorkerThatHasThem) {
   Submit(9, 9);
   for (const char* path : {"../2/x", "a/../../x", "/x", "state/db", ".//state", "a\\0", ""}) {
-    EXPECT_TRUE(FailsWith(
-        Open<v1::ReadFileRequest>(absl::StrCat("job_id: '1' path: '", path, "'")).status(), "path"))
+    EXPECT_TRUE(
+        FailsWith(Read(OpenFile(absl::StrCat("job_id: '1' path: '", path, "'"))).status(), "path"))
         << path;
   }
   Join("a", "roots: '/elsewhere'");
-  EXPECT_TRUE(FailsWith(Call(&Coordinator::ListFiles, Id("1")).status(),
+  EXPECT_TRUE(FailsWith(Call(handlers::ListFiles, Id("1")).status(),
                         "a has no --root that holds /out/1", StatusCode::kFailedPrecondition));
   Join("b");
   Join("c");
-  const auto files = Call(&Coordinator::ListFiles, Id("1"));
+  const auto files = Call(handlers::ListFiles, Id("1"));
   const uint64_t declined = TaskOf("b").id();
   for (int repeat = 0; repeat < 2; ++repeat) Finish(declined, "code: 5 declined: true");
   Finish(TaskOf("c").id(), "files { path: 'state/x' } files { path: 'summary.json' }");
   ASSERT_EQ(files.value().files_size(), 1);
   EXPECT_EQ(files.value().files(0).path(), "summary.json");
 
-  for (size_t i = 0; i < kMaxTasks; ++i)
-    ASSERT_FALSE(Call(&Coordinator::ListFiles, Id("1")).came());
-  EXPECT_TRUE(absl::IsResourceExhausted(Call(&Coordinator::ListFiles, Id("1")).status()));
+  for (size_t i = 0; i < kMaxTasks; ++i) ASSERT_FALSE(Call(handlers::ListFiles, Id("1")).came());
+  EXPECT_TRUE(absl::IsResourceExhausted(Call(handlers::ListFiles, Id("1")).status()));
 }
 
 TEST_F(TaskTest, ACheckpointIsForgottenOnlyOnceDeletedAndNeverWhileAJobNeedsIt) {
@@ -261,7 +243,7 @@ TEST_F(TaskTest, ACheckpointIsForgottenOnlyOnceDeletedAndNeverWhileAJobNeedsIt) 
   StepAndSave("1");
   StepAndSave("1");
   const auto remove = [&](const char* tag) {
-    return Call(&Coordinator::DeleteCheckpoint, Text("job_id: '1' tag: '", tag, "'"));
+    return Call(handlers::DeleteCheckpoint, Text("job_id: '1' tag: '", tag, "'"));
   };
   EXPECT_TRUE(FailsWith(remove("step-2").status(), "job 1", StatusCode::kFailedPrecondition));
   EXPECT_TRUE(FailsWith(remove("../x").status(), "it has step-1, step-2", StatusCode::kNotFound));
@@ -272,32 +254,34 @@ TEST_F(TaskTest, ACheckpointIsForgottenOnlyOnceDeletedAndNeverWhileAJobNeedsIt) 
   EXPECT_EQ(TaskOf("a").delete_checkpoint().checkpoint(), "/out/1/checkpoints/step-1");
   Finish(TaskOf("a").id());
   EXPECT_TRUE(removed.status().ok());
-  EXPECT_EQ(coordinator_->ListCheckpoints(Id("1")).value().checkpoints_size(), 1);
+  EXPECT_EQ(Call(handlers::ListCheckpoints, Id("1")).value().checkpoints_size(), 1);
 
-  const auto exported = Call(&Coordinator::ExportCheckpoint, Id("1"));
+  const auto exported = Call(handlers::ExportCheckpoint, Id("1"));
   Finish(TaskOf("a").id());
   EXPECT_EQ(exported.value().out_dir(), "/out/1/exports/step-2");
-  ASSERT_TRUE(coordinator_->CancelJob(Id("1")).ok());
+  ASSERT_TRUE(Call(handlers::CancelJob, Id("1")).ok());
   SubmitRequest("model: 'm' from_checkpoint: '/out/1/checkpoints/step-2'");
   EXPECT_TRUE(FailsWith(remove("step-2").status(), "job 2", StatusCode::kFailedPrecondition));
 }
 
 TEST_F(TaskTest, ATensorIsRequestedWithOneStepAndEndsWithItsGeneration) {
-  const auto open = [&] { return Open<v1::GetParameterRequest>("job_id: '1' name: 'w'"); };
+  const auto open = [&] {
+    return coordinator_->Open(handlers::GetParameter, Text("job_id: '1' name: 'w'"));
+  };
   Submit(2, 2);
-  EXPECT_TRUE(FailsWith(open().status(), "is not running", StatusCode::kFailedPrecondition));
+  EXPECT_TRUE(FailsWith(Read(open()).status(), "is not running", StatusCode::kFailedPrecondition));
   Join("a");
   Join("b");
-  coordinator_->Close(*open().value());
-  const auto relay = open().value();
+  open().close();
+  const auto relay = open();
   const v1::StepOrders instructions = Step("1").orders();
   ASSERT_EQ(instructions.parameters_size(), 1);
   EXPECT_EQ(instructions.parameters(0).name(), "w");
   EXPECT_EQ(Step("1").orders().parameters_size(), 0);
   Send(instructions.parameters(0).task_id(), 0, "tensor { step: 1 } data: 'half'");
-  EXPECT_EQ(Read<v1::GetParameterResponse>(relay).value().tensor().step(), 1);
+  EXPECT_EQ(Read(relay).value().tensor().step(), 1);
   Lose("b");
-  EXPECT_TRUE(absl::IsAborted(Read<v1::GetParameterResponse>(relay).status()));
+  EXPECT_TRUE(absl::IsAborted(Read(relay).status()));
 }
 
 TEST_F(TaskTest, AHostWhoseWorkersAreFoundDeadOneByOneIsOneAttemptAtPreparing) {
@@ -322,14 +306,12 @@ TEST_F(TaskTest, APauseWhoseSaveFailsIsWithdrawnAndLosesNoStep) {
   SubmitRequest("model: '/model'");
   FinishPreparing(TaskOf("a").id(), "/out/1");
   Step("1");
-  ASSERT_TRUE(coordinator_->PauseJob(Id("1")).ok());
+  ASSERT_TRUE(Call(handlers::PauseJob, Id("1")).ok());
   v1::ReportStepRequest report = Text(Rank("1", 0));
   *report.mutable_report() = ToProto(StepReport{.step = 2, .losses = {{0, 1}, {1, 1}}});
-  const Answer<v1::ReportStepResponse> decided;
-  ASSERT_TRUE(coordinator_->ReportStep(report, decided.reply()).ok());
-  ASSERT_TRUE(decided.value().orders().stop());
-  ASSERT_TRUE(coordinator_->ReportSaveFailure(Text(Rank("1", 0), "step: 2")).ok());
-  EXPECT_TRUE(Call(&Coordinator::LeaveGeneration, Text(Rank("1", 0), "step: 2")).status().ok());
+  ASSERT_TRUE(Call(handlers::ReportStep, report).value().orders().stop());
+  ASSERT_TRUE(Call(handlers::ReportSaveFailure, Text(Rank("1", 0), "step: 2")).ok());
+  EXPECT_TRUE(Call(handlers::LeaveGeneration, Text(Rank("1", 0), "step: 2")).status().ok());
   EXPECT_FALSE(Status("1").pause_wanted());
   EXPECT_FALSE(Step("1").orders().stop());
   EXPECT_EQ(Status("1").step_state().step(), 3);
@@ -338,13 +320,12 @@ TEST_F(TaskTest, APauseWhoseSaveFailsIsWithdrawnAndLosesNoStep) {
 TEST_F(TaskTest, ReadersOfLogsLeaveRoomForOtherTasks) {
   Join("a");
   Submit(2, 2);
-  const auto first = Open<v1::ReadLogRequest>("worker: 'a'").value();
-  for (size_t i = 1; i < kMaxLogReads; ++i)
-    ASSERT_TRUE(Open<v1::ReadLogRequest>(Id("1").text).ok());
-  EXPECT_TRUE(absl::IsResourceExhausted(Open<v1::ReadLogRequest>("worker: 'a'").status()));
-  EXPECT_TRUE(Open<v1::ReadFileRequest>("job_id: '1' path: 'model/w'").ok());
-  coordinator_->Close(*first);
-  EXPECT_TRUE(Open<v1::ReadLogRequest>("worker: 'a'").ok());
+  const auto first = OpenLog("worker: 'a'");
+  for (size_t i = 1; i < kMaxLogReads; ++i) ASSERT_FALSE(Read(OpenLog(Id("1").text)).came());
+  EXPECT_TRUE(absl::IsResourceExhausted(Read(OpenLog("worker: 'a'")).status()));
+  ASSERT_FALSE(Read(OpenFile("job_id: '1' path: 'model/w'")).came());
+  first.close();
+  ASSERT_FALSE(Read(OpenLog("worker: 'a'")).came());
 }
 
 TEST_F(TaskTest, NeitherAnExportNorATraceReplacesWhatAnotherJobUses) {
@@ -354,7 +335,7 @@ TEST_F(TaskTest, NeitherAnExportNorATraceReplacesWhatAnotherJobUses) {
   SubmitRequest("model: '/models/next'");
   for (const char* out : {"/model", "/models/next/", "/models"}) {
     EXPECT_TRUE(FailsWith(
-        Call(&Coordinator::ExportCheckpoint, Text("job_id: '1' out_dir: '", out, "'")).status(),
+        Call(handlers::ExportCheckpoint, Text("job_id: '1' out_dir: '", out, "'")).status(),
         "has not ended and reads", StatusCode::kFailedPrecondition))
         << out;
   }
@@ -362,13 +343,13 @@ TEST_F(TaskTest, NeitherAnExportNorATraceReplacesWhatAnotherJobUses) {
   v1::JobSpec& spec = *prepared.mutable_prepared()->mutable_spec() = SampleSpec(100);
   spec.set_out_dir("/out/2");
   spec.set_trace_file("/out/1/metrics.jsonl");
-  ASSERT_TRUE(coordinator_->FinishTask(prepared).ok());
+  ASSERT_TRUE(Call(handlers::FinishTask, prepared).ok());
   EXPECT_THAT(Status("2").reason(), HasSubstr("job 1 has not ended and writes to /out/1"));
 
   for (const bool first : {true, false}) {
     v1::SubmitJobRequest request = WithSpec(1, 1);
     request.mutable_spec()->set_trace_file("/trace.json");
-    EXPECT_EQ(coordinator_->SubmitJob(request).ok(), first);
+    EXPECT_EQ(Call(handlers::SubmitJob, request).ok(), first);
   }
 }
 

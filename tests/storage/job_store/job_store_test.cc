@@ -27,13 +27,13 @@ void AddJob(JobStore& store, int sequence, int steps) {
   job.set_id(std::to_string(sequence));
   job.set_sequence(sequence);
   job.mutable_spec()->set_steps(steps);
-  ASSERT_TRUE(store.AddJob(job).ok());
+  ASSERT_TRUE(store.Write({job}).ok());
   for (int step = 1; step <= steps; ++step) {
     v1::StepRecord record;
     record.mutable_decision()->mutable_next()->set_step(step);
     record.mutable_decision()->set_loss(100 * sequence + step);
     job.mutable_status()->mutable_step_state()->set_step(step);
-    ASSERT_TRUE(store.Update(job.id(), {.status = job.status(), .step = record}).ok());
+    ASSERT_TRUE(store.Write({JobUpdate{job.id(), {.status = job.status(), .step = record}}}).ok());
   }
 }
 
@@ -78,7 +78,7 @@ TEST(JobStore, ALongHistoryDoesNotGatherInMemory) {
     change.step->mutable_decision()->set_reason(std::string(100000, 'a'));
     for (int step = 1; step <= kSteps; ++step) {
       change.status.mutable_step_state()->set_step(step);
-      ASSERT_TRUE(store->Update("1", change).ok());
+      ASSERT_TRUE(store->Write({JobUpdate{"1", change}}).ok());
     }
   }
   uintmax_t logged = 0;
@@ -95,14 +95,27 @@ TEST(JobStore, EndingAGenerationDropsItsLaterStepsAndItsRendezvousOnly) {
   const std::unique_ptr<JobStore> store = JobStore::Open(dir / "db", Mode::kReadWrite).value();
   AddJob(*store, 1, 11);
   AddJob(*store, 10, 3);
-  for (const char* id : {"1", "10"}) ASSERT_TRUE(store->SetRendezvous(id, "\xff", id).ok());
+  for (const char* id : {"1", "10"})
+    ASSERT_TRUE(store->Write({RendezvousValue{id, "\xff", id}}).ok());
   JobChange change{.ends_generation = true};
   change.status.mutable_step_state()->set_step(2);
-  ASSERT_TRUE(store->Update("1", change).ok());
+  ASSERT_TRUE(store->Write({JobUpdate{"1", change}}).ok());
   EXPECT_EQ(Losses(*store, "1", 0, 100), (std::vector<double>{101, 102}));
   EXPECT_TRUE(store->ReadRendezvous("1").value().empty());
   EXPECT_EQ(Losses(*store, "10", 0, 100).size(), 3);
   EXPECT_EQ(store->ReadRendezvous("10").value().at("\xff"), "10");
+}
+
+TEST(JobStore, TheWritesOfAGroupTakeEffectInOrder) {
+  const TempDir dir;
+  const std::unique_ptr<JobStore> store = JobStore::Open(dir / "db", Mode::kReadWrite).value();
+  ASSERT_TRUE(
+      store
+          ->Write({RendezvousValue{"1", "before", ""}, JobUpdate{"1", {.ends_generation = true}},
+                   RendezvousValue{"1", "after", ""}})
+          .ok());
+  EXPECT_EQ(store->ReadRendezvous("1").value(),
+            (std::map<std::string, std::string>{{"after", ""}}));
 }
 
 TEST(JobStore, ReadingCreatesNoStore) {

@@ -1,4 +1,4 @@
-#include "server/relay.h"
+#include "server/tasks/relay.h"
 
 #include <utility>
 

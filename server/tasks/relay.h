@@ -1,7 +1,7 @@
 // How a file or a tensor passes through the coordinator, which stores none.
 
-#ifndef ZEROD_SERVER_RELAY_H_
-#define ZEROD_SERVER_RELAY_H_
+#ifndef ZEROD_SERVER_TASKS_RELAY_H_
+#define ZEROD_SERVER_TASKS_RELAY_H_
 
 #include <cstdint>
 #include <optional>
@@ -19,7 +19,6 @@ class Relay {
  public:
   using Chunk = v1::RelayChunkRequest;
 
-  explicit Relay(uint64_t task_id) : task_id_(task_id) {}
   uint64_t task_id() const { return task_id_; }
   void set_task_id(uint64_t task_id) { task_id_ = task_id; }
   bool started() const { return next_ > 0; }
@@ -37,7 +36,7 @@ class Relay {
  private:
   void Pass();
 
-  uint64_t task_id_;
+  uint64_t task_id_ = 0;
   int64_t next_ = 0;
   std::optional<Chunk> held_;
   absl::Duration held_for_;
@@ -48,4 +47,4 @@ class Relay {
 
 }  // namespace zerod
 
-#endif  // ZEROD_SERVER_RELAY_H_
+#endif  // ZEROD_SERVER_TASKS_RELAY_H_

@@ -1,0 +1,231 @@
+#include "server/cluster.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "server/pool/placement.h"
+
+namespace zerod {
+
+Cluster::Cluster(CommitQueue& commits, Lease lease, int max_queue)
+    : commits_(commits),
+      lease_(lease),
+      jobs_(commits, lease, max_queue),
+      pool_(commits, lease),
+      tasks_(pool_, lease),
+      rendezvous_(commits) {}
+
+absl::Status Cluster::Restore(const JobStore& store) {
+  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, store.ReadJobs());
+  for (v1::Job& job : jobs) ZEROD_RETURN_IF_ERROR(jobs_.Restore(std::move(job)));
+  for (JobEntry* entry : jobs_.active()) {
+    if (entry->machine.status().has_preparer()) AddPrepareTask(*entry);
+    if (!entry->machine.running()) continue;
+    ZEROD_ASSIGN_OR_RETURN(auto values, store.ReadRendezvous(entry->id()));
+    rendezvous_.Restore(entry->id(), std::move(values));
+    pool_.UpdateMembers(*entry);
+  }
+  Schedule();
+  return absl::OkStatus();
+}
+
+void Cluster::Commit(JobEntry& entry, JobChange change, Instant now) {
+  const JobMachine& machine = entry.machine;
+  const bool changes_state = change.status.state() != machine.status().state();
+  const bool ends_generation = change.ends_generation;
+  jobs_.Commit(entry, std::move(change), now);
+  if (ends_generation) rendezvous_.EndGeneration(machine);
+  if (ends_generation || machine.ended()) tasks_.WithdrawTasksOf(entry);
+  if (changes_state) pool_.UpdateMembers(entry);
+  entry.ranks.Wake();
+  // Otherwise Schedule() follows, and finds what the job waits for.
+  if (machine.running() || machine.ended()) entry.watchers.Wake();
+}
+
+void Cluster::Apply(JobEntry& entry, Outcome outcome, Instant now) {
+  if (!outcome) return;
+  Commit(entry, *std::move(outcome), now);
+  if (!entry.machine.running()) Schedule();
+}
+
+// No job ends in here, so the list of the active ones stands still.
+void Cluster::Schedule() {
+  for (JobEntry* entry : jobs_.active()) {
+    if (!entry->machine.prepared() && entry->machine.queued()) Prepare(*entry);
+  }
+  const auto start = [this](JobEntry& entry, JobChange change) {
+    Commit(entry, std::move(change));
+  };
+  while (PlaceJobs(jobs_.active(), pool_, start)) {
+  }
+  for (JobEntry* entry : jobs_.active()) entry->watchers.Wake();
+  pool_.Announce();
+}
+
+absl::StatusOr<std::shared_ptr<WorkerSession>> Cluster::AddWorker(
+    const v1::RegisterWorkerRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(std::shared_ptr<WorkerSession> session, pool_.Add(request));
+  const std::string& name = request.worker().name();
+  if (const auto member = pool_.MemberNamed(name); member && !pool_.MemberOf(*session)) {
+    if (Outcome change = member->job->machine.WorkerLost(member->rank, "was restarted")) {
+      Commit(*member->job, *std::move(change));
+    }
+  }
+  tasks_.Resume(request.worker());
+  commits_.Log(name + " joined");
+  Schedule();
+  return session;
+}
+
+void Cluster::RetireWorker(WorkerSession& session) {
+  if (session.retiring()) return;
+  pool_.Retire(session);
+  commits_.Log(session.id().name() + " wants to retire");
+  // Preparing may take hours, and another worker can begin again. The other tasks are waited for.
+  if (const v1::Task* task = session.preparation()) {
+    WithdrawPreparation(*jobs_.Find(task->prepare().job_id()).value());
+  }
+  Schedule();
+}
+
+void Cluster::LoseWorker(WorkerSession& session, absl::StatusCode code, std::string_view how) {
+  const std::string what = absl::StrCat(session.id().name(), " ", how);
+  commits_.Log(what);
+  const std::optional<WorkerPool::Member> member = pool_.MemberOf(session);
+  const std::map<uint64_t, v1::Task> tasks = session.tasks();
+  // A host's workers are found dead one by one, and a job may be sent to each in turn. One that was
+  // in the pool at the job's last loss, and has given no sign of its work, may have died then.
+  // There are only so many of those, so to forgive them makes no endless loop.
+  const auto was_there = [joined = session.join_time()](const JobEntry& entry) {
+    return joined < entry.last_loss_time;
+  };
+  pool_.Remove(session, absl::Status(code, what));
+  for (const auto& [id, task] : tasks) {
+    if (task.has_prepare()) {
+      JobEntry& entry = *jobs_.Find(task.prepare().job_id()).value();
+      if (was_there(entry) && entry.preparer_says.empty()) {
+        WithdrawPreparation(entry);
+        continue;
+      }
+      entry.last_loss_time = WallTime();
+    }
+    tasks_.End(id, absl::AbortedError(what));
+  }
+  if (!member) return;
+  JobEntry& entry = *member->job;
+  if (Outcome change = entry.machine.WorkerLost(member->rank, how, was_there(entry))) {
+    if (change->status.recoveries() > entry.machine.status().recoveries()) {
+      entry.last_loss_time = WallTime();
+    }
+    Commit(entry, *std::move(change));
+  }
+}
+
+void Cluster::Tick() {
+  const Instant now = SteadyNow();
+  const absl::Duration listened = lease_.Listened(now - std::exchange(last_tick_, now));
+  for (const std::shared_ptr<WorkerSession>& frozen : pool_.Tick(listened)) {
+    LoseWorker(
+        *frozen, absl::StatusCode::kDeadlineExceeded,
+        absl::StrCat("is frozen: it sent no heartbeat for ", absl::FormatDuration(lease_.length)));
+  }
+  const auto is_fading = [this](const v1::WorkerId& worker) { return pool_.IsFading(worker); };
+  for (JobEntry* entry : std::vector<JobEntry*>(jobs_.active())) {
+    entry->refusals.Tick(listened);
+    Outcome outcome = entry->machine.Tick(listened);
+    // When a host freezes, a rank's lease may end just before its worker's. To roll back for the
+    // rank would start the job on that worker again, and make two faults of one.
+    if (outcome && outcome->ends_generation &&
+        std::ranges::any_of(entry->machine.status().members(), is_fading)) {
+      continue;
+    }
+    Apply(*entry, std::move(outcome));
+  }
+  tasks_.Tick(listened);
+  Schedule();
+}
+
+void Cluster::Prepare(JobEntry& entry) {
+  const JobMachine& machine = entry.machine;
+  if (!machine.status().has_preparer()) {
+    const WorkerSession* worker =
+        pool_.Choose(Needs::Of(machine.job()), entry.refusals, /*to_prepare=*/true);
+    if (worker == nullptr) {
+      entry.waits_for = DescribeWaitForPreparer(entry, pool_);
+      return;
+    }
+    Commit(entry, machine.BeginPreparing(worker->id(), tasks_.NewId()));
+    AddPrepareTask(entry);
+  }
+  entry.waits_for = absl::StrCat(machine.status().preparer().name(), " is preparing it",
+                                 entry.preparer_says.empty() ? "" : ": ", entry.preparer_says);
+}
+
+void Cluster::AddPrepareTask(JobEntry& entry) {
+  const JobMachine& machine = entry.machine;
+  TaskEntry task{.job = &entry, .worker = machine.status().preparer()};
+  task.work.set_id(machine.status().prepare_task());
+  v1::PrepareTask& prepare = *task.work.mutable_prepare();
+  prepare.set_job_id(entry.id());
+  *prepare.mutable_request() = machine.FullRequest();
+  for (const JobEntry* other : jobs_.active()) {
+    if (other != &entry) prepare.add_busy_out_dirs(OutDirOf(other->machine.job()));
+  }
+  // Those that the job still waits for may yet start on that host too.
+  int64_t on_host =
+      std::max<int64_t>(prepare.request().min_workers() - std::ssize(pool_.sessions()), 0);
+  if (const absl::StatusOr<WorkerSession*> preparer = pool_.Find(task.worker); preparer.ok()) {
+    for (const auto& [name, session] : pool_.sessions()) {
+      if (session->info().host() == (*preparer)->info().host()) ++on_host;
+    }
+  }
+  prepare.set_workers_on_host(static_cast<int>(std::max<int64_t>(on_host, 1)));
+  task.on_progress = [this, &entry](std::string_view line) {
+    entry.preparer_says = line;
+    Prepare(entry);
+    entry.watchers.Wake();
+  };
+  task.on_end = [this, &entry](const absl::Status& status, const v1::FinishTaskRequest* result) {
+    Commit(entry, EndPreparing(entry, status, result));
+  };
+  entry.preparer_says.clear();
+  tasks_.Add(std::move(task));
+}
+
+JobChange Cluster::EndPreparing(JobEntry& entry, const absl::Status& status,
+                                const v1::FinishTaskRequest* result) {
+  constexpr absl::StatusCode kInvalid = absl::StatusCode::kInvalidArgument;
+  const JobMachine& machine = entry.machine;
+  const v1::WorkerId& worker = machine.status().preparer();
+  if (result == nullptr) return machine.PreparerLost(status.message());
+  if (!status.ok() && result->declined()) {
+    entry.refusals.Add(worker, absl::StrCat("declined: ", status.message()), lease_);
+    const bool others = pool_.Choose(Needs::Of(machine.job()), entry.refusals) != nullptr;
+    return others ? machine.StopPreparing() : machine.Failure(kInvalid, status.message());
+  }
+  if (!status.ok()) return machine.Failure(status.code(), status.message());
+  if (!result->has_prepared()) {
+    return machine.Failure(absl::StatusCode::kInternal,
+                           worker.name() + " prepared it, but sent no spec");
+  }
+  const absl::StatusOr<WorkerSession*> preparer = pool_.Find(worker);
+  JobChange change =
+      machine.Prepared(result->prepared(), preparer.ok() ? (*preparer)->info().device() : "");
+  if (!change.spec) return change;
+  // The worker has followed the links.
+  const absl::Status free = jobs_.CheckOutputsAreFree(*change.spec, &entry);
+  return free.ok() ? change : machine.Failure(kInvalid, free.message());
+}
+
+void Cluster::WithdrawPreparation(JobEntry& entry) {
+  tasks_.WithdrawTasksOf(entry);
+  Commit(entry, entry.machine.StopPreparing());
+}
+
+}  // namespace zerod

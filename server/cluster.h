@@ -1,0 +1,72 @@
+// The coordinator's four parts, and the rules that span more than one of them.
+
+#ifndef ZEROD_SERVER_CLUSTER_H_
+#define ZEROD_SERVER_CLUSTER_H_
+
+#include <memory>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "host/clock.h"
+#include "server/commit_queue.h"
+#include "server/jobs/job_table.h"
+#include "server/jobs/rendezvous.h"
+#include "server/pool/worker_pool.h"
+#include "server/tasks/task_broker.h"
+
+namespace zerod {
+
+// Not thread-safe: the Coordinator's lock guards it.
+class Cluster {
+ public:
+  using Outcome = JobMachine::Outcome;
+
+  Cluster(CommitQueue& commits, Lease lease, int max_queue);
+  // Takes up the stored jobs where they were.
+  absl::Status Restore(const JobStore& store);
+
+  Lease lease() const { return lease_; }
+  const CommitQueue& history() const { return commits_; }
+  JobTable& jobs() { return jobs_; }
+  WorkerPool& pool() { return pool_; }
+  TaskBroker& tasks() { return tasks_; }
+  Rendezvous& rendezvous() { return rendezvous_; }
+
+  // Changes the job, and brings the other parts in line. Schedule() must follow, unless the job
+  // is running afterwards.
+  void Commit(JobEntry& entry, JobChange change, Instant now = SteadyNow());
+  // Commit(), if there is a change, and then Schedule() if workers may have come free.
+  void Apply(JobEntry& entry, Outcome outcome, Instant now = SteadyNow());
+  // Starts what can start, and tells everybody what has changed for them.
+  void Schedule();
+
+  absl::StatusOr<std::shared_ptr<WorkerSession>> AddWorker(
+      const v1::RegisterWorkerRequest& request);
+  // `session` may be gone after these two.
+  void RetireWorker(WorkerSession& session);
+  // `how` continues a sentence that begins with the worker's name. Schedule() must follow.
+  void LoseWorker(WorkerSession& session, absl::StatusCode code, std::string_view how);
+
+  // Checks every lease and every wait.
+  void Tick();
+
+ private:
+  void Prepare(JobEntry& entry);
+  void AddPrepareTask(JobEntry& entry);
+  JobChange EndPreparing(JobEntry& entry, const absl::Status& status,
+                         const v1::FinishTaskRequest* result);
+  // Another worker begins again, and it does not count as an attempt.
+  void WithdrawPreparation(JobEntry& entry);
+
+  CommitQueue& commits_;
+  const Lease lease_;
+  JobTable jobs_;
+  WorkerPool pool_;
+  TaskBroker tasks_;
+  Rendezvous rendezvous_;
+  Instant last_tick_ = SteadyNow();
+};
+
+}  // namespace zerod
+
+#endif  // ZEROD_SERVER_CLUSTER_H_

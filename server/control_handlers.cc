@@ -1,0 +1,183 @@
+// The calls by which people submit, watch and steer jobs, and see the workers.
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "server/handlers.h"
+#include "server/jobs/job_view.h"
+
+namespace zerod::handlers {
+namespace {
+
+template <typename Response>
+Response WithJob(Cluster& cluster, const JobEntry& entry) {
+  Response response;
+  *response.mutable_job() = entry.machine.job();
+  *response.mutable_job()->mutable_status() = StatusOf(entry, cluster.pool().free_workers());
+  return response;
+}
+
+template <typename Response>
+absl::StatusOr<Response> Steer(
+    Cluster& cluster, const std::string& job_id,
+    const std::function<absl::StatusOr<JobMachine::Outcome>(const JobMachine&)>& request) {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(job_id));
+  ZEROD_ASSIGN_OR_RETURN(JobMachine::Outcome outcome, request(entry->machine));
+  if (outcome) {
+    cluster.Commit(*entry, *std::move(outcome));
+    cluster.Schedule();
+  }
+  Response response;
+  *response.mutable_status() = StatusOf(*entry, cluster.pool().free_workers());
+  return response;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::SubmitJobResponse> SubmitJob(Cluster& cluster,
+                                                const v1::SubmitJobRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.jobs().Submit(request));
+  cluster.Schedule();
+  return WithJob<v1::SubmitJobResponse>(cluster, *entry);
+}
+
+absl::StatusOr<v1::GetJobResponse> GetJob(Cluster& cluster, const v1::GetJobRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.jobs().Find(request.job_id()));
+  return WithJob<v1::GetJobResponse>(cluster, *entry);
+}
+
+absl::StatusOr<v1::ListJobsResponse> ListJobs(Cluster& cluster,
+                                              const v1::ListJobsRequest& request) {
+  constexpr int kUsualPage = 100;
+  constexpr int kLargestPage = 1000;
+  if (request.page_size() < 0) return absl::InvalidArgumentError("page_size is negative");
+  const int size =
+      request.page_size() == 0 ? kUsualPage : std::min(request.page_size(), kLargestPage);
+  const std::deque<JobEntry>& jobs = cluster.jobs().all();
+  // A token is the number of jobs that are older than the page before. No job is ever removed.
+  size_t left = jobs.size();
+  if (!request.page_token().empty() &&
+      (!absl::SimpleAtoi(request.page_token(), &left) || left > jobs.size())) {
+    return absl::InvalidArgumentError("page_token is not one that ListJobs has returned");
+  }
+  v1::ListJobsResponse response;
+  for (; left > 0; --left) {
+    const JobEntry& entry = jobs[left - 1];
+    if (request.only_active() && entry.machine.ended()) continue;
+    if (response.jobs_size() == size) {
+      response.set_next_page_token(absl::StrCat(left));
+      break;
+    }
+    *response.add_jobs() = OutlineOf(entry);
+  }
+  return response;
+}
+
+absl::StatusOr<v1::ListCheckpointsResponse> ListCheckpoints(
+    Cluster& cluster, const v1::ListCheckpointsRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.jobs().Find(request.job_id()));
+  v1::ListCheckpointsResponse response;
+  *response.mutable_checkpoints() = entry->machine.job().checkpoints().kept();
+  return response;
+}
+
+absl::StatusOr<v1::SaveJobResponse> SaveJob(Cluster& cluster, const v1::SaveJobRequest& request) {
+  return Steer<v1::SaveJobResponse>(cluster, request.job_id(), &JobMachine::Save);
+}
+
+absl::StatusOr<v1::ResizeJobResponse> ResizeJob(Cluster& cluster,
+                                                const v1::ResizeJobRequest& request) {
+  return Steer<v1::ResizeJobResponse>(cluster, request.job_id(), [&](const JobMachine& machine) {
+    return machine.Resize(request.workers(), request.min_workers());
+  });
+}
+
+absl::StatusOr<v1::PauseJobResponse> PauseJob(Cluster& cluster,
+                                              const v1::PauseJobRequest& request) {
+  return Steer<v1::PauseJobResponse>(cluster, request.job_id(), &JobMachine::Pause);
+}
+
+absl::StatusOr<v1::ResumeJobResponse> ResumeJob(Cluster& cluster,
+                                                const v1::ResumeJobRequest& request) {
+  return Steer<v1::ResumeJobResponse>(cluster, request.job_id(), &JobMachine::Resume);
+}
+
+absl::StatusOr<v1::CancelJobResponse> CancelJob(Cluster& cluster,
+                                                const v1::CancelJobRequest& request) {
+  return Steer<v1::CancelJobResponse>(cluster, request.job_id(), &JobMachine::Cancel);
+}
+
+absl::StatusOr<v1::SetLearningRateResponse> SetLearningRate(
+    Cluster& cluster, const v1::SetLearningRateRequest& request) {
+  if (!request.has_lr() && !request.follow_schedule()) {
+    return absl::InvalidArgumentError("give lr, or follow_schedule");
+  }
+  ZEROD_ASSIGN_OR_RETURN(
+      v1::SetLearningRateResponse response,
+      Steer<v1::SetLearningRateResponse>(cluster, request.job_id(), [&](const JobMachine& machine) {
+        return machine.SetLearningRate(request.has_lr() ? LrJournal::Value(request.lr())
+                                                        : std::nullopt);
+      }));
+  response.set_step(response.status().step_state().step() + 1);
+  return response;
+}
+
+absl::StatusOr<Stream<v1::WatchJobResponse>> WatchJob(Cluster& cluster,
+                                                      const v1::WatchJobRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  // A step that is ahead of the job may be one that a later event has voided: Poll() finds out.
+  const int64_t events = entry->machine.status().events();
+  if (request.after_step() < 0 || request.after_event() < 0 || request.after_event() > events) {
+    return absl::OutOfRangeError(absl::StrCat("after_step is ", request.after_step(),
+                                              " and after_event is ", request.after_event(),
+                                              ", but the job has ", events, " events"));
+  }
+  const auto watch = std::make_shared<Watch>(*entry, cluster.history(), request);
+  const auto next = [&cluster, entry, watch](Reply<v1::WatchJobResponse> reply) {
+    entry->watchers.Add([&cluster, watch, reply = std::move(reply)] {
+      auto message = watch->Poll(cluster.pool().free_workers());
+      if (!message) return false;
+      reply(*std::move(message));
+      return true;
+    });
+  };
+  const auto close = [entry, watch] {
+    watch->Close();
+    entry->watchers.Wake();
+  };
+  return Stream<v1::WatchJobResponse>{next, close};
+}
+
+absl::StatusOr<v1::ListWorkersResponse> ListWorkers(Cluster& cluster,
+                                                    const v1::ListWorkersRequest& /*request*/) {
+  v1::ListWorkersResponse response;
+  for (const auto& [name, session] : cluster.pool().sessions()) {
+    v1::Worker& worker = *response.add_workers();
+    *worker.mutable_id() = session->id();
+    *worker.mutable_info() = session->info();
+    worker.set_join_time(session->join_time());
+    worker.set_draining(session->retiring());
+    worker.set_tasks(static_cast<int>(session->tasks().size()));
+    if (const auto member = cluster.pool().MemberOf(*session)) {
+      worker.set_job_id(member->job->id());
+      *worker.mutable_rank() = RankStatusOf(member->job->machine, member->rank);
+    }
+  }
+  return response;
+}
+
+absl::StatusOr<v1::DrainWorkerResponse> DrainWorker(Cluster& cluster,
+                                                    const v1::DrainWorkerRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(WorkerSession* const session, cluster.pool().Find(request.name()));
+  cluster.RetireWorker(*session);
+  return v1::DrainWorkerResponse();
+}
+
+}  // namespace zerod::handlers

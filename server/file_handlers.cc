@@ -1,0 +1,208 @@
+// The calls that reach files and tensors. The coordinator has none of them: each becomes a task.
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/status_macros.h"
+#include "server/handlers.h"
+#include "server/jobs/input_check.h"
+#include "server/jobs/limits.h"
+
+namespace zerod::handlers {
+namespace {
+
+std::string TagOf(const v1::Checkpoint& checkpoint) {
+  return std::filesystem::path(checkpoint.path()).filename();
+}
+
+// An empty `tag` is the newest.
+absl::StatusOr<v1::Checkpoint> FindCheckpoint(const v1::Job& job, const std::string& tag) {
+  const auto& kept = job.checkpoints().kept();
+  if (kept.empty())
+    return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no checkpoint"));
+  if (tag.empty()) return *kept.rbegin();
+  std::vector<std::string> tags;
+  for (const v1::Checkpoint& checkpoint : kept) {
+    if (tags.emplace_back(TagOf(checkpoint)) == tag) return checkpoint;
+  }
+  return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no checkpoint '", tag,
+                                          "': it has ", absl::StrJoin(tags, ", ")));
+}
+
+TaskEntry ReadTask(const v1::Job& job, const std::string& path, int64_t offset) {
+  TaskEntry task{.needs = {.reads = {OutDirOf(job)}}};
+  v1::ReadTask& read = *task.work.mutable_read();
+  read.set_dir(OutDirOf(job));
+  read.set_path(path);
+  read.set_offset(offset);
+  return task;
+}
+
+template <typename Response>
+Reply<Relay::Chunk> AsChunks(Reply<Response> reply) {
+  return [reply = std::move(reply)](absl::StatusOr<Relay::Chunk> chunk) {
+    if (!chunk.ok()) {
+      reply(chunk.status());
+      return;
+    }
+    Response response;
+    response.set_data(std::move(*chunk->mutable_data()));
+    if constexpr (requires { response.offset(); }) {
+      response.set_offset(chunk->offset());
+    } else if (chunk->has_tensor()) {
+      *response.mutable_tensor() = chunk->tensor();
+    }
+    reply(std::move(response));
+  };
+}
+
+template <typename Response>
+absl::StatusOr<Stream<Response>> AsStream(Cluster& cluster,
+                                          const absl::StatusOr<std::shared_ptr<Relay>>& started) {
+  ZEROD_RETURN_IF_ERROR(started.status());
+  const auto next = [relay = *started](Reply<Response> reply) {
+    relay->Take(AsChunks(std::move(reply)));
+  };
+  const auto close = [&cluster, relay = *started] { cluster.tasks().CloseRelay(*relay); };
+  return Stream<Response>{next, close};
+}
+
+}  // namespace
+
+absl::Status DeleteCheckpoint(Cluster& cluster, const v1::DeleteCheckpointRequest& request,
+                              Reply<v1::DeleteCheckpointResponse> reply) {
+  if (request.tag().empty()) return absl::InvalidArgumentError("tag is empty");
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  const v1::Job& job = entry->machine.job();
+  ZEROD_ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, FindCheckpoint(job, request.tag()));
+  const std::string& path = checkpoint.path();
+  for (const JobEntry* other : cluster.jobs().active()) {
+    if (!other->machine.DependsOn(path)) continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", other->id(), " has not ended, and needs ", path, " to go on from"));
+  }
+  if (!IsWithin(path, OutDirOf(job))) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", job.id(), " only started from ", path, ", which is not its own"));
+  }
+  ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyWrites(OutDirOf(job), entry));
+
+  TaskEntry task{.needs = {.writes = {path}}};
+  task.work.mutable_delete_checkpoint()->set_checkpoint(path);
+  // The folder goes first. A crash in between leaves a record, which a repeat removes.
+  task.on_end = [&cluster, entry, path, reply = std::move(reply)](const absl::Status& status,
+                                                                  const auto*) {
+    if (!status.ok()) {
+      reply(status);
+      return;
+    }
+    if (JobMachine::Outcome change = entry->machine.CheckpointDeleted(path)) {
+      cluster.Commit(*entry, *std::move(change));
+    }
+    reply(v1::DeleteCheckpointResponse());
+  };
+  return cluster.tasks().Start(std::move(task));
+}
+
+absl::Status ExportCheckpoint(Cluster& cluster, const v1::ExportCheckpointRequest& request,
+                              Reply<v1::ExportCheckpointResponse> reply) {
+  if (!request.out_dir().empty()) {
+    ZEROD_RETURN_IF_ERROR(CheckAbsolutePath("out_dir", request.out_dir()));
+  }
+  if (!v1::Precision_IsValid(request.precision())) {
+    return absl::InvalidArgumentError("precision has an unknown value");
+  }
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  const v1::Job& job = entry->machine.job();
+  ZEROD_ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, FindCheckpoint(job, request.tag()));
+  v1::ExportCheckpointResponse response;
+  response.set_tag(TagOf(checkpoint));
+  response.set_out_dir(request.out_dir().empty()
+                           ? absl::StrCat(OutDirOf(job), "/exports/", response.tag())
+                           : request.out_dir());
+  if (!request.out_dir().empty())
+    ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyWrites(request.out_dir(), entry));
+  ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyReads(response.out_dir()));
+
+  TaskEntry task{.needs = {.reads = {checkpoint.path()}, .writes = {response.out_dir()}}};
+  v1::ExportTask& what = *task.work.mutable_export_checkpoint();
+  what.set_checkpoint(checkpoint.path());
+  what.set_out_dir(response.out_dir());
+  what.set_precision(request.precision() == v1::PRECISION_UNSPECIFIED
+                         ? job.spec().export_precision()
+                         : request.precision());
+  task.on_end = [response, reply = std::move(reply)](const absl::Status& status, const auto*) {
+    reply(status.ok() ? absl::StatusOr<v1::ExportCheckpointResponse>(response) : status);
+  };
+  return cluster.tasks().Start(std::move(task));
+}
+
+absl::Status ListFiles(Cluster& cluster, const v1::ListFilesRequest& request,
+                       Reply<v1::ListFilesResponse> reply) {
+  ZEROD_RETURN_IF_ERROR(CheckResultPath(request.path()));
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  const std::string& out_dir = OutDirOf(entry->machine.job());
+  TaskEntry task{.needs = {.reads = {out_dir}}};
+  task.work.mutable_list()->set_dir(out_dir);
+  task.work.mutable_list()->set_path(request.path());
+  task.on_end = [reply = std::move(reply)](const absl::Status& status,
+                                           const v1::FinishTaskRequest* result) {
+    if (!status.ok()) {
+      reply(status);
+      return;
+    }
+    v1::ListFilesResponse response;
+    for (const v1::FileInfo& file : result->files()) {
+      if (CheckResultPath(file.path()).ok()) *response.add_files() = file;
+    }
+    reply(std::move(response));
+  };
+  return cluster.tasks().Start(std::move(task));
+}
+
+absl::StatusOr<Stream<v1::ReadLogResponse>> ReadLog(Cluster& cluster,
+                                                    const v1::ReadLogRequest& request) {
+  if (request.job_id().empty() == request.worker().empty() || request.rank() < 0) {
+    return absl::InvalidArgumentError("give either a worker, or a job and a rank of 0 or more");
+  }
+  TaskEntry task;
+  if (request.worker().empty()) {
+    ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+    task = ReadTask(entry->machine.job(), JobMachine::LogFile(request.rank()), request.offset());
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(const WorkerSession* const session,
+                           cluster.pool().Find(request.worker()));
+    task.worker = session->id();
+    task.work.mutable_read()->set_offset(request.offset());
+  }
+  task.reads_log = true;
+  return AsStream<v1::ReadLogResponse>(cluster, cluster.tasks().StartRelay(std::move(task)));
+}
+
+absl::StatusOr<Stream<v1::ReadFileResponse>> ReadFile(Cluster& cluster,
+                                                      const v1::ReadFileRequest& request) {
+  ZEROD_RETURN_IF_ERROR(CheckResultPath(request.path()));
+  if (request.path().empty()) return absl::InvalidArgumentError("path is empty");
+  if (request.offset() < 0) return absl::InvalidArgumentError("offset is negative");
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  TaskEntry task = ReadTask(entry->machine.job(), request.path(), request.offset());
+  return AsStream<v1::ReadFileResponse>(cluster, cluster.tasks().StartRelay(std::move(task)));
+}
+
+absl::StatusOr<Stream<v1::GetParameterResponse>> GetParameter(
+    Cluster& cluster, const v1::GetParameterRequest& request) {
+  if (request.name().empty() || request.name().size() > kMaxPathBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the tensor's name must have 1 to ", kMaxPathBytes, " bytes"));
+  }
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  return AsStream<v1::GetParameterResponse>(cluster,
+                                            cluster.tasks().ReadTensor(*entry, request.name()));
+}
+
+}  // namespace zerod::handlers

@@ -1,0 +1,179 @@
+#include "server/pool/placement.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "core/job_bounds.h"
+#include "server/jobs/scheduler.h"
+
+namespace zerod {
+namespace {
+
+// The workers that are to stay. Most are alike, so a job's needs are held against one of each kind.
+class Candidates {
+ public:
+  explicit Candidates(const WorkerPool& pool) {
+    absl::flat_hash_map<std::string_view, size_t> kind_numbers;
+    for (const auto& [name, session] : pool.sessions()) {
+      if (session->retiring()) continue;
+      sessions_.push_back(session.get());
+      const auto [found, is_new] = kind_numbers.emplace(session->offer(), samples_.size());
+      if (is_new) samples_.push_back(&session->info());
+      kinds_.push_back(found->second);
+    }
+  }
+
+  const WorkerSession& operator[](size_t worker) const { return *sessions_[worker]; }
+
+  std::vector<bool> UsableBy(const JobEntry& entry) const {
+    const Needs needs = Needs::Of(entry.machine.job());
+    std::vector<bool> by_kind(samples_.size());
+    for (size_t i = 0; i < by_kind.size(); ++i) by_kind[i] = needs.Lack(*samples_[i]).empty();
+    std::vector<bool> usable(sessions_.size());
+    for (size_t i = 0; i < usable.size(); ++i) {
+      usable[i] = by_kind[kinds_[i]] && entry.refusals.Find(sessions_[i]->id()) == nullptr;
+    }
+    return usable;
+  }
+
+  // A clause on the workers that are not `usable`, if there are any.
+  std::string DescribeUnusable(const JobEntry& entry, const std::vector<bool>& usable) const {
+    const size_t first = std::ranges::find(usable, false) - usable.begin();
+    if (first == usable.size()) return "";
+    const WorkerSession& worker = *sessions_[first];
+    const std::string* refusal = entry.refusals.Find(worker.id());
+    return absl::StrCat(
+        "; ", std::ranges::count(usable, false), " cannot run it: ", worker.id().name(), " ",
+        refusal != nullptr ? *refusal : Needs::Of(entry.machine.job()).Lack(worker.info()));
+  }
+
+ private:
+  std::vector<const WorkerSession*> sessions_;
+  std::vector<size_t> kinds_;
+  std::vector<const v1::WorkerInfo*> samples_;
+};
+
+std::string DescribeWait(const Claim& claim, const Share& share,
+                         const std::vector<JobEntry*>& claimants) {
+  constexpr size_t kMostNamed = 5;
+  const bool too_few = share.free < claim.min_workers;
+  std::string text =
+      absl::StrCat("waiting for workers: it ", too_few ? "needs " : "wants ",
+                   too_few ? claim.min_workers : std::min(claim.had, claim.max_workers),
+                   ", and the pool has ", share.free, " free");
+  if (share.blockers.empty()) return text;
+  std::vector<std::string> ids;
+  for (size_t i = 0; i < std::min(share.blockers.size(), kMostNamed); ++i) {
+    ids.push_back(claimants[share.blockers[i]]->id());
+  }
+  return absl::StrCat(text, "; ", share.usable - share.free, " taken by ",
+                      ids.size() == 1 ? "job " : "jobs ", absl::StrJoin(ids, ", "),
+                      share.blockers.size() > kMostNamed ? " and others" : "");
+}
+
+// For a generation on `members`. `busy` has them, and the workers of the other running jobs. A job
+// may have been prepared before any of those joined.
+int ThreadsFor(const v1::JobSpec& spec, std::span<const v1::WorkerInfo* const> members,
+               std::span<const v1::WorkerInfo* const> busy) {
+  const auto most = spec.description().find(kMostThreadsKey);
+  int threads = 0;
+  if (most == spec.description().end() || !absl::SimpleAtoi(most->second, &threads)) {
+    return spec.threads();
+  }
+  std::map<std::string_view, int> on_host;
+  for (const v1::WorkerInfo* worker : busy) ++on_host[worker->host()];
+  for (const v1::WorkerInfo* member : members) {
+    threads = std::min(threads, member->threads() / on_host.at(member->host()));
+  }
+  return std::max(threads, 1);
+}
+
+JobChange StartOn(const JobMachine& machine, std::span<const int> chosen,
+                  const Candidates& candidates, const WorkerPool& pool) {
+  std::vector<v1::WorkerId> workers;
+  std::vector<std::string> hosts;
+  std::vector<const v1::WorkerInfo*> members;
+  for (const int worker : chosen) {
+    workers.push_back(candidates[worker].id());
+    hosts.push_back(candidates[worker].info().host());
+    members.push_back(&candidates[worker].info());
+  }
+  std::vector<const v1::WorkerInfo*> busy = members;
+  for (const auto& [name, session] : pool.sessions()) {
+    if (pool.MemberNamed(name)) busy.push_back(&session->info());
+  }
+  JobChange change = machine.Start(workers, hosts);
+  const v1::JobSpec& spec = machine.job().spec();
+  if (const int threads = ThreadsFor(spec, members, busy); threads != spec.threads()) {
+    change.spec.emplace(spec).set_threads(threads);
+  }
+  return change;
+}
+
+}  // namespace
+
+bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
+               absl::FunctionRef<void(JobEntry&, JobChange)> start) {
+  std::vector<JobEntry*> claimants;
+  absl::flat_hash_map<const JobEntry*, int> numbers;
+  for (JobEntry* entry : active) {
+    const JobMachine& machine = entry->machine;
+    if (!machine.prepared() || machine.status().state() == v1::JOB_STATE_PAUSED) continue;
+    numbers[entry] = static_cast<int>(claimants.size());
+    claimants.push_back(entry);
+  }
+  const Candidates candidates(pool);
+  std::vector<int> holders;
+  std::vector<int> retiring(claimants.size());
+  for (const auto& [name, session] : pool.sessions()) {
+    const std::optional<WorkerPool::Member> member = pool.MemberNamed(name);
+    const int holder = member ? numbers.at(member->job) : kNoJob;
+    if (!session->retiring()) {
+      holders.push_back(holder);
+    } else if (member) {
+      ++retiring[holder];
+    }
+  }
+  std::vector<Claim> claims;
+  claims.reserve(claimants.size());
+  for (size_t job = 0; job < claimants.size(); ++job) {
+    claims.push_back(claimants[job]->machine.ClaimOnPool(retiring[job]));
+    claims.back().usable = candidates.UsableBy(*claimants[job]);
+  }
+
+  const std::vector<Share> shares = Allot(claims, holders);
+  bool started = false;
+  for (size_t job = 0; job < claimants.size(); ++job) {
+    JobEntry& entry = *claimants[job];
+    const Share& share = shares[job];
+    entry.machine.SetPool({.free = static_cast<int>(share.workers.size()),
+                           .retiring_members = retiring[job],
+                           .surplus = share.surplus});
+    if (const int count = entry.machine.WorkersToStart(); count > 0) {
+      start(entry, StartOn(entry.machine, std::span(share.workers).first(count), candidates, pool));
+      started = true;
+    } else if (!entry.machine.running()) {
+      entry.waits_for = DescribeWait(claims[job], share, claimants) +
+                        candidates.DescribeUnusable(entry, claims[job].usable);
+    }
+  }
+  return started;
+}
+
+std::string DescribeWaitForPreparer(const JobEntry& entry, const WorkerPool& pool) {
+  const Candidates candidates(pool);
+  const std::vector<bool> usable = candidates.UsableBy(entry);
+  const int64_t busy = std::ranges::count(usable, true);
+  return absl::StrCat("waiting for a worker to prepare it: the pool has ", usable.size(),
+                      busy > 0 ? absl::StrCat("; ", busy, " busy preparing other jobs") : "",
+                      candidates.DescribeUnusable(entry, usable));
+}
+
+}  // namespace zerod

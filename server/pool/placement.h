@@ -1,0 +1,25 @@
+// Applies the scheduler's rules to the pool: who starts where, and what the others wait for.
+
+#ifndef ZEROD_SERVER_POOL_PLACEMENT_H_
+#define ZEROD_SERVER_POOL_PLACEMENT_H_
+
+#include <span>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "server/jobs/job_table.h"
+#include "server/pool/worker_pool.h"
+
+namespace zerod {
+
+// Tells each of the `active` jobs its share of the pool, or sets its `waits_for`. For each that can
+// start now, `start` must commit the change. Returns whether one did, which changes the shares.
+bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
+               absl::FunctionRef<void(JobEntry&, JobChange)> start);
+
+// For a job that no worker can prepare now.
+std::string DescribeWaitForPreparer(const JobEntry& entry, const WorkerPool& pool);
+
+}  // namespace zerod
+
+#endif  // ZEROD_SERVER_POOL_PLACEMENT_H_
