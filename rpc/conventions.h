@@ -1,4 +1,4 @@
-// What the programs agree on that proto/ cannot say: variables, an exit status, a key and a signal.
+// What the programs agree on that proto/ cannot say: variables, an exit status and a signal.
 
 #ifndef ZEROD_RPC_CONVENTIONS_H_
 #define ZEROD_RPC_CONVENTIONS_H_
@@ -14,10 +14,6 @@ inline constexpr char kRankVariable[] = "ZEROD_RANK";
 
 // A rank's exit status if its worker cannot serve the job. The last line of its log says why.
 inline constexpr int kExitDeclined = 77;
-
-// The one key of a generation's store that the coordinator answers itself, at once. The value lists
-// the checkpoints that exports and other jobs have yet to read, with a NUL after each path.
-inline constexpr char kNeededCheckpointsKey[] = "coordinator/needed-checkpoints";
 
 // On this signal zerod-server takes no new call, and exits with 0 once those under way have ended.
 // Some never do, so the sender kills it after a while. That loses nothing but their answers.

@@ -55,6 +55,7 @@ ZEROD_CALL(StoreSet);
 ZEROD_CALL(ReportEvaluation);
 ZEROD_CALL(CommitCheckpoint);
 ZEROD_CALL(ReportSaveFailure);
+ZEROD_CALL(ListNeededCheckpoints);
 ZEROD_CALL(FailRank);
 ZEROD_CALL(FinishTask);
 ZEROD_WAITING_CALL(StoreGet);

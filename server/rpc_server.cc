@@ -190,6 +190,7 @@ class WorkerMethods final : public v1::WorkerService::CallbackService {
   ZEROD_UNARY_METHOD(ReportEvaluation, Role::kWorker)
   ZEROD_UNARY_METHOD(CommitCheckpoint, Role::kWorker)
   ZEROD_UNARY_METHOD(ReportSaveFailure, Role::kWorker)
+  ZEROD_UNARY_METHOD(ListNeededCheckpoints, Role::kWorker)
   ZEROD_UNARY_METHOD(LeaveGeneration, Role::kWorker)
   ZEROD_UNARY_METHOD(FinishRank, Role::kWorker)
   ZEROD_UNARY_METHOD(FailRank, Role::kWorker)

@@ -8,7 +8,6 @@
 
 #include "core/status_macros.h"
 #include "host/clock.h"
-#include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "server/handlers.h"
 #include "server/jobs/limits.h"
@@ -114,7 +113,9 @@ absl::StatusOr<v1::StoreSetResponse> StoreSet(Cluster& cluster,
 absl::Status StoreGet(Cluster& cluster, const v1::StoreGetRequest& request,
                       Reply<v1::StoreGetResponse> reply) {
   ZEROD_RETURN_IF_ERROR(CheckRunning(cluster, request.rank()));
-  if (request.key() == kNeededCheckpointsKey) {
+  // Compatibility: a rank program of release 0.1 asks by this key in place of
+  // ListNeededCheckpoints, and expects a NUL after each path.
+  if (request.key() == "coordinator/needed-checkpoints") {
     v1::StoreGetResponse response;
     for (const std::string& path : NeededCheckpoints(cluster)) {
       response.mutable_value()->append(path).push_back('\0');
@@ -180,6 +181,14 @@ absl::StatusOr<v1::ReportSaveFailureResponse> ReportSaveFailure(
                                                    request.message().substr(0, kMaxMessageBytes)));
   cluster.Apply(*entry, std::move(outcome));
   return v1::ReportSaveFailureResponse();
+}
+
+absl::StatusOr<v1::ListNeededCheckpointsResponse> ListNeededCheckpoints(
+    Cluster& cluster, const v1::ListNeededCheckpointsRequest& request) {
+  ZEROD_RETURN_IF_ERROR(CheckRunning(cluster, request.rank()));
+  v1::ListNeededCheckpointsResponse response;
+  for (const std::string& path : NeededCheckpoints(cluster)) response.add_paths(path);
+  return response;
 }
 
 absl::Status LeaveGeneration(Cluster& cluster, const v1::LeaveGenerationRequest& request,

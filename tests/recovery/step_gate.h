@@ -88,6 +88,7 @@ class StepGate final : public v1::WorkerService::Service {
   ZEROD_PASS(StoreGet)
   ZEROD_PASS(CommitCheckpoint)
   ZEROD_PASS(ReportSaveFailure)
+  ZEROD_PASS(ListNeededCheckpoints)
   ZEROD_PASS(LeaveGeneration)
   ZEROD_PASS(FinishRank)
   ZEROD_PASS(FailRank)

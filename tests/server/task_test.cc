@@ -5,7 +5,6 @@
 #include <string>
 
 #include "core/job_bounds.h"
-#include "rpc/conventions.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 
@@ -159,9 +158,13 @@ TEST_F(TaskTest, ARankLearnsWhichCheckpointsOthersHaveYetToRead) {
   Submit(1, 1);
   StepAndSave("1");
   const auto needed = [&] {
-    return Call(handlers::StoreGet, Text(Rank("1", 0), "key: '", kNeededCheckpointsKey, "'"))
-        .value()
-        .value();
+    const auto listed = Call(handlers::ListNeededCheckpoints, Text(Rank("1", 0))).value();
+    std::string paths;
+    for (const std::string& path : listed.paths()) paths += path + '\0';
+    // As a rank of release 0.1 asks.
+    const Text by_key(Rank("1", 0), "key: 'coordinator/needed-checkpoints'");
+    EXPECT_EQ(Call(handlers::StoreGet, by_key).value().value(), paths);
+    return paths;
   };
   EXPECT_EQ(needed(), "");
   Call(handlers::ExportCheckpoint, Id("1"));

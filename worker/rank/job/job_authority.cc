@@ -6,13 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_split.h"
 #include "engine/check.h"
 #include "engine/state/checkpoint_folder.h"
 #include "engine/zero/engine_state.h"
 #include "host/clock.h"
 #include "models/hf/folder_layout.h"
-#include "rpc/conventions.h"
 #include "worker/rank/job/parameter_copy.h"
 
 namespace zerod {
@@ -211,11 +209,9 @@ void JobAuthority::RemoveOldCheckpoints() {
     if (!checkpoint.ok() || !HasAutomaticTag(*checkpoint, kTagPrefix)) continue;
     if (counted++ < keep && uncommitted_.contains(tag)) ++keep;
   }
-  const absl::StatusOr<std::string> needed = link_.StoreGet(kNeededCheckpointsKey);
-  const std::vector<std::string> spared =
-      absl::StrSplit(needed.value_or(""), '\0', absl::SkipEmpty());
+  const absl::StatusOr<std::vector<std::string>> needed = link_.ListNeededCheckpoints();
   const absl::Status status =
-      needed.ok() ? root_.Retain(kTagPrefix, keep, spared).status() : needed.status();
+      needed.ok() ? root_.Retain(kTagPrefix, keep, *needed).status() : needed.status();
   if (!status.ok()) Log(c10::str("cannot remove old checkpoints: ", status.message()));
 }
 

@@ -168,6 +168,12 @@ class GrpcLink final : public CoordinatorLink {
     return Call(&Stub::CommitCheckpoint, std::move(request)).status();
   }
 
+  absl::StatusOr<std::vector<std::string>> ListNeededCheckpoints() override {
+    ZEROD_ASSIGN_OR_RETURN(const v1::ListNeededCheckpointsResponse response,
+                           Call(&Stub::ListNeededCheckpoints, v1::ListNeededCheckpointsRequest()));
+    return std::vector<std::string>(response.paths().begin(), response.paths().end());
+  }
+
   absl::Status ReportSaveFailure(int64_t step, const std::string& message) override {
     v1::ReportSaveFailureRequest request;
     request.set_step(step);

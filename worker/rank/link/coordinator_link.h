@@ -120,6 +120,8 @@ class CoordinatorLink {
   // OK may older ones be removed. A folder of a later step, which an earlier generation published
   // and never committed, must not count among those that are kept.
   virtual absl::Status CommitCheckpoint(int64_t step, const std::string& path) = 0;
+  // The checkpoints that exports and other jobs have yet to read, which must not be removed.
+  virtual absl::StatusOr<std::vector<std::string>> ListNeededCheckpoints() = 0;
   // From rank 0: the save ordered at `step` failed on some rank. The user is told; the job goes on.
   virtual absl::Status ReportSaveFailure(int64_t step, const std::string& message) = 0;
 
