@@ -66,6 +66,7 @@ absl::Status Serve(const Options& options) {
   const timespec interval = absl::ToTimespec(options.lease.interval());
   while (sigtimedwait(&finish, nullptr, &interval) < 0) coordinator->Tick();
   rpcs.finish();
+  coordinator->Flush();
   std::_Exit(0);
 }
 
@@ -90,7 +91,7 @@ int main(int argc, char** argv) {
       ->envname(zerod::kCredentialsVariable);
   app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
   zerod::AddLeaseFlag(app, options.lease.length);
-  app.add_option("--max-queue", options.max_queue, "The most jobs that have not ended")
+  app.add_option("--max-queue", options.max_queue, "Most unfinished jobs that it holds at once")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
   try {

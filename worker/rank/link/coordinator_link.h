@@ -122,8 +122,9 @@ class CoordinatorLink {
   // before it. Only after OK may older ones be removed. A folder of a later step, which an earlier
   // generation published and never committed, must not count among those that are kept.
   virtual absl::Status CommitCheckpoint(int64_t step, const std::string& path) = 0;
-  // From rank 0: the save instructed at `step` failed on some rank. The user is told; the job goes
-  // on.
+  // The checkpoints that exports and other jobs have yet to read, which must not be removed.
+  virtual absl::StatusOr<std::vector<std::string>> ListNeededCheckpoints() = 0;
+  // From rank 0: the save of `step` failed on some rank. The user is told; the job goes on.
   virtual absl::Status ReportSaveFailure(int64_t step, const std::string& message) = 0;
 
   // After `stop`, from every rank, whether or not the save worked. Rank 0 calls it once it has
