@@ -60,20 +60,19 @@ absl::Status WriteStore(const fs::path& dir, int workers, int64_t history) {
   v1::Job job;
   job.set_id("1");
   job.set_sequence(1);
-  *job.mutable_spec() =
-      ToProto(JobSpec{.config_json = absl::StrFormat(
-                          R"({"train_batch_size": %d, "train_micro_batch_size_per_gpu": 1,
+  *job.mutable_spec() = ToProto(JobSpec{
+      .workload = BuiltInSpec{.model_dir = "/shared/model", .token_cache = "/shared/tokens"},
+      .config_json = absl::StrFormat(
+          R"({"train_batch_size": %d, "train_micro_batch_size_per_gpu": 1,
           "optimizer": {"type": "AdamW", "params": {"lr": 0.001}}})",
-                          workers),
-                      .model_dir = "/shared/model",
-                      .token_cache = "/shared/tokens",
-                      .out_dir = "/shared/out",
-                      .steps = history + 1'000'000'000,
-                      .workers = workers});
+          workers),
+      .steps = history + 1'000'000'000,
+      .out_dir = "/shared/out",
+      .workers = workers});
   ZEROD_ASSIGN_OR_RETURN(const JobMachine machine, JobMachine::Create(job, Lease(), Instant()));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store,
                          JobStore::Open(dir, JobStore::Mode::kReadWrite));
-  ZEROD_RETURN_IF_ERROR(store->AddJob(machine.job()));
+  ZEROD_RETURN_IF_ERROR(store->Write({machine.job()}));
   JobChange change{.status = machine.status()};
   for (int64_t step = 1; step <= history; ++step) {
     change.status.mutable_step_state()->set_step(step);
@@ -87,7 +86,7 @@ absl::Status WriteStore(const fs::path& dir, int workers, int64_t history) {
                              .tokens = 1024,
                              .next = FromProto(change.status.step_state())});
     record.set_seconds(2 - noise);
-    ZEROD_RETURN_IF_ERROR(store->Update(job.id(), change));
+    ZEROD_RETURN_IF_ERROR(store->Write({JobUpdate{job.id(), change}}));
   }
   return absl::OkStatus();
 }

@@ -63,11 +63,12 @@ std::string Situation(const v1::JobStatus& status) {
 
 std::string StepLine(const v1::StepRecord& record) {
   const v1::StepDecision& decision = record.decision();
-  const double rate = static_cast<double>(decision.tokens()) / std::max(record.seconds(), 1e-6);
+  const double throughput =
+      static_cast<double>(decision.tokens()) / std::max(record.seconds(), 1e-6);
   return absl::StrFormat("step %d  loss %.4f  lr %.4g  norm %.4g  scale %.10g  %s tokens/s%s",
                          decision.next().step(), decision.loss(), decision.lr(),
                          decision.grad_norm(), decision.loss_scale(),
-                         ShortCount(std::llround(rate)),
+                         ShortCount(std::llround(throughput)),
                          decision.action() == v1::STEP_ACTION_APPLY ? "" : "  skipped");
 }
 
@@ -135,16 +136,16 @@ class Viewer {
 
 absl::Status Watch(const WatchOptions& options, const Session& session) {
   ZEROD_ASSIGN_OR_RETURN(const v1::Job job, session.client.Get(options.job_id));
-  Client::Place place = Client::Place::Now(job.id(), job.status());
+  Client::Place position = Client::Place::Now(job.id(), job.status());
   // Until its first step, all that a job has to say is recent: its plan and its warnings.
-  if (options.history || job.status().step_state().step() == 0) place.after_event = 0;
-  if (options.history) place.after_step = 0;
+  if (options.history || job.status().step_state().step() == 0) position.after_event = 0;
+  if (options.history) position.after_step = 0;
   Viewer viewer(options, session, job);
   const auto take = [&](const v1::WatchJobResponse& news) {
     viewer.Take(news);
     return session.console.reader_left();
   };
-  ZEROD_RETURN_IF_ERROR(WatchUntil(session.client, place, take).status());
+  ZEROD_RETURN_IF_ERROR(WatchUntil(session.client, position, take).status());
   return Verdict(viewer.job());
 }
 
@@ -238,18 +239,22 @@ absl::Status Logs(const LogsOptions& options, const Session& session) {
 void AddWatchCommands(Commands& commands) {
   const RemoteFlags flags{.job_id = true, .json = true};
   const auto watch = AddRemote(commands, "watch", "Follow a job until it ends", flags, Watch);
-  watch.app.add_flag("--history", watch.options.history, "Begin at the job's start");
+  watch.app.add_flag("--history", watch.options.history, "Also show the steps and events so far");
 
-  const auto wait = AddRemote(commands, "wait", "Wait for a job's end", flags, Wait);
-  AddWhole(wait.app, "--step", wait.options.step, 1, "Only until it has made that step");
-  AddSeconds(wait.app, "--timeout", wait.options.timeout, "Then give up, with exit status 1");
+  const auto wait = AddRemote(commands, "wait", "Wait until a job ends", flags, Wait);
+  AddWhole(wait.app, "--step", wait.options.step, 1,
+           "Wait only until the job has completed this step");
+  AddSeconds(wait.app, "--timeout", wait.options.timeout,
+             "Give up after this long, with exit status 1");
 
   auto [app, options] = AddRemote(commands, "logs", "Print a rank's or a worker's log", {}, Logs);
-  AddText(app, "ID", options.job_id, "", "The job");
-  CLI::Option* rank = AddWhole(app, "--rank", options.rank, 0, "Of the job (default: 0)");
-  AddText(app, "--worker", options.worker, "NAME", "That worker's own log")->excludes(rank);
-  AddWhole(app, "--bytes", options.bytes, 1, "Only the last so many");
-  app.add_flag("-f,--follow", options.follow, "Go on printing as it grows");
+  AddText(app, "ID", options.job_id, "", "The job's id");
+  CLI::Option* rank =
+      AddWhole(app, "--rank", options.rank, 0, "Rank of the job whose log to print (default: 0)");
+  AddText(app, "--worker", options.worker, "NAME", "Print this worker's own log instead of a job's")
+      ->excludes(rank);
+  AddWhole(app, "--bytes", options.bytes, 1, "Print only the last N bytes");
+  app.add_flag("-f,--follow", options.follow, "Keep printing as the log grows");
 }
 
 }  // namespace zerod

@@ -55,7 +55,7 @@ absl::Status Act(std::string_view action, int64_t step) {
       absl::SleepFor(absl::Milliseconds(10));
     }
   }
-  if (action == "echo") return absl::UnavailableError("connection reset by peer");
+  if (action == "lose-peer") return absl::UnavailableError("connection reset by peer");
   if (action == "invalid") return absl::InvalidArgumentError("a row is wrong");
   if (action == "fail") return absl::ResourceExhaustedError("out of memory");
   return absl::OkStatus();
@@ -104,7 +104,7 @@ absl::Status Save(CoordinatorLink& link, const StepState& state, float weight) {
   const CheckpointHeader header{
       .step_state = state,
       .config_json = me.job.config_json,
-      .job = me.job.description,
+      .job = me.description,
       .tensors = {{.name = "w", .shape = {1}, .slots = {{kValueSlot, "F32"}}}}};
   ZEROD_RETURN_IF_ERROR(link.CheckCurrent());
   ZEROD_RETURN_IF_ERROR(root.Publish(id, header, {&record, 1}));
@@ -153,8 +153,8 @@ absl::Status Run(CoordinatorLink& link) {
     if (decision.action == StepDecision::Action::kFail) return absl::AbortedError("told to fail");
     state = decision.next;
     ++weight;
-    if (link.orders().save && me.rank == 0) ZEROD_RETURN_IF_ERROR(Save(link, state, weight));
-    if (!link.orders().stop) continue;
+    if (link.instructions().save && me.rank == 0) ZEROD_RETURN_IF_ERROR(Save(link, state, weight));
+    if (!link.instructions().stop) continue;
     ZEROD_RETURN_IF_ERROR(ActAt(-state.step));
     ZEROD_ASSIGN_OR_RETURN(const AfterStop after, link.Leave());
     if (after == AfterStop::kExit) return absl::OkStatus();
@@ -163,8 +163,9 @@ absl::Status Run(CoordinatorLink& link) {
     if (weight != static_cast<float>(me.job.steps)) {
       return absl::InvalidArgumentError("a step was lost or done twice");
     }
-    if (!me.job.eval_cache.empty())
+    if (me.job.built_in() != nullptr && !me.job.built_in()->eval_cache.empty()) {
       ZEROD_RETURN_IF_ERROR(link.ReportEvaluation(me.job.steps, 1, 1));
+    }
     std::filesystem::create_directory(me.job.out_dir + "/model");
     std::ofstream(me.job.out_dir + "/model/weights") << getpid();
   }

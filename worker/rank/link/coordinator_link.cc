@@ -43,7 +43,9 @@ absl::Status CheckCanServe(const RankAssignment& assignment) {
   if (const absl::Status status = CheckJobPaths(job, roots); !status.ok()) {
     return absl::PermissionDeniedError(status.message());
   }
-  for (const std::string& path : {job.model_dir, job.token_cache}) {
+  const BuiltInSpec* inputs = job.built_in();
+  if (inputs == nullptr) return absl::OkStatus();
+  for (const std::string& path : {inputs->model_dir, inputs->token_cache}) {
     if (path.empty() || IsFile(path) || IsDirectory(path)) continue;
     return absl::PermissionDeniedError(absl::StrCat(path, " is not on this worker's host"));
   }
@@ -63,6 +65,7 @@ class GrpcLink final : public CoordinatorLink {
     ZEROD_ASSIGN_OR_RETURN(const v1::JoinGenerationResponse joined,
                            Call(&Stub::JoinGeneration, v1::JoinGenerationRequest(), &peer));
     ZEROD_ASSIGN_OR_RETURN(assignment_.job, FromProto(joined.spec()));
+    assignment_.description = DescriptionOf(joined.spec());
     assignment_.state = FromProto(joined.step_state());
     assignment_.rank = id_.rank();
     assignment_.world_size = joined.world_size();
@@ -122,10 +125,10 @@ class GrpcLink final : public CoordinatorLink {
     ZEROD_ASSIGN_OR_RETURN(const v1::ReportStepResponse response,
                            Call(&Stub::ReportStep, std::move(request)));
     *status_.mutable_step_state() = response.decision().next();
-    const v1::StepOrders& orders = response.orders();
-    orders_ = {.save = orders.save(), .stop = orders.stop(), .lr_journal = orders.lr_journal()};
-    for (const v1::ParameterOrder& order : orders.parameters()) {
-      orders_.parameters.push_back({order.task_id(), order.name()});
+    const v1::StepOrders& sent = response.orders();
+    instructions_ = {.save = sent.save(), .stop = sent.stop(), .lr_journal = sent.lr_journal()};
+    for (const v1::ParameterOrder& wanted : sent.parameters()) {
+      instructions_.parameters.push_back({wanted.task_id(), wanted.name()});
     }
     if (report_) {
       v1::StepRecord record;
@@ -137,7 +140,7 @@ class GrpcLink final : public CoordinatorLink {
     return FromProto(response.decision());
   }
 
-  StepOrders orders() const override { return orders_; }
+  StepInstructions instructions() const override { return instructions_; }
 
   void SendTensor(uint64_t task_id, absl::StatusOr<TensorCopy> copy) override {
     uploads_.Start(task_id, std::move(copy));
@@ -166,6 +169,12 @@ class GrpcLink final : public CoordinatorLink {
     request.set_step(step);
     request.set_path(path);
     return Call(&Stub::CommitCheckpoint, std::move(request)).status();
+  }
+
+  absl::StatusOr<std::vector<std::string>> ListNeededCheckpoints() override {
+    ZEROD_ASSIGN_OR_RETURN(const v1::ListNeededCheckpointsResponse response,
+                           Call(&Stub::ListNeededCheckpoints, v1::ListNeededCheckpointsRequest()));
+    return std::vector<std::string>(response.paths().begin(), response.paths().end());
   }
 
   absl::Status ReportSaveFailure(int64_t step, const std::string& message) override {
@@ -246,7 +255,7 @@ class GrpcLink final : public CoordinatorLink {
   const v1::RankId id_;
   RankAssignment assignment_;
   v1::JobStatus status_;  // As far as this rank knows it.
-  StepOrders orders_;
+  StepInstructions instructions_;
   bool writes_report_ = false;
   std::optional<RankReport> report_;  // Rank 0's.
   TensorUploads uploads_;
@@ -271,9 +280,9 @@ absl::StatusOr<std::unique_ptr<CoordinatorLink>> CoordinatorLink::FromEnvironmen
   ZEROD_ASSIGN_OR_RETURN(const Endpoint endpoint,
                          EndpointFromEnvironment(Variable(kCoordinatorVariable)));
   // Before gRPC starts its threads.
-  ZEROD_RETURN_IF_ERROR(
-      Confine(Roots::FromEnvironment(), {std::filesystem::path(endpoint.credentials) / kCaFile},
-              Variable(kDeviceVariable) == "cuda" ? Devices::kGpus : Devices::kNone));
+  ZEROD_RETURN_IF_ERROR(Confine(Roots::FromEnvironment(),
+                                {std::filesystem::path(endpoint.credentials) / kCaFile},
+                                WorkersDevice() == "cuda" ? Devices::kGpus : Devices::kNone));
   ZEROD_ASSIGN_OR_RETURN(Connection connection, Connection::Open(endpoint));
   auto link = std::make_unique<GrpcLink>(std::move(connection), std::move(id));
   ZEROD_RETURN_IF_ERROR(link->Join());
