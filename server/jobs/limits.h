@@ -1,4 +1,4 @@
-// What the coordinator refuses. docs/cluster.md states them; rpc/rpc.h has the messages'
+// What the coordinator refuses. docs/limits.md states them; rpc/rpc.h has the messages'
 // sizes.
 
 #ifndef ZEROD_SERVER_JOBS_LIMITS_H_

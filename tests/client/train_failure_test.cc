@@ -11,8 +11,8 @@ namespace zerod {
 namespace {
 
 using FailureTest = TrainTest;
+using ShortLeaseFailureTest = TrainTest;
 
-// Long enough that a busy machine raises no false alarm.
 constexpr char kShortLease[] = "2";
 
 TEST_F(FailureTest, AFaultThatRepeatsFailsTheJobWithItsWorkerCauseAndLog) {
@@ -49,7 +49,7 @@ TEST_F(FailureTest, TheRootCauseReplacesAnEarlierLossOfAPeer) {
   EXPECT_FALSE(absl::StrContains(run.output(), "connection reset"));
 }
 
-TEST_F(FailureTest, ALostPeerWithNoCauseStillEndsTheGeneration) {
+TEST_F(ShortLeaseFailureTest, ALostPeerWithNoCauseStillEndsTheGeneration) {
   EXPECT_TRUE(Completed(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "0:2:lose-peer@1"}}), 3,
                         {"rank 0 on worker-0 lost a peer: connection reset"}));
 }
@@ -114,7 +114,7 @@ TEST_F(FailureTest, ARankThatDiesWhileTheCoordinatorIsDownIsNoticed) {
   EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5, {"rank 0 on worker-0 exited with status 7"}));
 }
 
-TEST_F(FailureTest, ACoordinatorThatCannotStartAgainEndsTrain) {
+TEST_F(ShortLeaseFailureTest, ACoordinatorThatCannotStartAgainEndsTrain) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   dir_.Write(out_ / "state/db/FORMAT", "torn");
   kill(Find(*train, "zerod-server"), SIGKILL);
@@ -138,12 +138,12 @@ TEST_F(FailureTest, MetricsThatCannotBeWrittenForAWhileEndUpWhole) {
   EXPECT_TRUE(Completed(FinishTrain(train, out_), 5, {"warning: cannot write"}));
 }
 
-TEST_F(FailureTest, AFrozenRankIsReplaced) {
+TEST_F(ShortLeaseFailureTest, AFrozenRankIsReplaced) {
   EXPECT_TRUE(Completed(Train({"--lease", kShortLease}, {{"FAKE_EVENTS", "1:2:freeze@1"}}), 3,
                         {"rank 1 on worker-1 is frozen"}));
 }
 
-TEST_F(FailureTest, AFrozenWorkerIsReplaced) {
+TEST_F(ShortLeaseFailureTest, AFrozenWorkerIsReplaced) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   kill(Find(*train, "--name worker-1"), SIGSTOP);
   train->WaitForLine("Going on after step 0");
@@ -151,7 +151,7 @@ TEST_F(FailureTest, AFrozenWorkerIsReplaced) {
   EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5, {"worker-1 was frozen"}));
 }
 
-TEST_F(FailureTest, AFrozenCoordinatorIsReplaced) {
+TEST_F(ShortLeaseFailureTest, AFrozenCoordinatorIsReplaced) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   kill(Find(*train, "zerod-server"), SIGSTOP);
   Release();
@@ -160,7 +160,7 @@ TEST_F(FailureTest, AFrozenCoordinatorIsReplaced) {
   EXPECT_EQ(run.summary->recoveries, 0);
 }
 
-TEST_F(FailureTest, NeitherCtrlZNorALongStepIsAFreeze) {
+TEST_F(ShortLeaseFailureTest, NeitherCtrlZNorALongStepIsAFreeze) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", kShortLease});
   train->SignalGroup(SIGSTOP);
   absl::SleepFor(absl::Seconds(3));

@@ -10,6 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using SteerTest = TrainTest;
+using ShortLeaseSteerTest = TrainTest;
 using Sizes = std::vector<int>;
 
 TEST_F(SteerTest, SaveWaitsForTheCheckpointOfTheNextStep) {
@@ -45,7 +46,7 @@ TEST_F(SteerTest, TrainWaitsOutAPauseAndTakesANewLearningRate) {
   EXPECT_EQ(run.metrics[4].lr, 0.25);
 }
 
-TEST_F(SteerTest, WatchNamesTheWorkerThatHoldsUpAStep) {
+TEST_F(ShortLeaseSteerTest, WatchNamesTheWorkerThatHoldsUpAStep) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", "2"});
   const std::unique_ptr<Process> watch = Steer({"watch", "1", "--history"});
   EXPECT_TRUE(absl::StrContains(watch->WaitForLine("<- straggler"), "0  worker-0"));
@@ -130,7 +131,7 @@ TEST_F(SteerTest, AWorkerLeavesWhenDrainedOrOnSigtermAndTheLastOneStopsTheJob) {
   EXPECT_EQ(run.Column(&StepMetrics::workers), (Sizes{2, 2, 2, 1}));
 }
 
-TEST_F(SteerTest, AGuestWorkerIsTakenOnAndItsDeathLeavesTheJobShortHanded) {
+TEST_F(ShortLeaseSteerTest, AGuestWorkerIsTakenOnAndItsDeathLeavesTheJobShortHanded) {
   const std::unique_ptr<Process> train = StartHeld({"--lease", "6"}, "0:5:hold");
   const std::unique_ptr<Process> guest =
       Steer({"worker", "--root", dir_.path(), "--name", "the-guest-worker", "--rank-program",

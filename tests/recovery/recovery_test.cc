@@ -115,8 +115,10 @@ TEST_F(RecoveryTest, AWorkerIsKilled) {
                     {"worker-1 is gone", "Rolling back to the checkpoint of step"});
 }
 
+using ShortLeaseRecoveryTest = RecoveryTest;
+
 // With a worker that `train` did not start, and so does not kill when it freezes. It holds rank 0.
-TEST_F(RecoveryTest, AWorkerIsStoppedAndLaterContinued) {
+TEST_F(ShortLeaseRecoveryTest, AWorkerIsStoppedAndLaterContinued) {
   const std::unique_ptr<Process> train = StartUntil(2, {"--workers", "1", "--lease", "5"});
   const std::unique_ptr<Process> guest =
       Steer({"worker", "--root", dir_.path(), "--name", "guest", "--rank-program", gated_rank_});

@@ -36,21 +36,21 @@ class GatedStore : public JobStore {
     if (early) EXPECT_EQ(JobStore::Write(writes), absl::OkStatus());
     const absl::MutexLock lock(mutex_);
     groups_.push_back(writes.size());
-    const auto may_pass = [this] { return !closed_ || groups_.size() <= released_; };
+    const auto may_pass = [this] { return !holding_ || groups_.size() <= released_; };
     Await(may_pass);
     return early ? absl::OkStatus() : JobStore::Write(writes);
   }
 
   // Holds each write from now on, and counts them afresh.
-  void Close() {
+  void HoldWrites() {
     const absl::MutexLock lock(mutex_);
-    closed_ = true;
+    holding_ = true;
     released_ = 0;
     groups_.clear();
   }
-  void Open() {
+  void ReleaseWrites() {
     const absl::MutexLock lock(mutex_);
-    closed_ = false;
+    holding_ = false;
   }
   // Lets the writes before that one pass, and waits until it is held. From 1.
   void RunToSync(size_t number) {
@@ -74,7 +74,7 @@ class GatedStore : public JobStore {
   }
 
   absl::Mutex mutex_;
-  bool closed_ = false;
+  bool holding_ = false;
   size_t released_ = 0;
   std::vector<size_t> groups_;
 };
@@ -100,7 +100,7 @@ class CommitQueueTest : public ClusterFixture {
   }
 
   void Drain() {
-    store_->Open();
+    store_->ReleaseWrites();
     coordinator_->Flush();
   }
 
@@ -133,7 +133,7 @@ class CommitQueueTest : public ClusterFixture {
 };
 
 TEST_F(CommitQueueTest, CallsRunDuringASyncAndTheirCommitsShareTheNext) {
-  store_->Close();
+  store_->HoldWrites();
   const auto first = BeginSet("first");
   store_->RunToSync(1);
   // Each takes the coordinator's lock.
@@ -152,8 +152,8 @@ TEST_F(CommitQueueTest, CallsRunDuringASyncAndTheirCommitsShareTheNext) {
 }
 
 TEST_F(CommitQueueTest, TheCommitsOfOneCallShareASync) {
-  store_->Close();
-  store_->Open();
+  store_->HoldWrites();
+  store_->ReleaseWrites();
   EXPECT_EQ(Status(Submit(1, 1)).state(), v1::JOB_STATE_RUNNING);
   EXPECT_THAT(store_->groups(), ElementsAre(2));
 }
@@ -161,7 +161,7 @@ TEST_F(CommitQueueTest, TheCommitsOfOneCallShareASync) {
 TEST_F(CommitQueueTest, NothingIsAnnouncedBeforeItsSync) {
   const auto value = Call(handlers::StoreGet, Text(rank_, "key: 'k'"));
   Instructions("a");
-  store_->Close();
+  store_->HoldWrites();
   testing::internal::CaptureStderr();
   const auto set = BeginSet("k");
   const auto decided = BeginStep(2);
@@ -196,7 +196,7 @@ TEST_F(CommitQueueTest, AWatcherGetsTheQueuedHistoryOnceAndNoVoidedStep) {
     Step("1");
     Step("1");
     store_->stage = stage;
-    store_->Close();
+    store_->HoldWrites();
     Begin<v1::FailRankResponse>(handlers::FailRank, Text(rank_));
     store_->RunToSync(1);
     rank_ = absl::StrCat("rank { job_id: '1' generation: ", generation + 1, " } ");
@@ -213,7 +213,7 @@ TEST_F(CommitQueueTest, AWatcherGetsTheQueuedHistoryOnceAndNoVoidedStep) {
 }
 
 TEST_F(CommitQueueTest, AStalledDiskEndsNoLease) {
-  store_->Close();
+  store_->HoldWrites();
   BeginSet("k");
   store_->RunToSync(1);
   constexpr int kTicksInALease = 10;
@@ -245,7 +245,7 @@ TEST_F(CommitQueueTest, AFailedGroupEndsTheProcessUnannouncedAndLeavesTheOldStat
     constexpr rlimit kLimit{100'000, 100'000};
     std::signal(SIGXFSZ, SIG_IGN);
     setrlimit(RLIMIT_FSIZE, &kLimit);
-    store_->Close();
+    store_->HoldWrites();
     BeginStep(2);
     store_->RunToSync(1);
     BeginStep(3);
