@@ -9,7 +9,7 @@ zerod_library(zerod_tokenizer
   SOURCES tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/pattern.cc tokenizer/pipeline.cc
     tokenizer/tokenizer.cc tokenizer/tokenizer_config.cc tokenizer/tokenizer_json.cc
     tokenizer/unicode.cc
-  DEPS zerod_core zerod_files absl::flat_hash_map absl::flat_hash_set absl::synchronization
+  DEPS zerod_files zerod_model_spec absl::flat_hash_map absl::flat_hash_set absl::synchronization
     utf8proc::utf8proc)
 
 zerod_library(zerod_jinja

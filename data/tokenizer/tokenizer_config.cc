@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "core/json_limits.h"
 #include "core/status_macros.h"
+#include "models/spec/architectures.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -47,10 +48,11 @@ std::string Text(const Json& object, const char* key) {
 }
 
 std::string ChooseClass(std::string_view named, std::string_view model_type) {
-  if (model_type == "mistral") return "";  // Whatever is named, tokenizer.json is used as it is.
-  if (!named.empty()) return std::string(absl::StripSuffix(named, "Fast"));
-  if (model_type == "gpt2") return "GPT2Tokenizer";
-  return model_type.starts_with("qwen") ? "Qwen2Tokenizer" : "";
+  const Architecture* model = FindArchitecture(model_type);
+  if (model != nullptr && (named.empty() || model->overrides_tokenizer_class)) {
+    named = model->tokenizer_class;
+  }
+  return std::string(absl::StripSuffix(named, "Fast"));
 }
 
 void ReadSpecialTokens(const Json& root, TokenizerConfig& config) {

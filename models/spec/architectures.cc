@@ -1,5 +1,7 @@
 #include "models/spec/architectures.h"
 
+#include <algorithm>
+
 #include "absl/base/no_destructor.h"
 #include "models/spec/family_configs.h"
 
@@ -45,7 +47,7 @@ std::span<const Architecture> Architectures() {
              .lora_targets = {"q_proj", "v_proj"}});
 
   static const Architecture kTable[] = {
-      {"gpt2", "GPT2LMHeadModel", "GPT2Model", *gpt2, ReadGpt2},
+      {"gpt2", "GPT2LMHeadModel", "GPT2Model", *gpt2, ReadGpt2, "GPT2Tokenizer"},
       {"llama", "LlamaForCausalLM", "LlamaModel", *llama,
        [](ModelConfigReader& in, ModelSpec& spec) {
          ReadLlama(in, spec,
@@ -64,7 +66,8 @@ std::span<const Architecture> Architectures() {
                     .kv_heads = 8,
                     .eos_token = 2,
                     .windows = Windows::kAllLayers});
-       }},
+       },
+       /*tokenizer_class=*/"", /*overrides_tokenizer_class=*/true},
       {"qwen2", "Qwen2ForCausalLM", "Qwen2Model", *llama,
        [](ModelConfigReader& in, ModelSpec& spec) {
          ReadLlama(in, spec,
@@ -74,7 +77,8 @@ std::span<const Architecture> Architectures() {
                     .kv_heads = 32,
                     .biases = Biases::kQkv,
                     .windows = Windows::kUpperLayers});
-       }},
+       },
+       "Qwen2Tokenizer"},
       {"qwen3", "Qwen3ForCausalLM", "Qwen3Model", *llama,
        [](ModelConfigReader& in, ModelSpec& spec) {
          ReadLlama(in, spec,
@@ -86,9 +90,15 @@ std::span<const Architecture> Architectures() {
                     .biases = Biases::kAttentionByKey,
                     .windows = Windows::kUpperLayers,
                     .qk_norm = true});
-       }},
+       },
+       "Qwen2Tokenizer"},
   };
   return kTable;
+}
+
+const Architecture* FindArchitecture(std::string_view model_type) {
+  const auto found = std::ranges::find(Architectures(), model_type, &Architecture::model_type);
+  return found == Architectures().end() ? nullptr : &*found;
 }
 
 }  // namespace zerod

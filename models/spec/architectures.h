@@ -57,9 +57,15 @@ struct Architecture {
   const Family& family;
   // Fills in the shape and the options, with the defaults of transformers' config class.
   void (*read_config)(ModelConfigReader& in, ModelSpec& spec);
+  // transformers' class for a tokenizer that names none. Empty: tokenizer.json is used as it is.
+  std::string_view tokenizer_class;
+  bool overrides_tokenizer_class = false;  // That holds whatever the tokenizer names.
 };
 
 std::span<const Architecture> Architectures();
+
+// Null if that model_type is not built in.
+const Architecture* FindArchitecture(std::string_view model_type);
 
 }  // namespace zerod
 

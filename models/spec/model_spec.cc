@@ -24,11 +24,11 @@ void RequireClass(ModelConfigReader& in, const Architecture& architecture) {
 }
 
 // Null after a failure.
-const Architecture* FindArchitecture(ModelConfigReader& in) {
+const Architecture* ReadArchitecture(ModelConfigReader& in) {
   const JsonLeaf* type = in.Find("model_type");
+  if (const auto* found = type != nullptr ? FindArchitecture(type->string) : nullptr) return found;
   std::string known;
   for (const Architecture& architecture : Architectures()) {
-    if (type != nullptr && type->string == architecture.model_type) return &architecture;
     const bool is_last = &architecture == &Architectures().back();
     absl::StrAppend(&known, known.empty() ? "" : is_last ? " and " : ", ", architecture.model_type);
   }
@@ -62,7 +62,7 @@ absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json) {
   }
   ModelConfigReader in(*std::move(values));
   ModelSpec spec;
-  const Architecture* architecture = FindArchitecture(in);
+  const Architecture* architecture = ReadArchitecture(in);
   if (architecture == nullptr) return in.status();
   spec.architecture = architecture->causal_lm;
   spec.family = &architecture->family;
