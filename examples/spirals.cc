@@ -4,6 +4,7 @@
 //   zerod submit --model classifier --data spirals --out /shared/run --epochs 20 --lr 0.01
 
 #include <torch/nn/modules/linear.h>
+#include <torch/optim/sgd.h>
 #include <torch/types.h>
 #include <zerod/program.h>
 
@@ -26,6 +27,13 @@ torch::Tensor Loss(zerod::Engine<Classifier>& engine, const zerod::Batch& batch)
   return torch::cross_entropy_loss(engine.Forward(batch[0]).to(torch::kFloat), batch[1]);
 }
 
+// An optimizer of your own. The job sets its learning rate.
+zerod::EngineOptions OwnSgd(Classifier& /*module*/) {
+  return {.optimizer = [](const auto& groups) {
+    return std::make_unique<torch::optim::SGD>(groups, torch::optim::SGDOptions(1).momentum(0.9));
+  }};
+}
+
 // Points on the arms of a spiral, with fresh noise each time they are read, and their arms.
 zerod::Dataset Spirals(int64_t rows) {
   return {.rows = rows, .read = [rows](std::span<const int64_t> wanted) {
@@ -43,9 +51,9 @@ zerod::Dataset Spirals(int64_t rows) {
 
 int main() {
   zerod::Program program;
-  program.AddModel<Classifier>(
-      "classifier",
-      {.make = [](const zerod::Job&) { return std::make_shared<Classifier>(); }, .loss = Loss});
+  const auto make = [](const zerod::Job&) { return std::make_shared<Classifier>(); };
+  program.AddModel<Classifier>("classifier", {.make = make, .loss = Loss});
+  program.AddModel<Classifier>("classifier-sgd", {.make = make, .loss = Loss, .options = OwnSgd});
   program.AddData("spirals", [] { return Spirals(300); });
   program.AddData("spirals-test", [] { return Spirals(50); });
   return program.Run();

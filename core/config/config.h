@@ -36,6 +36,8 @@ struct OptimizerConfig {
   // Of Adagrad.
   double lr_decay = 0;
   double initial_accumulator = 0;
+
+  bool operator==(const OptimizerConfig&) const = default;
 };
 
 // What OneCycle has beyond a rise from ScheduleConfig::min_lr to `max_lr` in `warmup_steps`, and a

@@ -23,7 +23,10 @@ at::ScalarType TypeOf(Precision precision) {
 }
 
 bool Trains(const TrainConfig& config, const EngineOptions& options) {
-  ZEROD_REQUIRE(!config.optimizer || !options.optimizer,
+  // A job's config always has AdamW, if only to carry the learning rate.
+  const bool only_a_rate = options.coordinator && config.optimizer &&
+                           *config.optimizer == OptimizerConfig{.lr = config.optimizer->lr};
+  ZEROD_REQUIRE(!config.optimizer || !options.optimizer || only_a_rate,
                 "there is an optimizer in the config and another in EngineOptions: remove one");
   const bool trains = config.optimizer || options.optimizer;
   ZEROD_REQUIRE(trains || (options.groups.empty() && !options.coordinator),

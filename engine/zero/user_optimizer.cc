@@ -36,7 +36,7 @@ class UserOptimizer : public Optimizer {
       : buckets_(std::move(buckets)),
         factory_(factory),
         schedule_(schedule),
-        scheduled_(schedule.kind != ScheduleConfig::Kind::kConstant) {
+        scheduled_(schedule.kind != ScheduleConfig::Kind::kConstant || !schedule.relative) {
     std::vector<std::vector<at::Tensor>> members(groups.size());
     for (const Bucket* bucket : buckets_) {
       for (const Parameter* parameter : bucket->parameters()) {
@@ -82,6 +82,7 @@ class UserOptimizer : public Optimizer {
       SetBetas<torch::optim::AdamWOptions>(*betas);
     }
     optimizer_->step();
+    optimizer_->zero_grad();  // Or the sums would outlive the step.
     for (Bucket* bucket : buckets_) bucket->Republish();
     return LastRate();
   }

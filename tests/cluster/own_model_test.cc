@@ -95,6 +95,23 @@ TEST_F(OwnModelTest, AChangedRateOutlastsTheJobThatWasToldOfIt) {
   EXPECT_THAT(Curve("out").back(), HasSubstr("\"lr\": 0.002,"));
 }
 
+TEST_F(OwnModelTest, ItMayBringItsOwnOptimizerWhichTakesTheJobsRate) {
+  const auto train = [this](const std::string& model, const std::string& out, const Words& more) {
+    Words words = Command("train", out, more);
+    words[1] = "--model=" + model;
+    words.insert(words.end(), {"--steps=20", "--rank-program", BuiltProgram("spirals")});
+    return Try(words);
+  };
+  const auto final_loss = [this](const std::string& out) {
+    return Json::parse(Text(out + "/summary.json"))["final_loss"].get<double>();
+  };
+  const Words sgd = {"--set=optimizer.type=SGD", "--set=optimizer.params.momentum=0.9"};
+  ASSERT_TRUE(Ended(train("classifier-sgd", "own", {}), 0, {}));
+  ASSERT_TRUE(Ended(train("classifier", "fused", sgd), 0, {}));
+  EXPECT_NEAR(final_loss("own"), final_loss("fused"), 1e-5);
+  EXPECT_TRUE(Ended(train("classifier-sgd", "both", {"--weight-decay=0.1"}), 2, {"remove one"}));
+}
+
 TEST_F(OwnModelTest, WhatTheProgramLacksOrWouldIgnoreIsRefused) {
   const auto train = [this](const std::string& data, const std::string& flag) {
     return Try({"train", "--rank-program", BuiltProgram("spirals"), "--model", "classifier",

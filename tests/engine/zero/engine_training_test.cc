@@ -144,6 +144,9 @@ void ExpectUsersOptimizer(const World& world, const Options& options) {
                     return std::make_unique<Optimizer>(groups, options);
                   }});
     ExpectSame(Train(engine, 4), expected, 1e-5);
+    for (const at::Tensor& piece : engine.optimizer()->param_groups()[0].params()) {
+      EXPECT_FALSE(piece.grad().defined()) << "it would stay through the next backward";
+    }
     engine.optimizer()->param_groups()[0].options().set_lr(0);
     ExpectSame({.weights = Train(engine, 1).weights}, {.weights = expected.weights}, 1e-5);
   }
