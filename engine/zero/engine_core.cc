@@ -285,7 +285,7 @@ StepDecision EngineCore::Decide(const StepReport& report) {
 void EngineCore::BeginWrite() {
   state_->Reclaim();
   ZEROD_REQUIRE(!just_resumed_, "this engine has resumed its job at step ", step_state().step,
-                ", and setting weights now would undo that training. Give initial values only "
+                ", and setting its state now would undo that training. Give initial values only "
                 "if steps() is 0");
 }
 

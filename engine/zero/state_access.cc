@@ -92,7 +92,7 @@ void EngineBase::SetOptimizerState(const at::Tensor& parameter, std::string_view
                                    const at::Tensor& value) {
   const PlainOps plain;
   const Parameter& found = core_->model().Find(parameter);
-  core_->state().Reclaim();
+  core_->BeginWrite();
   core_->OptimizerOf(found).SetState(found, key,
                                      Distribute(*core_, c10::str(key, " of "), found, value));
 }

@@ -150,9 +150,11 @@ TEST(OwnRankProgram, ResumesWithItsStateAndMayNotOverwriteWhatItResumed) {
   }
   EXPECT_THAT(kept, ElementsAre("step-5", "step-6"));
 
-  const TrainRun careless = job.Try("", flags, {{"CRASH_AT", "4"}, {"SET_WEIGHTS", "1"}});
-  EXPECT_EQ(careless.exit_code, 2);
-  EXPECT_THAT(careless.err, HasSubstr("only if steps() is 0"));
+  for (const char* what : {"weights", "exp_avg"}) {
+    const TrainRun careless = job.Try("", flags, {{"CRASH_AT", "4"}, {"ZERO_AT_START", what}});
+    EXPECT_EQ(careless.exit_code, 2);
+    EXPECT_THAT(careless.err, HasSubstr("only if steps() is 0"));
+  }
 }
 
 TEST(Saving, ACheckpointThatIsCopiedBesideTheNextStepHoldsItsOwnStep) {

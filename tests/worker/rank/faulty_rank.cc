@@ -7,8 +7,9 @@
 // With FILE_LIMIT, rank 1 can write no file of more bytes than that. With HOMES, each rank works in
 // the folder that has its number there.
 //
-// With CRASH_AT, the job's first rank to end that step dies. With SET_WEIGHTS, it zeroes a
-// parameter each time that it starts. It always checks that its own state follows the job's step.
+// With CRASH_AT, the job's first rank to end that step dies. With ZERO_AT_START, it zeroes a
+// parameter's `weights`, or that state of its optimizer, each time that it starts. It always checks
+// that its own state follows the job's step.
 //
 // With LOAD_LIMIT, it fails if building and loading the model raised the peak resident memory by
 // more than that many MiB.
@@ -63,8 +64,11 @@ void Train(Job& job) {
 
   Engine<CausalLm>& engine = workload.engine();
   ZEROD_REQUIRE(job.user_state() == std::string(engine.steps(), '.'), "the user's state is wrong");
-  if (const at::Tensor first = engine.module().parameters()[0]; !Variable("SET_WEIGHTS").empty()) {
+  const at::Tensor first = engine.module().parameters()[0];
+  if (const std::string what = Variable("ZERO_AT_START"); what == "weights") {
     engine.SetParameter(first, at::zeros(first.sizes()));
+  } else if (!what.empty()) {
+    engine.SetOptimizerState(first, what, at::zeros(first.sizes()));
   }
   const std::string faults = Variable("FAULTS");
   if (!faults.empty() && job.world().rank() == 1) {
