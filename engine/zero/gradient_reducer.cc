@@ -159,10 +159,7 @@ void GradientReducer::ReduceUsedAfter(int64_t tick) {
 
 void GradientReducer::EndMicroStep() {
   while (reduced_ < order_.size()) StartReduction(*order_[reduced_++]);
-  // A parameter that was used outside its unit can get its gradient after its bucket has gone.
-  for (Bucket* bucket : order_) {
-    if (gradients_.at(bucket).current.defined()) StartReduction(*bucket);
-  }
+  ReduceLateGradients();
   exchange_.Finish();
   if (is_last_micro_step_ && resources_.zero.stage == 0) {
     std::vector<std::pair<const Bucket*, at::Tensor>> sums;
@@ -171,6 +168,21 @@ void GradientReducer::EndMicroStep() {
     exchange_.Share(sums);
   }
   in_micro_step_ = false;
+}
+
+// A parameter that was used outside its unit can get its gradient after its bucket has gone, and
+// may do so on some ranks only.
+void GradientReducer::ReduceLateGradients() {
+  std::vector<uint8_t> own;
+  own.reserve(order_.size());
+  for (const Bucket* bucket : order_) own.push_back(gradients_.at(bucket).current.defined());
+  at::Tensor late = at::tensor(own);
+  if (each_micro_step_ || is_last_micro_step_) {
+    late = resources_.communicator.GatherCopies("end a backward", late).amax(0);
+  }
+  for (size_t i = 0; i < order_.size(); ++i) {
+    if (late.const_data_ptr<uint8_t>()[i] != 0) StartReduction(*order_[i]);
+  }
 }
 
 // Takes the micro-step's buffer, with zeros wherever nothing was written.

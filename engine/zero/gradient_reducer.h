@@ -73,6 +73,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   at::Tensor NewBuffer(const Bucket& bucket);
   void AgreeOnOrder();
   void CheckLateGradient(const Parameter& parameter);
+  void ReduceLateGradients();
   at::Tensor SealBuffer(const Bucket& bucket);
   void StartReduction(Bucket& bucket);
   Range Shard(const Bucket& bucket) const { return bucket.layout().Shard(rank()); }

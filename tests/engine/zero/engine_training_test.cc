@@ -309,10 +309,11 @@ TEST(Engine, DifferentBranchesAtStage3FailEveryRankAndNameBothOperations) {
   });
 }
 
-// Uses a unit's weight before the unit runs, so its gradient comes after the unit's.
+// Uses a unit's weight before the unit runs, so its gradient comes after the unit's. Of two ranks,
+// both do so in the first micro-step, and one in the second.
 struct Reaching : Stack {
   at::Tensor forward(const at::Tensor& x, int64_t micro_batch) override {
-    return Stack::forward(x * blocks[2]->down->bias, micro_batch);
+    return Stack::forward(micro_batch == 2 ? x : x * blocks[2]->down->bias, micro_batch);
   }
 };
 
