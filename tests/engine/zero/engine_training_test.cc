@@ -11,6 +11,7 @@
 #include <random>
 #include <thread>
 
+#include "engine/comm/communicator.h"
 #include "tests/engine/support/ranks.h"
 #include "tests/engine/support/training.h"
 
@@ -40,12 +41,21 @@ TEST(Engine, MatchesAPlainLoopInEveryLayoutOnAnyNumberOfRanks) {
   }
 }
 
-TEST(Engine, MatchesAPlainLoopWithPrefetchOff) {
+TEST(Engine, GathersNothingAheadWithPrefetchOffAndStillMatchesAPlainLoop) {
   RunOnRanks(2, [](const World& world) {
-    std::string config = Settings{.stage = 3}.Json();
-    config.insert(config.find("\"stage\""), R"("stage3_prefetch_bucket_size": 0, )");
-    Engine engine(Maker<Stack>()(), world, config);
-    ExpectSame(Train(engine, 3), TrainPlainly(Maker<Stack>(), {}, 3), 1e-5);
+    for (const int prefetch : {0, 1000}) {
+      std::string config = Settings{.stage = 3}.Json();
+      config.insert(config.find("\"stage\""),
+                    c10::str(R"("stage3_prefetch_bucket_size": )", prefetch, ", "));
+      Engine engine(Maker<Stack>()(), world, config);
+      ExpectSame(Train(engine, 3), TrainPlainly(Maker<Stack>(), {}, 3), 1e-5);
+      const auto begun = [&] { return world.communicator().progress().collectives; };
+      const int64_t before = begun();
+      engine.Run([&] {
+        EXPECT_EQ(begun() - before, prefetch == 0 ? 1 : 2) << "the root, and the first block";
+        return at::zeros(1);
+      });
+    }
   });
 }
 
