@@ -36,9 +36,7 @@ std::vector<Range> Tiles(Range shard, int64_t largest) {
 GradientExchange::GradientExchange(Resources& resources, const std::vector<Bucket*>& buckets,
                                    bool reproducible)
     : resources_(resources),
-      // Sums in fp16 would overflow where no term does.
-      may_scatter_(!reproducible && resources.dtype != at::kHalf &&
-                   resources.communicator.has_reduce_scatter()),
+      may_scatter_(!reproducible && resources.communicator.has_reduce_scatter()),
       scatters_(may_scatter_) {
   const int64_t largest = LargestTile(buckets);
   int64_t tiles = 0;
@@ -64,19 +62,19 @@ void GradientExchange::Start(const Bucket& bucket, const at::Tensor& unsharded, 
   Finish();
   streams.Await(Stream::kReduce, streams.Record(Stream::kCompute));
   const c10::OptionalStreamGuard on_reduce = streams.Use(Stream::kReduce);
-  Collective scatter;
-  if (scatters_) {
-    if (rank >= ranks) unsharded.zero_();
-    scatter = communicator.ReduceScatter(label, unsharded);
-  }
   for (int64_t i = 0; i < std::ssize(route.tiles); ++i) {
     Finish();
     const Range tile = route.tiles[i];
     const at::Tensor rows = shards.narrow(1, tile.begin - shard.begin, tile.size());
     Reduction reduction{&route, Slice(sum, bucket.owned(), tile), {}, overwrite};
     if (scatters_) {
-      reduction.terms = {rows[rank]};
-      reduction.collective = std::exchange(scatter, {});
+      // A ring rounds its sum at each rank: in bf16, that is an error of 0.9% over 64 of them.
+      const at::Tensor terms =
+          resources_.device.Borrow(rows.numel(), at::kFloat, {Stream::kReduce, Stream::kReduce})
+              .view(rows.sizes());
+      rank < ranks ? terms.copy_(rows) : terms.zero_();
+      reduction.terms = {terms[rank]};
+      reduction.collective = communicator.ReduceScatter(label, terms);
     } else {
       const at::Tensor received =
           resources_.device

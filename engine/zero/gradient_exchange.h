@@ -27,7 +27,7 @@ class GradientExchange {
   GradientExchange(Resources& resources, const std::vector<Bucket*>& buckets, bool reproducible);
 
   // Collective. Adds the `unsharded` of the ranks below `ranks` to `sum`, which holds the owned
-  // range. It follows what kCompute has been given, and may spoil `unsharded`.
+  // range. It follows what kCompute has been given.
   void Start(const Bucket& bucket, const at::Tensor& unsharded, int ranks, const at::Tensor& sum,
              bool overwrite);
   void Finish();

@@ -392,6 +392,19 @@ TEST(Streams, AReduceScatterAgreesToRoundingAndGivesWayAfterAnOverflow) {
   });
 }
 
+TEST(Streams, AReduceScatterAddsInFp32) {
+  RunOnLateDevices(3, [](const Rank& rank) {
+    for (const char* precision : {kBf16, kFp16}) {
+      late::Restart(late::kTransportStream);
+      const auto norm = [&](const World& world) {
+        Engine engine(Maker<Stack>()(), world, Settings{.stage = 2, .precision = precision}.Json());
+        return RunStep(engine).grad_norm;
+      };
+      EXPECT_NEAR(norm(rank.scattering) / norm(rank.together.late), 1, 2e-7);
+    }
+  });
+}
+
 TEST(Streams, CarryAWorldsCollectivesButNoneThatTheRanksDisagreeOn) {
   RunOnLateDevices(2, [](const Rank& rank) {
     late::Restart(late::kTransportStream);
