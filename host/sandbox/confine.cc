@@ -80,15 +80,18 @@ int64_t LandlockVersion() {
   return syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
 }
 
-// Libraries load others from beside themselves later on, as MKL does its kernels. An environment's
-// libcurl has its certificates in ../ssl.
+// Libraries load others from beside themselves later on, as MKL does its kernels, and those may
+// be links into the folder where the first really lies. An environment's libcurl has its
+// certificates in ../ssl.
 std::set<fs::path> LibraryFolders() {
   std::set<fs::path> folders;
   dl_iterate_phdr(
       [](dl_phdr_info* library, size_t, void* out) {
         const fs::path path = library->dlpi_name;
         auto& found = *static_cast<std::set<fs::path>*>(out);
-        if (path.has_parent_path()) found.insert(path.parent_path());
+        if (!path.has_parent_path()) return 0;
+        std::error_code gone;
+        found.insert({path.parent_path(), fs::canonical(path, gone).parent_path()});
         if (path.filename().native().starts_with("libcurl.")) {
           found.insert(path.parent_path().parent_path() / "ssl" / "cacert.pem");
         }

@@ -1,6 +1,8 @@
 #include "host/sandbox/roots.h"
 
+#include <dlfcn.h>
 #include <gmock/gmock.h>
+#include <link.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -107,6 +109,24 @@ TEST_F(RootsTest, TheKernelStopsWhatNoCheckSaw) {
     EXPECT_EQ(std::rename((dir_ / "root/new").c_str(), (dir_ / "root/a/new").c_str()), 0);
   })
       .join();
+}
+
+// As conda lays out CUDA, whose NVRTC is loaded at its first use.
+TEST_F(RootsTest, ALibraryThatIsALinkCanLoadItsNeighboursLater) {
+  if (!KernelCanConfine()) GTEST_SKIP() << "this kernel has no Landlock";
+  const link_map* small = nullptr;
+  ASSERT_EQ(dlinfo(dlopen("libutil.so.1", RTLD_NOW), RTLD_DI_LINKMAP, static_cast<void*>(&small)), 0);
+  for (const std::string name : {"early.so", "late.so"}) {
+    for (const char* folder : {"lib", "targets"}) fs::create_directory(dir_ / folder);
+    fs::copy_file(small->l_name, dir_ / "targets" / name);
+    fs::create_symlink(dir_ / "targets" / name, dir_ / "lib" / name);
+  }
+  ASSERT_NE(dlopen((dir_ / "lib/early.so").c_str(), RTLD_NOW), nullptr);
+  std::thread([this] {
+    ASSERT_TRUE(Confine(roots_).ok());
+    EXPECT_NE(dlopen((dir_ / "lib/late.so").c_str(), RTLD_NOW), nullptr);
+    EXPECT_FALSE(std::ifstream(dir_ / "outside/file").is_open());
+  }).join();
 }
 
 TEST_F(RootsTest, OnlyARankOnAGpuCanDoWhatCudaAndNcclDo) {
