@@ -162,13 +162,19 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
   return all_tokens * (kept + gradients) + logits;
 }
 
+// A GPU's fused attention has dropout, and keeps no mask.
+ModelSpec AsComputed(ModelSpec model, bool on_gpu) {
+  if (on_gpu) model.attention_dropout = 0;
+  return model;
+}
+
 }  // namespace
 
 WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, int workers,
                             int64_t tokens, bool on_gpu) {
   const std::vector<LoraLayer> adapters = ListLoraLayers(model, config.lora).value();
   WorkerMemory memory{.program = kLibraryBytes + Bytes(kRankHeapBytes),
-                      .activations = Bytes(ActivationBytes(model, config, adapters, Real(tokens)))};
+                      .activations = Bytes(ActivationBytes(AsComputed(model, on_gpu), config, adapters, Real(tokens)))};
   for (const auto& [key, sizes] : SizeBuckets(model, config, adapters)) {
     AddBuckets(key.second, key.first == UnitKind::kBlock, sizes, config, workers, on_gpu, memory);
   }
@@ -181,8 +187,8 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
   return memory;
 }
 
-int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens) {
-  return Bytes(BlockBytes(model, ElementBytes(precision), Real(tokens)) * Real(model.layers) *
+int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens, bool on_gpu) {
+  return Bytes(BlockBytes(AsComputed(model, on_gpu), ElementBytes(precision), Real(tokens)) * Real(model.layers) *
                Real(tokens));
 }
 

@@ -22,17 +22,17 @@ constexpr int kMostSuggestedWorkers = 4096;
 // An allowance, not a measurement: CUDA's context and kernels, cuBLAS's and NCCL's buffers, and
 // the half GiB of logits that the output layer takes at a time there.
 constexpr int64_t kGpuProgramBytes = int64_t{2} << 30;
+// NCCL's buffers for sending to and receiving from one other GPU of the host, by its source.
+constexpr int64_t kNcclPeerBytes = int64_t{384} << 20;
 
 MemoryFit MeasureGpuFit(const ConfigRequest& request, const ConfigRequest::GpuHost& host,
                         const TrainConfig& config) {
-  ModelSpec model = request.model;
-  model.attention_dropout = 0;  // There the fused kernel has dropout, and keeps no mask.
-  MemoryFit fit{.needed = EstimateMemory(model, config, request.workers, request.longest_row,
+  MemoryFit fit{.needed = EstimateMemory(request.model, config, request.workers, request.longest_row,
                                          /*on_gpu=*/true),
                 .available = config.worker_memory_bytes,
                 .on_gpu = true};
-  fit.needed.program = kGpuProgramBytes;
   const int on_host = std::max(request.workers_per_device, 1);
+  fit.needed.program = kGpuProgramBytes + kNcclPeerBytes * (std::min(on_host, host.gpus) - 1);
   if (!fit.available && request.device_memory_bytes > 0) {
     fit.available = request.device_memory_bytes / DivideUp(on_host, host.gpus);
   }

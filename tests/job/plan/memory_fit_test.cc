@@ -195,6 +195,22 @@ TEST(FitOnGpus, OffloadIsAdvisedAndLeavesTheGpu) {
   EXPECT_EQ(fit.device_bytes(), fit.needed.total() - fit.needed.offloaded);
 }
 
+TEST(FitOnGpus, NcclTakesMoreForEachOtherGpuOfTheHost) {
+  ConfigRequest request = OnOneGpu({.stage = 3, .micro_batch_size = 1}, 256 * kGiB);
+  request.gpu_host = {.gpus = 8};
+  EXPECT_EQ(FitOf(request).needed.program, 2 * kGiB);
+  request.workers = request.workers_per_device = 8;
+  EXPECT_GT(FitOf(request).needed.program, 46 * kGiB / 10);
+}
+
+TEST(FitOnGpus, DropoutInAttentionDoesNotShrinkTheDefaultMicroBatch) {
+  ConfigRequest request = OnOneGpu({.batch_size = 64}, 256 * kGiB);
+  request.model = Must(ParseModelSpec(R"({"model_type": "gpt2"})"));
+  EXPECT_EQ(Resolved(request).batch.rows, 32);
+  request.gpu_host.reset();
+  EXPECT_EQ(Resolved(request).batch.rows, 4);
+}
+
 TEST(FitOnGpus, WhatIsOffloadedMustFitTheHost) {
   const ConfigRequest request =
       OnOneGpu({.stage = 2, .micro_batch_size = 1, .offload = true}, 64 * kGiB);
