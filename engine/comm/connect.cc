@@ -1,5 +1,7 @@
 #include "engine/comm/connect.h"
 
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -50,8 +52,11 @@ std::unique_ptr<Transport> ConnectGpus(const Store& store, const ConnectOptions&
     const auto timeout =
         std::min<std::chrono::milliseconds>(host.timeout, std::chrono::minutes(30));
     // Within a host an all-to-all moves the same bytes, and lets the owner add them in fp32.
-    return MakeBackendTransport(ConnectNccl(own, host.rank, host.size, options.device, timeout),
-                                {.device = options.device, .reduce_scatter = route.spans_hosts});
+    std::unique_ptr<Transport> nccl =
+        MakeBackendTransport(ConnectNccl(own, host.rank, host.size, options.device, timeout),
+                             {.device = options.device, .reduce_scatter = route.spans_hosts});
+    WarmUp(*nccl);
+    return nccl;
   }
   if (options.library == GpuLibrary::kAuto && host.rank == 0) {
     std::cerr << "Ranks share a GPU, so their tensors go through the host's memory, not NCCL\n";
@@ -60,6 +65,27 @@ std::unique_ptr<Transport> ConnectGpus(const Store& store, const ConnectOptions&
 }
 
 }  // namespace
+
+void WarmUp(Transport& transport) {
+  // Large enough for the algorithms that a bucket gets.
+  constexpr int64_t kElements = 4 << 20;
+  const int size = transport.size();
+  const at::Tensor rows = at::full({size, kElements / size}, transport.rank() + 1,
+                                   at::device(transport.device()).dtype(at::kFloat));
+  const at::Tensor received = at::zeros_like(rows);
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (int peer = 0; peer < size; ++peer) {
+    sends.push_back({peer, rows[peer]});
+    receives.push_back({peer, received[peer]});
+  }
+  transport.Start(std::move(sends), std::move(receives), /*tag=*/0)->Wait();
+  transport.StartAllGather(rows)->Wait();
+  if (!received.all().item<bool>() || !rows.equal(received)) {
+    throw Error("the first messages between the ranks arrived wrong");
+  }
+  if (transport.has_reduce_scatter()) transport.StartReduceScatter(rows)->Wait();
+}
 
 GpuRoute ChooseGpuRoute(const std::vector<RankPlace>& places, GpuLibrary wanted) {
   GpuRoute route{wanted == GpuLibrary::kAuto ? GpuLibrary::kNccl : wanted, false};

@@ -26,6 +26,10 @@ struct ConnectOptions {
 std::shared_ptr<Communicator> Connect(const c10::intrusive_ptr<c10d::Store>& store,
                                       const ConnectOptions& options);
 
+// Collective. Runs and checks each of NCCL's operations once, a message to this rank itself too.
+// NCCL makes an operation's buffers at its first use, which would be at the activations' peak.
+void WarmUp(Transport& transport);
+
 struct RankPlace {
   std::string host;
   std::string gpu;  // Its UUID. Empty on a CPU.

@@ -4,15 +4,20 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <optional>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <vector>
 
+#include "engine/comm/backend_transport.h"
 #include "engine/comm/connect.h"
 #include "engine/device/device.h"
+#include "engine/device/nccl.h"
 #include "engine/device/tensor_heap.h"
 #include "host/host.h"
 #include "host/openmp.h"
+#include "host/sandbox/confine.h"
+#include "host/subprocess.h"
 #include "worker/selftest/check.h"
 #include "worker/selftest/group.h"
 #include "worker/selftest/machine.h"
@@ -40,6 +45,30 @@ void CheckKernels(const Task& task) {
   if (!device.is_cpu() && !RunAndTell({"opening the GPU", open})) return;
   for (const Check& check : KernelChecks(device)) RunAndTell(check);
   for (const Check& check : LayerChecks(device)) RunAndTell(check);
+}
+
+// A world of one rank never calls NCCL, though NCCL would serve it.
+void CheckLoneNccl(const Task& task) {
+  RunAndTell({"connecting, sending and gathering", [&](Findings&) {
+                const at::Device device(task.device);
+                UseDevice(device);
+                const auto store = c10::make_intrusive<c10d::FileStore>(task.store, 1);
+                WarmUp(*MakeBackendTransport(ConnectNccl(store, 0, 1, device, std::chrono::hours(1)),
+                                             {.device = device, .reduce_scatter = true}));
+              }});
+}
+
+// As a worker's rank is, with no root but this program's folder. It must come before any thread.
+void EnterSandbox(const Task& task) {
+  if (!KernelCanConfine()) return;
+  const absl::StatusOr<Roots> roots = Roots::Of({}, {SiblingProgram(".")});
+  const absl::Status status =
+      roots.ok() ? Confine(*roots, {}, task.device == "cpu" ? Devices::kNone : Devices::kGpus)
+                 : roots.status();
+  RunAndTell({"entering a worker's sandbox", [&](Findings& findings) {
+                findings.Require(status.ok(), status.ToString());
+                findings.Require(!std::ifstream("/proc/self/environ"), "it lets all be read");
+              }});
 }
 
 // After an exception the ranks are out of step, and all else would fail too.
@@ -73,7 +102,11 @@ void CheckRank(const Task& task) {
 
 void RunTask(const Task& task) {
   const bool is_kernels = task.kind == Task::Kind::kKernels;
-  at::set_num_threads(is_kernels ? std::clamp(InspectHost().cores / task.size, 1, 4) : 1);
+  const int threads = is_kernels ? std::clamp(InspectHost().cores / task.size, 1, 4) : 1;
+  if (task.kind != Task::Kind::kDescribeHost && task.kind != Task::Kind::kDescribeGpus) {
+    EnterSandbox(task);
+  }
+  at::set_num_threads(threads);
   RemoveOpenMpRegistration(getpid());
   switch (task.kind) {
     case Task::Kind::kDescribeHost:
@@ -82,6 +115,8 @@ void RunTask(const Task& task) {
       return Describe("listing the GPUs", DescribeGpus);
     case Task::Kind::kKernels:
       return CheckKernels(task);
+    case Task::Kind::kLoneNccl:
+      return CheckLoneNccl(task);
     case Task::Kind::kRank:
       return CheckRank(task);
   }

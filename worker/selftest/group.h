@@ -15,7 +15,7 @@ namespace zerod::selftest {
 
 // What one child is to do.
 struct Task {
-  enum class Kind { kDescribeHost, kDescribeGpus, kKernels, kRank };
+  enum class Kind { kDescribeHost, kDescribeGpus, kKernels, kLoneNccl, kRank };
   enum class Link { kSharedMemory, kGloo, kNccl };
 
   Kind kind = Kind::kKernels;

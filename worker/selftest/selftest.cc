@@ -69,8 +69,7 @@ class Selftest {
     }
     RunRanks({gpus[0], gpus[0]}, "2 ranks on one GPU, over Gloo", Task::Link::kGloo,
              Wants("training"));
-    if (Wants("collectives"))
-      Add({"NCCL", {{"collectives", Outcome::kSkipped, "there is one GPU"}}});
+    if (Wants("collectives")) RunOn(gpus, "NCCL on one GPU", {Task::Kind::kLoneNccl});
   }
 
   void RunRanks(const std::vector<std::string>& devices, const std::string& title, Task::Link link,

@@ -22,7 +22,6 @@
 #include "engine/comm/backend_transport.h"
 #include "engine/comm/connect.h"
 #include "engine/comm/staged_transport.h"
-#include "engine/device/nccl.h"
 #include "tests/engine/support/late_transport.h"
 #include "tests/engine/support/ranks.h"
 #include "tests/support/temp_dir.h"
@@ -78,6 +77,7 @@ struct Fate {
   std::atomic<bool> shut_down = false;
   std::atomic<bool> aborted = false;
   bool peer_lost = false;
+  bool drops_own = false;  // A message to the rank itself.
   std::optional<std::shared_future<void>> closing;  // shutdown() and abort() wait for it.
 };
 
@@ -98,7 +98,13 @@ class StrictBackend : public c10d::Backend {
     return {};
   }
   Work endCoalescing() override {
-    const Batch batch = std::exchange(batch_, std::nullopt).value();
+    Batch batch = std::exchange(batch_, std::nullopt).value();
+    const auto is_own = [this](const Message& message) { return message.peer == rank_; };
+    if (const auto own = std::ranges::find_if(batch.sends, is_own); own != batch.sends.end()) {
+      if (!fate_->drops_own) std::ranges::find_if(batch.receives, is_own)->data.copy_(own->data);
+    }
+    std::erase_if(batch.sends, is_own);
+    std::erase_if(batch.receives, is_own);
     return batch.sends.empty() && batch.receives.empty() ? Work() : Start(batch, [] {});
   }
 
@@ -240,6 +246,16 @@ TEST(BackendTransport, CarriesEveryCollectiveAndThenShutsDown) {
   });
 }
 
+TEST(BackendTransport, AWarmUpChecksWhatArrives) {
+  RunWithStore(3, [](const Store& store, const GlooOptions& options) {
+    const auto fate = std::make_shared<Fate>();
+    const auto transport = OverStrictBackend(ConnectGloo(store, options), fate);
+    EXPECT_NO_THROW(WarmUp(*transport));
+    fate->drops_own = true;
+    EXPECT_THROW(WarmUp(*transport), Error);
+  });
+}
+
 TEST(BackendTransport, AFailureIsALostPeerAndEndsInAnAbort) {
   const auto fate = std::make_shared<Fate>();
   fate->peer_lost = true;
@@ -314,19 +330,6 @@ TEST_F(GpuDevice, AKernelsFaultIsSticky) {
 TEST_F(GpuDevice, RanksShareOneOverGloo) {
   RunWithStore(3, [this](const Store& store, const GlooOptions& options) {
     ExpectCollectives(*Connect(store, {.host = options, .device = gpu_}));
-  });
-}
-
-TEST_F(GpuDevice, NcclConnectsAndSendsToItself) {
-  RunProcesses(1, [this](int) {
-    const std::unique_ptr<Transport> transport = MakeBackendTransport(
-        ConnectNccl(c10::make_intrusive<c10d::HashStore>(), 0, 1, gpu_, kTimeout),
-        {.device = gpu_});
-    const at::Tensor sent = at::arange(1000, at::device(gpu_));
-    const at::Tensor received = at::zeros_like(sent);
-    transport->Start({{0, sent}}, {{0, received}}, 0)->Wait();
-    transport->StartAllGather(received)->Wait();
-    EXPECT_TRUE(received.equal(sent));
   });
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
+#include "host/sandbox/confine.h"
 #include "tests/support/paths.h"
 #include "tests/support/process.h"
 #include "tests/support/temp_dir.h"
@@ -64,6 +65,7 @@ TEST(Selftest, PassesOnACpuAndLeavesNothingBehind) {
   EXPECT_THAT(NamesOf(report, "passed"),
               testing::IsSupersetOf({"AddInOrder", "attention, packed and grouped", "all-to-all",
                                      "stage 3 in bf16 with offload has the bits of one rank"}));
+  EXPECT_EQ(NamesOf(report, "passed").contains("entering a worker's sandbox"), KernelCanConfine());
   Names links;
   for (const Json& check : report["checks"]) {
     if (check["figures"].value("GB/s", 0.0) > 0) links.insert(check["section"].get<std::string>());
@@ -78,7 +80,7 @@ TEST(GpuSelftest, Passes) {
     GTEST_SKIP() << result.err;
   }
   EXPECT_EQ(result.exit_code, 0) << result.output();
-  EXPECT_THAT(result.out, HasSubstr("Kernels on each GPU"));
+  EXPECT_THAT(result.out, AllOf(HasSubstr("Kernels on each GPU"), HasSubstr("NCCL")));
 }
 
 TEST(Selftest, NamesTheBrokenKernelAndNoOther) {
