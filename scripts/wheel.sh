@@ -33,10 +33,10 @@ PYTHON
 }
 
 configure_wheel_build() {
-  local torch=$1 cuda=$2 deps=$BUILD_DIR/deps nvcc options=() folder prefixes
+  local torch=$1 cuda=$2 deps=$BUILD_DIR/deps nvcc options=() folder prefixes rpath
   rm -rf "$BUILD_DIR"
   mkdir -p "$deps" && tar -xzf "$WHEEL_DEPS" -C "$deps" || exit 1
-  prefixes="$deps;$torch"
+  prefixes="$deps;$torch" rpath=$deps/lib
   [[ ! -f $torch/lib/libgomp.so.1 ]] || options+=("-DOpenMP_gomp_LIBRARY=$torch/lib/libgomp.so.1")
   if [[ -n $cuda ]]; then
     nvcc=$(command -v "${CUDACXX:-nvcc}" /usr/local/cuda/bin/nvcc | head -n 1) || true
@@ -44,14 +44,17 @@ configure_wheel_build() {
     [[ $("$nvcc" --version) == *"release ${cuda%%.*}."* ]] ||
       die "this PyTorch is for CUDA $cuda, and $nvcc is not: set CUDACXX to one that is"
     options+=(-DZEROD_DEVICE=cuda "-DCMAKE_CUDA_COMPILER=$nvcc")
-    for folder in "$torch"/../nvidia/*/; do prefixes+=";$(realpath "$folder")"; done
+    # NVRTC loads its builtins by name, which only Python has loaded beforehand.
+    for folder in "$torch"/../nvidia/*/; do
+      prefixes+=";$(realpath "$folder")" rpath+=":$(realpath "$folder")/lib"
+    done
   fi
   # The libraries in $deps need the C++ library that is beside them, which may be newer than the
   # compiler's. Another compiler has other warnings, so none is an error.
   cmake -S "$ROOT" -B "$BUILD_DIR" -G Ninja --log-level=WARNING -DZEROD_WERROR=OFF \
     -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" -DZEROD_ENGINE_ONLY=ON \
     "-DCMAKE_PREFIX_PATH=$prefixes" \
-    "-DCMAKE_EXE_LINKER_FLAGS=-L$deps/lib -Wl,-rpath,$deps/lib,--disable-new-dtags" \
+    "-DCMAKE_EXE_LINKER_FLAGS=-L$deps/lib -Wl,-rpath,$rpath,--disable-new-dtags" \
     "${options[@]}" >&2 || die "CMake failed: see the messages above"
 }
 
