@@ -125,9 +125,12 @@ def write_inputs(dir: Path, model: Model, workers: int, laps: int) -> dict[str, 
     return {"offsets": offsets, "ids_shape": shape}
 
 
-def train(dir: Path, workers: int, program: list[str]) -> Result:
+def train(dir: Path, arguments: argparse.Namespace, program: list[str]) -> Result:
+    workers = arguments.workers
+    limit = ["timeout", "--verbose", "--foreground", "--kill-after=45", str(arguments.timeout)]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    run([*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={workers}", *program, str(dir)])
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
+    run([*limit, *launcher, *program, str(dir)], quiet=False)
     files = [dir / f"rank-{rank}.json" for rank in range(workers)]
     ranks = [Result(**json.loads(file.read_text())) for file in files]
     for file in files:
@@ -185,9 +188,9 @@ def compare(dir: Path, model: Model, arguments: argparse.Namespace, peak: float)
             "zero_optimization": {"stage": stage},
         }
         (dir / "task.json").write_text(json.dumps(task))
-        zerod = train(dir, workers, ["--no-python", os.environ["ENGINE_BENCH"]])
+        zerod = train(dir, arguments, ["--no-python", os.environ["ENGINE_BENCH"]])
         print_row(f"zerod, stage {stage}", zerod, lap_tokens, peak_tokens)
-        peer = train(dir, workers, [str(Path(__file__).with_name("compiled_fsdp.py"))])
+        peer = train(dir, arguments, [str(Path(__file__).with_name("compiled_fsdp.py"))])
         resharding = "resharding" if stage == 3 else "no resharding"
         print_row(f"FSDP2, {resharding}, compiled", peer, lap_tokens, peak_tokens)
         results[stage] = zerod, peer
@@ -211,6 +214,7 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", type=int, choices=[2, 3], default=[2, 3])
     parser.add_argument("--laps", type=count, default=5, help=f"timed, of {LAP_STEPS} steps each")
     parser.add_argument("--rows", type=count, help="in a micro-batch; the defaults suit 80 GB")
+    parser.add_argument("--timeout", type=count, default=900, help="seconds for one trainer's run")
     arguments = parser.parse_args()
     gpus = torch.cuda.device_count() if arguments.device == "cuda" else 0
     arguments.workers = arguments.workers or max(gpus, 1)

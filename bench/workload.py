@@ -109,14 +109,17 @@ class Workload:
         return [*launcher, *options, f"--max-restarts={restarts}", *program]
 
 
-def run(command: list[str]) -> None:
-    """Shows the command's output only if it fails."""
+def run(command: list[str], quiet: bool = True) -> None:
+    """Its output goes to standard error: if `quiet`, only after a failure."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
     os.sync()  # Or the last run's files would be written out during this one.
     environment["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for PyTorch's tensors, as zerod has.
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    output = subprocess.PIPE if quiet else sys.stderr.fileno()
+    result = subprocess.run(
+        command, env=environment, stdout=output, stderr=subprocess.STDOUT, text=True
+    )
     if result.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
+        sys.exit(f"{result.stdout or ''}{' '.join(command)} failed")
 
 
 def read_lines(file: Path) -> list[dict[str, Any]]:
