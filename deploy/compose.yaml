@@ -38,6 +38,8 @@ services:
     volumes:
       - ${ZEROD_HOME}/shared:/shared
       - ${ZEROD_HOME}/secrets/worker:/secrets/worker:ro
+    # NCCL takes 33 MiB for each rank, and a container would have 64 in all.
+    shm_size: 2gb
     # To finish a step and save.
     stop_grace_period: 10m
     deploy:

@@ -48,8 +48,9 @@ workers:
     device: cuda
     imageSuffix: -cuda
     resources:
-      requests: {cpu: "8", memory: 64Gi}
-      limits: {memory: 64Gi, nvidia.com/gpu: 1}
+      # All of a node's GPUs: NCCL cannot use NVLink between pods.
+      requests: {cpu: "32", memory: 512Gi}
+      limits: {memory: 512Gi, nvidia.com/gpu: 8}
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     # A set also takes nodeSelector, and env (for HF_TOKEN, say).

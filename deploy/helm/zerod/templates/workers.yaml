@@ -49,12 +49,15 @@ spec:
             - {name: shared, mountPath: {{ $.Values.shared.mountPath }}}
             - {name: worker, mountPath: /secrets/worker, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: shared
           persistentVolumeClaim: {claimName: {{ $claim }}}
         - name: worker
           secret: {secretName: {{ $.Values.secrets.worker }}, defaultMode: 288}
         - {name: tmp, emptyDir: {}}
+        # NCCL takes 33 MiB for each rank, and a pod would have 64 in all.
+        - {name: shm, emptyDir: {medium: Memory}}
 {{- end }}
 {{- if .Values.networkPolicy }}
 ---
