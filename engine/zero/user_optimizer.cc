@@ -82,7 +82,8 @@ class UserOptimizer : public Optimizer {
       SetBetas<torch::optim::AdamWOptions>(*betas);
     }
     optimizer_->step();
-    optimizer_->zero_grad();  // Or the sums would outlive the step.
+    // Or the sums would stay through the next backward.
+    for (const auto& [parameter, piece] : pieces_) piece.mutable_grad().reset();
     for (Bucket* bucket : buckets_) bucket->Republish();
     return LastRate();
   }

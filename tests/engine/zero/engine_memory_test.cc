@@ -130,7 +130,8 @@ TEST(EngineMemory, AnOutsizeUnitIsGatheredOnceAMicroStepAndReducedInTiles) {
     const int64_t before = world.communicator().progress().collectives;
     RunMicroSteps(engine);
     // Gathers: the root's, and two of each block. Reductions: three tiles, and the blocks.
-    EXPECT_EQ(world.communicator().progress().collectives - before, (1 + 2 * 2) + (3 + 2));
+    // Then the ranks agree that no gradient came late.
+    EXPECT_EQ(world.communicator().progress().collectives - before, (1 + 2 * 2) + (3 + 2) + 1);
   });
 }
 
