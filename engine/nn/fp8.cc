@@ -157,13 +157,13 @@ at::Tensor Fp8LinearImpl::TakeMaxima() {
   return taken;
 }
 
-void Fp8LinearImpl::EndStep(const at::Tensor& amax, double loss_scale_change) {
+void Fp8LinearImpl::EndStep(const at::Tensor& maxima, double loss_scale_change) {
   const PlainOps plain;
-  if (amax.defined()) {
+  if (maxima.defined()) {
     // A step in which the layer did not run is no part of its history.
     at::Tensor shifted = amax_history.roll(1, 0);
-    shifted[0].copy_(amax.nan_to_num(0, 0));
-    amax_history.copy_(at::where((amax > 0).any(), shifted, amax_history));
+    shifted[0].copy_(maxima.nan_to_num(0, 0));
+    amax_history.copy_(at::where((maxima > 0).any(), shifted, amax_history));
   }
   amax_history.select(1, kGradient).mul_(loss_scale_change);
 }

@@ -52,6 +52,7 @@ ShardedModel::ShardedModel(Resources& resources, const ModelDescription& descrip
     name = c10::str(kind.persistent ? "the persistent parameters" : name,
                     kind.trained ? "" : ", frozen,", " in engine ", engine);
     std::vector<Parameter*> parameters;
+    parameters.reserve(indices.size());
     for (const size_t index : indices) parameters.push_back(&parameters_[index]);
     Bucket& bucket = buckets_.emplace_back(resources, name, parameters, kind);
     if (kind.trained) trained_.push_back(&bucket);

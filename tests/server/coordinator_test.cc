@@ -1,5 +1,6 @@
 // A real zerod-server, with the test in the place of its workers and ranks.
 
+#include <google/protobuf/util/message_differencer.h>
 #include <gtest/gtest.h>
 
 #include <csignal>
@@ -223,11 +224,11 @@ TEST_F(CoordinatorTest, AKilledServerComesBackWithAllItsState) {
     v1::Progress& progress = *job.mutable_status()->mutable_progress();
     progress.clear_seconds_per_step();
     progress.clear_seconds_left();
-    return job.SerializeAsString();
+    return job;
   };
-  const std::string before = without_pace();
+  const v1::Job before = without_pace();
   Restart();
-  EXPECT_EQ(without_pace(), before);
+  EXPECT_TRUE(google::protobuf::util::MessageDifferencer::Equals(without_pace(), before));
   EXPECT_EQ(Register("b").value().assignment().rank().SerializeAsString(),
             SampleRank(1).SerializeAsString());
   EXPECT_EQ(Report(SampleRank(0), SampleReport(0, 2)).value().SerializeAsString(), second);

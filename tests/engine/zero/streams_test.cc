@@ -220,11 +220,13 @@ TEST(Streams, GiveTheBitsOfTheCpuWhicheverOfThemLags) {
 std::map<std::string, int> WaitsInTheSource() {
   const std::regex call(R"((^|[ .>])Await(OnHost|All|Weights)?\((?!.*place\)))");
   std::map<std::string, int> counts;
-  for (const auto& file : std::filesystem::directory_iterator(SourcePath("engine/zero"))) {
-    std::ifstream source(file.path());
-    for (std::string line; file.path().extension() == ".cc" && std::getline(source, line);) {
-      if (line.find("Await") != std::string::npos && std::regex_search(line, call)) {
-        ++counts[file.path().filename()];
+  for (const char* folder : {"engine/state", "engine/zero"}) {
+    for (const auto& file : std::filesystem::directory_iterator(SourcePath(folder))) {
+      std::ifstream source(file.path());
+      for (std::string line; file.path().extension() == ".cc" && std::getline(source, line);) {
+        if (line.find("Await") != std::string::npos && std::regex_search(line, call)) {
+          ++counts[file.path().filename()];
+        }
       }
     }
   }

@@ -2,6 +2,7 @@
 // repeated and delayed, the coordinator restarts, ranks outlive their generation, and people and
 // other jobs interfere.
 
+#include <google/protobuf/util/message_differencer.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -101,7 +102,7 @@ class Simulation {
     }
     Store(**outcome);
     for (JobMachine& machine : machines_) machine.Commit(**outcome, now_);
-    EXPECT_EQ(machine().job().SerializeAsString(), disk_.SerializeAsString());
+    EXPECT_TRUE(google::protobuf::util::MessageDifferencer::Equals(machine().job(), disk_));
     return absl::OkStatus();
   }
 
