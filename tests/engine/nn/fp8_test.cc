@@ -90,7 +90,7 @@ TEST(Fp8Linear, AnOverflowSkipsTheStepAndStaysOutOfTheHistory) {
 
 // One 768x768 layer, with Adam at 1e-5, for 128 batches of 16.
 void ExpectStagesToAgree(const std::string& precision) {
-  RunOnRanks(2, [&](const World& world) {
+  RunOnLateTransport(2, [&](const World& world) {
     for (const bool reproducible : {false, true}) {
       std::vector<double> losses;
       for (const int stage : {0, 1, 2, 3}) {
