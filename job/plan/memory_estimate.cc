@@ -174,7 +174,8 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
                             int64_t tokens, bool on_gpu) {
   const std::vector<LoraLayer> adapters = ListLoraLayers(model, config.lora).value();
   WorkerMemory memory{.program = kLibraryBytes + Bytes(kRankHeapBytes),
-                      .activations = Bytes(ActivationBytes(AsComputed(model, on_gpu), config, adapters, Real(tokens)))};
+                      .activations = Bytes(ActivationBytes(AsComputed(model, on_gpu), config,
+                                                           adapters, Real(tokens)))};
   for (const auto& [key, sizes] : SizeBuckets(model, config, adapters)) {
     AddBuckets(key.second, key.first == UnitKind::kBlock, sizes, config, workers, on_gpu, memory);
   }
@@ -187,9 +188,10 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
   return memory;
 }
 
-int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens, bool on_gpu) {
-  return Bytes(BlockBytes(AsComputed(model, on_gpu), ElementBytes(precision), Real(tokens)) * Real(model.layers) *
-               Real(tokens));
+int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens,
+                               bool on_gpu) {
+  return Bytes(BlockBytes(AsComputed(model, on_gpu), ElementBytes(precision), Real(tokens)) *
+               Real(model.layers) * Real(tokens));
 }
 
 }  // namespace zerod

@@ -36,7 +36,8 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
                             int64_t tokens, bool on_gpu = false);
 
 // What the blocks keep of one row for the backward pass, with neither recomputation nor LoRA.
-int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens, bool on_gpu = false);
+int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens,
+                               bool on_gpu = false);
 
 }  // namespace zerod
 

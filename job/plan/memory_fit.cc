@@ -27,10 +27,11 @@ constexpr int64_t kNcclPeerBytes = int64_t{384} << 20;
 
 MemoryFit MeasureGpuFit(const ConfigRequest& request, const ConfigRequest::GpuHost& host,
                         const TrainConfig& config) {
-  MemoryFit fit{.needed = EstimateMemory(request.model, config, request.workers, request.longest_row,
-                                         /*on_gpu=*/true),
-                .available = config.worker_memory_bytes,
-                .on_gpu = true};
+  MemoryFit fit{
+      .needed = EstimateMemory(request.model, config, request.workers, request.longest_row,
+                               /*on_gpu=*/true),
+      .available = config.worker_memory_bytes,
+      .on_gpu = true};
   const int on_host = std::max(request.workers_per_device, 1);
   fit.needed.program = kGpuProgramBytes + kNcclPeerBytes * (std::min(on_host, host.gpus) - 1);
   if (!fit.available && request.device_memory_bytes > 0) {

@@ -165,7 +165,8 @@ int64_t DefaultMicroBatch(const ConfigRequest& request, const FlatJson& values, 
   const JsonLeaf* stated = FindLeaf(values, "zerod.worker_memory_gib");
   const int64_t memory = stated != nullptr ? static_cast<int64_t>(stated->number * 0x1p30)
                                            : request.device_memory_bytes;
-  const int64_t row_bytes = EstimateRowActivations(request.model, precision, request.longest_row, request.gpu_host.has_value());
+  const int64_t row_bytes = EstimateRowActivations(request.model, precision, request.longest_row,
+                                                   request.gpu_host.has_value());
   int64_t limit = batch / workers;
   if (memory > 0 && row_bytes > 0) {
     limit = std::min(limit, memory / kMemoryPerActivationByte / row_bytes);

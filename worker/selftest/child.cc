@@ -53,8 +53,9 @@ void CheckLoneNccl(const Task& task) {
                 const at::Device device(task.device);
                 UseDevice(device);
                 const auto store = c10::make_intrusive<c10d::FileStore>(task.store, 1);
-                WarmUp(*MakeBackendTransport(ConnectNccl(store, 0, 1, device, std::chrono::hours(1)),
-                                             {.device = device, .reduce_scatter = true}));
+                WarmUp(
+                    *MakeBackendTransport(ConnectNccl(store, 0, 1, device, std::chrono::hours(1)),
+                                          {.device = device, .reduce_scatter = true}));
               }});
 }
 

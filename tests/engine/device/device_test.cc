@@ -76,7 +76,7 @@ struct Fate {
   std::atomic<bool> shut_down = false;
   std::atomic<bool> aborted = false;
   bool peer_lost = false;
-  bool drops_own = false;  // A message to the rank itself.
+  bool drops_own = false;                           // A message to the rank itself.
   std::optional<std::shared_future<void>> closing;  // shutdown() and abort() wait for it.
 };
 

@@ -115,7 +115,8 @@ TEST_F(RootsTest, TheKernelStopsWhatNoCheckSaw) {
 TEST_F(RootsTest, ALibraryThatIsALinkCanLoadItsNeighboursLater) {
   if (!KernelCanConfine()) GTEST_SKIP() << "this kernel has no Landlock";
   const link_map* small = nullptr;
-  ASSERT_EQ(dlinfo(dlopen("libutil.so.1", RTLD_NOW), RTLD_DI_LINKMAP, static_cast<void*>(&small)), 0);
+  ASSERT_EQ(dlinfo(dlopen("libutil.so.1", RTLD_NOW), RTLD_DI_LINKMAP, static_cast<void*>(&small)),
+            0);
   for (const std::string name : {"early.so", "late.so"}) {
     for (const char* folder : {"lib", "targets"}) fs::create_directory(dir_ / folder);
     fs::copy_file(small->l_name, dir_ / "targets" / name);
