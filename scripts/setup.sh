@@ -100,7 +100,7 @@ with_toolchain() {
   env -u CFLAGS -u CXXFLAGS -u CPPFLAGS -u LDFLAGS -u LD_LIBRARY_PATH PATH="$ENV_DIR/bin:$PATH" \
     CCACHE_BASEDIR="$ROOT" CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1 CCACHE_PCH_EXTSUM=1 \
     CCACHE_NAMESPACE="$(cd "$ENV_DIR/conda-meta" && echo *.json | cksum)" \
-    CCACHE_COMPILERCHECK='%compiler% --version' \
+    CCACHE_COMPILERCHECK=content \
     CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "$@"
 }
 
