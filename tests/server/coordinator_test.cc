@@ -1,6 +1,6 @@
 // A real zerod-server, with the test in the place of its workers and ranks.
 
-#include <google/protobuf/util/message_differencer.h>
+#include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
 #include <csignal>
@@ -224,11 +224,13 @@ TEST_F(CoordinatorTest, AKilledServerComesBackWithAllItsState) {
     v1::Progress& progress = *job.mutable_status()->mutable_progress();
     progress.clear_seconds_per_step();
     progress.clear_seconds_left();
-    return job;
+    std::string text;  // In which a map is sorted, and a NaN equals itself.
+    EXPECT_TRUE(google::protobuf::TextFormat::PrintToString(job, &text));
+    return text;
   };
-  const v1::Job before = without_pace();
+  const std::string before = without_pace();
   Restart();
-  EXPECT_TRUE(google::protobuf::util::MessageDifferencer::Equals(without_pace(), before));
+  EXPECT_EQ(without_pace(), before);
   EXPECT_EQ(Register("b").value().assignment().rank().SerializeAsString(),
             SampleRank(1).SerializeAsString());
   EXPECT_EQ(Report(SampleRank(0), SampleReport(0, 2)).value().SerializeAsString(), second);
