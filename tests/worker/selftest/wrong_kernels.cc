@@ -22,11 +22,12 @@ bool Wrong(const std::string& name) {
          (" " + std::string(list) + " ").find(" " + name + " ") != std::string::npos;
 }
 
-bool IsSecondWorker() {
+// Read before the sandbox hides it.
+const bool kIsSecondWorker = [] {
   std::string command;
   std::getline(std::ifstream("/proc/self/cmdline"), command);
   return command.find(R"("rank":1)") != std::string::npos;
-}
+}();
 
 class WrongBackend : public Backend {
  public:
@@ -44,7 +45,7 @@ class WrongBackend : public Backend {
   }
 
   void Update(const UpdateRule& rule, const UpdateArrays& arrays) const override {
-    if (Wrong("crash") && IsSecondWorker()) std::raise(SIGKILL);
+    if (Wrong("crash") && kIsSecondWorker) std::raise(SIGKILL);
     right_->Update(rule, arrays);
     // Which element that is depends on the shards.
     if (Wrong("Update") && arrays.numel > 0) arrays.master[0] += 1e-5f;
