@@ -1,9 +1,17 @@
 #include <cstdlib>
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #include <utility>
 
 #include "engine/device/nccl.h"
 #include "engine/torch_compat/version.h"
+
+// The wheels of 2.16 have only the second of PyTorch's two backends for NCCL.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclGroup = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclGroup = c10d::nccl2::ProcessGroupNCCL;
+#endif
 
 namespace zerod {
 namespace {
@@ -27,10 +35,10 @@ c10::intrusive_ptr<c10d::Backend> ConnectNccl(const c10::intrusive_ptr<c10d::Sto
                                               std::chrono::milliseconds timeout) {
   SetDefaults();
   // Its kernels go ahead of those of the compute stream that are waiting for room.
-  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  auto options = NcclGroup::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = timeout;
   c10::intrusive_ptr<c10d::Backend> group =
-      c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, std::move(options));
+      c10::make_intrusive<NcclGroup>(store, rank, size, std::move(options));
   group->setBoundDeviceId(device);
   // Or the first operation would connect, and it may be a batch in which not all ranks take part.
   group->eagerConnectSingleDevice(device);
