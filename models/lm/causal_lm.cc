@@ -24,6 +24,8 @@ at::Tensor RopeCosSin(const ModelSpec& spec, const at::Tensor& positions) {
 
 }  // namespace
 
+CausalLm::~CausalLm() = default;
+
 CausalLm::CausalLm(const ModelSpec& spec, const ModelOptions& options) : spec_(spec) {
   const Family& family = *spec.family;
   Module& body = Scope(*this, family.body);

@@ -33,6 +33,7 @@ class CausalLm : public torch::nn::Module {
  public:
   // Build it in an EmptyScope: its initial values are not the model's.
   CausalLm(const ModelSpec& spec, const ModelOptions& options);
+  ~CausalLm() override;
 
   // `ids` and `targets` are vectors on the host, wherever the model is. A target is the token that
   // should follow, or negative. Returns the sum of the targets' cross-entropies; see
