@@ -23,4 +23,5 @@ else()
 endif()
 
 add_compile_options(-g1 -fno-omit-frame-pointer)
-include_directories(BEFORE SYSTEM ${PROJECT_SOURCE_DIR}/tests/sanitize/shim)
+# Not SYSTEM: conda's Clang puts its own system folder before any other.
+include_directories(BEFORE ${PROJECT_SOURCE_DIR}/tests/sanitize/shim)
