@@ -7,6 +7,8 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
 namespace zerod {
@@ -17,6 +19,7 @@ void VisitOwnKeys(auto& job, const auto& visit) {
   if (auto* built_in = std::get_if<BuiltInSpec>(&job.workload)) {
     visit("model_config", built_in->model_config);
     visit("chat_template", built_in->chat_template);
+    visit("end_tokens", built_in->end_tokens);
   }
   if (auto* program = std::get_if<ProgramSpec>(&job.workload)) {
     visit("registered_eval_data", program->eval_data);
@@ -53,6 +56,9 @@ KeyText TextOf(bool value) { return value ? "true" : "false"; }
 KeyText TextOf(std::signed_integral auto value) { return absl::StrCat(value); }
 KeyText TextOf(Precision value) { return std::string(PrecisionName(value)); }
 KeyText TextOf(const WorkerCounts& value) { return value.Format(); }
+KeyText TextOf(const std::set<int32_t>& value) {
+  return value.empty() ? KeyText() : absl::StrJoin(value, " ");
+}
 KeyText TextOf(const RowLimit& value) { return value ? TextOf(*value) : kNoRowLimit; }
 template <typename T>
 KeyText TextOf(const std::optional<T>& value) {
@@ -75,6 +81,14 @@ bool FromText(const std::string& text, Precision& value) {
 bool FromText(const std::string& text, std::optional<WorkerCounts>& value) {
   value = WorkerCounts::Parse(text);
   return value.has_value();
+}
+bool FromText(const std::string& text, std::set<int32_t>& value) {
+  for (const std::string_view item : absl::StrSplit(text, ' ')) {
+    int32_t number = 0;
+    if (!absl::SimpleAtoi(item, &number)) return false;
+    value.insert(number);
+  }
+  return true;
 }
 bool FromText(const std::string& text, RowLimit& value) {
   return text == kNoRowLimit || FromText(text, value.emplace());

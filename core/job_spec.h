@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 
@@ -24,6 +25,7 @@ struct BuiltInSpec {
   std::optional<std::string> chat_template;  // The text of --chat-template.
   std::string token_cache;                   // The data, for TokenCache::Open().
   std::string eval_cache;                    // Likewise. Empty: no evaluation.
+  std::set<int32_t> end_tokens;              // Those that end the data's answers.
 
   bool operator==(const BuiltInSpec&) const = default;
 };

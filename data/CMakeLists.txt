@@ -20,17 +20,18 @@ zerod_library(zerod_jinja
   DEPS zerod_tokenizer)
 
 zerod_library(zerod_chat
-  SOURCES chat/answers.cc chat/chat_template.cc chat/messages.cc chat/template_files.cc
+  SOURCES chat/answers.cc chat/chat_template.cc chat/loss_mask.cc chat/messages.cc
+    chat/omissions.cc chat/template_files.cc
   DEPS zerod_jinja)
 
 # All that a rank needs.
 zerod_library(zerod_token_cache SOURCES token_cache.cc DEPS zerod_files)
 
 zerod_library(zerod_data
-  SOURCES data_files.cc data_sources.cc prepare_data.cc preview.cc read_rows.cc warnings.cc
+  SOURCES data_files.cc data_sources.cc prepare_data.cc preview.cc read_rows.cc splits.cc warnings.cc
     readers/byte_stream.cc readers/csv_records.cc readers/json_records.cc readers/parquet_records.cc
-    readers/text_reader.cc rows/chat_rows.cc rows/examples.cc rows/id_rows.cc rows/row_json.cc
-    rows/row_packer.cc rows/row_shapes.cc
+    readers/text_reader.cc rows/chat_rows.cc rows/examples.cc rows/id_rows.cc rows/loss_flags.cc
+    rows/row_json.cc rows/row_packer.cc rows/row_shapes.cc
   DEPS zerod_chat zerod_host zerod_token_cache ZLIB::ZLIB zstd::libzstd_shared)
 
 zerod_program(zerod-parquet

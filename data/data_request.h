@@ -33,8 +33,10 @@ struct DataRequest {
   DataFormat format = DataFormat::kAuto;
   ColumnNames columns;
   std::filesystem::path chat_template;  // In place of the model's, unless empty.
-  bool held_out = false;                // Of a folder with splits, take the one for evaluation.
-  int threads = 1;                      // The rows do not depend on it.
+  std::string template_kwargs;  // A JSON object of variables for the template, unless empty.
+  std::string split;            // Names, with commas between them. Empty: chosen by `held_out`.
+  bool held_out = false;        // Of a folder with splits, take the one for evaluation.
+  int threads = 1;              // The rows do not depend on it.
 };
 
 }  // namespace zerod

@@ -10,12 +10,14 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "data/data_files.h"
 #include "data/readers/bad_data.h"
 #include "data/readers/text_reader.h"
 #include "data/rows/row_shapes.h"
+#include "data/splits.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -23,16 +25,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-enum class Split { kNone, kTrain, kValidation, kTest };
-
 struct Candidate {
   Source source;
   std::string_view binary_kind;  // Empty if it can be read.
   bool has_rows = false;         // Surely: other JSON and tables may be part of a tree of text.
-  bool is_card = false;          // The README of a Hugging Face dataset.
+  std::string card;              // Its start, if it is the README of a Hugging Face dataset.
   bool is_about_data = false;    // Such as a README or a licence, if there is a dataset.
   bool is_lone_object = false;   // JSON that is no row, such as statistics.
-  Split split = Split::kNone;
+  Split split;
+
+  bool IsData() const { return binary_kind.empty() && !is_about_data; }
+  // It may be the data, though it cannot be read.
+  bool IsPacked() const {
+    return absl::StrContains(binary_kind, "Arrow") || absl::StrContains(binary_kind, "archive");
+  }
 };
 
 bool IsOneOf(std::string_view word, std::initializer_list<std::string_view> words) {
@@ -67,16 +73,18 @@ bool IsDatasetMetadata(const fs::path& name) {
                  {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"});
 }
 
-// The word nearest to the end decides, as in "test_set/train-00001.parquet".
-Split SplitOf(const fs::path& relative) {
-  Split split = Split::kNone;
-  const std::string path = absl::AsciiStrToLower(relative.native());
-  for (const std::string_view word : absl::StrSplit(path, absl::ByAnyChar("/-_. 0123456789"))) {
-    if (IsOneOf(word, {"train", "training"})) split = Split::kTrain;
-    if (IsOneOf(word, {"validation", "valid", "val", "dev"})) split = Split::kValidation;
-    if (IsOneOf(word, {"test", "testing", "eval", "evaluation"})) split = Split::kTest;
+// The --data-format for a text that begins with the header of a table of rows; or else empty.
+std::string_view TableFormatOf(std::string_view text, const ColumnNames& columns) {
+  constexpr size_t kLongestHeader = 1024;
+  const size_t end = text.find('\n');
+  if (end > kLongestHeader) return "";
+  const std::string_view header = text.substr(0, end);
+  RowJson row;
+  for (const std::string_view name : absl::StrSplit(header, absl::ByAnyChar("\t,;|"))) {
+    row[absl::StrReplaceAll(absl::StripAsciiWhitespace(name), {{"\"", ""}})] = "";
   }
-  return split;
+  if (row.size() < 2 || !HasAShape({.json = row.dump()}, columns)) return "";
+  return absl::StrContains(header, '\t') ? "tsv" : "csv";
 }
 
 DataFormat FormatOf(const fs::path& name, std::string_view start, const ColumnNames& columns) {
@@ -115,13 +123,18 @@ absl::StatusOr<Candidate> Examine(const fs::path& path, const DataRequest& reque
     format = DataFormat::kParquet;
   } else if (format == DataFormat::kAuto) {
     format = FormatOf(name, text->window(), request.columns);
-    if (format == DataFormat::kText &&
-        BeginsLikeRows(text->window(), KnownColumns(request.columns))) {
-      warnings.Add("read as plain text, by its name. For rows, use --data-format json",
-                   path.native());
+    if (format == DataFormat::kText) {
+      const std::string_view likely = BeginsLikeRows(text->window(), KnownColumns(request.columns))
+                                          ? "json"
+                                          : TableFormatOf(text->window(), request.columns);
+      if (!likely.empty()) {
+        warnings.Add(
+            absl::StrCat("read as plain text, by its name. For rows, use --data-format ", likely),
+            path.native());
+      }
     }
   }
-  file.is_card = name == "readme.md" && BeginsLikeDatasetCard(text->window());
+  if (name == "readme.md" && BeginsLikeDatasetCard(text->window())) file.card = text->window();
   file.is_about_data =
       IsDatasetMetadata(name) ||
       (IsOneOf(name.stem().native(), {"readme", "license", "licence", "notice", "citation"}) &&
@@ -149,11 +162,9 @@ class Chooser {
     };
     // With only a README beside them, tables and archives are the data, even if they are unusable.
     const auto may_be_data = [](const Candidate& file) {
-      return file.source.format != DataFormat::kText ||
-             absl::StrContains(file.binary_kind, "Arrow") ||
-             absl::StrContains(file.binary_kind, "archive");
+      return file.source.format != DataFormat::kText || file.IsPacked();
     };
-    return Any([](const Candidate& file) { return file.has_rows || file.is_card; }) ||
+    return Any([](const Candidate& file) { return file.has_rows || !file.card.empty(); }) ||
            (!Any(is_prose) && Any(may_be_data));
   }
 
@@ -172,7 +183,7 @@ class Chooser {
     const bool has_rows = Any([](const Candidate& file) {
       return file.source.format != DataFormat::kText && !file.is_about_data;
     });
-    const bool has_card = Any([](const Candidate& file) { return file.is_card; });
+    const bool has_card = Any([](const Candidate& file) { return !file.card.empty(); });
     const bool has_known_rows = Any([](const Candidate& file) { return file.has_rows; });
     Drop("it describes the data", [&](const Candidate& file) {
       return file.is_about_data || (file.is_lone_object && has_known_rows);
@@ -185,31 +196,34 @@ class Chooser {
          [&](const Candidate& file) { return has_card && file.source.path.extension() == ".py"; });
   }
 
-  bool IsAllInSplits(const fs::path& folder) const {
-    return !Any([&folder](const Candidate& file) {
-      return file.binary_kind.empty() && !file.is_about_data &&
-             SplitOf(file.source.path.lexically_relative(folder)) == Split::kNone;
+  void FindSplits(const fs::path& folder) {
+    const auto relative = [&folder](const Candidate& file) {
+      return file.source.path == folder ? folder.filename()
+                                        : file.source.path.lexically_proximate(folder);
+    };
+    const auto readme = std::ranges::find_if(files_, [&](const Candidate& file) {
+      return !file.card.empty() && !relative(file).has_parent_path();
     });
+    const SplitFinder finder(readme == files_.end() ? std::string_view() : readme->card);
+    for (Candidate& file : files_) file.split = finder.Of(relative(file));
   }
 
-  void KeepSplit(const fs::path& folder, bool held_out) {
-    for (Candidate& file : files_)
-      file.split = SplitOf(file.source.path.lexically_relative(folder));
-    const auto has = [this](Split split) {
-      return Any([split](const Candidate& file) { return file.split == split; });
-    };
-    if (!has(Split::kTrain) || !(has(Split::kValidation) || has(Split::kTest))) return;
-    const Split for_evaluation = has(Split::kValidation) ? Split::kValidation : Split::kTest;
-    const Split wanted = held_out ? for_evaluation : Split::kTrain;
-    Drop(held_out ? "not the split for evaluation" : "not of the train split",
-         [wanted](const Candidate& file) { return file.split != wanted; });
-    std::set<std::string> folders;
-    for (const Candidate& file : files_) folders.insert(file.source.path.parent_path());
-    if (folders.size() > 1) {
-      warnings_.Add(absl::StrCat("the split lies in ", folders.size(),
-                                 " folders, and all are read. For one subset, name its folder"),
-                    folder.native());
+  bool IsAllInSplits() const {
+    return !Any([](const Candidate& file) { return file.IsData() && file.split == Split(); });
+  }
+
+  absl::Status KeepSplit(const DataRequest& request) {
+    std::set<Split> splits;
+    for (const Candidate& file : files_) {
+      if (file.IsData() || file.IsPacked()) splits.insert(file.split);
     }
+    ZEROD_ASSIGN_OR_RETURN(const std::set<Split> chosen, ChooseSplits(splits, request));
+    if (chosen == splits) return absl::OkStatus();
+    Drop(!request.split.empty() ? "not of the split " + request.split
+         : request.held_out     ? "not the split for evaluation"
+                                : "not of the train split",
+         [&chosen](const Candidate& file) { return !chosen.contains(file.split); });
+    return absl::OkStatus();
   }
 
   std::vector<Source> Finish() {
@@ -265,23 +279,21 @@ absl::StatusOr<std::vector<Source>> ChooseSources(const DataRequest& request, Wa
   }
 
   Chooser chooser(std::move(files), warnings);
-  if (alone) return chooser.Finish();
-  const bool is_folder = listed.kind == DataFiles::Kind::kFolder;
-  if (request.format == DataFormat::kText || !chooser.IsDataset()) {
-    if (is_folder && chooser.IsAllInSplits(request.data))
-      chooser.KeepSplit(request.data, request.held_out);
-    chooser.KeepTextTree();
-    return chooser.Finish();
-  }
-  chooser.KeepDataset();
-  if (is_folder) chooser.KeepSplit(request.data, request.held_out);
+  chooser.FindSplits(DataBase(request.data));
+  const bool is_tree = !alone && (request.format == DataFormat::kText || !chooser.IsDataset());
+  if (!alone && !is_tree) chooser.KeepDataset();
+  // A glob asks for all that it matches.
+  const bool has_splits =
+      listed.kind == DataFiles::Kind::kFolder && (!is_tree || chooser.IsAllInSplits());
+  if (has_splits || !request.split.empty()) ZEROD_RETURN_IF_ERROR(chooser.KeepSplit(request));
+  if (is_tree) chooser.KeepTextTree();
   return chooser.Finish();
 }
 
 absl::StatusOr<std::unique_ptr<RecordReader>> OpenRecords(const Source& source,
                                                           const ColumnNames& columns) {
   if (source.format == DataFormat::kParquet) {
-    return ReadParquetRecords(source.path, KnownColumns(columns));
+    return ReadParquetRecords(source.path, ColumnsToRead(columns));
   }
   ZEROD_ASSIGN_OR_RETURN(TextReader text, TextReader::Open(source.path));
   if (source.format == DataFormat::kJson) return ReadJsonRecords(std::move(text));

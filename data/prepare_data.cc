@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -21,8 +22,10 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it whenever the same files and flags come to give other rows.
-constexpr int kRulesVersion = 2;
-// A cache's note is its key, its summary and its warnings, with this between them.
+constexpr int kRulesVersion = 3;
+constexpr int kFirstReleasedRules = 2;
+// A cache's note is its key, its summary, its end tokens and its warnings, with this between them.
+// Under older rules, only the first two are sure to be there.
 constexpr std::string_view kNoteSeparator("\0", 1);
 
 void HashText(std::string_view text, Hasher& hasher) {
@@ -55,15 +58,16 @@ std::set<fs::path> TokenizerFiles(const DataRequest& request) {
 // Of all that the rows and the warnings depend on. It reads the files rather than trust their
 // times, which takes a small part of what tokenizing them would.
 absl::StatusOr<std::string> CacheKey(const DataRequest& request, const std::vector<Source>& sources,
-                                     const Warnings& warnings) {
+                                     const Warnings& warnings, int rules) {
   Hasher hasher;
-  HashText(absl::StrJoin({int64_t{kRulesVersion}, request.vocab, request.eos_token.value_or(-1),
+  HashText(absl::StrJoin({int64_t{rules}, request.vocab, request.eos_token.value_or(-1),
                           request.text_row_tokens, request.max_row_tokens,
                           request.example_row_tokens, int64_t{request.pack}},
                          " "),
            hasher);
   HashText(absl::StrJoin(request.columns, "\n", absl::PairFormatter("=")), hasher);
   HashText(request.chat_template.native(), hasher);
+  if (!request.template_kwargs.empty()) HashText(request.template_kwargs, hasher);
   HashText(absl::StrJoin(warnings.Lines(0), "\n"), hasher);
   for (const fs::path& file : TokenizerFiles(request)) {
     HashText(file.filename().native(), hasher);
@@ -91,12 +95,52 @@ absl::Status LinkOrCopy(const fs::path& from, const fs::path& to) {
   return staged.Publish();
 }
 
-std::optional<PreparedData> FindReusable(const fs::path& file, std::string_view key) {
+// Empty unless the cache has `key` and is intact.
+std::vector<std::string> NoteOf(const fs::path& file, std::string_view key) {
   const absl::StatusOr<TokenCache> cache = TokenCache::Open(file);
-  if (!cache.ok()) return std::nullopt;
-  const std::vector<std::string> note = absl::StrSplit(cache->note(), kNoteSeparator);
-  if (note.size() < 2 || note[0] != key || !IsIntact(file)) return std::nullopt;
-  return PreparedData{.summary = note[1], .warnings{note.begin() + 2, note.end()}, .reused = true};
+  if (!cache.ok()) return {};
+  std::vector<std::string> note = absl::StrSplit(cache->note(), kNoteSeparator);
+  if (note.size() < 2 || note[0] != key || !IsIntact(file)) return {};
+  return note;
+}
+
+std::optional<PreparedData> FindReusable(const fs::path& file, std::string_view key) {
+  const std::vector<std::string> note = NoteOf(file, key);
+  if (note.size() < 3) return std::nullopt;
+  PreparedData prepared{
+      .summary = note[1], .warnings{note.begin() + 3, note.end()}, .reused = true};
+  for (const std::string_view token : absl::StrSplit(note[2], ' ')) {
+    if (int32_t id = 0; absl::SimpleAtoi(token, &id)) prepared.end_tokens.insert(id);
+  }
+  return prepared;
+}
+
+bool HasRows(const fs::path& file, std::string_view fingerprint) {
+  const absl::StatusOr<TokenCache> cache = TokenCache::Open(file);
+  return cache.ok() && cache->fingerprint() == fingerprint;
+}
+
+// A job that began under older rules could not go on with other rows.
+absl::Status KeepResumedRows(const DataRequest& request, const std::vector<Source>& sources,
+                             const Warnings& warnings, const fs::path& cache_file,
+                             const PrepareOptions& options, PreparedData& prepared) {
+  if (HasRows(cache_file, options.resumed_rows) ||
+      !HasRows(options.earlier_cache, options.resumed_rows)) {
+    return absl::OkStatus();
+  }
+  for (int rules = kFirstReleasedRules; rules < kRulesVersion; ++rules) {
+    ZEROD_ASSIGN_OR_RETURN(const std::string key, CacheKey(request, sources, warnings, rules));
+    const std::vector<std::string> note = NoteOf(options.earlier_cache, key);
+    if (note.empty()) continue;
+    prepared.summary = note[1];
+    prepared.reused = true;
+    prepared.warnings = {absl::StrCat(
+        request.data.native(),
+        ": the job keeps the rows that an earlier zerod made. This one reads the data otherwise, "
+        "as `zerod plan` shows. To train on those rows, use a new --out")};
+    return LinkOrCopy(options.earlier_cache, cache_file);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<PreparedData> Tokenize(const DataRequest& request,
@@ -109,8 +153,11 @@ absl::StatusOr<PreparedData> Tokenize(const DataRequest& request,
                          ReadRows(request, sources, warnings, maker,
                                   {.sink = [&writer](TokenRow row) { return writer.Add(row); },
                                    .on_progress = options.on_progress}));
-  PreparedData prepared{.summary = totals.Describe(), .warnings = std::move(totals.warnings)};
-  std::string note = absl::StrCat(key, kNoteSeparator, prepared.summary);
+  PreparedData prepared{.summary = totals.Describe(),
+                        .warnings = std::move(totals.warnings),
+                        .end_tokens = std::move(totals.end_tokens)};
+  std::string note = absl::StrCat(key, kNoteSeparator, prepared.summary, kNoteSeparator,
+                                  absl::StrJoin(prepared.end_tokens, " "));
   for (const std::string& warning : prepared.warnings)
     absl::StrAppend(&note, kNoteSeparator, warning);
   ZEROD_RETURN_IF_ERROR(writer.Finish(note));
@@ -123,13 +170,16 @@ absl::StatusOr<PreparedData> PrepareData(const DataRequest& request, const fs::p
                                          const PrepareOptions& options) {
   Warnings warnings;
   ZEROD_ASSIGN_OR_RETURN(const std::vector<Source> sources, ChooseSources(request, warnings));
-  ZEROD_ASSIGN_OR_RETURN(const std::string key, CacheKey(request, sources, warnings));
+  ZEROD_ASSIGN_OR_RETURN(const std::string key,
+                         CacheKey(request, sources, warnings, kRulesVersion));
   std::optional<PreparedData> prepared = FindReusable(options.earlier_cache, key);
   if (prepared) {
     ZEROD_RETURN_IF_ERROR(LinkOrCopy(options.earlier_cache, cache_file));
   } else {
     ZEROD_ASSIGN_OR_RETURN(prepared,
                            Tokenize(request, sources, warnings, key, cache_file, options));
+    ZEROD_RETURN_IF_ERROR(
+        KeepResumedRows(request, sources, warnings, cache_file, options, *prepared));
   }
   for (const Source& source : sources) prepared->files.push_back(source.path);
   return *std::move(prepared);

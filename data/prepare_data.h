@@ -3,8 +3,10 @@
 #ifndef ZEROD_DATA_PREPARE_DATA_H_
 #define ZEROD_DATA_PREPARE_DATA_H_
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,6 +19,7 @@ struct PreparedData {
   std::string summary;  // One line on the rows.
   std::vector<std::string> warnings;
   std::vector<std::filesystem::path> files;  // Those that the rows come from.
+  std::set<int32_t> end_tokens;              // Those that end the answers.
   bool reused = false;
 };
 
@@ -25,6 +28,9 @@ struct PrepareOptions {
   std::filesystem::path earlier_cache;
   // Called often, on the caller's thread, with the part of the tokenizing that is done.
   std::function<void(double)> on_progress;
+  // The fingerprint of the rows of a job that is being resumed. If `earlier_cache` has those, and
+  // only zerod's rules have changed since, the job keeps them.
+  std::string resumed_rows;
 };
 
 // Writes `cache_file`, whole or not at all. Bad data is an InvalidArgument error that names the

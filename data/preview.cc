@@ -69,7 +69,8 @@ absl::StatusOr<DataPreview> PreviewData(const DataRequest& request) {
   ZEROD_ASSIGN_OR_RETURN(ReadTotals totals,
                          ReadRows(request, sources, std::move(warnings), maker,
                                   {.sink = keep_first, .max_bytes = kPreviewBytes}));
-  for (int64_t* count : {&totals.records, &totals.rows, &totals.tokens, &totals.targets}) {
+  for (int64_t* count :
+       {&totals.records, &totals.skipped, &totals.rows, &totals.tokens, &totals.targets}) {
     *count = std::llround(static_cast<double>(*count) / std::max(totals.part, 1e-9));
   }
   return DataPreview{.rows = std::max<int64_t>(totals.rows, 1),

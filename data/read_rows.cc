@@ -132,6 +132,8 @@ class Pipeline {
   absl::Status Collect() {
     ZEROD_ASSIGN_OR_RETURN(ExampleBatch examples, pool_.Take());
     warnings_.Append(examples.warnings);
+    totals_.skipped += examples.skipped_rows;
+    totals_.end_tokens.merge(examples.end_tokens);
     for (Example& example : examples.list) ZEROD_RETURN_IF_ERROR(packer_.Add(std::move(example)));
     return absl::OkStatus();
   }
@@ -192,7 +194,9 @@ std::string ReadTotals::Describe() const {
       static_cast<double>(targets) / static_cast<double>(std::max<int64_t>(tokens, 1));
   return absl::StrFormat(
       "%s%s of up to %s: %s, %.0f%% of them targets",
-      records > 0 ? Counted(records, "example") + (packed ? " packed into " : " in ") : "",
+      records > skipped
+          ? Counted(records - skipped, "example") + (packed ? " packed into " : " in ")
+          : "",
       Counted(rows, "row"), Counted(longest_row, "token"), Counted(tokens, "token"), 100 * share);
 }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,7 @@ struct ReadOptions {
 
 struct ReadTotals {
   int64_t records = 0;  // The rows in the files.
+  int64_t skipped = 0;  // Of those.
   int64_t rows = 0;
   int64_t tokens = 0;
   int64_t targets = 0;
@@ -34,6 +36,7 @@ struct ReadTotals {
   bool packed = false;
   bool stopped = false;  // By max_bytes.
   double part = 1;       // Of the files' bytes.
+  std::set<int32_t> end_tokens;
   std::vector<std::string> warnings;
 
   // "1200 examples packed into 96 rows of up to 1024 tokens: 97311 tokens, 58% of them targets".

@@ -1,6 +1,7 @@
 #include "data/warnings.h"
 
 #include "absl/strings/str_cat.h"
+#include "data/readers/bad_data.h"
 
 namespace zerod {
 
@@ -24,7 +25,7 @@ void Warnings::AddForRow(const std::string& what, std::string_view where) {
 }
 
 void Warnings::AddUnusedKey(const std::string& key, std::string_view where) {
-  PlacesOfKey(key).Add(where, 1);
+  PlacesOfKey(Shortened(key)).Add(where, 1);
 }
 
 void Warnings::Append(const Warnings& later) {

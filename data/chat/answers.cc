@@ -43,40 +43,71 @@ std::string UnusedMark(std::string_view text) {
   return mark;
 }
 
+// `message`, with its reasoning under `wanted`.
+ChatMessage WithReasoningUnder(std::string_view wanted, const ChatMessage& message) {
+  if (wanted.empty() || !message.text(wanted).empty()) return message;
+  for (const std::string_view key : kReasoningKeys) {
+    const std::string_view reasoning = message.text(key);
+    if (!reasoning.empty()) return message.Without(key).With(wanted, std::string(reasoning));
+  }
+  return message;
+}
+
+// A template may write one answer in several generation blocks.
+std::vector<Span> JoinTouching(const std::vector<Span>& blocks) {
+  std::vector<Span> joined;
+  for (const Span& block : blocks) {
+    if (!joined.empty() && joined.back().end == block.begin) {
+      joined.back().end = block.end;
+    } else if (block.begin < block.end) {
+      joined.push_back(block);
+    }
+  }
+  return joined;
+}
+
 }  // namespace
 
-AnswerFinder::AnswerFinder(jinja::Template chat_template, jinja::Variables special_tokens)
-    : template_(std::move(chat_template)), special_tokens_(std::move(special_tokens)) {
-  for (const auto& [name, token] : special_tokens_) {
-    if (name == "eos_token") eos_ = token.string();
+AnswerFinder::AnswerFinder(std::shared_ptr<const jinja::Template> chat_template,
+                           jinja::Variables variables)
+    : template_(std::move(chat_template)), variables_(std::move(variables)) {
+  for (const auto& [name, token] : variables_) {
+    if (name == "eos_token" && token.is_string() && eos_.empty()) eos_ = token.string();
   }
+  reasoning_key_ = ProbeReasoningKey();
   habits_ = Probe();
+}
+
+AnswerFinder AnswerFinder::With(jinja::Variables variables) const {
+  variables.insert(variables.end(), variables_.begin(), variables_.end());
+  return {template_, std::move(variables)};
 }
 
 absl::Status AnswerFinder::Undecided(size_t index, std::string_view why) const {
   return absl::InvalidArgumentError(absl::StrCat(
-      "cannot tell which text is the answer in message ", index + 1, ": ", template_.name(), " ",
+      "cannot tell which text is the answer in message ", index + 1, ": ", template_->name(), " ",
       why, ". Put {% generation %} and {% endgeneration %} around the answers in a copy of it"));
 }
 
 absl::StatusOr<Rendering> AnswerFinder::Run(const Chat& chat, bool prompts) const {
   std::vector<Value> messages;
   for (const ChatMessage& message : chat.messages) {
-    messages.push_back(message.fields.Tagged(static_cast<int>(messages.size())));
+    const int index = static_cast<int>(messages.size());
+    messages.push_back(WithReasoningUnder(reasoning_key_, message).fields.Tagged(index));
   }
   jinja::Variables variables = {{"messages", Value::List(std::move(messages))},
                                 {"tools", chat.tools},
-                                {"documents", Value::None()},
                                 {"add_generation_prompt", Value::Bool(prompts)}};
-  variables.insert(variables.end(), special_tokens_.begin(), special_tokens_.end());
-  return template_.Render(variables);
+  variables.insert(variables.end(), variables_.begin(), variables_.end());
+  variables.emplace_back("documents", Value::None());
+  return template_->Render(variables);
 }
 
 absl::StatusOr<AnswerFinder::Layout> AnswerFinder::LayOut(const Chat& chat) const {
   Layout layout;
   ZEROD_ASSIGN_OR_RETURN(layout.rendering, Run(chat, /*prompts=*/false));
   layout.turns.resize(chat.messages.size());
-  if (template_.has_generation_tag()) return layout;
+  if (template_->has_generation_tag()) return layout;
   const std::string_view text = layout.rendering.text;
   std::vector<int> iterations(chat.messages.size());
   for (const auto& [index, span] : layout.rendering.iterations) {
@@ -108,15 +139,33 @@ absl::StatusOr<Span> AnswerFinder::TurnByPrefixes(const Chat& chat, size_t index
   return Span{before->text.size(), after->text.size()};
 }
 
+Chat AnswerFinder::Sample(std::span<const ChatMessage> messages) const {
+  Chat chat{messages, Value::None()};
+  if (!Run(chat).ok()) chat.tools = Value::List({});  // The template is one for tools.
+  return chat;
+}
+
+std::string_view AnswerFinder::ProbeReasoningKey() const {
+  const std::string mark = UnusedMark("");
+  ChatMessage messages[] = {ChatMessage::Plain("user", "?"), ChatMessage::Plain("assistant", "!")};
+  for (const std::string_view key : kReasoningKeys) {
+    messages[1] = messages[1].With(key, absl::StrCat(mark, key, ":"));
+  }
+  const absl::StatusOr<Rendering> rendering = Run(Sample(messages));
+  for (const std::string_view key : kReasoningKeys) {
+    if (rendering.ok() && absl::StrContains(rendering->text, messages[1].text(key))) return key;
+  }
+  return "";
+}
+
 absl::StatusOr<AnswerFinder::Habits> AnswerFinder::Probe() const {
   Habits habits;
-  if (template_.has_generation_tag()) return habits;
+  if (template_->has_generation_tag()) return habits;
   const std::string mark = UnusedMark("");
   const ChatMessage question = ChatMessage::Plain("user", "?");
   const ChatMessage answer = ChatMessage::Plain("assistant", mark);
   const ChatMessage messages[] = {question, answer, question, answer};
-  Chat chat{messages, Value::None()};
-  if (!Run(chat, /*prompts=*/false).ok()) chat.tools = Value::List({});  // It is one for tools.
+  const Chat chat = Sample(messages);
   ZEROD_ASSIGN_OR_RETURN(const Layout layout, LayOut(chat));
   for (const size_t index : {1, 3}) {
     const std::string_view turn = Part(layout.rendering.text, *layout.turns[index]);
@@ -190,9 +239,9 @@ absl::Status AnswerFinder::CheckPlaces(const Chat& chat, RenderedChat& result) c
   std::vector<ChatMessage> marked;
   for (const ChatMessage& message : chat.messages) {
     const std::string_view content = message.content();
-    marked.push_back(content.empty()
-                         ? message
-                         : message.WithContent(absl::StrCat(content, mark, marked.size(), ":")));
+    marked.push_back(
+        content.empty() ? message
+                        : message.With("content", absl::StrCat(content, mark, marked.size(), ":")));
   }
   ZEROD_ASSIGN_OR_RETURN(const Layout layout, LayOut({marked, chat.tools}));
   const std::string_view text = layout.rendering.text;
@@ -218,42 +267,42 @@ absl::Status AnswerFinder::CheckPlaces(const Chat& chat, RenderedChat& result) c
         layout.turns[i].has_value() ? Part(text, *layout.turns[i]) : text;
     for (const std::string& tool : message.called_tools) {
       if (absl::StrContains(place, tool)) continue;
-      return absl::InvalidArgumentError(absl::StrCat(template_.name(), " leaves out the call of '",
+      return absl::InvalidArgumentError(absl::StrCat(template_->name(), " leaves out the call of '",
                                                      tool, "' in message ", i + 1));
     }
+    result.lacks_content.push_back(!is_shown[i] && !message.content().empty());
     // Many templates show only the calls of a message that has some.
-    if (is_shown[i] || message.content().empty() || !message.called_tools.empty()) continue;
-    if (message.role != "system") {
-      return absl::InvalidArgumentError(absl::StrCat(
-          template_.name(), " leaves out message ", i + 1, ", whose role is '", message.role, "'"));
+    if (result.lacks_content[i] && message.called_tools.empty() && message.role != "system") {
+      return absl::InvalidArgumentError(absl::StrCat(template_->name(), " leaves out message ",
+                                                     i + 1, ", whose role is '", message.role,
+                                                     "'"));
     }
-    result.system_left_out = true;
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<RenderedChat> AnswerFinder::Render(std::span<const ChatMessage> messages,
-                                                  const Value& tools) const {
-  const Chat chat{messages, tools};
+absl::StatusOr<RenderedChat> AnswerFinder::Render(const Chat& chat) const {
   ZEROD_ASSIGN_OR_RETURN(Layout layout, LayOut(chat));
-  RenderedChat result{std::move(layout.rendering.text), std::move(layout.rendering.generations)};
+  RenderedChat result{std::move(layout.rendering.text), std::move(layout.rendering.generations),
+                      std::move(layout.turns)};
   if (result.answers.size() > kMaxGenerations) {
-    return absl::InvalidArgumentError(absl::StrCat(template_.name(),
+    return absl::InvalidArgumentError(absl::StrCat(template_->name(),
                                                    " writes more than the limit of ",
                                                    kMaxGenerations, " generation blocks"));
   }
   ZEROD_RETURN_IF_ERROR(CheckPlaces(chat, result));
-  for (size_t i = 0; i < messages.size(); ++i) {
-    if (!messages[i].is_answer()) continue;
-    if (template_.has_generation_tag()) {
+  for (size_t i = 0; i < chat.messages.size(); ++i) {
+    if (!chat.messages[i].is_answer()) continue;
+    if (template_->has_generation_tag()) {
       if (result.answers.empty()) return Undecided(i, "reaches none of its generation tags");
+      result.answers = JoinTouching(result.answers);
       break;
     }
     if (!habits_.ok()) {
       return absl::InvalidArgumentError(absl::StrCat(
           "in a sample chat of two questions and answers: ", habits_.status().message()));
     }
-    Span answer = *layout.turns[i];
+    Span answer = *result.turns[i];
     ZEROD_ASSIGN_OR_RETURN(answer.begin, FindBegin(chat, i, result.text, answer));
     answer.end = FindEnd(result.text, answer);
     result.answers.push_back(answer);

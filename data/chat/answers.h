@@ -10,6 +10,7 @@
 #ifndef ZEROD_DATA_CHAT_ANSWERS_H_
 #define ZEROD_DATA_CHAT_ANSWERS_H_
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,28 +24,36 @@
 
 namespace zerod {
 
+struct Chat {
+  std::span<const ChatMessage> messages;
+  jinja::Value tools;
+
+  Chat First(size_t count) const { return {messages.first(count), tools}; }
+};
+
 struct RenderedChat {
   std::string text;
   std::vector<Span> answers;  // In order.
-  bool system_left_out = false;
+  // By message.
+  std::vector<std::optional<Span>> turns;  // Of the answers, unless the template has tags.
+  std::vector<bool> lacks_content;         // The template shows none of it.
 };
 
 // Thread-safe.
 class AnswerFinder {
  public:
-  // `special_tokens` are the template's variables such as bos_token; their names must outlive this.
-  AnswerFinder(jinja::Template chat_template, jinja::Variables special_tokens);
+  // `variables` are such as bos_token. Their names must outlive this, and the first of a name
+  // counts.
+  AnswerFinder(std::shared_ptr<const jinja::Template> chat_template, jinja::Variables variables);
 
-  absl::StatusOr<RenderedChat> Render(std::span<const ChatMessage> messages,
-                                      const jinja::Value& tools) const;
+  // For the same template, with further variables or other values for some.
+  AnswerFinder With(jinja::Variables variables) const;
+
+  absl::StatusOr<RenderedChat> Render(const Chat& chat) const;
+  // The text alone, with no checks.
+  absl::StatusOr<jinja::Rendering> Run(const Chat& chat, bool prompts = false) const;
 
  private:
-  struct Chat {
-    std::span<const ChatMessage> messages;
-    jinja::Value tools;
-
-    Chat First(size_t count) const { return {messages.first(count), tools}; }
-  };
   // A rendering, with the turn of each answer.
   struct Layout {
     jinja::Rendering rendering;
@@ -61,9 +70,10 @@ class AnswerFinder {
     std::vector<Frame> frames;  // Of an earlier answer, and of the last.
   };
 
-  absl::StatusOr<jinja::Rendering> Run(const Chat& chat, bool prompts) const;
   absl::StatusOr<Layout> LayOut(const Chat& chat) const;
   absl::StatusOr<Span> TurnByPrefixes(const Chat& chat, size_t index, std::string_view text) const;
+  Chat Sample(std::span<const ChatMessage> messages) const;
+  std::string_view ProbeReasoningKey() const;
   absl::StatusOr<Habits> Probe() const;
   absl::StatusOr<std::string> PromptOf(const Chat& chat, const jinja::Rendering& prompted) const;
   absl::StatusOr<size_t> FindBegin(const Chat& chat, size_t index, std::string_view text,
@@ -72,9 +82,10 @@ class AnswerFinder {
   absl::Status CheckPlaces(const Chat& chat, RenderedChat& result) const;
   absl::Status Undecided(size_t index, std::string_view why) const;
 
-  jinja::Template template_;
-  jinja::Variables special_tokens_;
+  std::shared_ptr<const jinja::Template> template_;
+  jinja::Variables variables_;
   std::string eos_;
+  std::string_view reasoning_key_;  // Empty if the template shows none of kReasoningKeys.
   absl::StatusOr<Habits> habits_;
 };
 

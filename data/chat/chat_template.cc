@@ -3,6 +3,8 @@
 #include <map>
 #include <optional>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "data/chat/answers.h"
@@ -16,11 +18,49 @@ namespace zerod {
 
 using jinja::Value;
 
+namespace {
+
+struct LoadedTemplate {
+  std::string source;
+  AnswerFinder finder;
+};
+
+// Their names point into `kwargs`.
+absl::StatusOr<jinja::Variables> VariablesIn(const Value& kwargs) {
+  jinja::Variables variables;
+  if (kwargs.is_absent()) return variables;
+  if (!kwargs.is(Value::Kind::kDict)) {
+    return absl::InvalidArgumentError("chat_template_kwargs must be an object");
+  }
+  for (size_t i = 0; i < kwargs.keys().size(); ++i) {
+    const std::string& name = kwargs.keys()[i].string();
+    if (name == "messages" || name == "tools" || name == "add_generation_prompt") {
+      return absl::InvalidArgumentError(absl::StrCat("chat_template_kwargs cannot have '", name,
+                                                     "', which zerod sets from the row"));
+    }
+    variables.emplace_back(name, kwargs.items()[i]);
+  }
+  return variables;
+}
+
+std::optional<int32_t> EndTokenOf(const ChatEncoding& chat, const Tokenizer& tokenizer) {
+  for (size_t i = chat.ids.size(); i-- > 0;) {
+    // Generation tags may take in the line break after it.
+    if (!chat.is_target[i] ||
+        absl::StripAsciiWhitespace(tokenizer.Decode({&chat.ids[i], 1})).empty())
+      continue;
+    return tokenizer.IsAdded(chat.ids[i]) ? std::optional(chat.ids[i]) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
 struct ChatTemplate::State {
   Tokenizer tokenizer;
   TokenizerConfig config;
-  std::optional<AnswerFinder> usual;
-  std::optional<AnswerFinder> for_tools;
+  std::optional<LoadedTemplate> usual;
+  std::optional<LoadedTemplate> for_tools;
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& model_dir,
@@ -48,8 +88,8 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& mod
     for (const auto& [name, source] : sources) {
       if (name != "default" && name != "tool_use") continue;
       ZEROD_ASSIGN_OR_RETURN(auto compiled, jinja::Template::Compile(source.text, source.origin));
-      (name == "default" ? state->usual : state->for_tools)
-          .emplace(std::move(compiled), special_tokens);
+      (name == "default" ? state->usual : state->for_tools) = LoadedTemplate{
+          source.text, {std::make_shared<jinja::Template>(std::move(compiled)), special_tokens}};
     }
   } catch (const jinja::Error& error) {
     return absl::InvalidArgumentError(absl::StrCat(model_dir.string(), ": ", error.message));
@@ -58,28 +98,42 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& mod
 }
 
 absl::StatusOr<ChatEncoding> ChatTemplate::Encode(const nlohmann::ordered_json& messages,
-                                                  const nlohmann::ordered_json& tools) const {
-  RenderedChat chat;
-  try {
-    ZEROD_ASSIGN_OR_RETURN(const std::vector<ChatMessage> checked, ReadMessages(messages));
-    ZEROD_ASSIGN_OR_RETURN(Value offered, jinja::FromJson(tools));
-    if (!offered.is_absent() && !offered.is_list()) {
-      return absl::InvalidArgumentError("the tools are not a list");
-    }
-    // Some templates would announce an empty list, which in a table only stands for none.
-    if (!offered.IsTrue()) offered = Value::None();
-    const bool for_tools = offered.IsTrue() && state_->for_tools.has_value();
-    ZEROD_ASSIGN_OR_RETURN(
-        chat, (for_tools ? state_->for_tools : state_->usual)->Render(checked, offered));
-  } catch (const jinja::Error& error) {  // A value that was made from the chat is too large.
-    return absl::InvalidArgumentError(error.message);
+                                                  const nlohmann::ordered_json& tools,
+                                                  const nlohmann::ordered_json& kwargs,
+                                                  const LossMask& mask) const try {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<ChatMessage> checked, ReadMessages(messages));
+  ZEROD_ASSIGN_OR_RETURN(const Value offered, jinja::FromJson(tools));
+  if (!offered.is_absent() && !offered.is_list()) {
+    return absl::InvalidArgumentError("the tools are not a list");
+  }
+  // Some templates would announce an empty list, which in a table only stands for none.
+  const Chat chat{checked, offered.IsTrue() ? offered : Value::None()};
+  const LoadedTemplate& chosen =
+      offered.IsTrue() && state_->for_tools ? *state_->for_tools : *state_->usual;
+  ZEROD_ASSIGN_OR_RETURN(const Value given, jinja::FromJson(kwargs));
+  ZEROD_ASSIGN_OR_RETURN(const jinja::Variables variables, VariablesIn(given));
+  std::optional<AnswerFinder> adapted;
+  const AnswerFinder& finder =
+      variables.empty() ? chosen.finder : adapted.emplace(chosen.finder.With(variables));
+
+  ZEROD_ASSIGN_OR_RETURN(RenderedChat rendered, finder.Render(chat));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Span> targets,
+                         TargetSpans(finder, chat, rendered, mask));
+  ChatEncoding result{.omissions = FindOmissions(finder, chat, rendered)};
+  for (const auto& [name, value] : variables) {
+    if (absl::StrContains(chosen.source, name)) continue;
+    result.omissions.keys.insert(absl::StrCat("chat_template_kwargs.", name));
   }
   Encoding encoding;
-  std::vector<bool> is_target;
   ZEROD_RETURN_IF_ERROR(
-      state_->tokenizer.EncodeAndMark(chat.text, chat.answers, encoding, is_target));
-  return ChatEncoding{std::move(chat.text), std::move(encoding.ids), std::move(is_target),
-                      encoding.lost_bytes, chat.system_left_out};
+      state_->tokenizer.EncodeAndMark(rendered.text, targets, encoding, result.is_target));
+  result.text = std::move(rendered.text);
+  result.ids = std::move(encoding.ids);
+  result.lost_bytes = encoding.lost_bytes;
+  result.end_token = EndTokenOf(result, state_->tokenizer);
+  return result;
+} catch (const jinja::Error& error) {  // A value that was made from the chat is too large.
+  return absl::InvalidArgumentError(error.message);
 }
 
 }  // namespace zerod

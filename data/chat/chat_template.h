@@ -6,12 +6,15 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "data/chat/loss_mask.h"
+#include "data/chat/omissions.h"
 #include "data/tokenizer/tokenizer.h"
 
 namespace zerod {
@@ -21,7 +24,9 @@ struct ChatEncoding {
   std::vector<int32_t> ids;     // Complete: nothing is to be put before or after them.
   std::vector<bool> is_target;  // For each id: it is part of an answer, or ends one.
   int64_t lost_bytes = 0;
-  bool system_left_out = false;  // The template does not show the system message of this chat.
+  // The special token that ends the last answer that is trained on, if one does.
+  std::optional<int32_t> end_token;
+  Omissions omissions;
 };
 
 // Thread-safe, and cheap to copy. Every error is InvalidArgument unless it says otherwise.
@@ -33,9 +38,12 @@ class ChatTemplate {
                                            const std::filesystem::path& file = {});
 
   // `messages` is a list of objects with a `role`, as `apply_chat_template` takes it, and `tools` a
-  // list or null. A chat without an assistant's message has no target.
+  // list or null. `kwargs` is an object of further variables for the template, or null. A chat
+  // without an assistant's message has no target.
   absl::StatusOr<ChatEncoding> Encode(const nlohmann::ordered_json& messages,
-                                      const nlohmann::ordered_json& tools) const;
+                                      const nlohmann::ordered_json& tools,
+                                      const nlohmann::ordered_json& kwargs = nullptr,
+                                      const LossMask& mask = {}) const;
 
  private:
   struct State;

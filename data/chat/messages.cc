@@ -59,15 +59,25 @@ ChatMessage ChatMessage::Plain(std::string_view role, std::string_view content) 
                                 {Value::Text(role), Value::Text(content)})};
 }
 
-std::string_view ChatMessage::content() const {
-  const std::string* text = StringAt(fields, "content");
-  return text != nullptr ? std::string_view(*text) : "";
+std::string_view ChatMessage::text(std::string_view key) const {
+  const std::string* found = StringAt(fields, key);
+  return found != nullptr ? std::string_view(*found) : "";
 }
 
-ChatMessage ChatMessage::WithContent(std::string text) const {
+ChatMessage ChatMessage::With(std::string_view key, std::string text) const {
   jinja::DictBuilder changed{fields.keys(), fields.items()};
-  changed.Set(Value::Text("content"), Value::String(std::move(text)));
+  changed.Set(Value::Text(key), Value::String(std::move(text)));
   return {role, changed.Finish(), called_tools};
+}
+
+ChatMessage ChatMessage::Without(std::string_view key) const {
+  jinja::DictBuilder rest;
+  for (size_t i = 0; i < fields.keys().size(); ++i) {
+    if (fields.keys()[i].string() == key) continue;
+    rest.keys.push_back(fields.keys()[i]);
+    rest.items.push_back(fields.items()[i]);
+  }
+  return {role, rest.Finish(), called_tools};
 }
 
 absl::StatusOr<std::vector<ChatMessage>> ReadMessages(const nlohmann::ordered_json& messages) {

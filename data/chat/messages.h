@@ -3,6 +3,7 @@
 #ifndef ZEROD_DATA_CHAT_MESSAGES_H_
 #define ZEROD_DATA_CHAT_MESSAGES_H_
 
+#include <array>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -13,13 +14,19 @@
 
 namespace zerod {
 
+// The keys under which data sets and templates have an answer's reasoning.
+inline constexpr std::array<std::string_view, 3> kReasoningKeys = {"reasoning_content", "thinking",
+                                                                   "reasoning"};
+
 struct ChatMessage {
   static ChatMessage Plain(std::string_view role, std::string_view content);
 
   bool is_answer() const { return role == "assistant"; }
-  // Empty unless the content is a string.
-  std::string_view content() const;
-  ChatMessage WithContent(std::string text) const;
+  // Empty unless the key's value is a string.
+  std::string_view text(std::string_view key) const;
+  std::string_view content() const { return text("content"); }
+  ChatMessage With(std::string_view key, std::string text) const;
+  ChatMessage Without(std::string_view key) const;
 
   std::string role;
   jinja::Value fields;  // What the template sees.

@@ -5,9 +5,11 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "data/tokenizer/unicode.h"
 
 namespace zerod {
 
@@ -18,6 +20,12 @@ inline constexpr size_t kMaxRowKeys = 10'000;  // In one object, or columns in a
 template <typename... Parts>
 absl::Status BadData(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// A key, for a message. It ends between two characters.
+inline std::string Shortened(std::string_view key) {
+  constexpr size_t kLongestKey = 60;
+  return std::string(key.substr(0, ValidUtf8Length(key.substr(0, kLongestKey))));
 }
 
 inline std::string RowTooLarge() {

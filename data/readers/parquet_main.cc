@@ -85,6 +85,16 @@ void AppendMap(const arrow::MapArray& map, int64_t index, std::string& out) {
   out += '}';
 }
 
+// Arrow's JSON type holds the text of any value. Its line breaks are only spacing.
+void AppendExtension(const arrow::ExtensionArray& array, int64_t index, std::string& out) {
+  if (array.extension_type()->extension_name() != "arrow.json") {
+    return AppendValue(*array.storage(), index, out);
+  }
+  const auto text = ValueOrThrow(array.storage()->GetScalar(index));
+  out +=
+      absl::StrReplaceAll(static_cast<const arrow::BaseBinaryScalar&>(*text).view(), {{"\n", " "}});
+}
+
 void AppendOther(const arrow::Array& array, int64_t index, std::string& out) {
   const std::string text = ValueOrThrow(array.GetScalar(index))->ToString();
   if (!arrow::is_numeric(array.type_id()) && array.type_id() != arrow::Type::BOOL) {
@@ -129,7 +139,7 @@ void AppendValue(const arrow::Array& array, int64_t index, std::string& out) {
       return AppendValue(*coded.dictionary(), coded.GetValueIndex(index), out);
     }
     case Type::EXTENSION:
-      return AppendValue(*As<arrow::ExtensionArray>(array).storage(), index, out);
+      return AppendExtension(As<arrow::ExtensionArray>(array), index, out);
     default:
       return AppendOther(array, index, out);
   }
@@ -143,6 +153,7 @@ std::unique_ptr<parquet::arrow::FileReader> OpenLocalFile(const std::string& pat
   file_properties.set_page_checksum_verification(true);
   parquet::ArrowReaderProperties properties(/*use_threads=*/false);
   properties.set_pre_buffer(false);
+  properties.set_arrow_extensions_enabled(true);
   properties.set_batch_size(kBatchRows);
   // ReadableFile takes a path, never a URI.
   auto file = parquet::ParquetFileReader::Open(ValueOrThrow(arrow::io::ReadableFile::Open(path)),

@@ -16,6 +16,7 @@ namespace zerod {
 namespace {
 
 constexpr char kLostBytes[] = "bytes for which the tokenizer has no token are lost";
+constexpr char kUnusedKwargs[] = "chat_template_kwargs are not used, since no chat template is";
 
 absl::Status CheckVocabulary(std::span<const int32_t> ids, int64_t vocab) {
   const auto outside =
@@ -23,6 +24,16 @@ absl::Status CheckVocabulary(std::span<const int32_t> ids, int64_t vocab) {
   if (outside == ids.end()) return absl::OkStatus();
   return BadData("token ", *outside, " is outside the model's vocabulary of ", vocab,
                  ". tokenizer.json or eos_token_id does not fit the model");
+}
+
+// Encodes the start of a document. A text that has its own start token gets no second one.
+absl::Status EncodeStart(const Tokenizer& tokenizer, std::string_view text, Encoding& out) {
+  ZEROD_RETURN_IF_ERROR(tokenizer.Encode(text, out));
+  const std::vector<int32_t>& leading = tokenizer.leading_ids();
+  if (std::ranges::mismatch(leading, out.ids).in1 != leading.end()) {
+    out.ids.insert(out.ids.begin(), leading.begin(), leading.end());
+  }
+  return absl::OkStatus();
 }
 
 // A text that has its own end token gets no second one.
@@ -36,9 +47,10 @@ void AppendEnd(const Tokenizer& tokenizer, std::optional<int64_t> eos, std::vect
 }
 
 bool HasAnswerToTrainOn(const ChatRow& chat) {
-  size_t answer = 0;
-  for (const RowJson& message : chat.messages) {
-    if (message.at("role") != "assistant" || !chat.trained[answer++]) continue;
+  for (size_t i = 0; i < chat.messages.size(); ++i) {
+    const RowJson& message = chat.messages[i];
+    if (message.at("role") != "assistant" || std::ranges::binary_search(chat.mask.messages, i))
+      continue;
     if (!message.at("content").get_ref<const std::string&>().empty() ||
         message.contains("tool_calls"))
       return true;
@@ -51,37 +63,38 @@ bool HasTarget(const Example& example) {
                                                   [](int32_t label) { return label != kNoTarget; });
 }
 
-// Keeps the runs of targets for which `trained` is set. Each run is one of the assistant's
-// messages.
-absl::Status KeepAnswers(const std::vector<bool>& trained, std::vector<bool>& is_target) {
-  if (std::ranges::find(trained, false) == trained.end()) return absl::OkStatus();
-  size_t runs = 0;
-  bool in_run = false;
-  for (auto&& target : is_target) {
-    if (target && !in_run) ++runs;
-    in_run = target;
-    if (in_run && runs <= trained.size()) target = trained[runs - 1];
-  }
-  if (runs == trained.size()) return absl::OkStatus();
-  return BadData("the chat template shows ", runs, " answers for the assistant's ", trained.size(),
-                 " messages, so those to train on cannot be told from the others");
-}
-
 }  // namespace
 
-// Visits one row's content.
+absl::StatusOr<RowJson> ParseTemplateKwargs(std::string_view text) {
+  if (text.empty()) return RowJson::object();
+  int64_t line = 0;
+  absl::StatusOr<RowJson> kwargs = ParseRowJson(text, line);
+  if (kwargs.ok() && kwargs->is_object()) return kwargs;
+  return BadData(
+      R"(--chat-template-kwargs must be a JSON object, such as '{"enable_thinking": false}')");
+}
+
+// Encodes one row.
 class ExampleMaker::RowEncoder {
  public:
   RowEncoder(ExampleMaker& maker, const std::string& where, ExampleBatch& out)
       : maker_(maker), request_(maker.request_), where_(where), out_(out) {}
 
+  absl::Status Encode(ShapedRow& row) {
+    for (const std::string& key : row.unused_keys) out_.warnings.AddUnusedKey(key, where_);
+    if (!row.trained) return Skip("it is marked as not to be trained on");
+    ZEROD_ASSIGN_OR_RETURN(kwargs_, ParseTemplateKwargs(request_.template_kwargs));
+    for (const auto& [name, value] : row.template_kwargs.items()) {
+      if (!value.is_null()) kwargs_[name] = value;
+    }
+    ZEROD_RETURN_IF_ERROR(std::visit(*this, row.content));
+    if (!kwargs_.empty()) Warn(kUnusedKwargs);
+    return absl::OkStatus();
+  }
+
   absl::Status operator()(IdRow& row) {
     if (row.had_labelled_padding) Warn("labels where attention_mask is 0 are not trained on");
-    if (const int64_t limit = request_.max_row_tokens; limit > 0 && std::ssize(row.ids) > limit) {
-      row.ids.resize(limit);
-      row.labels.resize(limit);
-      Warn(absl::StrCat("cut short to ", limit, " tokens"));
-    }
+    if (row.was_cut) Warn(absl::StrCat("cut short to ", request_.max_row_tokens, " tokens"));
     out_.list.push_back({Example::Kind::kWholeRow, std::move(row.ids), std::move(row.labels)});
     return absl::OkStatus();
   }
@@ -89,8 +102,8 @@ class ExampleMaker::RowEncoder {
   absl::Status operator()(const TextRow& row) {
     if (row.text.empty()) return Skip("its text is empty");
     ZEROD_RETURN_IF_ERROR(maker_.tokenizer().status());
-    Encoding encoding{.ids = tokenizer().leading_ids()};
-    ZEROD_RETURN_IF_ERROR(tokenizer().Encode(row.text, encoding));
+    Encoding encoding;
+    ZEROD_RETURN_IF_ERROR(EncodeStart(tokenizer(), row.text, encoding));
     AppendEnd(tokenizer(), request_.eos_token, encoding.ids);
     ZEROD_RETURN_IF_ERROR(CheckVocabulary(encoding.ids, request_.vocab));
     if (encoding.lost_bytes > 0) Warn(kLostBytes);
@@ -138,9 +151,22 @@ class ExampleMaker::RowEncoder {
     }
     ZEROD_RETURN_IF_ERROR(maker_.chat_template().status());
     ZEROD_ASSIGN_OR_RETURN(ChatEncoding chat,
-                           maker_.chat_template()->Encode(row.messages, row.tools));
-    ZEROD_RETURN_IF_ERROR(KeepAnswers(row.trained, chat.is_target));
-    if (chat.system_left_out) Warn("the chat template leaves out its system message");
+                           maker_.chat_template()->Encode(
+                               row.messages, row.tools, std::exchange(kwargs_, nullptr), row.mask));
+    for (const std::string& text : chat.omissions.texts)
+      Warn("the chat template leaves out " + text);
+    chat.omissions.keys.insert(row.unused_keys.begin(), row.unused_keys.end());
+    for (const std::string& key : chat.omissions.keys) out_.warnings.AddUnusedKey(key, where_);
+    if (row.has_nulls) {
+      Warn(
+          "its tools or their arguments have keys that are null, and the model sees those. If "
+          "Arrow or `datasets` added them, remove them, or train on the Parquet file");
+    }
+    if (chat.end_token) {
+      out_.end_tokens.insert(*chat.end_token);
+    } else {
+      Warn("its last answer ends with no special token, so the model does not learn to stop there");
+    }
     if (chat.lost_bytes > 0) Warn(kLostBytes);
     Example example{.ids = chat.ids, .labels = std::move(chat.ids)};
     for (size_t i = 0; i < example.ids.size(); ++i) {
@@ -156,6 +182,8 @@ class ExampleMaker::RowEncoder {
 
   absl::Status Skip(std::string_view why) {
     Warn(absl::StrCat("skipped: ", why));
+    ++out_.skipped_rows;
+    kwargs_ = nullptr;
     return absl::OkStatus();
   }
 
@@ -176,16 +204,21 @@ class ExampleMaker::RowEncoder {
   // token that the prompt alone does not have, so a token that spans both is one.
   absl::Status AppendTurn(const std::string& prompt, const std::string& answer, Example& example) {
     ZEROD_RETURN_IF_ERROR(maker_.tokenizer().status());
+    const auto encode = [&](const std::string& text, Encoding& out) {
+      return example.ids.empty() ? EncodeStart(tokenizer(), text, out)
+                                 : tokenizer().Encode(text, out);
+    };
+    Encoding alone;
     Encoding whole;
-    if (example.ids.empty()) whole.ids = tokenizer().leading_ids();
-    Encoding alone = whole;
-    ZEROD_RETURN_IF_ERROR(tokenizer().Encode(prompt, alone));
-    ZEROD_RETURN_IF_ERROR(tokenizer().Encode(prompt + answer, whole));
+    ZEROD_RETURN_IF_ERROR(encode(prompt, alone));
+    ZEROD_RETURN_IF_ERROR(encode(prompt + answer, whole));
     if (whole.lost_bytes > 0) Warn(kLostBytes);
     const auto context = std::ranges::mismatch(whole.ids, alone.ids).in1 - whole.ids.begin();
     // Generation stops at the tokenizer's own end token.
     const std::optional<int64_t> own_eos = tokenizer().eos_id();
-    AppendEnd(tokenizer(), own_eos ? own_eos : request_.eos_token, whole.ids);
+    const std::optional<int64_t> eos = own_eos ? own_eos : request_.eos_token;
+    AppendEnd(tokenizer(), eos, whole.ids);
+    if (eos) out_.end_tokens.insert(static_cast<int32_t>(*eos));
     example.ids.insert(example.ids.end(), whole.ids.begin(), whole.ids.end());
     example.labels.insert(example.labels.end(), context, kNoTarget);
     example.labels.insert(example.labels.end(), whole.ids.begin() + context, whole.ids.end());
@@ -213,6 +246,7 @@ class ExampleMaker::RowEncoder {
   const DataRequest& request_;
   const std::string& where_;
   ExampleBatch& out_;
+  RowJson kwargs_;  // For the chat template, until it has taken them.
 };
 
 const absl::StatusOr<Tokenizer>& ExampleMaker::tokenizer() {
@@ -236,9 +270,9 @@ absl::Status ExampleMaker::AddText(std::string_view piece, bool first, bool last
                                    const std::filesystem::path& file, ExampleBatch& out) {
   ZEROD_RETURN_IF_ERROR(tokenizer().status());
   Encoding encoding;
-  if (first) encoding.ids = tokenizer_->leading_ids();
-  absl::Status status =
-      first ? tokenizer_->Encode(piece, encoding) : tokenizer_->EncodeContinuation(piece, encoding);
+  if (first && !request_.template_kwargs.empty()) out.warnings.Add(kUnusedKwargs, file.native());
+  absl::Status status = first ? EncodeStart(*tokenizer_, piece, encoding)
+                              : tokenizer_->EncodeContinuation(piece, encoding);
   if (last) AppendEnd(*tokenizer_, request_.eos_token, encoding.ids);
   status.Update(CheckVocabulary(encoding.ids, request_.vocab));
   if (!status.ok()) return BadData(file.native(), ": ", status.message());
@@ -249,10 +283,9 @@ absl::Status ExampleMaker::AddText(std::string_view piece, bool first, bool last
 
 absl::Status ExampleMaker::AddRow(const Record& record, const std::filesystem::path& file,
                                   ExampleBatch& out) {
-  ZEROD_ASSIGN_OR_RETURN(ShapedRow row, ShapeRow(record, file, request_.columns, request_.vocab));
+  ZEROD_ASSIGN_OR_RETURN(ShapedRow row, ShapeRow(record, file, request_));
   const std::string where = record.place.In(file);
-  for (const std::string& key : row.unused_keys) out.warnings.AddUnusedKey(key, where);
-  const absl::Status status = std::visit(RowEncoder(*this, where, out), row.content);
+  const absl::Status status = RowEncoder(*this, where, out).Encode(row);
   return status.ok() ? status : BadData(where, ": ", status.message());
 }
 

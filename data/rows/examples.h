@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <mutex>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "data/chat/chat_template.h"
 #include "data/data_request.h"
 #include "data/readers/records.h"
+#include "data/rows/row_json.h"
 #include "data/tokenizer/tokenizer.h"
 #include "data/warnings.h"
 
@@ -33,7 +35,12 @@ struct Example {
 struct ExampleBatch {
   std::vector<Example> list;
   Warnings warnings;
+  int64_t skipped_rows = 0;
+  std::set<int32_t> end_tokens;  // Those that end the answers.
 };
+
+// The value of --chat-template-kwargs, as an object.
+absl::StatusOr<RowJson> ParseTemplateKwargs(std::string_view text);
 
 // Thread-safe. Errors are InvalidArgument, and name the place.
 class ExampleMaker {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -22,14 +23,36 @@ size_t EndOfString(std::string_view text, size_t at) {
   }
 }
 
-// Returns where NaN stands for a value.
-absl::StatusOr<std::vector<size_t>> CheckLimits(std::string_view text) {
-  std::vector<size_t> nans;
+// What the parser is given as null: NaN, or the long list that the row has under `key`.
+struct Bypassed {
+  std::string_view text;
+  std::string_view key;
+};
+
+// The list of numbers that `text` begins with, if it is long.
+std::string_view LongList(std::string_view text) {
+  constexpr size_t kLongListBytes = size_t{1} << 20;
+  const size_t end = text.find_first_of("]\"[{", 1);
+  const bool is_long = end != std::string_view::npos && text[end] == ']' && end > kLongListBytes;
+  return is_long ? text.substr(0, end + 1) : "";
+}
+
+absl::StatusOr<std::vector<Bypassed>> CheckLimits(std::string_view text) {
+  const bool has_ids = text.starts_with('{') && absl::StrContains(text, R"("input_ids")");
+  std::vector<Bypassed> bypassed;
+  std::string_view last_string;
   std::vector<size_t> keys = {0};  // Of each open bracket.
   for (size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
     if (c == '"') {
+      const size_t begin = at + 1;
       at = EndOfString(text, at);
+      last_string = text.substr(begin, at - begin);
+    } else if (const std::string_view list =
+                   c == '[' && has_ids && keys.size() == 2 ? LongList(text.substr(at)) : "";
+               !list.empty() && !absl::StrContains(last_string, '\\')) {
+      bypassed.push_back({list, last_string});
+      at += list.size() - 1;
     } else if (c == '{' || c == '[') {
       if (keys.size() > kMaxRowDepth) {
         return BadData("the row is nested deeper than the limit of ", kMaxRowDepth, " levels");
@@ -38,12 +61,13 @@ absl::StatusOr<std::vector<size_t>> CheckLimits(std::string_view text) {
     } else if ((c == '}' || c == ']') && keys.size() > 1) {
       keys.pop_back();
     } else if (c == ':' && ++keys.back() > kMaxRowKeys) {
-      return BadData("an object has more than the limit of ", kMaxRowKeys, " keys");
+      return BadData("an object has more than the limit of ", kMaxRowKeys,
+                     " keys. Does it hold a whole table? ", kWriteRecords);
     } else if (text.substr(at).starts_with("NaN")) {
-      nans.push_back(at);
+      bypassed.push_back({.text = text.substr(at, 3)});
     }
   }
-  return nans;
+  return bypassed;
 }
 
 std::string_view Cause(std::string_view parser_message) {
@@ -66,18 +90,22 @@ std::string_view Cause(std::string_view parser_message) {
 }  // namespace
 
 absl::StatusOr<RowJson> ParseRowJson(std::string_view text, int64_t& line) {
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<size_t> nans, CheckLimits(text));
-  std::string without_nans;
-  if (!nans.empty()) {
-    size_t copied = 0;
-    for (const size_t at : nans) {
-      without_nans.append(text.substr(copied, at - copied)).append("null");
-      copied = at + 3;
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Bypassed> bypassed, CheckLimits(text));
+  std::string with_nulls;
+  if (!bypassed.empty()) {
+    const char* copied = text.data();
+    for (const auto& [value, key] : bypassed) {
+      with_nulls.append(copied, value.data()).append("null");
+      copied = value.data() + value.size();
     }
-    text = without_nans.append(text.substr(copied));
+    text = with_nulls.append(copied, text.data() + text.size());
   }
   try {
-    return RowJson::parse(text.begin(), text.end());
+    RowJson json = RowJson::parse(text.begin(), text.end());
+    for (const auto& [value, key] : bypassed) {
+      if (!key.empty()) json[std::string(key)] = value;
+    }
+    return json;
   } catch (const RowJson::parse_error& error) {
     const std::string_view before = text.substr(0, error.byte - 1);
     line += std::ranges::count(before, '\n');
@@ -88,6 +116,11 @@ absl::StatusOr<RowJson> ParseRowJson(std::string_view text, int64_t& line) {
   }
 }
 
+absl::Status NotJson(std::string_view name) {
+  return BadData(name,
+                 " is a string that does not hold JSON. Write it with json.dumps(), not str()");
+}
+
 absl::Status Unquote(std::string_view name, RowJson& value) {
   if (!value.is_string()) return absl::OkStatus();
   const std::string_view text = absl::StripAsciiWhitespace(value.get_ref<const std::string&>());
@@ -96,10 +129,7 @@ absl::Status Unquote(std::string_view name, RowJson& value) {
   } else if (text[0] == '[' || text[0] == '{') {
     int64_t line = 0;
     absl::StatusOr<RowJson> parsed = ParseRowJson(text, line);
-    if (!parsed.ok()) {
-      return BadData(name,
-                     " is a string that does not hold JSON. Write it with json.dumps(), not str()");
-    }
+    if (!parsed.ok()) return NotJson(name);
     value = *std::move(parsed);
   }
   return absl::OkStatus();

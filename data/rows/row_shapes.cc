@@ -7,11 +7,12 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
 #include "data/readers/bad_data.h"
-#include "data/tokenizer/unicode.h"
+#include "data/rows/loss_flags.h"
 
 namespace zerod {
 namespace {
@@ -27,8 +28,13 @@ struct Part {
 constexpr Part kParts[] = {{"input_ids"},
                            {"labels"},
                            {"attention_mask"},
+                           {"completion_mask"},
+                           {"assistant_masks", std::nullopt, {"assistant_mask"}},
+                           {"loss_mask"},
                            {"messages", Shape::kChat, {"conversations", "conversation"}},
                            {"tools"},
+                           {"functions"},
+                           {"chat_template_kwargs"},
                            {"system", std::nullopt, {"system_prompt"}},
                            {"prompt", Shape::kCompletion},
                            {"completion", Shape::kCompletion, {"response"}},
@@ -38,35 +44,42 @@ constexpr Part kParts[] = {{"input_ids"},
                            {"history"},
                            {"text", Shape::kText}};
 
+// Of preference data: an answer that is worse than another, and whether an answer is good.
+constexpr std::array<std::string_view, 3> kRejectedKeys = {"rejected", "rejected_response",
+                                                           "rejected_messages"};
+constexpr std::array<std::string_view, 3> kVerdictKeys = {"label", "labels", "kto_tag"};
+
 const Part& PartNamed(std::string_view name) {
   return *std::ranges::find(kParts, name, &Part::name);
-}
-
-// For a message. It ends between two characters.
-std::string Shortened(std::string_view key) {
-  constexpr size_t kLongestKey = 60;
-  return std::string(key.substr(0, ValidUtf8Length(key.substr(0, kLongestKey))));
 }
 
 // A row's values by part, and which of its keys were read.
 class Columns {
  public:
+  using Entry = RowJson::object_t::value_type;
+
   Columns(const RowJson& row, const ColumnNames& names)
       : row_(row.get_ref<const RowJson::object_t&>()), names_(names) {}
 
-  std::optional<Shape> FindShape() const {
+  std::optional<Shape> ShapeOfFlags() const {
     for (const auto& [part, name] : names_) {
       if (PartNamed(part).shape) return PartNamed(part).shape;
     }
+    return std::nullopt;
+  }
+
+  std::optional<Shape> FindShape() const {
+    if (const std::optional<Shape> asked = ShapeOfFlags()) return asked;
     if (IsSet("input_ids")) return Shape::kIds;
     if (IsSet("messages")) return Shape::kChat;
     if (IsSet("instruction") && Find("output") != nullptr) return Shape::kInstruction;
     if (IsSet("prompt") && Find("completion") != nullptr) return Shape::kCompletion;
     if (IsSet("input") && Find("output") != nullptr) return Shape::kInstruction;
     if (Find("text") != nullptr) return Shape::kText;
-    // For an error that says what is missing.
-    if (IsSet("completion")) return Shape::kCompletion;
+    // For an error that says what is missing. A `response` is an output first, since only an
+    // instruction gets the chat template, the system prompt and the history.
     if (IsSet("output")) return Shape::kInstruction;
+    if (IsSet("completion")) return Shape::kCompletion;
     return std::nullopt;
   }
 
@@ -74,6 +87,8 @@ class Columns {
     const Entry* entry = Find(part);
     return entry != nullptr && !entry->second.is_null();
   }
+
+  bool IsList(std::string_view part) const { return IsSet(part) && Find(part)->second.is_array(); }
 
   std::string NameOf(std::string_view part) const {
     if (const Entry* entry = Find(part)) return entry->first;
@@ -111,16 +126,16 @@ class Columns {
     return BadData(NameOf(part), " must be a string, but its type is ", value.type_name());
   }
 
-  std::vector<std::string> Unused() const {
-    std::vector<std::string> keys;
+  std::vector<const Entry*> Unread() const {
+    std::vector<const Entry*> unread;
     for (const Entry& entry : row_) {
       // A table of several shapes has null in the columns of the others.
       const bool is_filler =
           entry.second.is_null() &&
           std::ranges::find(kParts, entry.first, &Part::name) != std::end(kParts);
-      if (!read_.contains(&entry) && !is_filler) keys.push_back(Shortened(entry.first));
+      if (!read_.contains(&entry) && !is_filler) unread.push_back(&entry);
     }
-    return keys;
+    return unread;
   }
 
   std::string Keys() const {
@@ -134,8 +149,6 @@ class Columns {
   }
 
  private:
-  using Entry = RowJson::object_t::value_type;
-
   const Entry* FindColumn(std::string_view name) const {
     const Entry* in_other_case = nullptr;
     for (const Entry& entry : row_) {
@@ -165,13 +178,6 @@ class Columns {
   std::set<const Entry*> read_;
 };
 
-absl::StatusOr<IdRow> ReadIds(Columns& row, int64_t vocab) {
-  ZEROD_ASSIGN_OR_RETURN(const RowJson ids, row.ReadList("input_ids"));
-  ZEROD_ASSIGN_OR_RETURN(const RowJson labels, row.ReadList("labels"));
-  ZEROD_ASSIGN_OR_RETURN(const RowJson mask, row.ReadList("attention_mask"));
-  return ReadIdRow(ids, labels, mask, vocab);
-}
-
 // The messages of `answers`, after those of `context` if that is not empty.
 absl::StatusOr<ChatRow> ReadChat(Columns& row, std::string_view context, std::string_view answers) {
   ChatRow chat;
@@ -181,14 +187,15 @@ absl::StatusOr<ChatRow> ReadChat(Columns& row, std::string_view context, std::st
   ZEROD_RETURN_IF_ERROR(AddMessages(row.NameOf(answers), row.Read(answers), true, chat));
   if (!chat.messages.empty() && chat.messages[0]["role"] != "system") {
     ZEROD_ASSIGN_OR_RETURN(std::string system, row.ReadText("system"));
-    if (!system.empty()) {
-      chat.messages.insert(chat.messages.begin(),
-                           RowJson{{"role", "system"}, {"content", std::move(system)}});
+    if (!system.empty()) chat.Prepend(std::move(system));
+  }
+  RowJson tools = row.Read("tools");
+  if (tools.is_null() && row.IsList("functions")) {  // OpenAI's older form.
+    for (const RowJson& function : row.Read("functions")) {
+      tools.push_back({{"type", "function"}, {"function", function}});
     }
   }
-  ZEROD_ASSIGN_OR_RETURN(chat.tools, row.ReadList("tools"));
-  if (!chat.tools.is_null() && !chat.tools.is_array()) return BadData("tools must be a list");
-  if (chat.tools.empty()) chat.tools = nullptr;
+  ZEROD_RETURN_IF_ERROR(SetTools(std::move(tools), chat));
   return chat;
 }
 
@@ -217,9 +224,11 @@ bool HoldsMessages(RowJson value) {
   return Unquote("", value).ok() && value.is_array() && !value.empty() && value[0].contains("role");
 }
 
-absl::Status ReadContent(Columns& row, Shape shape, int64_t vocab, ShapedRow& shaped) {
+absl::Status ReadContent(Columns& row, Shape shape, const DataRequest& request, ShapedRow& shaped) {
   if (shape == Shape::kIds) {
-    ZEROD_ASSIGN_OR_RETURN(shaped.content, ReadIds(row, vocab));
+    const auto column = [&row](std::string_view part) -> const RowJson& { return row.Read(part); };
+    ZEROD_ASSIGN_OR_RETURN(shaped.content,
+                           ReadIdRow(column, request.vocab, request.max_row_tokens));
   } else if (shape == Shape::kChat) {
     ZEROD_ASSIGN_OR_RETURN(shaped.content, ReadChat(row, "", "messages"));
   } else if (shape == Shape::kText) {
@@ -240,14 +249,67 @@ absl::Status ReadContent(Columns& row, Shape shape, int64_t vocab, ShapedRow& sh
   return absl::OkStatus();
 }
 
-absl::StatusOr<ShapedRow> Read(std::string_view text, int64_t& line, const ColumnNames& names,
-                               int64_t vocab) {
-  ZEROD_ASSIGN_OR_RETURN(const RowJson json, ParseRowJson(text, line));
-  if (!json.is_object()) {
-    return BadData("a JSON ", json.type_name(),
-                   R"( is not a row. Write an object, like {"text": "..."})");
+absl::Status RefusePairs(const Columns& row) {
+  if (row.ShapeOfFlags()) return absl::OkStatus();
+  for (const Columns::Entry* entry : row.Unread()) {
+    const auto& [key, value] = *entry;
+    if (std::ranges::count(kRejectedKeys, absl::AsciiStrToLower(key)) == 0) continue;
+    if (value.empty() || value == "" || !AsZeroOrOne(value).value_or(true)) continue;
+    return BadData("it is preference data, with '", key,
+                   "', and zerod has no preference loss such as DPO's. To train on the better "
+                   "answers alone, name their column, as with --messages-column NAME or "
+                   "--output-column NAME");
   }
-  Columns row(json, names);
+  return absl::OkStatus();
+}
+
+// What says what to train on is honoured or refused. Any other key is unused.
+absl::Status ReadOtherKeys(const Columns& row, Shape shape, ShapedRow& shaped) {
+  std::optional<bool> trained;
+  for (const Columns::Entry* entry : row.Unread()) {
+    const auto& [key, value] = *entry;
+    if (IsAboutTheLoss(key)) {
+      ZEROD_RETURN_IF_ERROR(ReadLossFlag(key, value, trained));
+      continue;
+    }
+    // A text's label is its class.
+    if (shape != Shape::kText && std::ranges::count(kVerdictKeys, absl::AsciiStrToLower(key)) > 0) {
+      if (value.is_array()) {
+        return BadData("its list '", key,
+                       "' cannot be honoured. The labels of tokens go in "
+                       "'labels', beside input_ids. If it means something else, rename it");
+      }
+      if (shape != Shape::kIds && AsZeroOrOne(value).has_value()) {
+        return BadData("it is preference data, whose '", key,
+                       "' says whether the answer is good, and zerod has no preference loss such "
+                       "as KTO's. To train on the good answers alone, rename the key to 'train'");
+      }
+    }
+    shaped.unused_keys.push_back(key);
+  }
+  shaped.trained = trained.value_or(true);
+  return absl::OkStatus();
+}
+
+// As pandas writes one by default, or with another `orient` than "records".
+bool IsWholeTable(const RowJson& json) {
+  const auto is_numbered = [](const RowJson& value) {
+    return value.is_object() && !value.empty() &&
+           std::ranges::all_of(value.begin().key(), absl::ascii_isdigit);
+  };
+  const auto is_column = [&json](const RowJson& value) {
+    if (value.size() != json.front().size() || value.empty()) return false;
+    return value.is_array() ? value[0].is_string() : value.is_object() && json.size() > 1;
+  };
+  return !json.empty() &&
+         (is_numbered(json) || std::ranges::all_of(json, is_numbered) ||
+          std::ranges::all_of(json, is_column) ||
+          (json.contains("data") && (json.contains("columns") || json.contains("schema"))));
+}
+
+absl::StatusOr<ShapedRow> ReadObject(const RowJson& json, const DataRequest& request) {
+  Columns row(json, request.columns);
+  ZEROD_RETURN_IF_ERROR(RefusePairs(row));
   const std::optional<Shape> shape = row.FindShape();
   if (!shape) {
     return BadData(
@@ -256,19 +318,36 @@ absl::StatusOr<ShapedRow> Read(std::string_view text, int64_t& line, const Colum
         "conversations; or input_ids. Name its columns, as with --text-column NAME or "
         "--instruction-column NAME --output-column NAME. A table must begin with its header");
   }
-  for (const auto& [part, name] : names) ZEROD_RETURN_IF_ERROR(row.Require(part));
+  for (const auto& [part, name] : request.columns) ZEROD_RETURN_IF_ERROR(row.Require(part));
   ShapedRow shaped;
-  ZEROD_RETURN_IF_ERROR(ReadContent(row, *shape, vocab, shaped));
-  shaped.unused_keys = row.Unused();
+  ZEROD_RETURN_IF_ERROR(ReadContent(row, *shape, request, shaped));
+  ZEROD_ASSIGN_OR_RETURN(shaped.template_kwargs, row.ReadList("chat_template_kwargs"));
+  if (!shaped.template_kwargs.is_null() && !shaped.template_kwargs.is_object()) {
+    return BadData("chat_template_kwargs must be an object");
+  }
+  ZEROD_RETURN_IF_ERROR(ReadOtherKeys(row, *shape, shaped));
   return shaped;
+}
+
+absl::StatusOr<ShapedRow> Read(std::string_view text, int64_t& line, const DataRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(const RowJson json, ParseRowJson(text, line));
+  if (!json.is_object()) {
+    return BadData("a JSON ", json.type_name(),
+                   R"( is not a row. Write an object, like {"text": "..."})");
+  }
+  absl::StatusOr<ShapedRow> row = ReadObject(json, request);
+  if (row.ok() || !IsWholeTable(json)) return row;
+  return BadData(row.status().message(),
+                 ". This looks like a whole table, as pandas writes one by columns. ",
+                 kWriteRecords);
 }
 
 }  // namespace
 
 absl::StatusOr<ShapedRow> ShapeRow(const Record& record, const std::filesystem::path& file,
-                                   const ColumnNames& columns, int64_t vocab) {
+                                   const DataRequest& request) {
   RowPlace place = record.place;
-  absl::StatusOr<ShapedRow> row = Read(record.json, place.line, columns, vocab);
+  absl::StatusOr<ShapedRow> row = Read(record.json, place.line, request);
   if (!row.ok()) return BadData(place.In(file), ": ", row.status().message());
   return row;
 }
@@ -293,6 +372,14 @@ std::vector<std::string> KnownColumns(const ColumnNames& columns) {
     }
   }
   return known;
+}
+
+std::vector<std::string> ColumnsToRead(const ColumnNames& columns) {
+  std::vector<std::string> all = KnownColumns(columns);
+  all.insert(all.end(), kLossFlags.begin(), kLossFlags.end());
+  all.insert(all.end(), kRejectedKeys.begin(), kRejectedKeys.end());
+  all.insert(all.end(), kVerdictKeys.begin(), kVerdictKeys.end());
+  return all;
 }
 
 absl::Status CheckColumnNames(const ColumnNames& columns) {

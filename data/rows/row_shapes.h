@@ -39,18 +39,22 @@ struct InstructionRow {
 
 struct ShapedRow {
   std::variant<TextRow, CompletionRow, InstructionRow, ChatRow, IdRow> content;
+  RowJson template_kwargs;  // An object, or null.
+  bool trained = true;      // No flag of the row says otherwise.
   std::vector<std::string> unused_keys;
 };
 
 // An error begins with the record's place in `file`.
 absl::StatusOr<ShapedRow> ShapeRow(const Record& record, const std::filesystem::path& file,
-                                   const ColumnNames& columns, int64_t vocab);
+                                   const DataRequest& request);
 
 // Whether `record` has the columns of some shape, whatever is in them.
 bool HasAShape(const Record& record, const ColumnNames& columns);
 
-// Every column that may be read.
+// The columns that make up the shapes.
 std::vector<std::string> KnownColumns(const ColumnNames& columns);
+// Those, and all others whose values matter.
+std::vector<std::string> ColumnsToRead(const ColumnNames& columns);
 
 // Refuses names for parts that no row has together.
 absl::Status CheckColumnNames(const ColumnNames& columns);

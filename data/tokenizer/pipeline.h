@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/bpe.h"
@@ -56,6 +57,7 @@ struct Pipeline {
   std::vector<int32_t> trailing_ids;
 
   absl::flat_hash_map<int32_t, std::string> token_bytes;
+  absl::flat_hash_set<int32_t> added_ids;
   std::optional<int32_t> eos_id;
 };
 

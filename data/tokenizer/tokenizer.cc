@@ -233,4 +233,6 @@ const std::vector<int32_t>& Tokenizer::trailing_ids() const {
 
 std::optional<int32_t> Tokenizer::eos_id() const { return state_->pipeline().eos_id; }
 
+bool Tokenizer::IsAdded(int32_t id) const { return state_->pipeline().added_ids.contains(id); }
+
 }  // namespace zerod

@@ -50,6 +50,8 @@ class Tokenizer {
   const std::vector<int32_t>& trailing_ids() const;
   // The `eos_token` of tokenizer_config.json.
   std::optional<int32_t> eos_id() const;
+  // Whether `id` is an added token, as the special tokens are.
+  bool IsAdded(int32_t id) const;
 
  private:
   class State;

@@ -277,6 +277,7 @@ class Parser {
         return Unsupported(
             absl::StrCat("an added token of more than ", kMaxAddedTokenBytes, " bytes"));
       }
+      pipeline_.added_ids.insert(entry.token.id);
       (entry.normalized ? pipeline_.normalized_tokens : pipeline_.raw_tokens)
           .Add(sought, entry.token);
     }

@@ -11,6 +11,7 @@
 #include "core/status_macros.h"
 #include "data/data_files.h"
 #include "data/prepare_data.h"
+#include "data/rows/examples.h"
 #include "data/rows/row_shapes.h"
 #include "host/host.h"
 #include "storage/files.h"
@@ -33,6 +34,7 @@ absl::Status CheckNamesFiles(std::string_view flag, const fs::path& data) {
 
 absl::StatusOr<PreparedData> PrepareWithProgress(const DataRequest& request, const fs::path& cache,
                                                  const fs::path& earlier_cache,
+                                                 const std::string& resumed_rows,
                                                  Observer& observer) {
   const std::string& name = request.data.native();
   absl::Time shown = absl::Now();
@@ -43,7 +45,8 @@ absl::StatusOr<PreparedData> PrepareWithProgress(const DataRequest& request, con
     observer.Doing(absl::StrCat("Tokenizing ", name, ": ", static_cast<int>(100 * part), "%"));
   };
   observer.Doing(absl::StrCat("Reading ", name));
-  absl::StatusOr<PreparedData> prepared = PrepareData(request, cache, {earlier_cache, on_progress});
+  absl::StatusOr<PreparedData> prepared =
+      PrepareData(request, cache, {earlier_cache, on_progress, resumed_rows});
   observer.Doing("");
   return prepared;
 }
@@ -74,6 +77,7 @@ absl::Status CheckDataOptions(const TrainOptions& options) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--chat-template: there is no file '", *options.chat_template, "'. Name a Jinja template"));
   }
+  ZEROD_RETURN_IF_ERROR(ParseTemplateKwargs(options.template_kwargs).status());
   return CheckColumnNames(options.columns);
 }
 
@@ -97,24 +101,28 @@ absl::StatusOr<DataRequest> DataRequestFor(const TrainOptions& options, const fs
       .format = options.data_format,
       .columns = options.columns,
       .chat_template = options.chat_template.value_or(""),
+      .template_kwargs = options.template_kwargs,
+      .split = options.split,
       .threads = InspectHost().cores};
 }
 
 absl::StatusOr<JobData> PrepareJobData(const TrainOptions& options, const DataRequest& request,
                                        const fs::path& token_cache, const fs::path& earlier_cache,
-                                       Observer& observer) {
+                                       const std::string& resumed_rows, Observer& observer) {
   // The smaller of the two comes first, so that a fault in it is found early.
   std::optional<PreparedData> eval;
   if (options.eval_data) {
     DataRequest held_out = request;
     held_out.data = *options.eval_data;
+    held_out.split = options.eval_split;
     held_out.held_out = true;
     ZEROD_ASSIGN_OR_RETURN(eval, PrepareWithProgress(held_out, EvalCacheOf(token_cache),
-                                                     EvalCacheOf(earlier_cache), observer));
+                                                     EvalCacheOf(earlier_cache), "", observer));
   }
-  ZEROD_ASSIGN_OR_RETURN(const PreparedData train,
-                         PrepareWithProgress(request, token_cache, earlier_cache, observer));
-  JobData data;
+  ZEROD_ASSIGN_OR_RETURN(
+      const PreparedData train,
+      PrepareWithProgress(request, token_cache, earlier_cache, resumed_rows, observer));
+  JobData data{.end_tokens = train.end_tokens};
   Report("Data", train, data);
   if (!eval) return data;
   Report("Evaluation data", *eval, data);

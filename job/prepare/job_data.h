@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,14 +28,15 @@ absl::StatusOr<DataRequest> DataRequestFor(const TrainOptions& options,
 struct JobData {
   std::string summary;  // A line for --data, and one for --eval-data.
   std::vector<std::string> warnings;
+  std::set<int32_t> end_tokens;  // Those that end the answers in --data.
 };
 
 // Writes `token_cache` and, with --eval-data, EvalCacheOf() it. Takes over `earlier_cache` and its
-// companion where nothing has changed.
+// companion where nothing has changed. `resumed_rows` is as in PrepareOptions.
 absl::StatusOr<JobData> PrepareJobData(const TrainOptions& options, const DataRequest& request,
                                        const std::filesystem::path& token_cache,
                                        const std::filesystem::path& earlier_cache,
-                                       Observer& observer);
+                                       const std::string& resumed_rows, Observer& observer);
 
 inline std::filesystem::path EvalCacheOf(std::filesystem::path token_cache) {
   return token_cache.concat("-eval");

@@ -161,7 +161,9 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
 
   data_request.model_dir = dir;
   ZEROD_ASSIGN_OR_RETURN(const JobData read,
-                         PrepareJobData(options, data_request, new_tokens, tokens, observer));
+                         PrepareJobData(options, data_request, new_tokens, tokens,
+                                        earlier ? earlier->data_fingerprint : "", observer));
+  workload.end_tokens = read.end_tokens;
   job.warnings = read.warnings;
   ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(new_tokens));
   job.spec.data_fingerprint = data.fingerprint();

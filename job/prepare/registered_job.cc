@@ -49,6 +49,9 @@ absl::Status RefuseWhatIsBuiltIn(const TrainOptions& options, const TrainConfig&
       {options.data_format != DataFormat::kAuto, "--data-format"},
       {!options.columns.empty(), "a column's flag"},
       {options.chat_template.has_value(), "--chat-template"},
+      {!options.template_kwargs.empty(), "--chat-template-kwargs"},
+      {!options.split.empty(), "--split"},
+      {!options.eval_split.empty(), "--eval-split"},
       {config.lora.rank > 0, "LoRA"},
       {config.recompute, "--recompute"},
       {config.fp8.enabled, "fp8.enabled"}};

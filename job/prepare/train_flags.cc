@@ -39,6 +39,9 @@ void AddDataFlags(CLI::App& app, TrainOptions& options) {
   AddText(app, "--data", options.data, "PATH",
           "Training data in text, JSON, CSV or Parquet: a file, a folder or a quoted glob")
       ->required();
+  AddText(
+      app, "--split", options.split, "NAME",
+      "Split of --data to train on, such as train_sft or en/train; A,B joins two (default: train)");
   AddWhole(app, "--seq-len", options.seq_len, 2,
            "Sequence length: tokens in each row of a batch (default: 1024, or 256 for text files)");
   app.add_flag("--no-shuffle", options.no_shuffle, "Train on the rows in their original order");
@@ -46,11 +49,16 @@ void AddDataFlags(CLI::App& app, TrainOptions& options) {
                "Give each example its own row, instead of packing several into one");
   CLI::Option* eval = AddPath(app, "--eval-data", options.eval_data, "PATH",
                               "Held-out data to evaluate on, given like --data");
+  AddText(app, "--eval-split", options.eval_split, "NAME",
+          "Split of --eval-data to evaluate on (default: validation, or else test)")
+      ->needs(eval);
   AddWhole(app, "--eval-every", options.eval_every, 1,
            "Steps between evaluations (default: a tenth of the run)")
       ->needs(eval);
   AddPath(app, "--chat-template", options.chat_template, "FILE",
           "Jinja chat template to use instead of the model's");
+  AddText(app, "--chat-template-kwargs", options.template_kwargs, "JSON",
+          R"(Variables for the chat template, such as '{"enable_thinking": false}')");
   AddValue(app, "--data-format", "FORMAT",
            "Format of the data: text, json, csv, tsv or parquet (default: from the file names)",
            [&options](const std::string& text) { options.data_format = ParseDataFormat(text); });

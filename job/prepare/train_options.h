@@ -46,7 +46,10 @@ struct TrainOptions {
   DataFormat data_format = DataFormat::kAuto;
   ColumnNames columns;
   std::optional<std::string> chat_template;
+  std::string template_kwargs;
+  std::string split;
   std::optional<std::string> eval_data;
+  std::string eval_split;
   std::optional<int64_t> eval_every;
   bool from_scratch = false;
   Precision export_precision = Precision::kFp32;

@@ -10,7 +10,8 @@
 
 namespace zerod {
 
-// A model's `files`, with the job's own chat template, if any, replacing all of the model's.
+// A model's `files`, with the job's own chat template, if any, replacing all of the model's, and
+// with the tokens that end its answers among those at which generation stops.
 std::map<std::string, std::string> WithJobsChatTemplate(std::map<std::string, std::string> files,
                                                         const BuiltInSpec& job);
 

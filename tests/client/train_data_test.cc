@@ -50,6 +50,22 @@ TEST_F(TrainTest, AChatTemplateTravelsWithTheJob) {
   EXPECT_EQ(saved.header().job.at("chat_template"), text);
 }
 
+TEST_F(TrainTest, TheSplitsTheKwargsAndTheEndTokenReachTheJob) {
+  dir_.Write("set/train_a.jsonl", "no rows");
+  dir_.Write("set/train_b.jsonl", R"({"instruction": "a", "output": "b"})");
+  dir_.Write("set/train_c.jsonl", R"({"instruction": "a", "output": "bc"})");
+  const std::string source = "{% for m in messages %}{{ m.content }}{{ ending }}{% endfor %}";
+  ASSERT_TRUE(Completed(Train({"--steps", "1", "--data", dir_ / "set", "--split", "train_b",
+                               "--eval-data", dir_ / "set", "--eval-split", "train_c",
+                               "--chat-template", dir_.Write("t.jinja", source),
+                               "--chat-template-kwargs", R"({"ending": "<|endoftext|>"})"}),
+                        1,
+                        {"Data: 1 example in 1 row of up to 4 tokens",
+                         "data: 1 example in 1 row of up to 5 tokens"}));
+  const Checkpoint saved = CheckpointRoot(out_ / "checkpoints").Open("step-1").value();
+  EXPECT_EQ(saved.header().job.at("end_tokens"), "256");
+}
+
 TEST_F(TrainTest, AFinishedJobSaysThatItDoesNotEvaluateOtherData) {
   const auto train = [this](const std::string& held_out) {
     return Train({"--steps", "1", "--eval-data", dir_.Write("held-out.txt", held_out)});

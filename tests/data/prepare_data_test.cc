@@ -6,8 +6,10 @@
 #include <functional>
 #include <random>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
 #include "data/preview.h"
+#include "data/token_cache_writer.h"
 #include "storage/files.h"
 #include "tests/data/data_fixture.h"
 #include "tests/support/paths.h"
@@ -24,6 +26,8 @@ const fs::path kCacheV2 = SourcePath("tests/fixtures/token_cache_v2.bin");
 TEST_F(DataTest, TextIsCutIntoRowsAndItsEndIsKept) {
   EXPECT_EQ(TextRows(dir_.Write("a.txt", "one two three")), (Lines{"one two ", "three$"}));
   EXPECT_EQ(TextRows(dir_.Write("a.txt", "x")), Lines{"x$"});
+  // A row of the end token alone would have no target.
+  EXPECT_EQ(TextRows(dir_.Write("a.txt", "one two ")), Lines{"one two "});
   EXPECT_EQ(warnings_, "");
 }
 
@@ -50,6 +54,11 @@ TEST_F(DataTest, TheTokenizersTemplateSurroundsEachFile) {
   dir_.Write("docs/a", "A");
   dir_.Write("docs/b", "B");
   EXPECT_EQ(TextRows(dir_ / "docs"), Lines{"^A$^B$"});
+
+  // A text with its own start token gets no second one.
+  EXPECT_EQ(TextRows(dir_.Write("a.txt", "^A")), Lines{"^A$"});
+  EXPECT_EQ(MarkedRows(dir_.Write("a.csv", "prompt,completion\n^a,b\na,b")), Lines(2, "^a[b$]"));
+  EXPECT_EQ(MarkedRows(dir_.Write("a.csv", "text\n^a\na")), Lines(2, "^[a$]"));
 }
 
 TEST_F(DataTest, EncodingsAndLineEndsDoNotMatter) {
@@ -277,12 +286,45 @@ TEST_F(DataTest, ACacheIsReusedUntilAnythingChanges) {
       [&] { request_.eos_token = 10; },
       [&] { dir_.Write("model/tokenizer.json", *ReadFile(dir_ / "model/tokenizer.json") + " "); },
       [&] { AddChatTemplate(); },
+      [&] { request_.template_kwargs = R"({"a": 1})"; },
       [&] { dir_.Write("earlier", ReadFile(dir_ / "earlier")->replace(56, 1, "?")); }};
   for (const std::function<void()>& change : changes) {
     change();
     EXPECT_FALSE(reused()) << &change - changes;
     EXPECT_TRUE(reused());
   }
+}
+
+TEST_F(DataTest, OnlyAResumedJobKeepsRowsThatOlderRulesMade) {
+  // The stored run's cache has the key of these flags, and of the path as it was typed.
+  const fs::path run = SourcePath("tests/fixtures/run_0.1");
+  const absl::Cleanup go_back = [before = fs::current_path()] { fs::current_path(before); };
+  fs::current_path(dir_.path());
+  const std::string rows = ReadFile(run / "rows.jsonl").value();
+  dir_.Write("rows.jsonl", rows);
+  request_ = {.model_dir = run / "model",
+              .vocab = 16,
+              .eos_token = 0,
+              .text_row_tokens = 8,
+              .max_row_tokens = 8,
+              .example_row_tokens = 8};
+  const std::vector<int32_t> other_row = {1, 2};
+  TokenCacheWriter writer = TokenCacheWriter::Create(dir_ / "old").value();
+  ASSERT_EQ(writer.Add({other_row, other_row}), absl::OkStatus());
+  ASSERT_EQ(writer.Finish(TokenCache::Open(run / "out/state/tokens").value().note()),
+            absl::OkStatus());
+  const std::string old = TokenCache::Open(dir_ / "old").value().fingerprint();
+
+  const auto keeps_old_rows = [&](const std::string& resumed) {
+    EXPECT_EQ(Prepare("rows.jsonl", {.earlier_cache = dir_ / "old", .resumed_rows = resumed}),
+              absl::OkStatus());
+    return TokenCache::Open(dir_ / "out/cache").value().fingerprint() == old;
+  };
+  EXPECT_FALSE(keeps_old_rows(""));
+  EXPECT_TRUE(keeps_old_rows(old));
+  EXPECT_TRUE(Warned("keeps the rows that an earlier zerod made"));
+  dir_.Write("rows.jsonl", rows + rows);
+  EXPECT_FALSE(keeps_old_rows(old));
 }
 
 TEST_F(DataTest, APreviewMarksTheFirstExampleAndCountsTheRows) {

@@ -154,6 +154,15 @@ TEST_F(DataTest, AParquetFileIsReadWithItsNestedColumns) {
   EXPECT_TRUE(FailsWith(Prepare(file), "no-extension, row 1: messages must be a string"));
 }
 
+// Written by Arrow. Each `content` and `tools` have Arrow's JSON type, and `weight` is 1 and then
+// 0.
+TEST_F(DataTest, ArrowsJsonTypeIsReadAsTheValueThatItHolds) {
+  AddChatTemplate();
+  EXPECT_EQ(MarkedRows(SourcePath("tests/fixtures/json_type.parquet")),
+            Lines{"tools: [{\"name\": \"f\"}];user: u$assistant: [\"a\"\nb$]"});
+  EXPECT_TRUE(Warned("row 2: skipped: it is marked"));
+}
+
 TEST_F(DataTest, AGlobNamesEachFileOnceInOrder) {
   for (const char* name : {"b.txt", "a.txt", "c.md", ".h.txt", "x/d.txt", "x/y/e.txt", "[a].txt"}) {
     dir_.Write(fs::path("d") / name, fs::path(name).stem().native());
@@ -218,6 +227,12 @@ TEST_F(DataTest, TheFormatMayBeGiven) {
   const fs::path file = dir_.Write("a.txt", R"({"text":"a"})");
   EXPECT_EQ(TextRows(file), Lines{R"({"text":"a"}$)"});
   EXPECT_TRUE(Warned("--data-format json"));
+  TextRows(dir_.Write("b.txt", Utf16("instruction\toutput\r\na\tb")));
+  EXPECT_TRUE(Warned("--data-format tsv"));
+  TextRows(dir_.Write("b.txt", "\"id\";\"Text\"\n1;a"));
+  EXPECT_TRUE(Warned("--data-format csv"));
+  TextRows(dir_.Write("b.txt", "Some text, and more\nof it"));
+  EXPECT_EQ(warnings_, "");
   request_.format = DataFormat::kJson;
   EXPECT_EQ(TextRows(file), Lines{"a$"});
   request_.format = DataFormat::kText;

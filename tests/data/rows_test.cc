@@ -123,6 +123,7 @@ TEST_F(RowsTest, OverlongAndEmptyRowsAreCounted) {
   EXPECT_TRUE(
       Warned(":2 and 1 more: skipped: too long, with no target within --seq-len 4 (2 of 7"));
   EXPECT_TRUE(Warned(":4: longer than --seq-len 4, so split into several rows (1 of 7"));
+  EXPECT_TRUE(prepared_.summary.starts_with("2 examples in 3 rows")) << prepared_.summary;
   EXPECT_TRUE(Warned(":5: skipped: its text is empty"));
   EXPECT_TRUE(Warned(":6: skipped: its answer is empty"));
   EXPECT_TRUE(Warned(":7: skipped: it has no answer from the assistant"));
@@ -187,12 +188,46 @@ TEST_F(RowsTest, RowsOfIdsAreNeverPacked) {
             (Lines{"a[b]", "e[f]", "c[d$]|g[h$]"}));
 }
 
+TEST_F(RowsTest, MasksBesideIdsAreHonoured) {
+  EXPECT_EQ(JsonRows(R"({"input_ids": [0, 1, 2, 3, 4], "attention_mask": [0, 1, 1, 1, 1], )"
+                     R"("completion_mask": [0, 0, 0, 1, 1], )"
+                     R"("assistant_masks": "[true, true, true, true, false]"})"),
+            Lines{"1 2 3 4 | -100 -100 3 -100"});
+  EXPECT_EQ(warnings_, "");
+  EXPECT_TRUE(
+      FailsWith(Try(R"({"input_ids": [1, 2], "loss_mask": [1]})"), "loss_mask has 1 entries"));
+  EXPECT_TRUE(FailsWith(Try(R"({"input_ids": [1], "loss_mask": [2]})"), "only zeros and ones"));
+  EXPECT_TRUE(FailsWith(Try(R"({"input_ids": [1], "token_weights": [1]})"), "cannot honour"));
+}
+
+TEST_F(RowsTest, AVeryLongListOfIdsIsNeverAListOfJsonValues) {
+  std::string list = "[5,\n6";
+  for (int i = 0; i < 600'000; ++i) list += ",7";
+  const std::string row = absl::StrCat("{\n\"input_ids\": ", list, "], \"labels\": ", list);
+  int64_t line = 0;
+  EXPECT_TRUE(ParseRowJson(row + "]}", line).value().at("input_ids").is_string());
+  EXPECT_EQ(JsonRows(row + "]}"), Lines{"5 6 7 7 | 5 6 7 7"});
+  EXPECT_TRUE(FailsWith(Try(row + ",1.5]}"), "labels[600002] is 1.5"));
+}
+
+TEST_F(RowsTest, AWholeTableAsOneValueIsRecognised) {
+  for (const char* table :
+       {R"({"prompt": {"0": "a", "1": "b"}, "completion": {"0": "c", "1": "d"}})",
+        R"({"0": {"text": "a"}})", R"({"text": ["a", "b"]})",
+        R"({"columns": ["text"], "index": [0], "data": [["a"]]})"}) {
+    EXPECT_TRUE(FailsWith(Try(table), R"(orient="records")"));
+  }
+}
+
 TEST_F(RowsTest, ABadValueIsNamed) {
   AddChatTemplate();
   const std::pair<std::string_view, std::string_view> cases[] = {
       {R"({"text": ["a"]})", "text must be a string, but its type is array"},
       {R"({"prompt": "a", "chosen": "b"})", "the row's keys (prompt, chosen) are not"},
       {R"({"completion": "b"})", "the row has no 'prompt' (its keys: completion)"},
+      {R"({"query": "a", "response": "b"})",
+       "the row has no 'instruction' (its keys: query, response). Name it with "
+       "--instruction-column"},
       {R"({"prompt": [], "completion": "b"})", "completion must be a list of messages"},
       {R"({"instruction": "i", "output": "o", "history": ["a"]})", "history must be a list of"},
       {R"({"messages": "[{'role': 'user'}]"})", "messages is a string that does not hold JSON"},

@@ -128,9 +128,9 @@ TEST_F(ChatTest, TheSystemMessageMayMoveOrVanish) {
   // The space is the template's, but it is in the answer's first token.
   EXPECT_EQ(Show(source, absl::StrCat(kStart, R"(, {"role": "user", "content": "R"}])")),
             "[Q]« A</s>»[SR] ");
-  EXPECT_FALSE(last_.system_left_out);
+  EXPECT_TRUE(last_.omissions.texts.empty());
   EXPECT_EQ(Show(source, absl::StrCat(kStart, "]")), "[Q]« A</s>»");
-  EXPECT_TRUE(last_.system_left_out);
+  EXPECT_TRUE(last_.omissions.texts.contains("its system message"));
 }
 
 TEST_F(ChatTest, AnAnswerEndsWithWhateverEndsItsTurn) {

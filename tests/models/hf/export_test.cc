@@ -2,10 +2,12 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "models/hf/export_checkpoint.h"
 #include "models/hf/folder_layout.h"
+#include "models/hf/job_files.h"
 #include "models/hf/model_folder.h"
 #include "models/spec/lora_layout.h"
 #include "storage/checkpoint/checkpoint_root.h"
@@ -120,6 +122,24 @@ TEST_F(ExportTest, TheJobsChatTemplateReplacesTheModels) {
   EXPECT_EQ(ListModelFiles(out_),
             (std::vector<std::string>{"chat_template.jinja", "config.json", "tokenizer.json"}));
   EXPECT_EQ(ReadFile(out_ / "chat_template.jinja").value(), "{{ own }}");
+}
+
+TEST_F(ExportTest, GenerationAlsoStopsWhereTheAnswersDid) {
+  Save(1, [](CheckpointHeader& header) { header.job["end_tokens"] = "7 256"; });
+  ASSERT_TRUE(Ended(Export(root_.dir()), 0, "step 1"));
+  const auto ends = [](const std::string& text) {
+    return nlohmann::json::parse(text).at("eos_token_id").dump();
+  };
+  EXPECT_EQ(ends(ReadFile(out_ / "generation_config.json").value()), "[256,7]");
+
+  const auto changed = [](const std::string& text) {
+    return WithJobsChatTemplate({{"generation_config.json", text}}, {.end_tokens = {2}})
+        .begin()
+        ->second;
+  };
+  EXPECT_EQ(ends(changed(R"({"eos_token_id": 0})")), "[0,2]");
+  EXPECT_EQ(ends(changed(R"({"eos_token_id": [5, 1]})")), "[5,1,2]");
+  EXPECT_EQ(changed(R"({"eos_token_id": 2})"), R"({"eos_token_id": 2})");
 }
 
 TEST_F(ExportTest, AnAdapterOnRandomWeightsNamesNoBase) {
