@@ -102,13 +102,30 @@ std::optional<std::string> Requirement(const ConfigKey& key, const JsonLeaf& lea
   return absl::StrCat("one of ", key.choices);
 }
 
+// The choice that someone who wrote `wrong` is likely to mean; or else empty.
+std::string_view LikelyChoice(const ConfigKey& key, std::string_view wrong) {
+  // Words in the names that transformers and PyTorch give to the same things.
+  static constexpr std::pair<std::string_view, std::string_view> kWords[] = {
+      {"cos", "WarmupCosineLR"},  {"linear", "WarmupDecayLR"}, {"polynomial", "WarmupDecayLR"},
+      {"decay", "WarmupDecayLR"}, {"constant", "WarmupLR"},    {"cycl", "OneCycle"}};
+  for (const std::string_view choice : absl::StrSplit(key.choices, ", ")) {
+    if (absl::StrContainsIgnoreCase(wrong, choice)) return choice;
+  }
+  for (const auto& [word, choice] : kWords) {
+    if (absl::StrContainsIgnoreCase(wrong, word) && absl::StrContains(key.choices, choice))
+      return choice;
+  }
+  return "";
+}
+
 std::string DescribeWrongValue(const ConfigKey& key, const JsonLeaf& leaf,
                                std::string_view requirement) {
   const std::string value = DescribeValue(key.path, leaf);
   if (key.type != Type::kChoice) return absl::StrCat(value, " must be ", requirement);
-  return absl::StrCat(value, " is not supported: it must be ", requirement,
-                      ". To train with the first, add --set ", key.path, "=",
-                      key.choices.substr(0, key.choices.find(',')));
+  const std::string_view likely = LikelyChoice(key, leaf.string);
+  return absl::StrCat(value, " is not supported: it must be ", requirement, ". To train with the ",
+                      likely.empty() ? "first" : "nearest", ", add --set ", key.path, "=",
+                      likely.empty() ? key.choices.substr(0, key.choices.find(',')) : likely);
 }
 
 bool IsOff(const ConfigKey& key, const JsonLeaf& leaf) {

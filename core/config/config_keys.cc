@@ -190,6 +190,9 @@ void AddKeysWithNoEffect(Table& t) {
       "they set up features that are refused when switched on");
   t.NoEffect("tensor_parallel.* pipeline.* expert_parallel.*",
              "zerod's only parallelism is over the data");
+  t.NoEffect("disable_python_gc", "no Python runs");
+  t.NoEffect("deterministic_mode", "for the same bits in every run, use --reproducible", "false");
+  t.NoEffect("data_types.keep_in_fp32_modules", "zerod chooses the precision of a model's buffers");
   t.NoEffect("fp16.auto_cast bf16.auto_cast", "floating inputs are always cast");
   t.NoEffect(
       "fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads "
@@ -232,7 +235,8 @@ void AddKeysWithNoEffect(Table& t) {
       "the result is always an unsharded model");
   t.NoEffect(
       "ignore_unused_parameters override_module_apply log_trace_cache_warnings "
-      "enable_sanity_checks save_muon_momentum_buffer_in_memory cpu_offload_use_pin_memory",
+      "enable_sanity_checks save_muon_momentum_buffer_in_memory cpu_offload_use_pin_memory "
+      "compute_grad_norm parameter_alignment retain_gpu_grad_partition_until_step reflow.*",
       "they are switches of DeepSpeed's own implementation");
   constexpr std::string_view kFullOffload = "zerod offloads all of it, to host memory";
   t.In("zero_optimization.offload_optimizer");
@@ -258,6 +262,7 @@ void AddRefusedKeys(Table& t) {
   t.Refused("sparse_attention.*", "zerod's attention is dense");
   t.Refused("compression_training.* weight_quantization.*", "zerod does not prune or quantize");
   t.Refused("quantize_training.enabled", "zerod does not prune or quantize", "false");
+  t.Refused("quantization.* hifloat8.*", "zerod's only quantized training is that of fp8.enabled");
   t.Refused("zero_optimization.zenflow.*", "zerod updates every weight at every step");
   t.Refused("scheduler.params.last_batch_iteration", "a schedule starts at its first step", "-1");
   t.In("optimizer.params");

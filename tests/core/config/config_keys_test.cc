@@ -98,6 +98,13 @@ TEST(ConfigKeys, ThoseWithNoEffectShareOneWarningAndTakeAnyValue) {
             "zero_optimization.sub_group_size");
 }
 
+TEST(ConfigKeys, ThoseOfDeepSpeed020AreKnown) {
+  EXPECT_TRUE(IsRefused(ParseWith("quantization", R"({"subchannel": {"int8": {"enabled": true}}})"),
+                        {"quantization is not supported"}));
+  EXPECT_EQ(WarningsOf(ParseWith("zero_optimization", R"({"parameter_alignment": true})")),
+            "these config keys have no effect in zerod: zero_optimization.parameter_alignment");
+}
+
 TEST(ConfigKeys, ASavingThatZerodLacksGetsAWarningOfItsOwn) {
   const std::string quantized = "zero_optimization.zero_quantized_gradients";
   EXPECT_TRUE(Says(WarningsOf(ParseWith(quantized, "true")), {quantized, "unquantized"}));

@@ -181,6 +181,15 @@ TEST(Config, AnUnknownOptimizerIsOneFaultWithItsParameters) {
             "Lion, Adagrad. To train with the first, add --set optimizer.type=AdamW");
 }
 
+TEST(Config, AdvisesTheChoiceThatIsNearestToAnUnknownOne) {
+  for (const auto& [wrong, nearest] : {std::pair{"cosine", "type=WarmupCosineLR"},
+                                       {"CosineAnnealingLR", "type=WarmupCosineLR"},
+                                       {"linear", "type=WarmupDecayLR"},
+                                       {"OneCycleLR", "type=OneCycle"}}) {
+    EXPECT_TRUE(ParseScheduler(wrong, "").status().message().ends_with(nearest)) << wrong;
+  }
+}
+
 TEST(Config, WarnsWhenTheSchedulerOverrulesTheOptimizersLearningRate) {
   const TrainConfig config = Must(Parse(R"("optimizer": {"type": "SGD", "params": {"lr": 0.5}},
       "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9}})"));
