@@ -131,7 +131,7 @@ class MessageReader {
     RowJson first;
     for (const std::string_view key : kReasoningKeys) {
       const auto found = message.find(key);
-      if (found == message.end() || found->empty() || *found == "") continue;
+      if (found == message.end() || HoldsNothing(*found)) continue;
       if (*found == first) {  // Some servers repeat it under a second key.
         message.erase(found);
       } else if (first.is_null() && (found->is_string() || found->is_array())) {
@@ -201,7 +201,8 @@ class MessageReader {
           "messages. Remove the mark, or give input_ids with labels");
     }
     const size_t index = chat_.messages.size();
-    if (!has_trained_text && !(trained_ && (pieces_.empty() || !calls_.empty()))) {
+    const bool has_only_text = !pieces_.empty() && calls_.empty();
+    if (!has_trained_text && (!trained_ || has_only_text)) {
       chat_.mask.messages.push_back(index);
       return absl::OkStatus();
     }
@@ -221,7 +222,7 @@ class MessageReader {
       if (!value.is_null()) added[key] = value;
     }
     if (reasoning_.empty()) return;
-    if (const RowJson other = Take(added, reasoning_key_); !other.empty() && other != "") {
+    if (!HoldsNothing(Take(added, reasoning_key_))) {
       chat_.unused_keys.insert(absl::StrCat("messages[].", reasoning_key_));
     }
     added[std::string(reasoning_key_)] = std::move(reasoning_);

@@ -40,7 +40,7 @@ absl::Status ReadLossFlag(std::string_view key, const RowJson& value,
                    "\"train\": false on messages or their parts, or give input_ids with labels. If "
                    "it means something else, rename it");
   }
-  if (value.is_null() || value == "") return absl::OkStatus();
+  if (HoldsNothing(value)) return absl::OkStatus();
   const std::optional<bool> flag = AsZeroOrOne(value);
   if (!flag) {
     return BadData("its ", key,

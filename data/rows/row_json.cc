@@ -93,12 +93,13 @@ absl::StatusOr<RowJson> ParseRowJson(std::string_view text, int64_t& line) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<Bypassed> bypassed, CheckLimits(text));
   std::string with_nulls;
   if (!bypassed.empty()) {
-    const char* copied = text.data();
+    size_t copied = 0;
     for (const auto& [value, key] : bypassed) {
-      with_nulls.append(copied, value.data()).append("null");
-      copied = value.data() + value.size();
+      const size_t at = value.data() - text.data();
+      with_nulls.append(text.substr(copied, at - copied)).append("null");
+      copied = at + value.size();
     }
-    text = with_nulls.append(copied, text.data() + text.size());
+    text = with_nulls.append(text.substr(copied));
   }
   try {
     RowJson json = RowJson::parse(text.begin(), text.end());
@@ -114,6 +115,10 @@ absl::StatusOr<RowJson> ParseRowJson(std::string_view text, int64_t& line) {
   } catch (const RowJson::out_of_range&) {
     return BadData("a number is too large");
   }
+}
+
+bool HoldsNothing(const RowJson& value) {
+  return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
 }
 
 absl::Status NotJson(std::string_view name) {

@@ -19,6 +19,9 @@ using RowJson = nlohmann::ordered_json;
 // string of JSON, since its items would take 16 bytes each.
 absl::StatusOr<RowJson> ParseRowJson(std::string_view text, int64_t& line);
 
+// Null, or an empty string, list or object: what tables have for no value.
+bool HoldsNothing(const RowJson& value);
+
 // The advice for JSON that holds a whole table as one value.
 inline constexpr std::string_view kWriteRecords =
     R"(Write one row a line, as with to_json(orient="records", lines=True))";

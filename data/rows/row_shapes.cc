@@ -254,7 +254,7 @@ absl::Status RefusePairs(const Columns& row) {
   for (const Columns::Entry* entry : row.Unread()) {
     const auto& [key, value] = *entry;
     if (std::ranges::count(kRejectedKeys, absl::AsciiStrToLower(key)) == 0) continue;
-    if (value.empty() || value == "" || !AsZeroOrOne(value).value_or(true)) continue;
+    if (HoldsNothing(value) || !AsZeroOrOne(value).value_or(true)) continue;
     return BadData("it is preference data, with '", key,
                    "', and zerod has no preference loss such as DPO's. To train on the better "
                    "answers alone, name their column, as with --messages-column NAME or "
