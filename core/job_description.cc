@@ -17,10 +17,15 @@ void VisitOwnKeys(auto& job, const auto& visit) {
   if (auto* built_in = std::get_if<BuiltInSpec>(&job.workload)) {
     visit("model_config", built_in->model_config);
     visit("chat_template", built_in->chat_template);
+    visit("own_files", built_in->own_files);
+    visit("weights_digest", built_in->weights_digest);
+    visit("weights_precision", built_in->weights_precision);
+    visit("revision", built_in->revision);
   }
   if (auto* program = std::get_if<ProgramSpec>(&job.workload)) {
     visit("registered_eval_data", program->eval_data);
   }
+  visit("run_id", job.run_id);
   visit("model_fingerprint", job.model_fingerprint);
   visit("data_fingerprint", job.data_fingerprint);
   visit("batch_workers", job.batch_workers);

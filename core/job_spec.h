@@ -25,6 +25,20 @@ struct BuiltInSpec {
   std::string token_cache;                   // The data, for TokenCache::Open().
   std::string eval_cache;                    // Likewise. Empty: no evaluation.
 
+  // What fixes the model, whatever becomes of `model_dir`. Release 0.1 recorded none of these.
+  std::optional<std::string> own_files;        // A folder with copies of its small files.
+  std::optional<std::string> weights_digest;   // See models/hf/weights_digest.h.
+  std::optional<Precision> weights_precision;  // Of the stored weights, if they all have one.
+  std::optional<std::string> revision;         // --revision, as typed.
+
+  // Where the config and the tokenizer are read.
+  const std::string& files_dir() const { return own_files ? *own_files : model_dir; }
+  // Whether LoRA's frozen base, as training holds it, is less exact than the one in `model_dir`.
+  bool RoundsItsBase(const TrainConfig& config) const {
+    return !from_scratch && config.lora.rank > 0 && config.precision != Precision::kFp32 &&
+           weights_precision != config.precision;
+  }
+
   bool operator==(const BuiltInSpec&) const = default;
 };
 
@@ -55,7 +69,8 @@ struct JobSpec {
   int64_t checkpoint_every = 0;     // Steps between two saves. 0: not by steps.
   double checkpoint_seconds = 600;  // The longest time between two saves. 0: not by time.
   int keep_checkpoints = 2;
-  std::string trace_file;  // Where the ranks write a trace of their steps. Empty: none.
+  std::string trace_file;             // Where the ranks write a trace of their steps. Empty: none.
+  std::optional<std::string> run_id;  // See job/output/run_id.h.
 
   // Where it runs.
   int workers = 1;      // The most that it uses.

@@ -11,7 +11,8 @@ namespace zerod {
 absl::Status CheckJobPaths(const JobSpec& job, const Roots& roots) {
   if (!roots.limited()) return absl::OkStatus();
   if (const BuiltInSpec* inputs = job.built_in()) {
-    for (const std::string& path : {inputs->model_dir, inputs->token_cache, inputs->eval_cache}) {
+    for (const std::string& path :
+         {inputs->model_dir, inputs->files_dir(), inputs->token_cache, inputs->eval_cache}) {
       if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.CheckTree(path, Roots::Access::kRead));
     }
   }

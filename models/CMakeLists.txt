@@ -8,7 +8,7 @@ zerod_library(zerod_models HEADERS torch
 
 zerod_library(zerod_model_folder
   SOURCES hf/export_adapter.cc hf/export_checkpoint.cc hf/export_model.cc hf/folder_layout.cc
-    hf/job_files.cc hf/model_folder.cc
+    hf/job_files.cc hf/model_folder.cc hf/weights_digest.cc
   DEPS zerod_checkpoint zerod_model_spec absl::flat_hash_map)
 
 if(ZEROD_ENGINE_ONLY)

@@ -43,6 +43,7 @@ void Cluster::Commit(JobEntry& entry, JobChange change, Instant now) {
   if (ends_generation) rendezvous_.EndGeneration(machine);
   if (ends_generation || machine.ended()) tasks_.WithdrawTasksOf(entry);
   if (changes_state) pool_.UpdateMembers(entry);
+  if (changes_state && machine.ended()) Sweep(machine.job());
   entry.ranks.Wake();
   // Otherwise Schedule() follows, and finds what the job waits for.
   if (machine.running() || machine.ended()) entry.watchers.Wake();
@@ -221,6 +222,22 @@ JobChange Cluster::EndPreparing(JobEntry& entry, const absl::Status& status,
   // The worker has followed the links.
   const absl::Status free = jobs_.CheckOutputsAreFree(*change.spec, &entry);
   return free.ok() ? change : machine.Failure(kInvalid, free.message());
+}
+
+// `zerod train` sees to its own job. With no worker for it, the next job in the folder does.
+void Cluster::Sweep(const v1::Job& job) {
+  const v1::JobStatus& status = job.status();
+  if (!job.has_request() || status.start_time() == 0 || status.state() == v1::JOB_STATE_SUCCEEDED) {
+    return;
+  }
+  TaskEntry task{.needs = {.writes = {OutDirOf(job)}}};
+  const WorkerSession* worker = pool_.Choose(task.needs, {});
+  if (worker == nullptr) return;
+  task.worker = worker->id();
+  task.work.set_id(tasks_.NewId());
+  task.work.mutable_sweep();
+  *task.work.mutable_folder() = FolderOf(job);
+  tasks_.Add(std::move(task));
 }
 
 void Cluster::WithdrawPreparation(JobEntry& entry) {

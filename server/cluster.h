@@ -57,6 +57,8 @@ class Cluster {
                          const v1::FinishTaskRequest* result);
   // Another worker begins again, and it does not count as an attempt.
   void WithdrawPreparation(JobEntry& entry);
+  // Has a worker remove what the ranks of a job that has ended left half written.
+  void Sweep(const v1::Job& job);
 
   CommitQueue& commits_;
   const Lease lease_;

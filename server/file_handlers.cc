@@ -34,6 +34,16 @@ absl::StatusOr<v1::Checkpoint> FindCheckpoint(const v1::Job& job, const std::str
                                           "': it has ", absl::StrJoin(tags, ", ")));
 }
 
+// Until a job is prepared, what its out_dir holds is somebody else's.
+absl::StatusOr<const v1::Job*> FindJobWithFiles(Cluster& cluster, const std::string& id,
+                                                absl::StatusCode otherwise) {
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(id));
+  if (entry->machine.prepared()) return &entry->machine.job();
+  return absl::Status(
+      otherwise, absl::StrCat("job ", id, " has no files: it ",
+                              entry->machine.ended() ? "ended before it began" : "has not begun"));
+}
+
 TaskEntry ReadTask(const v1::Job& job, const std::string& path, int64_t offset) {
   TaskEntry task{.needs = {.reads = {OutDirOf(job)}}};
   v1::ReadTask& read = *task.work.mutable_read();
@@ -93,6 +103,7 @@ absl::Status DeleteCheckpoint(Cluster& cluster, const v1::DeleteCheckpointReques
   ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyWrites(OutDirOf(job), entry));
 
   TaskEntry task{.needs = {.writes = {path}}};
+  *task.work.mutable_folder() = FolderOf(job);
   task.work.mutable_delete_checkpoint()->set_checkpoint(path);
   // The folder goes first. A crash in between leaves a record, which a repeat removes.
   task.on_end = [&cluster, entry, path, reply = std::move(reply)](const absl::Status& status,
@@ -130,6 +141,7 @@ absl::Status ExportCheckpoint(Cluster& cluster, const v1::ExportCheckpointReques
   ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyReads(response.out_dir()));
 
   TaskEntry task{.needs = {.reads = {checkpoint.path()}, .writes = {response.out_dir()}}};
+  *task.work.mutable_folder() = FolderOf(job);
   v1::ExportTask& what = *task.work.mutable_export_checkpoint();
   what.set_checkpoint(checkpoint.path());
   what.set_out_dir(response.out_dir());
@@ -145,9 +157,12 @@ absl::Status ExportCheckpoint(Cluster& cluster, const v1::ExportCheckpointReques
 absl::Status ListFiles(Cluster& cluster, const v1::ListFilesRequest& request,
                        Reply<v1::ListFilesResponse> reply) {
   ZEROD_RETURN_IF_ERROR(CheckResultPath(request.path()));
-  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
-  const std::string& out_dir = OutDirOf(entry->machine.job());
+  ZEROD_ASSIGN_OR_RETURN(
+      const v1::Job* const job,
+      FindJobWithFiles(cluster, request.job_id(), absl::StatusCode::kFailedPrecondition));
+  const std::string& out_dir = OutDirOf(*job);
   TaskEntry task{.needs = {.reads = {out_dir}}};
+  *task.work.mutable_folder() = FolderOf(*job);
   task.work.mutable_list()->set_dir(out_dir);
   task.work.mutable_list()->set_path(request.path());
   task.on_end = [reply = std::move(reply)](const absl::Status& status,
@@ -172,8 +187,10 @@ absl::StatusOr<Stream<v1::ReadLogResponse>> ReadLog(Cluster& cluster,
   }
   TaskEntry task;
   if (request.worker().empty()) {
-    ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
-    task = ReadTask(entry->machine.job(), JobMachine::LogFile(request.rank()), request.offset());
+    // A later job appends to the logs, so this one's stay readable.
+    ZEROD_ASSIGN_OR_RETURN(const v1::Job* const job, FindJobWithFiles(cluster, request.job_id(),
+                                                                      absl::StatusCode::kNotFound));
+    task = ReadTask(*job, JobMachine::LogFile(request.rank()), request.offset());
   } else {
     ZEROD_ASSIGN_OR_RETURN(const WorkerSession* const session,
                            cluster.pool().Find(request.worker()));
@@ -189,8 +206,11 @@ absl::StatusOr<Stream<v1::ReadFileResponse>> ReadFile(Cluster& cluster,
   ZEROD_RETURN_IF_ERROR(CheckResultPath(request.path()));
   if (request.path().empty()) return absl::InvalidArgumentError("path is empty");
   if (request.offset() < 0) return absl::InvalidArgumentError("offset is negative");
-  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
-  TaskEntry task = ReadTask(entry->machine.job(), request.path(), request.offset());
+  ZEROD_ASSIGN_OR_RETURN(
+      const v1::Job* const job,
+      FindJobWithFiles(cluster, request.job_id(), absl::StatusCode::kFailedPrecondition));
+  TaskEntry task = ReadTask(*job, request.path(), request.offset());
+  *task.work.mutable_folder() = FolderOf(*job);
   return AsStream<v1::ReadFileResponse>(cluster, cluster.tasks().StartRelay(std::move(task)));
 }
 

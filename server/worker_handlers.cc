@@ -176,9 +176,11 @@ absl::StatusOr<v1::ReportSaveFailureResponse> ReportSaveFailure(
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.rank().job_id()));
   ZEROD_ASSIGN_OR_RETURN(const v1::StepRecord record,
                          cluster.jobs().DecidedStep(*entry, request.rank(), request.step()));
+  const std::string message(request.message().substr(0, kMaxMessageBytes));
   ZEROD_ASSIGN_OR_RETURN(JobMachine::Outcome outcome,
-                         entry->machine.SaveFailed(request.rank(), record,
-                                                   request.message().substr(0, kMaxMessageBytes)));
+                         request.of_result()
+                             ? entry->machine.ResultFailed(request.rank(), message)
+                             : entry->machine.SaveFailed(request.rank(), record, message));
   cluster.Apply(*entry, std::move(outcome));
   return v1::ReportSaveFailureResponse();
 }

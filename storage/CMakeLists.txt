@@ -2,7 +2,7 @@ find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 zerod_library(zerod_files
-  SOURCES file_system.cc files.cc hasher.cc safetensors.cc
+  SOURCES file_lock.cc file_system.cc files.cc hasher.cc safetensors.cc
   DEPS absl::function_ref absl::status absl::statusor absl::strings absl::str_format
     absl::random_random nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
 target_include_directories(zerod_files SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
@@ -18,5 +18,5 @@ endif()
 
 find_package(RocksDB CONFIG REQUIRED)
 zerod_library(zerod_job_store HEADERS rpc
-  SOURCES job_store/job_store.cc
-  DEPS zerod_records_proto absl::status absl::statusor absl::strings RocksDB::rocksdb-shared)
+  SOURCES job_store/job_store.cc job_store/locking_env.cc
+  DEPS zerod_files zerod_records_proto absl::status absl::statusor absl::strings RocksDB::rocksdb-shared)

@@ -17,10 +17,9 @@
 #include "job/plan/plan_report.h"
 #include "job/prepare/job_data.h"
 #include "job/prepare/job_gpus.h"
+#include "job/prepare/job_model.h"
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/train_flags.h"
-#include "models/hf/hub.h"
-#include "models/hf/model_folder.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -29,6 +28,19 @@ namespace {
 struct PlanOptions {
   TrainOptions job;
   bool json = false;
+};
+
+// Standard output may be JSON, so it shows no progress.
+class NotesOnly : public Observer {
+ public:
+  explicit NotesOnly(Console& console) : console_(console) {}
+
+  void Doing(std::string_view /*what*/) override {}
+  void Downloading(std::string_view /*file*/, int64_t /*bytes*/, int64_t /*total*/) override {}
+  void Note(std::string_view text) override { console_.Note(text); }
+
+ private:
+  Console& console_;
 };
 
 // Someone who asks what a model needs may have neither the data nor the tokenizer yet.
@@ -59,16 +71,14 @@ absl::Status LookAtData(const TrainOptions& options, const std::filesystem::path
   return absl::OkStatus();
 }
 
-absl::StatusOr<Plan> MakePlan(TrainOptions options) {
+absl::StatusOr<Plan> MakePlan(TrainOptions options, Observer& observer) {
   Plan plan{.model = options.model};
   ZEROD_RETURN_IF_ERROR(FindGpus(options));
   options.rank_program = SiblingProgram("zerod");  // No rank runs, so none need be built.
   ZEROD_ASSIGN_OR_RETURN(plan.request, CheckOptions(options));
-  ZEROD_ASSIGN_OR_RETURN(
-      const std::filesystem::path dir,
-      LocateModel(options.model, /*with_weights=*/false, [](auto&&...) { return true; }));
-  ZEROD_ASSIGN_OR_RETURN(plan.request.model, ReadModelSpec(dir));
-  ZEROD_RETURN_IF_ERROR(LookAtData(options, dir, plan));
+  ZEROD_ASSIGN_OR_RETURN(const FoundModel model, FindJobModel(options, /*earlier=*/{}, observer));
+  plan.request.model = model.spec;
+  ZEROD_RETURN_IF_ERROR(LookAtData(options, model.dir, plan));
   ZEROD_ASSIGN_OR_RETURN(plan.resolved, ResolveConfig(plan.request));
   plan.warnings.insert(plan.warnings.end(), plan.resolved.warnings.begin(),
                        plan.resolved.warnings.end());
@@ -81,7 +91,8 @@ absl::StatusOr<Plan> MakePlan(TrainOptions options) {
 int ShowPlan(const PlanOptions& options, StopSignals& signals) {
   const StopSignals::Handler handler(signals, [&signals] { signals.Die(); });
   Console console;
-  const absl::StatusOr<Plan> plan = MakePlan(options.job);
+  NotesOnly observer(console);
+  const absl::StatusOr<Plan> plan = MakePlan(options.job, observer);
   if (!plan.ok()) {
     console.Note(plan.status().message());
     return absl::IsUnavailable(plan.status()) ? kExitFailed : kExitBadInput;

@@ -195,6 +195,15 @@ absl::Status Wait(const WaitOptions& options, const Session& session) {
   return absl::OkStatus();
 }
 
+// Otherwise a log in its --out would be another job's.
+absl::Status CheckHasRun(const v1::Job& job) {
+  const v1::JobStatus& status = job.status();
+  if (status.start_time() > 0 || status.members_size() > 0) return absl::OkStatus();
+  return absl::NotFoundError(absl::StrCat(
+      "job ", job.id(), " has no log, since no rank of it has started. Its state is ",
+      StateWord(status.state()), status.reason().empty() ? "" : ": ", status.reason()));
+}
+
 absl::Status Logs(const LogsOptions& options, const Session& session) {
   constexpr size_t kLongestLine = 1 << 20;
   if (options.job_id.empty() == options.worker.empty()) {
@@ -223,11 +232,13 @@ absl::Status Logs(const LogsOptions& options, const Session& session) {
   };
   while (true) {
     bool more = options.follow;
-    if (more && !options.job_id.empty()) {
+    absl::Status status;
+    if (!options.job_id.empty()) {
       ZEROD_ASSIGN_OR_RETURN(const v1::Job job, session.client.Get(options.job_id));
-      more = !HasEnded(job.status().state());
+      more = more && !HasEnded(job.status().state());
+      status = CheckHasRun(job);
     }
-    absl::Status status = session.client.ReadLog(request, print);
+    if (status.ok()) status = session.client.ReadLog(request, print);
     const bool not_begun = !options.job_id.empty() && absl::IsNotFound(status);
     if (!more || (!status.ok() && !not_begun)) return status;
     ZEROD_RETURN_IF_ERROR(session.client.Sleep(absl::Seconds(1)));

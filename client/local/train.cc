@@ -65,9 +65,8 @@ class TrainCommand {
       out_->Abandon();
       signals_.Die();
     });
-    ZEROD_ASSIGN_OR_RETURN(prepared_, PrepareJob(options_, std::move(config), out_->earlier().spec,
-                                                 out_->new_tokens(), out_->tokens(), console_));
-    prepared_.spec.out_dir = out_->path();
+    ZEROD_ASSIGN_OR_RETURN(
+        prepared_, PrepareJob(options_, std::move(config), out_->earlier().spec, *out_, console_));
     prepared_.spec.device = options_.gpus.gpus.empty() ? "cpu" : "cuda";
     return absl::OkStatus();
   }
@@ -85,6 +84,7 @@ class TrainCommand {
   }
 
   absl::Status Conclude(const absl::StatusOr<v1::JobStatus>& status) {
+    RemoveUnfinished(out_->path()).IgnoreError();  // The next run tries again.
     // A watch that broke may have missed steps too.
     const absl::Status caught_up = status.ok() && !runner_->report_is_behind()
                                        ? absl::OkStatus()

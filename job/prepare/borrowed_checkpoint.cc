@@ -87,7 +87,10 @@ absl::StatusOr<std::vector<std::string>> BorrowedCheckpoint::Changes(const JobSp
     return refuse(absl::StrCat("it is of step ", step(), ", and this job would end at step ",
                                now.steps, ". Steps count from the first job's start"));
   }
-  if (!HaveSameArchitecture(now, spec_)) {
+  // Otherwise an adapter would be merged into weights that it was not trained on.
+  const bool needs_same_weights =
+      ParseConfig(now.config_json, 1).value_or(TrainConfig()).lora.rank > 0;
+  if (!HaveSameArchitecture(now, spec_) || (needs_same_weights && !HaveSameModel(now, spec_))) {
     return refuse(absl::StrCat("it is of another model, ", spec_.model_name()));
   }
   std::vector<std::string> changes = JobDifferences(spec_, now);

@@ -39,12 +39,21 @@ std::vector<std::string> ConfigDifferences(const std::string& before, const std:
   return differences;
 }
 
+bool HaveSameModel(const JobSpec& a, const JobSpec& b) {
+  const auto has_digest = [](const JobSpec& job) {
+    return job.built_in() != nullptr && job.built_in()->weights_digest;
+  };
+  return a.model_fingerprint == b.model_fingerprint &&
+         (!has_digest(a) || !has_digest(b) ||
+          a.built_in()->weights_digest == b.built_in()->weights_digest);
+}
+
 std::vector<std::string> JobDifferences(const JobSpec& before, const JobSpec& now) {
   std::vector<std::string> differences;
   if (IsFromScratch(before) != IsFromScratch(now)) {
     differences.push_back(
         Change("--from-scratch", OnOff(IsFromScratch(before)), OnOff(IsFromScratch(now))));
-  } else if (before.model_fingerprint != now.model_fingerprint) {
+  } else if (!HaveSameModel(before, now)) {
     differences.push_back(before.model_name() == now.model_name()
                               ? absl::StrCat("the model in ", now.model_name(), " has changed")
                               : Change("--model", before.model_name(), now.model_name()));

@@ -17,6 +17,9 @@ std::vector<std::string> JobDifferences(const JobSpec& before, const JobSpec& no
 // The same, for two resolved configs.
 std::vector<std::string> ConfigDifferences(const std::string& before, const std::string& now);
 
+// Whether they have the same config.json and weights, wherever those lie.
+bool HaveSameModel(const JobSpec& a, const JobSpec& b);
+
 }  // namespace zerod
 
 #endif  // ZEROD_JOB_PREPARE_JOB_DIFFERENCES_H_

@@ -1,25 +1,27 @@
 #include "job/prepare/out_folder.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
 #include <optional>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "core/number_text.h"
+#include "core/one_line.h"
 #include "core/status_macros.h"
 #include "data/token_cache.h"
 #include "job/output/job_report.h"
+#include "job/output/run_id.h"
 #include "job/prepare/job_data.h"
+#include "job/prepare/out_needs.h"
 #include "models/hf/folder_layout.h"
 #include "rpc/conventions.h"
 #include "storage/checkpoint/checkpoint_root.h"
+#include "storage/descriptor.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -73,6 +75,15 @@ absl::Status WriteSecret(const fs::path& path, std::string_view text) {
 
 }  // namespace
 
+absl::Status RemoveUnfinished(const fs::path& out_dir) {
+  for (const fs::path& result : {out_dir / "model", out_dir / kAdapterDir / kAdapterWeightsFile}) {
+    if (!IsDirectory(result.parent_path())) continue;
+    ZEROD_ASSIGN_OR_RETURN(const StagedPath staged, StagedPath::For(result));
+    staged.RemoveAbandoned();
+  }
+  return CheckpointRoot(out_dir / "checkpoints").Sweep();
+}
+
 absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& out,
                                                             const std::function<bool()>& wait) {
   while (true) {
@@ -87,11 +98,13 @@ absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& o
 }
 
 absl::Status OutFolder::Take(const std::string& out) {
-  name_ = out;
+  name_ = OneLine(out);
   std::error_code error;
   path_ = fs::weakly_canonical(fs::absolute(out, error), error);
   if (error) return Refuse(error.message());
   if (!path_.has_filename()) path_ = path_.parent_path();
+  // A worker could not make such a folder a root, in order to read from it.
+  if (absl::StrContains(path_.native(), '\n')) return Refuse("its path has a line break");
   if (Exists(path_) && !IsDirectory(path_)) return Refuse("it is not a folder");
 
   const bool was_marked = Exists(lock_file());
@@ -99,13 +112,18 @@ absl::Status OutFolder::Take(const std::string& out) {
     return Refuse("it holds 'state', which zerod did not write");
   }
   ZEROD_RETURN_IF_ERROR(Lock());
+  if (was_marked)
+    RemoveUnfinished(path_).IgnoreError();  // They would count against the free space.
   absl::StatusOr<EarlierJob> earlier =
       EarlierJob::Read(store(), checkpoints(), IsFile(path_ / kSummaryFile));
   if (!earlier.ok()) return Refuse(earlier.status().message());
   earlier_ = *std::move(earlier);
   ZEROD_RETURN_IF_ERROR(CheckIsOurs(was_marked));
   ZEROD_RETURN_IF_ERROR(Remove(scratch()));
-  return CreateDirectories(scratch());
+  ZEROD_RETURN_IF_ERROR(CreateDirectories(scratch()));
+  absl::Status able = RehearseSave(scratch());
+  if (able.ok() && IsDirectory(checkpoints())) able = RehearseSave(checkpoints());
+  return able.ok() ? able : Refuse(able.message());
 }
 
 absl::Status OutFolder::Lock() {
@@ -116,24 +134,19 @@ absl::Status OutFolder::Lock() {
   std::error_code error;
   fs::create_directories(state(), error);
   if (error) return Refuse(absl::StrCat("it cannot be created: ", error.message()));
-  lock_ = Descriptor(open(lock_file().c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (!lock_.valid()) {
-    contended_ = errno == ENOENT;  // Its holder has just abandoned it.
-    return Refuse(absl::StrCat("it cannot be written: ", std::strerror(errno)));
+  absl::StatusOr<std::unique_ptr<FileLock>> lock =
+      FileLock::Take(lock_file(), FileLock::Mode::kExclusive);
+  if (lock.ok()) {
+    lock_ = *std::move(lock);
+    return absl::OkStatus();
   }
-  const bool acquired = flock(lock_.get(), LOCK_EX | LOCK_NB) == 0;
-  if (!acquired && errno != EWOULDBLOCK) {
-    return Refuse(absl::StrCat("it cannot be locked: ", std::strerror(errno)));
-  }
-  // A file with no name was abandoned by its holder after it was opened here.
-  struct stat file{};
-  if (!acquired || fstat(lock_.get(), &file) != 0 || file.st_nlink == 0) {
+  if (absl::IsAborted(lock.status())) {
     created_.clear();
     contended_ = true;
     return Refuse("another `zerod train` is using it, or a submitted job");
   }
-  locked_ = true;
-  return absl::OkStatus();
+  contended_ = absl::IsNotFound(lock.status());  // Its holder has just abandoned it.
+  return Refuse(lock.status().message());
 }
 
 absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
@@ -190,13 +203,13 @@ absl::StatusOr<JobReport> OutFolder::OpenReport() const {
 }
 
 absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
-  if (Exists(model())) {
-    std::error_code ignored;
-    if (now.built_in() != nullptr && fs::equivalent(model(), now.built_in()->model_dir, ignored)) {
-      return Refuse("its model/ is the --model");
-    }
-    ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
+  std::error_code missing;
+  if (now.built_in() != nullptr && fs::equivalent(model(), now.built_in()->model_dir, missing)) {
+    return Refuse("its model/ is the --model");
   }
+  // First, so that nothing of this job is ever taken for the earlier one's.
+  ZEROD_RETURN_IF_ERROR(WriteRunId(path_, now.run_id.value_or("")));
+  if (Exists(model())) ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
   if (Exists(path_ / kAdapterDir / kAdapterWeightsFile)) {
     ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kAdapterDir, observer));
   }
@@ -218,6 +231,9 @@ absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
   for (const fs::path& path : {path_ / kSummaryFile, access_file(), store() / "CURRENT", store()}) {
     ZEROD_RETURN_IF_ERROR(Remove(path));
   }
+  // By renames, since a part of the folder would pass for all of it.
+  if (Exists(model_files())) ZEROD_RETURN_IF_ERROR(Rename(model_files(), scratch() / "replaced"));
+  if (Exists(new_model_files())) ZEROD_RETURN_IF_ERROR(Rename(new_model_files(), model_files()));
   if (Exists(new_tokens())) ZEROD_RETURN_IF_ERROR(Rename(new_tokens(), tokens()));
   if (const fs::path eval = EvalCacheOf(new_tokens()); Exists(eval)) {
     ZEROD_RETURN_IF_ERROR(Rename(eval, EvalCacheOf(tokens())));
@@ -252,7 +268,10 @@ void OutFolder::WithdrawAccess() const {
 
 void OutFolder::Abandon() const {
   std::error_code ignored;
-  if (locked_) fs::remove_all(scratch(), ignored);
+  if (lock_) {
+    fs::remove_all(scratch(), ignored);
+    lock_->RemoveClaim();
+  }
   for (const fs::path& path : created_) fs::remove(path, ignored);  // Only if it is empty.
 }
 

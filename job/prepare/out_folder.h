@@ -15,15 +15,18 @@
 #include "job/prepare/earlier_job.h"
 #include "job/prepare/observer.h"
 #include "rpc/endpoint.h"
-#include "storage/descriptor.h"
+#include "storage/file_lock.h"
 
 namespace zerod {
 
+// Removes the saves and exports that killed ranks left unfinished. Call it with the folder's lock.
+absl::Status RemoveUnfinished(const std::filesystem::path& out_dir);
+
 class OutFolder {
  public:
-  // Creates and locks the folder. Refuses one that another `train` holds, or in which a job would
-  // replace something that zerod did not write. While the folder is held, it retries for as
-  // long as `wait` returns true.
+  // Creates and locks the folder. Refuses one that another `train` holds, in which a job could not
+  // save, or in which it would replace something that zerod did not write. While the folder is
+  // held, it retries for as long as `wait` returns true.
   static absl::StatusOr<std::unique_ptr<OutFolder>> Claim(const std::string& out,
                                                           const std::function<bool()>& wait = {});
   ~OutFolder();
@@ -34,8 +37,10 @@ class OutFolder {
   std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
   std::filesystem::path store() const { return state() / "db"; }
   std::filesystem::path tokens() const { return state() / "tokens"; }
-  // Where the data goes until Begin().
+  std::filesystem::path model_files() const { return state() / "model_files"; }
+  // Where those two go until Begin().
   std::filesystem::path new_tokens() const { return scratch() / "tokens"; }
+  std::filesystem::path new_model_files() const { return scratch() / "model_files"; }
 
   const EarlierJob& earlier() const { return earlier_; }
   // Whether the job `now`, which has no Obstacle(), has nothing left to do here.
@@ -79,8 +84,7 @@ class OutFolder {
 
   std::string name_;  // As typed.
   std::filesystem::path path_;
-  Descriptor lock_;
-  bool locked_ = false;
+  std::unique_ptr<FileLock> lock_;
   bool contended_ = false;                      // Lock() failed because of another process.
   std::vector<std::filesystem::path> created_;  // Innermost first.
   EarlierJob earlier_;

@@ -8,7 +8,6 @@
 #include <fstream>
 #include <utility>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "core/number_text.h"
@@ -17,45 +16,17 @@
 #include "data/token_cache.h"
 #include "data/tokenizer/unicode.h"
 #include "host/host.h"
+#include "job/output/run_id.h"
 #include "job/prepare/job_data.h"
 #include "job/prepare/job_gpus.h"
+#include "job/prepare/job_model.h"
+#include "job/prepare/out_needs.h"
 #include "job/prepare/registered_job.h"
-#include "models/hf/hub.h"
-#include "models/hf/model_folder.h"
 #include "models/spec/lora_layout.h"
 #include "storage/files.h"
 
 namespace zerod {
 namespace {
-
-namespace fs = std::filesystem;
-
-absl::StatusOr<fs::path> FindModel(const std::string& model, bool with_weights,
-                                   Observer& observer) {
-  absl::StatusOr<fs::path> dir =
-      LocateModel(model, with_weights, [&](std::string_view file, int64_t done, int64_t total) {
-        if (done > 0) observer.Downloading(file, done, total);  // Else it may be in the cache.
-        return true;
-      });
-  observer.Doing("");
-  return dir;
-}
-
-// Of the config and the start of each weight: enough to tell models apart, at no cost.
-absl::StatusOr<std::string> FingerprintModel(const fs::path& dir, const ModelSpec& spec,
-                                             bool with_weights) {
-  ZEROD_ASSIGN_OR_RETURN(const std::string config, ReadFile(dir / "config.json"));
-  absl::crc32c_t sum = absl::ComputeCrc32c(config);
-  if (with_weights) {
-    ZEROD_ASSIGN_OR_RETURN(const ModelWeights weights, ModelWeights::Open(dir, spec));
-    for (const ParameterSpec& parameter : ListParameters(spec)) {
-      std::vector<float> start(std::min<int64_t>(parameter.numel(), 1024));
-      ZEROD_RETURN_IF_ERROR(weights.Read(parameter.name, 0, start));
-      sum = absl::ExtendCrc32c(sum, AsBytes(std::span(start)));
-    }
-  }
-  return absl::StrFormat("%08x", static_cast<uint32_t>(sum));
-}
 
 // Its size is limited, since it travels in messages and in every manifest.
 absl::StatusOr<std::string> ReadOwnTemplate(const std::string& path) {
@@ -81,6 +52,46 @@ std::string DescribePlan(const TrainOptions& options, const JobSpec& job, const 
       PrecisionName(config.precision), config.fp8.enabled ? DescribeFp8(options) : "",
       DescribeWorkers(options, job.workers, job.threads), Counted(job.steps, "step"),
       data.tokens() == data.rows() * data.longest_row() ? "" : "about ", tokens);
+}
+
+absl::StatusOr<PreparedJob> PrepareBuiltInJob(const TrainOptions& options, ConfigRequest request,
+                                              const std::optional<JobSpec>& earlier,
+                                              const OutFolder& out, Observer& observer,
+                                              std::optional<int> least_workers) {
+  ZEROD_ASSIGN_OR_RETURN(FoundModel found, FindJobModel(options, earlier, observer));
+  const ModelSpec& model = request.model = found.spec;
+  ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, found.dir, model));
+
+  request.longest_row = data_request.text_row_tokens;
+  ZEROD_RETURN_IF_ERROR(CheckWithoutData(earlier, request));
+  PreparedJob job;
+  auto& workload = job.spec.workload.emplace<BuiltInSpec>();
+  if (options.chat_template) {
+    ZEROD_ASSIGN_OR_RETURN(workload.chat_template, ReadOwnTemplate(*options.chat_template));
+  }
+  ZEROD_RETURN_IF_ERROR(FixModel(options, out, found, job.spec, observer));
+
+  data_request.model_dir = found.files_dir;
+  ZEROD_ASSIGN_OR_RETURN(const JobData read, PrepareJobData(options, data_request, out.new_tokens(),
+                                                            out.tokens(), observer));
+  ZEROD_RETURN_IF_ERROR(CopyModelFiles(found, out));
+  job.warnings = read.warnings;
+  ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(out.new_tokens()));
+  job.spec.data_fingerprint = data.fingerprint();
+
+  request.dataset_rows = data.rows();
+  request.longest_row = data.longest_row();
+  workload.token_cache = out.tokens();
+  if (options.eval_data) workload.eval_cache = EvalCacheOf(out.tokens());
+  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
+                         ResolveJob(options, request, earlier, job, least_workers));
+  if (!out.HoldsResultOf(job.spec)) {
+    ZEROD_RETURN_IF_ERROR(CheckFreeSpace(out, job.spec, model, config, job.warnings));
+  }
+  job.spec.fitting_workers = FittingWorkers(options, request, config);
+  job.plan = DescribePlan(options, job.spec, config, model, data);
+  absl::StrAppend(&job.plan, "\n", read.summary);
+  return job;
 }
 
 }  // namespace
@@ -134,49 +145,17 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
 }
 
 absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigRequest request,
-                                       const std::optional<JobSpec>& earlier,
-                                       const fs::path& new_tokens, const fs::path& tokens,
+                                       const std::optional<JobSpec>& earlier, const OutFolder& out,
                                        Observer& observer, std::optional<int> least_workers) {
   if (earlier) request.fastest_precision = earlier->fast_bf16 ? Precision::kBf16 : Precision::kFp32;
-  if (options.registered) return PrepareRegisteredJob(options, std::move(request), earlier);
-  ZEROD_ASSIGN_OR_RETURN(fs::path dir, FindModel(options.model, /*with_weights=*/false, observer));
-  ZEROD_ASSIGN_OR_RETURN(request.model, ReadModelSpec(dir));
-  const ModelSpec& model = request.model;
-  ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, dir, model));
-
-  request.longest_row = data_request.text_row_tokens;
-  ZEROD_RETURN_IF_ERROR(CheckWithoutData(earlier, request));
-  PreparedJob job;
-  auto& workload = job.spec.workload.emplace<BuiltInSpec>();
-  workload.from_scratch = options.from_scratch;
-  if (options.chat_template) {
-    ZEROD_ASSIGN_OR_RETURN(workload.chat_template, ReadOwnTemplate(*options.chat_template));
-  }
-
-  if (!options.from_scratch) {
-    ZEROD_ASSIGN_OR_RETURN(dir, FindModel(options.model, /*with_weights=*/true, observer));
-  }
-  ZEROD_ASSIGN_OR_RETURN(job.spec.model_fingerprint,
-                         FingerprintModel(dir, model, !options.from_scratch));
-
-  data_request.model_dir = dir;
-  ZEROD_ASSIGN_OR_RETURN(const JobData read,
-                         PrepareJobData(options, data_request, new_tokens, tokens, observer));
-  job.warnings = read.warnings;
-  ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(new_tokens));
-  job.spec.data_fingerprint = data.fingerprint();
-
-  request.dataset_rows = data.rows();
-  request.longest_row = data.longest_row();
-  workload.model_dir = dir;
-  ZEROD_ASSIGN_OR_RETURN(workload.model_config, ReadFile(dir / "config.json"));
-  workload.token_cache = tokens;
-  if (options.eval_data) workload.eval_cache = EvalCacheOf(tokens);
-  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
-                         ResolveJob(options, request, earlier, job, least_workers));
-  job.spec.fitting_workers = FittingWorkers(options, request, config);
-  job.plan = DescribePlan(options, job.spec, config, model, data);
-  absl::StrAppend(&job.plan, "\n", read.summary);
+  ZEROD_ASSIGN_OR_RETURN(
+      PreparedJob job,
+      options.registered
+          ? PrepareRegisteredJob(options, std::move(request), earlier)
+          : PrepareBuiltInJob(options, std::move(request), earlier, out, observer, least_workers));
+  job.spec.out_dir = out.path();
+  // A job that finds its result there shares it with the one that wrote it.
+  job.spec.run_id = out.HoldsResultOf(job.spec) ? ReadRunId(out.path()) : NewRunId();
   return job;
 }
 

@@ -43,6 +43,7 @@ absl::Status RequireAmong(const std::vector<std::string>& known, std::string_vie
 
 absl::Status RefuseWhatIsBuiltIn(const TrainOptions& options, const TrainConfig& config) {
   const std::pair<bool, const char*> settings[] = {
+      {options.revision.has_value(), "--revision"},
       {options.from_scratch, "--from-scratch"},
       {options.seq_len.has_value(), "--seq-len"},
       {options.no_packing, "--no-packing"},

@@ -23,7 +23,7 @@ struct PreparedJob {
     return job;
   }
 
-  JobSpec spec;  // Without its out_dir.
+  JobSpec spec;
   std::string comparable_config;
   std::string plan;  // A line on what will run, and one or two on the data.
   std::vector<std::string> warnings;

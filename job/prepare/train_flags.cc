@@ -15,6 +15,8 @@ void AddModelFlags(CLI::App& app, TrainOptions& options) {
           "Model to train: a Hugging Face folder or hub id, or a name that the rank program has "
           "registered")
       ->required();
+  AddValue(app, "--revision", "REV", "Branch, tag or commit of a hub model (default: main)",
+           [&options](const std::string& revision) { options.revision = revision; });
   app.add_flag("--from-scratch", options.from_scratch,
                "Start from random weights; only the model's config and tokenizer are used");
 }

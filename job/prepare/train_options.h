@@ -30,6 +30,7 @@ struct TrainOptions {
   };
 
   std::string model;
+  std::optional<std::string> revision;
   std::string data;
   std::string out;
   std::optional<std::string> config;

@@ -8,8 +8,6 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 #include "core/status_macros.h"
 #include "models/hf/folder_layout.h"
 #include "storage/files.h"
@@ -124,11 +122,9 @@ std::string AdapterConfig(const ModelSpec& spec, const Adapter& adapter, const f
   if (lora.alpha == std::floor(lora.alpha)) config["lora_alpha"] = static_cast<int64_t>(lora.alpha);
   if (base_dir.empty()) config["base_model_name_or_path"] = nullptr;
   // A model in the hub's cache goes by its id, which means something on other machines too.
-  const std::string repository = base_dir.parent_path().parent_path().filename();
-  if (repository.starts_with("models--") && base_dir.parent_path().filename() == "snapshots") {
-    config["base_model_name_or_path"] =
-        absl::StrReplaceAll(absl::StripPrefix(repository, "models--"), {{"--", "/"}});
-    config["revision"] = base_dir.filename().string();
+  if (const std::optional<HubSnapshot> snapshot = HubSnapshot::At(base_dir)) {
+    config["base_model_name_or_path"] = snapshot->id;
+    config["revision"] = snapshot->commit;
   }
   return config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <set>
 #include <utility>
@@ -16,6 +17,7 @@
 #include "models/hf/folder_layout.h"
 #include "models/hf/job_files.h"
 #include "models/hf/model_folder.h"
+#include "models/hf/weights_digest.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/files.h"
@@ -51,9 +53,10 @@ absl::StatusOr<Adapter> FindAdapter(const Checkpoint& checkpoint, const ModelSpe
 
 // A job in 16 bits saves its frozen base as it held it. This reads the values that those were
 // rounded from, and is FailedPrecondition if they are not to be had.
-absl::StatusOr<WeightReader> UnroundedBase(const fs::path& dir, const ModelSpec& spec,
+absl::StatusOr<WeightReader> UnroundedBase(const BuiltInSpec& job, const ModelSpec& spec,
                                            const WeightReader& rounded,
                                            const ExportOptions& options) {
+  const fs::path dir = job.model_dir;
   absl::Status gone =
       absl::FailedPreconditionError(absl::StrCat("the base model is no longer in ", dir.string()));
   if (!options.may_read(dir)) {
@@ -61,6 +64,11 @@ absl::StatusOr<WeightReader> UnroundedBase(const fs::path& dir, const ModelSpec&
   }
   const absl::StatusOr<ModelWeights> weights = ModelWeights::Open(dir, spec);
   if (!weights.ok()) return gone;
+  if (job.weights_digest) {
+    return CheckingDigest(spec, std::bind_front(&ModelWeights::Read, *weights), *job.weights_digest,
+                          gone);
+  }
+  // Release 0.1 stored no digest.
   return WeightReader([weights = *weights, rounded, gone](const std::string& name, int64_t offset,
                                                           std::span<float> out) -> absl::Status {
     std::vector<float> saved(out.size());
@@ -81,11 +89,9 @@ absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const Bui
     return ExportModel(spec, MergeAdapter(spec, adapter, base), files, options.precision,
                        options.out, options.max_file_bytes);
   };
-  const auto& slots = checkpoint.Find(adapter.layers.front().name + ".weight")->slots;
-  const bool is_fp32 = slots.contains(kValueSlot) && slots.at(kValueSlot) == "F32";
-  if (!is_fp32 && !job.from_scratch) {
-    const absl::StatusOr<WeightReader> base =
-        UnroundedBase(job.model_dir, spec, adapter.read, options);
+  // FindAdapter() has parsed it before.
+  if (job.RoundsItsBase(ParseConfig(checkpoint.header().config_json, 1).value())) {
+    const absl::StatusOr<WeightReader> base = UnroundedBase(job, spec, adapter.read, options);
     absl::StatusOr<std::string> hash = base.ok() ? write(*base) : base.status();
     if (!absl::IsFailedPrecondition(hash.status())) return hash;
     options.warn(

@@ -105,7 +105,7 @@ absl::Status WriteConfig(const ModelSpec& spec, const SourceFiles& files, Precis
                          const fs::path& dir) {
   const auto source = files.find(std::string(kConfigFile));
   auto config = nlohmann::json::parse(source == files.end() ? "" : source->second, nullptr,
-                                      /*allow_exceptions=*/false);
+                                      /*allow_exceptions=*/false, /*ignore_comments=*/true);
   if (!config.is_object()) {
     return absl::InvalidArgumentError(absl::StrCat("cannot export: the model's ", kConfigFile,
                                                    " is missing, or is not a JSON object"));

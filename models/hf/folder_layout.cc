@@ -6,6 +6,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "core/json_limits.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
@@ -76,9 +78,37 @@ absl::StatusOr<std::vector<std::string>> ListWeightFiles(const fs::path& dir) {
           "transformers and call save_pretrained()"));
     }
   }
+  ZEROD_RETURN_IF_ERROR(
+      RefuseGguf(dir.native(), FileSystem::Real().List(dir).value_or(std::vector<std::string>())));
   return absl::InvalidArgumentError(
       absl::StrCat(dir.string(), " has no weights: neither ", kWeightsFile, " nor ",
                    kWeightsIndexFile, ". To start from random weights, pass --from-scratch"));
+}
+
+absl::Status AdapterIsRefused(std::string_view model) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      model, " is a PEFT adapter or holds one (", kAdapterConfigFile,
+      "). zerod cannot apply it, so its tuning would be lost. Give --model the merged model: a "
+      "zerod job writes that to model/, and PEFT makes it with merge_and_unload(). To train "
+      "without the adapter, give --model the base model alone"));
+}
+
+absl::Status RefuseGguf(std::string_view model, const std::vector<std::string>& files) {
+  const auto is_gguf = [](const std::string& name) { return name.ends_with(".gguf"); };
+  if (std::ranges::none_of(files, is_gguf)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(model,
+                   " has its weights as GGUF, which zerod does not train. Give --model the "
+                   "safetensors model that it was converted from"));
+}
+
+std::optional<HubSnapshot> HubSnapshot::At(const fs::path& dir) {
+  const std::string repository = dir.parent_path().parent_path().filename();
+  if (!repository.starts_with("models--") || dir.parent_path().filename() != "snapshots") {
+    return std::nullopt;
+  }
+  return HubSnapshot{absl::StrReplaceAll(absl::StripPrefix(repository, "models--"), {{"--", "/"}}),
+                     dir.filename()};
 }
 
 }  // namespace zerod

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,6 +45,19 @@ absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(const std::fil
 // The names of the files that hold the weights: the single file or, failing that, those in the
 // index, which need not exist. A folder with neither is InvalidArgument.
 absl::StatusOr<std::vector<std::string>> ListWeightFiles(const std::filesystem::path& dir);
+
+// The error for a folder or a repository `model` that has PEFT's config.
+absl::Status AdapterIsRefused(std::string_view model);
+// InvalidArgument if there is a GGUF file among the `files` of a `model` with no other weights.
+absl::Status RefuseGguf(std::string_view model, const std::vector<std::string>& files);
+
+// What a folder in huggingface_hub's cache is, going by its path.
+struct HubSnapshot {
+  static std::optional<HubSnapshot> At(const std::filesystem::path& dir);
+
+  std::string id;
+  std::string commit;
+};
 
 }  // namespace zerod
 

@@ -4,6 +4,7 @@
 #include <openssl/evp.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -11,6 +12,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
@@ -21,7 +24,11 @@ namespace {
 
 constexpr std::string_view kAnswered = " answered HTTP ";
 constexpr int kMaxRedirects = 10;
-constexpr int kMaxAttempts = 3;  // In a row that bring no new byte.
+constexpr int kMaxRetries = 5;  // In a row that bring no new byte.
+constexpr long kPassingCodes[] = {408, 429, 500, 502, 503, 504};
+constexpr absl::Duration kLongestBackoff = absl::Seconds(8);
+constexpr absl::Duration kLongestWait = absl::Minutes(10);  // That a server may ask for.
+constexpr size_t kMaxListingBytes = 16 << 20;
 
 using CurlString = std::unique_ptr<char, decltype(&curl_free)>;
 
@@ -90,16 +97,25 @@ bool IsHttpError(const absl::Status& status) {
 struct HubClient::Transfer {
   HubClient& client;
   const RemoteFile& remote;
-  File* file = nullptr;        // Null for a HEAD request.
+  // Where the body goes. With neither, it is a HEAD request.
+  File* file = nullptr;
+  std::string* text = nullptr;
   int64_t response_bytes = 0;  // Of the current response's body.
   absl::Status failure;        // Why a callback gave up.
+  bool may_pass = false;       // Whether the latest request's error is worth a retry.
 
+  bool is_head() const { return file == nullptr && text == nullptr; }
   int64_t done() const { return file == nullptr ? 0 : file->size(); }
 
   static size_t OnData(char* data, size_t, size_t size, void* self) {
     auto& transfer = *static_cast<Transfer*>(self);
     const long code = ResponseCode(transfer.client.curl_.get());
-    if (transfer.file == nullptr || (code != 200 && code != 206)) return size;
+    if (transfer.is_head() || (code != 200 && code != 206)) return size;
+    if (transfer.text != nullptr) {
+      if (transfer.text->append(data, size).size() <= kMaxListingBytes) return size;
+      transfer.failure = absl::DataLossError(transfer.remote.name + " is over 16 MiB");
+      return CURL_WRITEFUNC_ERROR;
+    }
     // A server that ignores the range answers 200, and starts again.
     const int64_t offset = code == 206 ? transfer.done() : transfer.response_bytes;
     transfer.response_bytes += size;
@@ -123,18 +139,20 @@ struct HubClient::Transfer {
   }
 };
 
-HubClient::HubClient(HubSettings settings, DownloadProgress progress)
+HubClient::HubClient(HubSettings settings, DownloadProgress progress, RetryWait wait)
     : settings_(std::move(settings)),
       progress_(std::move(progress)),
+      wait_(std::move(wait)),
       curl_(curl_easy_init(), curl_easy_cleanup) {}
 
 absl::StatusOr<RemoteFile> HubClient::Describe(std::string_view repo, std::string_view revision,
-                                               std::string_view name) {
+                                               std::string_view name, bool retry) {
   RemoteFile remote{.name = std::string(name)};
-  const CurlString escaped(curl_easy_escape(curl_.get(), remote.name.c_str(), 0), curl_free);
-  remote.url = absl::StrCat(settings_.endpoint, "/", repo, "/resolve/", revision, "/", &*escaped);
+  remote.url = absl::StrCat(settings_.endpoint, "/", repo, "/resolve/", Escape(revision), "/",
+                            absl::StrReplaceAll(Escape(name), {{"%2F", "/"}}));
   Transfer transfer{*this, remote};
-  ZEROD_RETURN_IF_ERROR(RequestWithRetries(remote.url, transfer));
+  ZEROD_RETURN_IF_ERROR(retry ? RequestWithRetries(remote.url, transfer)
+                              : Request(remote.url, transfer));
 
   remote.commit = Header("X-Repo-Commit");
   remote.etag = Header("X-Linked-Etag");
@@ -155,11 +173,47 @@ absl::StatusOr<RemoteFile> HubClient::Describe(std::string_view repo, std::strin
   return remote;
 }
 
+absl::StatusOr<std::vector<std::string>> HubClient::List(std::string_view repo,
+                                                         std::string_view revision,
+                                                         std::string_view folder) {
+  const RemoteFile remote{.name = "the list of files",
+                          .url = absl::StrCat(settings_.endpoint, "/api/models/", repo, "/tree/",
+                                              Escape(revision), folder.empty() ? "" : "/", folder)};
+  std::string text;
+  Transfer transfer{.client = *this, .remote = remote, .text = &text};
+  if (absl::Status status = RequestWithRetries(remote.url, transfer);
+      !status.ok() && (transfer.may_pass || !IsHttpError(status))) {
+    return status;
+  }
+  std::vector<std::string> paths;
+  const auto entries = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!entries.is_array()) return paths;
+  for (const nlohmann::json& entry : entries) {
+    const auto path = entry.find("path");
+    if (path != entry.end() && path->is_string()) paths.push_back(path->get<std::string>());
+  }
+  return paths;
+}
+
 absl::Status HubClient::Download(const RemoteFile& remote, const std::filesystem::path& target) {
   ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(target));
   ZEROD_ASSIGN_OR_RETURN(File file, File::Create(staged.path()));
+  // Nobody writes to the kept part, so processes need no lock to share it.
+  const std::filesystem::path kept = target.native() + ".zerod.incomplete";
+  if (const absl::StatusOr<File> part = File::Open(kept); part.ok()) {
+    ZEROD_RETURN_IF_ERROR(part->ReadPieces(
+        0, part->size(), [&](std::string_view bytes) { return file.Append(bytes); }));
+    RemoveAll(kept).IgnoreError();
+  }
   Transfer transfer{*this, remote, &file};
-  ZEROD_RETURN_IF_ERROR(RequestWithRetries(remote.url, transfer));
+  const bool whole = file.size() > 0 && file.size() >= remote.size.value_or(file.size() + 1);
+  if (absl::Status status = whole ? absl::OkStatus() : RequestWithRetries(remote.url, transfer);
+      !status.ok()) {
+    if (transfer.may_pass && file.size() > 0) {
+      FileSystem::Real().Rename(staged.path(), kept).IgnoreError();
+    }
+    return status;
+  }
   ZEROD_ASSIGN_OR_RETURN(const bool intact, Matches(file, remote));
   if (!intact) {
     return absl::DataLossError(absl::StrCat(
@@ -173,14 +227,42 @@ absl::Status HubClient::Download(const RemoteFile& remote, const std::filesystem
 }
 
 absl::Status HubClient::RequestWithRetries(const std::string& url, Transfer& transfer) {
-  for (int failures = 0;;) {
+  for (int retries = 0;;) {
     const int64_t before = transfer.done();
     absl::Status status = Request(url, transfer);
-    if (!absl::IsUnavailable(status)) return status;
-    failures = transfer.done() > before ? 0 : failures + 1;
-    if (failures == kMaxAttempts) return status;
-    absl::SleepFor(failures * absl::Milliseconds(250));
+    if (status.ok() || !transfer.may_pass) return status;
+    if (transfer.done() > before) {
+      retries = 0;
+      continue;
+    }
+    if (retries == kMaxRetries) return status;
+    const absl::Duration length =
+        RequestedWait().value_or(std::min(absl::Seconds(1 << retries), kLongestBackoff));
+    if (length > kLongestWait) {
+      return absl::UnavailableError(absl::StrCat(status.message(), ", and asks for a wait of ",
+                                                 absl::FormatDuration(length)));
+    }
+    if (!wait_) {
+      absl::SleepFor(length);
+    } else if (!wait_(status.message(), length)) {
+      return status;
+    }
+    ++retries;
   }
+}
+
+// The hub's header is `RateLimit: "resolvers";r=0;t=55`: requests left, and seconds until there are
+// more. The extra second makes up for the server's rounding.
+std::optional<absl::Duration> HubClient::RequestedWait() const {
+  const std::string limit = absl::StrReplaceAll(Header("RateLimit"), {{" ", ""}});
+  const std::pair<std::string_view, std::string_view> used_up = absl::StrSplit(limit, ";r=0;t=");
+  const std::string_view reset = used_up.second.substr(0, used_up.second.find_first_of(";,"));
+  curl_off_t seconds = 0;
+  if (ResponseCode(curl_.get()) != 429 || !absl::SimpleAtoi(reset, &seconds)) {
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+  }
+  if (seconds <= 0) return std::nullopt;
+  return absl::Seconds(seconds) + absl::Seconds(1);
 }
 
 absl::Status HubClient::Request(std::string url, Transfer& transfer) {
@@ -192,12 +274,13 @@ absl::Status HubClient::Request(std::string url, Transfer& transfer) {
     curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &next);
     if (next != nullptr) {
       // The hub describes a large file in its redirect; the store behind it knows no checksum.
-      if (transfer.file == nullptr && !Header("X-Linked-Etag").empty()) return absl::OkStatus();
+      if (transfer.is_head() && !Header("X-Linked-Etag").empty()) return absl::OkStatus();
       url = next;
       continue;
     }
     const std::string answer =
         absl::StrCat(Origin(url), kAnswered, code, " for ", transfer.remote.name);
+    transfer.may_pass = std::ranges::count(kPassingCodes, code) > 0;
     if (Header("X-Error-Code") == "GatedRepo") return absl::PermissionDeniedError(answer);
     if (code == 401 || code == 403) return absl::UnauthenticatedError(answer);
     return code == 404 ? absl::NotFoundError(answer) : absl::UnavailableError(answer);
@@ -207,7 +290,7 @@ absl::Status HubClient::Request(std::string url, Transfer& transfer) {
 
 absl::Status HubClient::RequestOnce(const std::string& url, Transfer& transfer) {
   CURL* curl = curl_.get();
-  const bool head = transfer.file == nullptr;
+  const bool head = transfer.is_head();
   const long timeout =
       head ? settings_.metadata_timeout_seconds : settings_.download_timeout_seconds;
   const auto set_if_any = [&](CURLoption option, const std::string& value) {
@@ -215,6 +298,8 @@ absl::Status HubClient::RequestOnce(const std::string& url, Transfer& transfer) 
   };
   char detail[CURL_ERROR_SIZE] = "";
   transfer.response_bytes = 0;
+  transfer.may_pass = false;
+  if (transfer.text != nullptr) transfer.text->clear();
 
   curl_easy_reset(curl);  // Keeps the open connections.
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
@@ -251,10 +336,15 @@ absl::Status HubClient::RequestOnce(const std::string& url, Transfer& transfer) 
   if (result == CURLE_OK) return absl::OkStatus();
   const bool untrusted =
       result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
+  transfer.may_pass = !untrusted;
   return absl::UnavailableError(
       absl::StrCat("cannot get ", transfer.remote.name, " from ", Origin(url), ": ",
                    detail[0] != '\0' ? detail : curl_easy_strerror(result),
                    untrusted ? " (SSL_CERT_FILE names the certificates to trust)" : ""));
+}
+
+std::string HubClient::Escape(std::string_view text) const {
+  return CurlString(curl_easy_escape(curl_.get(), std::string(text).c_str(), 0), curl_free).get();
 }
 
 std::string HubClient::Header(const char* name) const {

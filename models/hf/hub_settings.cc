@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -23,9 +25,34 @@ std::string Env(std::initializer_list<const char*> names, std::string fallback =
   return fallback;
 }
 
+bool EnvFlag(std::initializer_list<const char*> names) {
+  const std::string value = absl::AsciiStrToUpper(Env(names));
+  return value == "1" || value == "ON" || value == "YES" || value == "TRUE";
+}
+
+// $NAME and ${NAME}. As in Python's os.path.expandvars(), one that is not set stays.
+std::string ExpandVariables(std::string text) {
+  const auto is_word = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
+  for (size_t at = 0; (at = text.find('$', at)) != std::string::npos;) {
+    const bool braced = text[at + 1] == '{';
+    const size_t begin = at + (braced ? 2 : 1);
+    size_t end = begin;
+    while (is_word(text[end])) ++end;
+    const std::optional<std::string> value = FindVariable(text.substr(begin, end - begin).c_str());
+    if (value && (!braced || text[end++] == '}')) {
+      text.replace(at, end - at, *value);
+      at += value->size();
+    } else {
+      ++at;
+    }
+  }
+  return text;
+}
+
 fs::path EnvPath(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::string value = Env(names, fallback);
-  return value.starts_with("~/") ? Env({"HOME"}, ".") + value.substr(1) : value;
+  std::string value = Env(names, fallback);
+  if (value == "~" || value.starts_with("~/")) value.replace(0, 1, Env({"HOME"}, "."));
+  return ExpandVariables(std::move(value));
 }
 
 absl::StatusOr<int> EnvSeconds(const char* name) {
@@ -64,10 +91,11 @@ absl::StatusOr<HubSettings> HubSettings::FromEnvironment() {
   const fs::path home =
       EnvPath({"HF_HOME"}, EnvPath({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
   settings.cache = fs::absolute(EnvPath({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"));
-  ZEROD_ASSIGN_OR_RETURN(settings.token, FindToken(home));
-  const std::string offline =
-      absl::AsciiStrToUpper(Env({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
-  settings.offline = offline == "1" || offline == "ON" || offline == "YES" || offline == "TRUE";
+  settings.anonymous = EnvFlag({"HF_HUB_DISABLE_IMPLICIT_TOKEN"});
+  if (!settings.anonymous) {
+    ZEROD_ASSIGN_OR_RETURN(settings.token, FindToken(home));
+  }
+  settings.offline = EnvFlag({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"});
   ZEROD_ASSIGN_OR_RETURN(settings.metadata_timeout_seconds, EnvSeconds("HF_HUB_ETAG_TIMEOUT"));
   ZEROD_ASSIGN_OR_RETURN(settings.download_timeout_seconds, EnvSeconds("HF_HUB_DOWNLOAD_TIMEOUT"));
   settings.ca_file = Env({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});

@@ -16,6 +16,7 @@ struct HubSettings {
 
   std::string endpoint;  // With no final slash.
   std::string token;
+  bool anonymous = false;       // There is no token because none may be sent.
   std::filesystem::path cache;  // Absolute.
   bool offline = false;
   // How long the server may be silent.

@@ -108,11 +108,10 @@ absl::Status CheckTensor(const Location& location, const ParameterSpec& paramete
 
 absl::StatusOr<ModelSpec> ReadModelSpec(const fs::path& dir) {
   const fs::path file = dir / kConfigFile;
-  if (!IsFile(file) && IsFile(dir / kAdapterConfigFile)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        dir.string(), " is a PEFT adapter, not a model. Use the model that it is merged into"));
-  }
   if (!IsFile(file)) {
+    if (IsFile(dir / kAdapterConfigFile)) return AdapterIsRefused(dir.native());
+    ZEROD_RETURN_IF_ERROR(RefuseGguf(
+        dir.native(), FileSystem::Real().List(dir).value_or(std::vector<std::string>())));
     return absl::InvalidArgumentError(
         absl::StrCat(dir.string(), " is not a Hugging Face model folder: it has no ", kConfigFile));
   }
@@ -154,6 +153,18 @@ absl::StatusOr<ModelWeights> ModelWeights::Open(const fs::path& dir, const Model
   ModelWeights weights;
   weights.index_ = std::move(index);
   return weights;
+}
+
+std::optional<Precision> ModelWeights::precision() const {
+  for (const auto& [dtype, precision] : {std::pair{"F32", Precision::kFp32},
+                                         {"BF16", Precision::kBf16},
+                                         {"F16", Precision::kFp16}}) {
+    const auto has_it = [type = dtype](const auto& entry) {
+      return entry.second.tensor.dtype == type;
+    };
+    if (std::ranges::all_of(index_->parameters, has_it)) return precision;
+  }
+  return std::nullopt;
 }
 
 absl::Status ModelWeights::Read(std::string_view name, int64_t offset, std::span<float> out) const {

@@ -7,10 +7,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "core/config/config.h"
 #include "models/spec/model_spec.h"
 
 namespace zerod {
@@ -26,6 +28,8 @@ class ModelWeights {
   // Reads elements [offset, offset + out.size()) of a parameter, named as in ListParameters(), as
   // fp32. It maps nothing, and holds at most 1 MiB besides `out`.
   absl::Status Read(std::string_view name, int64_t offset, std::span<float> out) const;
+  // That in which all of them are stored, if there is one.
+  std::optional<Precision> precision() const;
 
  private:
   struct Index;

@@ -117,6 +117,8 @@ class JobMachine {
                                 std::string_view path) const;
   absl::StatusOr<Outcome> SaveFailed(const v1::RankId& id, const v1::StepRecord& record,
                                      std::string_view message) const;
+  // Neither the last step's checkpoint nor the result could be written. The ranks try both again.
+  absl::StatusOr<Outcome> ResultFailed(const v1::RankId& id, std::string_view message) const;
   // The rank waits for as long as status().stop_step() is `step`.
   absl::StatusOr<Outcome> Leave(const v1::RankId& id, int64_t step);
 
@@ -171,6 +173,7 @@ class JobMachine {
 
   void AddInstructions(JobChange& change, Instant now) const;
   bool WantsOtherWorkers() const;
+  bool LastSaveHasFailed() const;
   absl::Status Refuse(std::string_view why) const;
   absl::Status CheckStepsAreLeft() const;
   static void EnterPause(JobChange& change);

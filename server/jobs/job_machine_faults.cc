@@ -22,6 +22,10 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
   if (absl::IsDataLoss(cause) && step() == status().start_step() && step() > 0) {
     return Outcome(DropCheckpoint(cause.message()));
   }
+  // Whatever kept it from saving and from finishing, to train again would not mend it.
+  if (LastSaveHasFailed())
+    return Outcome(
+        Failure(cause.code(), Blame(id.rank(), absl::StrCat("failed: ", cause.message()))));
   const std::string blame = Blame(id.rank(), absl::StrCat("failed: ", cause.message()));
   return Outcome(absl::IsInvalidArgument(cause) ? Failure(cause.code(), blame)
                                                 : Fault(cause.code(), blame));

@@ -121,6 +121,29 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::SaveFailed(const v1::RankId& id,
   return change;
 }
 
+bool JobMachine::LastSaveHasFailed() const {
+  const int64_t last = job_.spec().steps();
+  return status().settled_step() == last && status().checkpoint_step() < last;
+}
+
+absl::StatusOr<JobMachine::Outcome> JobMachine::ResultFailed(const v1::RankId& id,
+                                                             std::string_view message) const {
+  ZEROD_RETURN_IF_ERROR(CheckRunning(id));
+  if (!LastSaveHasFailed()) return Outcome();
+  const std::string what = absl::StrCat("the result could not be written: ", message);
+  // `train` pauses its job in order to exit.
+  if (status().pause_wanted() && !job_.has_request()) {
+    return Outcome(Failure(absl::StatusCode::kAborted, what));
+  }
+  JobChange change{.status = status()};
+  change.status.set_settled_step(step() - 1);
+  AddEvent(change, v1::JOB_EVENT_KIND_WARNING, step(),
+           absl::StrCat(what,
+                        ". The ranks hold the only copy of the weights, and keep trying until you "
+                        "mend --out or stop the job"));
+  return Outcome(std::move(change));
+}
+
 absl::StatusOr<JobMachine::Outcome> JobMachine::Leave(const v1::RankId& id, int64_t step) {
   ZEROD_RETURN_IF_ERROR(Heartbeat(id));
   if (step < 1 || step > this->step()) {

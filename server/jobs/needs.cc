@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "core/job_spec.h"
+#include "rpc/convert.h"
 
 namespace zerod {
 namespace {
@@ -90,6 +91,13 @@ bool IsWithin(std::string_view path, std::string_view folder) {
 
 const std::string& OutDirOf(const v1::Job& job) {
   return job.has_spec() ? job.spec().out_dir() : job.request().out_dir();
+}
+
+v1::JobFolder FolderOf(const v1::Job& job) {
+  v1::JobFolder folder;
+  folder.set_dir(job.spec().out_dir());
+  folder.set_run_id(FromProto(job.spec()).value_or(JobSpec()).run_id.value_or(""));
+  return folder;
 }
 
 }  // namespace zerod

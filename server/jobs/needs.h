@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "zerod/v1/records.pb.h"
+#include "zerod/v1/worker.pb.h"
 
 namespace zerod {
 
@@ -34,6 +35,8 @@ std::string OfferOf(v1::WorkerInfo worker);
 bool IsWithin(std::string_view path, std::string_view folder);
 
 const std::string& OutDirOf(const v1::Job& job);
+// Of a job that has been prepared.
+v1::JobFolder FolderOf(const v1::Job& job);
 
 }  // namespace zerod
 

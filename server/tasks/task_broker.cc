@@ -153,7 +153,8 @@ void TaskBroker::Tick(absl::Duration listened) {
   }
   // After a restart, a preparer has a lease to connect again.
   for (const uint64_t id : Where([&](TaskEntry& entry) {
-         if (entry.work.has_prepare() && !pool_.Find(entry.worker).ok()) entry.absent += listened;
+         const bool has_no_caller = entry.work.has_prepare() || entry.work.has_sweep();
+         if (has_no_caller && !pool_.Find(entry.worker).ok()) entry.absent += listened;
          return entry.absent > lease_.length;
        })) {
     End(id, absl::AbortedError(tasks_.at(id).worker.name() +

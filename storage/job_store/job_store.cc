@@ -26,6 +26,7 @@
 #include "rocksdb/db.h"
 #include "rocksdb/env.h"
 #include "rocksdb/write_batch.h"
+#include "storage/job_store/locking_env.h"
 
 namespace zerod {
 namespace {
@@ -159,6 +160,7 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
   if (has_database && !has_format) return Damaged(dir.native(), "it has no FORMAT file");
 
   rocksdb::Options options;
+  options.env = LockingEnv();
   options.create_if_missing = true;
   options.allow_fallocate = false;  // It would reserve 70 MB for a job of a few steps.
   options.max_file_opening_threads = 1;

@@ -80,6 +80,18 @@ class TrainTest : public testing::Test {
   void Release() const { dir_.Write("release", ""); }
   void Release(int step) const { dir_.Write(absl::StrCat("release", step), ""); }
 
+  // `flags`, for a job on the real rank program. Each rank first runs the shell's `commands`, which
+  // thus come after the job is prepared.
+  Flags OnRealRanksAfter(const std::string& commands, Flags flags) const {
+    const std::filesystem::path script =
+        dir_.Write("rank.sh", absl::StrCat("#!/bin/sh\nif [ -n \"$ZEROD_GENERATION\" ]; then\n(cd ",
+                                           dir_.path().native(), " && ", commands, ")\nfi\nexec ",
+                                           BuiltProgram("zerod-rank"), " \"$@\"\n"));
+    std::filesystem::permissions(script, std::filesystem::perms::owner_all);
+    flags.insert(flags.end(), {"--rank-program", script, "--device", "cpu", "--reproducible"});
+    return flags;
+  }
+
   // The variables that a running `train` leaves for its owner; none if it has not yet.
   Environment Access() const {
     Environment variables;

@@ -216,6 +216,67 @@ TEST_F(TasksTest, TheMetricsHaveEachStepOnceThroughACrashAndAResume) {
   EXPECT_FALSE(fs::exists(root_ / "short"));
 }
 
+TEST_F(TasksTest, AJobsResultsAreItsOwn) {
+  Join("a", {"--root", root_});
+  const auto run = [this](const Words& flags) {
+    std::string id = Submit("out", flags);
+    Try({"wait", id});
+    return id;
+  };
+  const auto fetch = [this](const std::string& id) {
+    return Try({"fetch", id, "--out", dir_ / "laptop", "--force"});
+  };
+  const std::string first = run({"--steps", "2"});
+  const std::string refused = run({"--steps", "2", "--seed", "1"});
+  EXPECT_TRUE(Ended(fetch(refused), 2, {"ended before it began"}));
+  EXPECT_TRUE(Ended(Try({"logs", refused}), 2, {"no rank of it has started", "another job"}));
+  const std::string repeated = run({"--steps", "2"});
+  EXPECT_TRUE(Ended(fetch(first), 0));
+  EXPECT_TRUE(Ended(fetch(repeated), 0));
+
+  const std::string extended = run({"--steps", "3"});
+  EXPECT_TRUE(Ended(fetch(extended), 0));
+  EXPECT_TRUE(Ended(fetch(first), 2, {"a later job has taken over", "model.old"}));
+  EXPECT_TRUE(Ended(Try({"checkpoints", first, "delete", "step-2"}), 2, {"a later job"}));
+  EXPECT_TRUE(Ended(Try({"logs", first}), 0));
+}
+
+TEST_F(TasksTest, APausedJobWhoseFolderAnotherHasTakenFails) {
+  StartWorker("a", "fake_rank", {1});
+  const std::string id = Submit("out", {"--steps", "3"});
+  Await({"status", id}, [](const Json& status) { return status["state"] == "running"; });
+  Do({"pause", id});
+  Words train = JobFlags("out", {"--rank-program", BuiltProgram("fake_rank"), "--steps", "1"});
+  train.insert(train.begin(), "train");
+  // The paused job's rank may hold the lock for another moment.
+  const absl::Time deadline = absl::Now() + kProcessDeadline;
+  while (Try(train).exit_code != 0) ASSERT_LT(absl::Now(), deadline);
+  Release(1);
+  Do({"resume", id});
+  EXPECT_TRUE(Ended(Try({"wait", id}), 2, {"a later job has taken over"}));
+}
+
+TEST_F(TasksTest, AnAdapterContinuesOnlyOnItsOwnBase) {
+  Join("a", {"--root", root_});
+  const std::string id = SubmitOn(model_, data_, "out", {"--lora-rank", "2"});
+  Do({"wait", id});
+  ModelFixture other = ModelFixture::Gpt2();
+  other.fill = [](const ParameterSpec&, std::span<float> values) { std::ranges::fill(values, 1); };
+  const std::string fork = SubmitOn(other.Write(root_ / "other"), data_, "fork",
+                                    {"--lora-rank", "2", "--from-checkpoint", id});
+  EXPECT_TRUE(Ended(Try({"wait", fork}), 2, {"it is of another model"}));
+}
+
+TEST_F(TasksTest, ACancelLeavesNoUnfinishedSave) {
+  StartWorker("a", "fake_rank", {2});
+  const std::string id = Submit("out", {"--steps", "3"});
+  Do({"wait", id, "--step", "1"});
+  const fs::path saving = root_ / "out/checkpoints/.step-1~saving-1";
+  dir_.Write(saving / "shard-00000.safetensors", "");
+  Do({"cancel", id});
+  Await({"status", id}, [&](const Json&) { return fs::is_empty(saving.parent_path()); });
+}
+
 TEST_F(TasksTest, NobodyTakesOverTheFolderOfARunningJob) {
   StartWorker("a", "fake_rank", {2});
   const std::string id = Submit("out", {"--steps", "3"});
@@ -266,12 +327,12 @@ TEST_F(TasksTest, APauseThatCannotSaveFailsAndTheJobRunsOn) {
 TEST_F(TasksTest, AJobMustFitInMemoryOnItsLeastNumberOfWorkers) {
   Join("a", {"--root", root_});
   Json config = Json::parse(ReadFile(model_ / "config.json").value());
-  config.update({{"n_embd", 2048}, {"n_head", 16}, {"n_layer", 24}});
+  config.update({{"n_embd", 1024}, {"n_head", 16}, {"n_layer", 24}});
   dir_.Write(model_ / "config.json", config.dump());
   const auto submit = [this](const char* least) {
     return SubmitOn(
         model_, data_, least,
-        {"--from-scratch", "--worker-memory", "8", "--workers", "64", "--min-workers", least});
+        {"--from-scratch", "--worker-memory", "2.25", "--workers", "64", "--min-workers", least});
   };
   EXPECT_TRUE(Ended(Try({"wait", submit("1")}), 2, {"--min-workers 1 is too few"}));
   const std::string id = submit("4");

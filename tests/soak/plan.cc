@@ -41,7 +41,7 @@ constexpr std::array<ActionRow, kActions> kActionRows = {{
     {"fill the job store's disk", 9},
     {"damage a checkpoint", 7},
     {"kill until the job fails", 1},
-    {"fill the disk until the job fails", 0},
+    {"fill the disk at the job's end", 0},
 }};
 
 struct MomentRow {
@@ -100,8 +100,8 @@ Moment ChooseMoment(Action action, Dice& dice) {
 Fault ChooseLastFault(const Plan& plan, Dice& dice) {
   Fault fault{.step = plan.steps};
   fault.action = dice.Among({kKillRank, kKillRank, kKillWorker, kKillCoordinator, kKillEverything,
-                             kKillEverything, kFreezeWorker, kFillUntilFailure});
-  if (fault.action == kFillUntilFailure) return fault;
+                             kKillEverything, kFreezeWorker, kFillAtTheEnd});
+  if (fault.action == kFillAtTheEnd) return fault;
   fault.moment = dice.Among(
       {kPublishing, kPublished, kDeleting, kWritingModel, kModelWritten, kWritingSummary});
   // `train` writes the summary itself, when its other processes are gone.

@@ -29,9 +29,10 @@ enum class Action {
   kDamageCheckpoint,
   // The job must fail with the right error. Its command is then run again.
   kKillUntilFailure,
-  kFillUntilFailure,
+  // The ranks must keep the result until there is room for it.
+  kFillAtTheEnd,
 };
-inline constexpr int kActions = static_cast<int>(Action::kFillUntilFailure) + 1;
+inline constexpr int kActions = static_cast<int>(Action::kFillAtTheEnd) + 1;
 
 enum class Moment {
   kBeforeStep,

@@ -190,8 +190,8 @@ class PlanRun {
         return DamageCheckpoint(fault);
       case kKillUntilFailure:
         return KillUntilFailure(fault);
-      case kFillUntilFailure:
-        return FillUntilFailure();
+      case kFillAtTheEnd:
+        return FillAtTheEnd();
     }
     return false;
   }
@@ -273,13 +273,16 @@ class PlanRun {
     return RunAgainAfter(absl::StrCat(". Step ", fault.step, " was attempted 3 times"));
   }
 
-  bool FillUntilFailure() {
-    may_fail_ = true;
+  // Neither the last checkpoint nor the result fits, so the ranks have to wait for room.
+  bool FillAtTheEnd() {
     Fill(kOutput, kNoLimit);
     LetGo();
-    AwaitGate();
+    const bool held = AwaitJob("the ranks are to keep the result", [&] {
+      return absl::StrContains(ReadFile(testbed_.out() / "logs/rank-0.log").value_or(""),
+                               "the result could not be written");
+    });
     controls_.refusals_left = 0;
-    return RunAgainAfter("No space left on device");
+    return held;
   }
 
   bool RunAgainAfter(const std::string& error) {

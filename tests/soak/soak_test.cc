@@ -60,6 +60,11 @@ TEST(Soak, AJobThatHasNoSaveLeftStillRemovesItsOldCheckpoints) {
   EXPECT_EQ(Survive({.workers = 1, .steps = 6, .faults = {fault}}), 1);
 }
 
+TEST(Soak, ASubmittedJobWaitsForRoomForItsResult) {
+  const Fault fault{.step = 2, .action = Action::kFillAtTheEnd};
+  EXPECT_EQ(Survive({.on_cluster = true, .workers = 1, .steps = 2, .faults = {fault}}), 1);
+}
+
 TEST(Soak, AKilledWriterOfTheSummaryLeavesNoPartOfIt) {
   const Fault fault{
       .step = 2, .action = Action::kKillEverything, .moment = Moment::kWritingSummary};

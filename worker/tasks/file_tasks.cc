@@ -8,12 +8,16 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "job/output/run_id.h"
+#include "job/prepare/out_folder.h"
 #include "models/hf/export_checkpoint.h"
 #include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/descriptor.h"
+#include "storage/file_lock.h"
 #include "storage/files.h"
 #include "worker/link/worker_log.h"
 #include "worker/tasks/tasks.h"
@@ -62,6 +66,26 @@ absl::Status BlameRetention(const absl::Status& status, const fs::path& checkpoi
   return absl::NotFoundError(absl::StrCat(
       "there is no checkpoint ", checkpoint.native(),
       ". A job that runs removes its older ones: pause it first, or raise --keep-checkpoints"));
+}
+
+absl::Status CheckFolder(const v1::JobFolder& folder, TaskContext& context) {
+  const bool readable = context.roots.Find(folder.dir(), kRead).ok() && IsDirectory(folder.dir());
+  return readable ? CheckRunId(folder.dir(), folder.run_id()) : absl::OkStatus();
+}
+
+absl::Status Sweep(const v1::JobFolder& folder, TaskContext& context) {
+  constexpr absl::Duration kPause = absl::Milliseconds(100);
+  ZEROD_RETURN_IF_ERROR(context.Decline(context.roots.Find(folder.dir(), kWrite).status()));
+  if (!IsDirectory(folder.dir())) return context.Decline(NotHere(folder.dir()));
+  // Rank 0 has the lock until it is dead. The first pause is for the other ranks.
+  for (absl::Duration waited;; waited += kPause) {
+    absl::SleepFor(kPause);
+    const auto lock =
+        FileLock::Take(fs::path(folder.dir()) / kLockFile, FileLock::Mode::kExclusive);
+    ZEROD_RETURN_IF_ERROR(CheckFolder(folder, context));
+    if (lock.ok()) return RemoveUnfinished(folder.dir());
+    if (!absl::IsAborted(lock.status()) || waited > absl::Minutes(1)) return lock.status();
+  }
 }
 
 absl::Status Export(const v1::ExportTask& task, TaskContext& context) {

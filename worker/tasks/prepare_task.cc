@@ -208,11 +208,9 @@ class Preparation : public Observer {
                           ", and the job continues from that"));
       }
     }
-    ZEROD_ASSIGN_OR_RETURN(
-        job_, PrepareJob(options_, std::move(config),
-                         borrowed_ ? borrowed_->spec() : out_->earlier().spec, out_->new_tokens(),
-                         out_->tokens(), *this, request_.min_workers()));
-    job_.spec.out_dir = out_->path();
+    ZEROD_ASSIGN_OR_RETURN(job_, PrepareJob(options_, std::move(config),
+                                            borrowed_ ? borrowed_->spec() : out_->earlier().spec,
+                                            *out_, *this, request_.min_workers()));
     return context_.Decline(CheckJobPaths(job_.spec, context_.roots));
   }
 

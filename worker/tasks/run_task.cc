@@ -22,10 +22,15 @@ namespace {
 absl::Status Dispatch(const v1::Task& task, TaskContext& context) try {
   if (task.has_prepare()) return Prepare(task.prepare(), context);
   ZEROD_RETURN_IF_ERROR(context.Decline(Confine(context.roots)));
+  ZEROD_RETURN_IF_ERROR(CheckFolder(task.folder(), context));
   if (task.has_export_checkpoint()) return Export(task.export_checkpoint(), context);
   if (task.has_delete_checkpoint()) return Delete(task.delete_checkpoint(), context);
-  if (task.has_read()) return Read(task.read(), context);
-  if (task.has_list()) return List(task.list(), context);
+  if (task.has_sweep()) return Sweep(task.folder(), context);
+  if (task.has_read() || task.has_list()) {
+    ZEROD_RETURN_IF_ERROR(task.has_read() ? Read(task.read(), context)
+                                          : List(task.list(), context));
+    return CheckFolder(task.folder(), context);  // A job may have begun there meanwhile.
+  }
   return context.Decline(absl::UnimplementedError("the worker is too old for this task"));
 } catch (const std::exception& error) {
   return absl::InternalError(error.what());

@@ -40,11 +40,15 @@ absl::Status BlameRetention(const absl::Status& status, const std::filesystem::p
 // starts.
 void SettleHubEnvironment(const v1::PrepareTask& task, const Roots& roots);
 
+// That the folder is still its job's. One that this worker cannot read is left to the task.
+absl::Status CheckFolder(const v1::JobFolder& folder, TaskContext& context);
+
 absl::Status Prepare(const v1::PrepareTask& task, TaskContext& context);
 absl::Status Export(const v1::ExportTask& task, TaskContext& context);
 absl::Status Delete(const v1::DeleteTask& task, TaskContext& context);
 absl::Status Read(const v1::ReadTask& task, TaskContext& context);
 absl::Status List(const v1::ListTask& task, TaskContext& context);
+absl::Status Sweep(const v1::JobFolder& folder, TaskContext& context);
 
 }  // namespace zerod
 

@@ -1,9 +1,12 @@
 #include "models/hf/hub.h"
 
+#include <gmock/gmock.h>
 #include <openssl/sha.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/escaping.h"
@@ -40,10 +43,11 @@ class HubTest : public testing::Test {
   using Fault = std::function<void(const std::string& request, std::string& response)>;
 
   HubTest() {
-    for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE",
-                             "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE",
-                             "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "no_proxy",
-                             "NO_PROXY", "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"}) {
+    for (const char* name :
+         {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE",
+          "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "http_proxy",
+          "HTTP_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY", "HF_HUB_ETAG_TIMEOUT",
+          "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_DISABLE_IMPLICIT_TOKEN"}) {
       unsetenv(name);
     }
     setenv("HF_ENDPOINT", (hub_.url() + "/").c_str(), 1);
@@ -56,7 +60,11 @@ class HubTest : public testing::Test {
 
   std::string Answer(const std::string& request, bool is_store) {
     const std::vector<std::string> words = absl::StrSplit(request, ' ');
-    const std::string name = fs::path(words[1]).filename();
+    if (absl::StrContains(words[1], "/api/models/org/tiny/tree/")) return Listing(words[1]);
+    const size_t templates = words[1].find("additional_chat_templates/");
+    const std::string name = templates != std::string::npos
+                                 ? words[1].substr(templates)
+                                 : fs::path(words[1]).filename().native();
     const absl::StatusOr<std::string> content = ReadFile(dir_ / "repo" / name);
     const std::string commit = absl::StrCat("X-Repo-Commit: ", std::string(40, 'c'), "\r\n");
     if (is_store) {
@@ -65,7 +73,10 @@ class HubTest : public testing::Test {
       return Response(206, "", content->substr(std::stoi(request.substr(range + 6))));
     }
     if (!absl::StrContains(words[1], "/org/tiny/resolve/")) return Response(401, "");
-    if (!content.ok()) return Response(404, commit);
+    if (absl::StrContains(words[1], "/resolve/gone/")) {
+      return Response(404, "X-Error-Code: RevisionNotFound\r\n");
+    }
+    if (!content.ok()) return Response(404, commit + "X-Error-Code: EntryNotFound\r\n");
     if (name.ends_with(".safetensors")) {
       return Response(302, absl::StrCat(commit, "Location: ", store_.url(), "/store/", name,
                                         "\r\nX-Linked-Etag: \"", Digest(SHA256, 32, *content),
@@ -76,6 +87,15 @@ class HubTest : public testing::Test {
         200, absl::StrCat(commit, "ETag: W/\"", Digest(SHA1, 20, git_object), "\"\r\n"), *content);
     if (words[0] == "HEAD") response.resize(response.size() - content->size());
     return response;
+  }
+
+  std::string Listing(const std::string& url) const {
+    const fs::path folder = url.ends_with("_templates") ? fs::path(url).filename() : "";
+    const auto names = FileSystem::Real().List(dir_ / "repo" / folder);
+    if (!names.ok()) return Response(404, "X-Error-Code: EntryNotFound\r\n");
+    nlohmann::json entries = nlohmann::json::array();
+    for (const std::string& name : *names) entries.push_back({{"path", (folder / name).native()}});
+    return Response(200, "", entries.dump());
   }
 
   std::string Handle(bool is_store, const std::string& request) {
@@ -100,21 +120,29 @@ class HubTest : public testing::Test {
     });
   }
 
-  static absl::StatusOr<fs::path> Locate(std::string_view id = "org/tiny") {
-    return LocateModel(id, /*with_weights=*/true, nullptr);
+  // It notes each wait, and does not sleep.
+  absl::StatusOr<fs::path> Locate(std::string_view id = "org/tiny",
+                                  std::optional<std::string> revision = {}) {
+    const auto wait = [this](std::string_view, absl::Duration length) {
+      waits_.push_back(absl::ToInt64Seconds(length));
+      return true;
+    };
+    return LocateModel(id, /*with_weights=*/true, nullptr, {std::move(revision), wait});
   }
 
   void ExpectWholeModel() {
     ASSERT_EQ(Locate().value_or(""), snapshot_) << Locate().status();
-    for (const fs::path& file : fs::directory_iterator(dir_ / "repo")) {
-      if (file.extension() == ".bin") continue;
-      EXPECT_TRUE(ReadFile(snapshot_ / file.filename()) == ReadFile(file)) << file;
+    for (const fs::path& file : fs::recursive_directory_iterator(dir_ / "repo")) {
+      if (file.extension() == ".bin" || IsDirectory(file)) continue;
+      EXPECT_TRUE(ReadFile(snapshot_ / file.lexically_relative(dir_ / "repo")) == ReadFile(file))
+          << file;
     }
   }
 
   TempDir dir_;
   fs::path cached_ = dir_ / "home/hub/models--org--tiny";
   fs::path snapshot_ = cached_ / "snapshots" / std::string(40, 'c');
+  std::vector<int64_t> waits_;  // In seconds.
   absl::Mutex mutex_;
   std::vector<std::string> requests_ ABSL_GUARDED_BY(mutex_);
   Fault fault_ ABSL_GUARDED_BY(mutex_);
@@ -137,19 +165,23 @@ TEST_F(HubTest, DownloadsOnlyWhatIsNeededAndOnlyOnce) {
 TEST_F(HubTest, TheTokenGoesToTheHubAlone) {
   dir_.Write("home/token", "from_file\n");
   ExpectWholeModel();
-  EXPECT_EQ(Requests("Bearer from_file\r\n"), Requests("/resolve/"));
+  EXPECT_EQ(Requests("Bearer from_file\r\n"), Requests("/org/tiny/"));
   EXPECT_EQ(Requests("/store/"), 2);
   EXPECT_EQ(Requests("/store/", "from_file"), 0);
   setenv("HF_TOKEN", "from_variable", 1);
   ExpectWholeModel();
   EXPECT_EQ(Requests("Bearer from_variable"), 1);
+  setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "yes", 1);
+  SetFault(nullptr);
+  EXPECT_TRUE(FailsWith(Locate("org/private").status(), "unset HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+  EXPECT_EQ(Requests("Bearer"), 0);
 }
 
 TEST_F(HubTest, FollowsARenamedModelThroughAProxy) {
   setenv("HTTP_PROXY", hub_.url().c_str(), 1);
   SetFault([](const std::string& request, std::string& response) {
     const size_t old_name = request.find("/tiny/resolve/");
-    if (absl::StrContains(request, "/org/")) return;
+    if (old_name == std::string::npos || absl::StrContains(request, "/org/")) return;
     const std::string path = request.substr(old_name, request.find(' ', old_name) - old_name);
     response = Response(307, absl::StrCat("Location: /org", path, "\r\n"));
   });
@@ -209,8 +241,9 @@ TEST_F(HubTest, ASilentServerIsAnErrorAndNoHang) {
   SetFault([](const std::string& request, std::string& response) {
     if (request.starts_with("GET")) response.clear();
   });
-  EXPECT_TRUE(
-      FailsWith(Locate().status(), "cannot get config.json", absl::StatusCode::kUnavailable));
+  const HubOptions give_up{.wait = [](auto&&...) { return false; }};
+  EXPECT_TRUE(FailsWith(LocateModel("org/tiny", true, nullptr, give_up).status(),
+                        "cannot get config.json", absl::StatusCode::kUnavailable));
 }
 
 TEST_F(HubTest, ProgressCanCancel) {
@@ -233,6 +266,7 @@ TEST_F(HubTest, UsesAWholeCachedModelWhenOfflineOrCutOff) {
     SetFault([=](const std::string&, std::string& response) { response = Response(code, ""); });
     ExpectWholeModel();
   }
+  EXPECT_THAT(waits_, testing::IsEmpty());
   SetFault(nullptr);
   setenv("HF_HUB_OFFLINE", "true", 1);
   setenv("HF_HUB_CACHE", (dir_ / "home/hub").c_str(), 1);
@@ -272,6 +306,93 @@ TEST_F(HubTest, DoesNotTakeAPathForACommit) {
   });
   EXPECT_TRUE(FailsWith(Locate().status(), "does not answer like a model hub",
                         absl::StatusCode::kUnavailable));
+}
+
+TEST_F(HubTest, RemembersOnlyAnAbsenceThatTheHubVouchesFor) {
+  const std::string commit = absl::StrCat("X-Repo-Commit: ", std::string(40, 'c'), "\r\n");
+  for (const std::string& headers : {commit, std::string("X-Error-Code: EntryNotFound\r\n")}) {
+    SetFault([=](const std::string& request, std::string& response) {
+      if (absl::StrContains(request, "/tokenizer.json")) response = Response(404, headers);
+    });
+    EXPECT_EQ(Locate().status(), absl::OkStatus());
+    EXPECT_FALSE(fs::exists(cached_ / ".no_exist" / snapshot_.filename() / "tokenizer.json"));
+  }
+  EXPECT_TRUE(IsFile(cached_ / ".no_exist" / snapshot_.filename() / "merges.txt"));
+  SetFault(nullptr);
+  ExpectWholeModel();
+}
+
+TEST_F(HubTest, WaitsForAsLongAsTheServerAsks) {
+  SetFault([count = 0](const std::string&, std::string& response) mutable {
+    const std::string refusals[] = {
+        Response(429, "RateLimit: \"resolvers\"; r=0; t=55\r\nRetry-After: 3\r\n"),
+        Response(429, "RateLimit: \"resolvers\";r=7;t=55\r\nRetry-After: 20\r\n"),
+        Response(503, "Retry-After: 30\r\n"), Response(429, "")};
+    if (count < std::ssize(refusals)) response = refusals[count++];
+  });
+  ExpectWholeModel();
+  EXPECT_THAT(waits_, testing::ElementsAre(56, 21, 31, 8));
+  SetFault([](const std::string&, std::string& response) {
+    response = Response(429, "Retry-After: 3599\r\n");
+  });
+  EXPECT_TRUE(
+      FailsWith(Locate("org/other").status(), "wait of 1h", absl::StatusCode::kUnavailable));
+}
+
+TEST_F(HubTest, KeepsThePartThatCameBeforeAnOutage) {
+  SetFault([](const std::string& request, std::string& response) {
+    if (!request.starts_with("GET /store/")) return;
+    response =
+        absl::StrContains(request, "Range:") ? Response(502, "") : response.substr(0, 10'000);
+  });
+  EXPECT_TRUE(absl::IsUnavailable(Locate().status()));
+  EXPECT_THAT(waits_, testing::ElementsAre(1, 2, 4, 8, 8));
+  SetFault(nullptr);
+  ExpectWholeModel();
+  EXPECT_EQ(Requests("/store/model-00001"), 1);
+  EXPECT_EQ(Requests("/store/model-00001", "Range: bytes=99"), 1);
+}
+
+TEST_F(HubTest, DownloadsTheNamedChatTemplates) {
+  dir_.Write("repo/additional_chat_templates/tool_use.jinja", "tools");
+  SetFault([](const std::string& request, std::string& response) {
+    if (absl::StrContains(request, "/api/")) response = Response(403, "");  // A mirror.
+  });
+  ExpectWholeModel();
+  fs::remove_all(cached_);
+  dir_.Write("repo/additional_chat_templates/rag.jinja", "documents");
+  SetFault(nullptr);
+  ExpectWholeModel();
+}
+
+TEST_F(HubTest, ARevisionIsABranchATagOrACommit) {
+  EXPECT_EQ(Locate("org/tiny", "refs/pr/7").value(), snapshot_);
+  EXPECT_EQ(Requests("/resolve/refs%2Fpr%2F7/config.json"), 2);
+  EXPECT_EQ(ReadFile(cached_ / "refs/refs/pr/7").value(), snapshot_.filename());
+  EXPECT_FALSE(fs::exists(cached_ / "refs/main"));
+  SetFault(nullptr);
+  EXPECT_EQ(Locate("org/tiny", snapshot_.filename()).value(), snapshot_);
+  EXPECT_TRUE(FailsWith(Locate("org/tiny", "../up").status(), "cannot name a branch"));
+  EXPECT_EQ(Requests(""), 0);
+  EXPECT_TRUE(FailsWith(Locate("org/tiny", "gone").status(), "no branch, tag or commit 'gone'"));
+}
+
+TEST_F(HubTest, ExpandsVariablesInItsPaths) {
+  setenv("SCRATCH", dir_.path().c_str(), 1);
+  setenv("LEAF", "home", 1);
+  setenv("HF_HOME", "$SCRATCH/${LEAF}", 1);
+  ExpectWholeModel();
+  unsetenv("LEAF");
+  EXPECT_TRUE(Locate().value().native().starts_with((dir_ / "${LEAF}/hub").native()));
+}
+
+TEST_F(HubTest, SaysWhatARepositoryIsIfItIsNoModel) {
+  fs::remove(dir_ / "repo/config.json");
+  EXPECT_TRUE(FailsWith(Locate().status(), "is on the hub, but"));
+  dir_.Write("repo/tiny-Q4_K_M.gguf", "");
+  EXPECT_TRUE(FailsWith(Locate().status(), "as GGUF"));
+  dir_.Write("repo/adapter_config.json", "{}");
+  EXPECT_TRUE(FailsWith(Locate().status(), "org/tiny is a PEFT adapter"));
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "absl/synchronization/notification.h"
 #include "models/hf/export_model.h"
 #include "models/hf/folder_layout.h"
+#include "models/hf/weights_digest.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 #include "tests/support/fails_with.h"
@@ -272,6 +273,26 @@ TEST_F(ModelFolderTest, AnExportDoesNotReplaceWhatIsNoModel) {
   const fs::path file = dir_.Write("out/model/config.json", "of something else");
   EXPECT_TRUE(FailsWith(Export(ReadOnes), "is not a model folder"));
   EXPECT_EQ(ReadFile(file).value(), "of something else");
+}
+
+TEST(WeightsDigest, SeesEveryValueHoweverTheReadingIsShared) {
+  const ModelSpec spec = ModelFixture::Gpt2().Spec();
+  float last = 1;
+  const WeightReader read = [&](const std::string& name, int64_t, std::span<float> out) {
+    std::ranges::fill(out, 1);
+    if (name.ends_with("wpe.weight")) out.back() = last;
+    return absl::OkStatus();
+  };
+  const uint64_t whole = DigestWeights(spec, read, 0, 1).value();
+  EXPECT_EQ(DigestWeights(spec, read, 0, 2).value() + DigestWeights(spec, read, 1, 2).value(),
+            whole);
+  const auto pass = [&] {
+    return HashWeights(spec,
+                       CheckingDigest(spec, read, absl::StrCat(whole), absl::AbortedError("")));
+  };
+  EXPECT_TRUE(pass().ok());
+  last = 2;
+  EXPECT_TRUE(absl::IsAborted(pass().status()));
 }
 
 }  // namespace

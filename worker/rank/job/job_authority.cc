@@ -139,25 +139,7 @@ void JobAuthority::OnStepEnded(EngineState& state) {
   }
   stall_ += state.TakeReclaimTime();
   if (save_ && (instructions.save || save_->Written())) SettleSave();
-  if (instructions.save) {
-    const absl::Time start = absl::Now();
-    AwaitRemoval();
-    if (leads()) ThrowIfError(link_.CheckCurrent());
-    ModelFiles files;
-    if (const BuiltInSpec* model = assignment_.job.built_in()) {
-      files = {model->model_dir, ListModelFiles(model->model_dir)};
-    }
-    SaveRequest request{assignment_.description, user_state_};
-    if (!instructions.lr_journal.empty()) request.job[kLrJournalKey] = instructions.lr_journal;
-    // With no training to overlap, a copy would only cost memory.
-    if (pauses) request.max_copy_bytes = 0;
-    // The copy is made beside the next forward and backward, which change nothing that is saved.
-    save_ =
-        state.StartSave(CheckpointSink(root_.dir(), c10::str(kTagPrefix, state.step_state().step),
-                                       std::move(files)),
-                        std::move(request));
-    stall_ = absl::Now() - start;
-  }
+  if (instructions.save) StartSave(state, /*overlaps=*/!pauses);
   if (!anticipated_ && !pauses && (instructions.save || FirstSaveIsNear(state.step_state().step))) {
     anticipated_ = true;
     if (!instructions.save) state.AnticipateSave();
@@ -183,10 +165,49 @@ bool JobAuthority::FirstSaveIsNear(int64_t step) const {
              absl::Seconds(job.checkpoint_seconds);
 }
 
+void JobAuthority::StartSave(EngineState& state, bool overlaps) {
+  const absl::Time start = absl::Now();
+  AwaitRemoval();
+  if (leads()) ThrowIfError(link_.CheckCurrent());
+  ModelFiles files;
+  if (const BuiltInSpec* model = assignment_.job.built_in()) {
+    files = {model->files_dir(), ListModelFiles(model->files_dir())};
+  }
+  SaveRequest request{assignment_.description, user_state_};
+  if (const std::string journal = link_.instructions().lr_journal; !journal.empty()) {
+    request.job[kLrJournalKey] = journal;
+  }
+  // With no training to overlap, a copy would only cost memory.
+  if (!overlaps) request.max_copy_bytes = 0;
+  unsaved_ = &state;
+  // The copy is made beside the next forward and backward, which change nothing that is saved.
+  save_ = state.StartSave(
+      CheckpointSink(root_.dir(), c10::str(kTagPrefix, state.step_state().step), std::move(files)),
+      std::move(request));
+  stall_ = absl::Now() - start;
+}
+
+std::string JobAuthority::WriteResult(absl::FunctionRef<absl::StatusOr<std::string>()> write) {
+  constexpr absl::Duration kLongestPause = absl::Seconds(30);
+  for (absl::Duration pause = absl::Seconds(1);; pause = std::min(2 * pause, kLongestPause)) {
+    ThrowIfError(link_.CheckCurrent());
+    absl::StatusOr<std::string> hash = write();
+    if (hash.ok() || unsaved_ == nullptr) return ValueOrThrow(std::move(hash));
+    const std::string cause(hash.status().message());
+    Log("the result could not be written: " + cause);
+    if (leads()) ThrowIfError(link_.ReportResultFailure(cause));
+    StartSave(*unsaved_, /*overlaps=*/false);
+    SettleSave();
+    AwaitRemoval();
+    if (unsaved_ != nullptr) absl::SleepFor(pause);
+  }
+}
+
 void JobAuthority::SettleSave() {
   const absl::Time start = absl::Now();
   try {
     const std::filesystem::path path = save_->Commit([&] { ThrowIfError(link_.CheckCurrent()); });
+    unsaved_ = nullptr;
     if (leads()) {
       ThrowIfError(link_.CommitCheckpoint(save_->step(), path));
       uncommitted_.erase(TagOf(path));

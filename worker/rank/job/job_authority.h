@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "engine/state/state_save.h"
@@ -33,6 +34,9 @@ class JobAuthority : public StepAuthority {
   void OnStepEnded(EngineState& state) override;
 
   void ReportEvaluation(int64_t step, double loss, int64_t targets);
+  // Collective. Returns what `write` does, which has the same outcome on every rank. While no
+  // checkpoint has the last step, it meets an error by trying both again, for as long as it takes.
+  std::string WriteResult(absl::FunctionRef<absl::StatusOr<std::string>()> write);
   std::string& user_state() { return user_state_; }
 
  private:
@@ -41,6 +45,7 @@ class JobAuthority : public StepAuthority {
   void OpenEventLog(const EngineState& state);
   void CheckEventLog(const absl::Status& status);
   bool FirstSaveIsNear(int64_t step) const;
+  void StartSave(EngineState& state, bool overlaps);
   void SettleSave();
   void RemoveOldCheckpoints();
   void AwaitRemoval();
@@ -61,7 +66,8 @@ class JobAuthority : public StepAuthority {
   bool anticipated_ = false;
   std::optional<TraceFile> trace_;
   std::unique_ptr<StateSave> save_;
-  absl::Duration stall_;  // What `save_` has cost the training so far.
+  EngineState* unsaved_ = nullptr;  // Set if the latest save has failed, or is under way.
+  absl::Duration stall_;            // What `save_` has cost the training so far.
   // Tags that an earlier generation published, and the coordinator never heard of.
   std::set<std::string> uncommitted_;
   std::future<void> removal_;

@@ -87,7 +87,7 @@ class Program::Registered : public Workload {
     return {mean.reshape({}).to(at::kFloat) * std::ssize(rows), std::ssize(rows)};
   }
 
-  std::string Export(bool writes) override {
+  absl::StatusOr<std::string> Export(bool writes, const ParameterReader& gather) override {
     // By its first name, as in a checkpoint.
     std::map<std::string, at::Tensor> tensors;
     std::vector<ParameterSpec> specs;
@@ -103,17 +103,14 @@ class Program::Registered : public Workload {
       }
     }
     const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
-      const at::Tensor piece = at::from_blob(out.data(), {std::ssize(out)}, at::kFloat);
-      if (parameters.contains(name)) {
-        engine().ReadParameter(tensors[name], offset, piece);
-      } else {
-        piece.copy_(tensors[name].reshape(-1).narrow(0, offset, piece.numel()));
-      }
+      if (parameters.contains(name)) return gather(tensors[name], offset, out);
+      at::from_blob(out.data(), {std::ssize(out)}, at::kFloat)
+          .copy_(tensors[name].reshape(-1).narrow(0, offset, std::ssize(out)));
       return absl::OkStatus();
     };
     const std::filesystem::path out = spec_.out_dir;
-    return ValueOrThrow(writes ? ExportTensors(specs, read, spec_.export_precision, out / "model")
-                               : HashTensors(specs, read));
+    return writes ? ExportTensors(specs, read, spec_.export_precision, out / "model")
+                  : HashTensors(specs, read);
   }
 
  private:

@@ -12,7 +12,10 @@
 #include "core/job_spec.h"
 #include "core/seed.h"
 #include "core/shard_layout.h"
+#include "core/status_macros.h"
 #include "engine/check.h"
+#include "engine/comm/communicator.h"
+#include "worker/rank/job/job_authority.h"
 
 namespace zerod {
 namespace {
@@ -72,6 +75,26 @@ void Evaluate(Job& job, Workload& workload, const BatchPlan& plan) {
       std::accumulate(terms, terms + micro_batches, 0.0) / static_cast<double>(targets), targets);
 }
 
+// The ranks agree before each collective read. So if one fails, as the writer may, all return its
+// error, and none is left waiting.
+absl::StatusOr<std::string> ExportTogether(const World& world, Workload& workload) {
+  absl::Status agreed;
+  const auto agree = [&](const absl::Status& own) {
+    if (agreed.ok()) agreed = world.communicator().FirstError("write the result", own);
+    return agreed;
+  };
+  absl::StatusOr<std::string> hash = workload.Export(
+      world.is_global_zero(),
+      [&](const at::Tensor& parameter, int64_t offset, std::span<float> out) {
+        ZEROD_RETURN_IF_ERROR(agree(absl::OkStatus()));
+        workload.engine().ReadParameter(parameter, offset,
+                                        at::from_blob(out.data(), {std::ssize(out)}, at::kFloat));
+        return absl::OkStatus();
+      });
+  ZEROD_RETURN_IF_ERROR(agree(hash.status()));
+  return hash;
+}
+
 }  // namespace
 
 void RunTrainingLoop(Job& job, Workload& workload, const std::function<void()>& between_steps) {
@@ -89,8 +112,9 @@ void RunTrainingLoop(Job& job, Workload& workload, const std::function<void()>& 
     if (done) break;
     TakeStep(workload, plan);
   }
-  job.RequireCurrent();
-  job.set_weights_hash(workload.Export(job.world().is_global_zero()));
+  auto& authority = dynamic_cast<JobAuthority&>(*job.coordinator());
+  job.set_weights_hash(
+      authority.WriteResult([&] { return ExportTogether(job.world(), workload); }));
 }
 
 }  // namespace zerod

@@ -7,9 +7,11 @@
 #include <torch/nn/module.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "zerod/engine.h"
 
 namespace zerod {
@@ -23,6 +25,10 @@ class Workload {
     int64_t tokens = 0;  // For the job's speed.
   };
 
+  // Collective. Fills `out` with a parameter's elements from `offset` on.
+  using ParameterReader = std::function<absl::Status(const at::Tensor& parameter, int64_t offset,
+                                                     std::span<float> out)>;
+
   virtual ~Workload() = default;
 
   virtual EngineBase& engine() = 0;
@@ -34,8 +40,9 @@ class Workload {
   // Collective, so it runs the model even with no rows, and then adds nothing. `seed` is for random
   // numbers in reading the rows.
   virtual Loss Forward(Split split, std::span<const int64_t> rows, uint64_t seed) = 0;
-  // Collective. Returns the weights' hash. Only the rank that `writes` makes files of them.
-  virtual std::string Export(bool writes) = 0;
+  // Collective. Returns the weights' hash. Only the rank that `writes` makes files of them. Its
+  // only collectives are the calls of `gather`, and it stops at one that fails.
+  virtual absl::StatusOr<std::string> Export(bool writes, const ParameterReader& gather) = 0;
 };
 
 }  // namespace zerod

@@ -16,6 +16,7 @@
 #include "host/host.h"
 #include "host/sandbox/confine.h"
 #include "job/job_paths.h"
+#include "job/output/run_id.h"
 #include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "rpc/rpc.h"
@@ -45,7 +46,11 @@ absl::Status CheckCanServe(const RankAssignment& assignment) {
   }
   const BuiltInSpec* inputs = job.built_in();
   if (inputs == nullptr) return absl::OkStatus();
-  for (const std::string& path : {inputs->model_dir, inputs->token_cache}) {
+  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ParseConfig(job.config_json, 1));
+  const bool reads_weights =
+      assignment.resume_from.empty() ? !inputs->from_scratch : inputs->RoundsItsBase(config);
+  for (const std::string& path :
+       {inputs->token_cache, inputs->files_dir(), reads_weights ? inputs->model_dir : ""}) {
     if (path.empty() || IsFile(path) || IsDirectory(path)) continue;
     return absl::PermissionDeniedError(absl::StrCat(path, " is not on this worker's host"));
   }
@@ -81,6 +86,13 @@ class GrpcLink final : public CoordinatorLink {
     heartbeat_.emplace(connection_, beat, absl::Seconds(joined.heartbeat_seconds()),
                        [] { std::_Exit(1); });
     ZEROD_RETURN_IF_ERROR(CheckCanServe(assignment_));
+    // While this job had no ranks, another may have replaced its rows and its model's files.
+    if (const JobSpec& job = assignment_.job; job.run_id && ReadRunId(job.out_dir)) {
+      if (absl::Status own = CheckRunId(job.out_dir, *job.run_id); !own.ok()) {
+        Fail(absl::InvalidArgumentError(own.message())).IgnoreError();
+        return own;
+      }
+    }
 
     writes_report_ = joined.writes_report();
     *status_.mutable_step_state() = joined.step_state();
@@ -181,6 +193,14 @@ class GrpcLink final : public CoordinatorLink {
     v1::ReportSaveFailureRequest request;
     request.set_step(step);
     request.set_message(message.substr(0, kLongestMessage));
+    return Call(&Stub::ReportSaveFailure, std::move(request)).status();
+  }
+
+  absl::Status ReportResultFailure(const std::string& message) override {
+    v1::ReportSaveFailureRequest request;
+    request.set_step(assignment_.job.steps);
+    request.set_message(message.substr(0, kLongestMessage));
+    request.set_of_result(true);
     return Call(&Stub::ReportSaveFailure, std::move(request)).status();
   }
 

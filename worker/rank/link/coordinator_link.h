@@ -126,6 +126,9 @@ class CoordinatorLink {
   virtual absl::StatusOr<std::vector<std::string>> ListNeededCheckpoints() = 0;
   // From rank 0: the save of `step` failed on some rank. The user is told; the job goes on.
   virtual absl::Status ReportSaveFailure(int64_t step, const std::string& message) = 0;
+  // From rank 0: after the last step's save, the result has failed too. The user is told, and that
+  // save may be settled once more.
+  virtual absl::Status ReportResultFailure(const std::string& message) = 0;
 
   // After `stop`, from every rank, whether or not the save worked. Rank 0 calls it once it has
   // settled the save and removed old checkpoints; the others may call it sooner. All get the same

@@ -1,14 +1,12 @@
 #include "worker/rank/link/rank_report.h"
 
-#include <sys/file.h>
-
-#include <cerrno>
 #include <cstdio>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "storage/files.h"
 
 namespace zerod {
 namespace {
@@ -16,21 +14,18 @@ namespace {
 namespace fs = std::filesystem;
 
 // Shared, since a frozen rank of an earlier generation may still have its own.
-absl::StatusOr<File> LockFolder(const fs::path& out_dir) {
+absl::StatusOr<std::unique_ptr<FileLock>> LockFolder(const fs::path& out_dir) {
   constexpr absl::Duration kPause = absl::Milliseconds(100);
   const fs::path path = out_dir / kLockFile;
-  if (!IsFile(path)) ZEROD_RETURN_IF_ERROR(WriteFileAtomically(path, ""));
-  ZEROD_ASSIGN_OR_RETURN(File file, File::Open(path));
+  ZEROD_RETURN_IF_ERROR(CreateDirectories(path.parent_path()));
   // Somebody who is about to be refused has the lock for a moment.
-  for (absl::Duration waited; flock(file.descriptor(), LOCK_SH | LOCK_NB) != 0; waited += kPause) {
-    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, "cannot lock " + path.native());
-    if (waited > absl::Seconds(30)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--out ", out_dir.native(), ": a `zerod train` has taken it over"));
-    }
+  for (absl::Duration waited; waited <= absl::Seconds(30); waited += kPause) {
+    auto lock = FileLock::Take(path, FileLock::Mode::kShared);
+    if (!absl::IsAborted(lock.status())) return lock;
     absl::SleepFor(kPause);
   }
-  return file;
+  return absl::InvalidArgumentError(
+      absl::StrCat("--out ", out_dir.native(), ": a `zerod train` has taken it over"));
 }
 
 // The rank before this one may only be frozen, and add a line when it wakes. It then writes to a
@@ -54,7 +49,7 @@ absl::Status ReplaceWithCopy(const fs::path& path,
 
 absl::StatusOr<RankReport> RankReport::Open(const fs::path& out_dir, int64_t step,
                                             const std::function<absl::Status()>& check_current) {
-  ZEROD_ASSIGN_OR_RETURN(File lock, LockFolder(out_dir));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<FileLock> lock, LockFolder(out_dir));
   ZEROD_RETURN_IF_ERROR(ReplaceWithCopy(out_dir / kMetricsFile, check_current));
   ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Open(out_dir));
   ZEROD_RETURN_IF_ERROR(check_current());

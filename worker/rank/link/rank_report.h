@@ -5,11 +5,12 @@
 #include <deque>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <utility>
 
 #include "absl/status/statusor.h"
 #include "job/output/job_report.h"
-#include "storage/files.h"
+#include "storage/file_lock.h"
 
 namespace zerod {
 
@@ -28,11 +29,12 @@ class RankReport {
   absl::Status WriteSummary(const v1::JobStatus& status);
 
  private:
-  RankReport(File lock, JobReport report) : lock_(std::move(lock)), report_(std::move(report)) {}
+  RankReport(std::unique_ptr<FileLock> lock, JobReport report)
+      : lock_(std::move(lock)), report_(std::move(report)) {}
 
   absl::Status Flush();
 
-  File lock_;
+  std::unique_ptr<FileLock> lock_;
   JobReport report_;
   std::deque<v1::StepRecord> unwritten_;
   bool failed_ = false;  // The last write did, and may have left part of a line.

@@ -3,16 +3,19 @@
 #include <ATen/ATen.h>
 
 #include <filesystem>
-#include <functional>
 #include <iostream>
-#include <map>
 #include <string>
+#include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
 #include "engine/check.h"
+#include "engine/comm/communicator.h"
 #include "models/hf/export_adapter.h"
 #include "models/hf/folder_layout.h"
 #include "models/hf/job_files.h"
 #include "models/hf/model_folder.h"
+#include "models/hf/weights_digest.h"
 #include "models/lm/random_weights.h"
 #include "worker/rank/trainer/micro_batch.h"
 #include "zerod/construction.h"
@@ -21,6 +24,8 @@
 namespace zerod {
 namespace {
 
+constexpr char kOthers[] = "it has others";
+
 const BuiltInSpec& RequireBuiltIn(const JobSpec& job) {
   ZEROD_REQUIRE(job.built_in() != nullptr,
                 "this rank program runs only the built-in models, and the job's is ",
@@ -28,14 +33,21 @@ const BuiltInSpec& RequireBuiltIn(const JobSpec& job) {
   return *job.built_in();
 }
 
-WeightReader StoredWeights(const BuiltInSpec& job, const ModelSpec& spec) {
-  if (job.from_scratch) return nullptr;
-  return std::bind_front(&ModelWeights::Read,
-                         ValueOrThrow(ModelWeights::Open(job.model_dir, spec)));
+absl::Status WeightsAreGone(const BuiltInSpec& job, std::string_view how) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      job.model_dir, " no longer has the weights that the job was prepared with (", how,
+      "). Put them back, or give --model their new folder, and run the job again"));
 }
 
-std::map<std::string, std::string> FilesToExport(const BuiltInSpec& job) {
-  return WithJobsChatTemplate(ValueOrThrow(ReadModelFiles(job.model_dir)), job);
+// The files stay open, so they may be moved or replaced. An error shows only in a read.
+WeightReader StoredWeights(const BuiltInSpec& job, const ModelSpec& spec) {
+  if (job.from_scratch) return nullptr;
+  return [&job, weights = ModelWeights::Open(job.model_dir, spec)](
+             const std::string& name, int64_t offset, std::span<float> out) {
+    if (!weights.ok()) return WeightsAreGone(job, weights.status().message());
+    const absl::Status status = weights->Read(name, offset, out);
+    return absl::IsDataLoss(status) ? WeightsAreGone(job, status.message()) : status;
+  };
 }
 
 Initializer InitializerFrom(const WeightReader& read) {
@@ -50,11 +62,12 @@ LmWorkload::LmWorkload(Job& job)
     : job_(job),
       inputs_(RequireBuiltIn(job.spec())),
       config_(ValueOrThrow(ParseConfig(job.config(), job.world().size()))),
-      spec_(ValueOrThrow(ReadModelSpec(inputs_.model_dir))),
+      spec_(ValueOrThrow(ReadModelSpec(inputs_.files_dir()))),
       adapters_(ValueOrThrow(ListLoraLayers(spec_, config_.lora))),
       stored_(StoredWeights(inputs_, spec_)),
       data_(ValueOrThrow(TokenCache::Open(inputs_.token_cache))),
       engine_(MakeEngine()) {
+  if (engine_.steps() == 0 || inputs_.RoundsItsBase(config_)) RequireSameWeights();
   if (!inputs_.eval_cache.empty()) {
     held_out_ = ValueOrThrow(TokenCache::Open(inputs_.eval_cache));
   }
@@ -88,6 +101,19 @@ Engine<CausalLm> LmWorkload::MakeEngine() const {
            .coordinator = job_.coordinator()}};
 }
 
+// It comes after the loading, so that it also finds what changed during that.
+void LmWorkload::RequireSameWeights() const {
+  if (!stored_ || !inputs_.weights_digest) return;
+  const World& world = job_.world();
+  const uint64_t part = ValueOrThrow(DigestWeights(spec_, stored_, world.rank(), world.size()));
+  uint64_t sum = 0;
+  for (const std::string& term :
+       world.communicator().GatherStrings("check the weights", absl::StrCat(part))) {
+    sum += std::stoull(term);
+  }
+  if (absl::StrCat(sum) != *inputs_.weights_digest) ThrowIfError(WeightsAreGone(inputs_, kOthers));
+}
+
 int64_t LmWorkload::CountRows(Split split) const {
   return split == Split::kEval && !held_out_ ? 0 : DataOf(split).rows();
 }
@@ -97,26 +123,29 @@ Workload::Loss LmWorkload::Forward(Split split, std::span<const int64_t> rows, u
   return {engine_.Forward(batch.ids, batch.targets, batch.examples), batch.tokens};
 }
 
-std::string LmWorkload::Export(bool writes) {
+absl::StatusOr<std::string> LmWorkload::Export(bool writes, const ParameterReader& gather) {
   const auto parameters = engine_.module().named_parameters();
   WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
-    engine_.ReadParameter(parameters[name], offset,
-                          at::from_blob(out.data(), {std::ssize(out)}, at::kFloat));
-    return absl::OkStatus();
+    return gather(parameters[name], offset, out);
   };
   const JobSpec& job = job_.spec();
   const std::filesystem::path out = job.out_dir;
   if (!adapters_.empty()) {
     const Adapter adapter{config_.lora, adapters_, read};
-    const std::string base = inputs_.from_scratch ? "" : inputs_.model_dir;
-    ThrowIfError(writes ? ExportAdapter(spec_, adapter, base, out / kAdapterDir)
-                        : ReadThroughAdapter(adapter));
-    // The engine's copy of the base may be rounded.
-    read = MergeAdapter(spec_, adapter, stored_ ? stored_ : read);
+    const std::string base_dir = inputs_.from_scratch ? "" : inputs_.model_dir;
+    ZEROD_RETURN_IF_ERROR(writes ? ExportAdapter(spec_, adapter, base_dir, out / kAdapterDir)
+                                 : ReadThroughAdapter(adapter));
+    if (inputs_.RoundsItsBase(config_)) {
+      read = inputs_.weights_digest ? CheckingDigest(spec_, stored_, *inputs_.weights_digest,
+                                                     WeightsAreGone(inputs_, kOthers))
+                                    : stored_;
+    }
+    read = MergeAdapter(spec_, adapter, read);
   }
-  return ValueOrThrow(
-      writes ? ExportModel(spec_, read, FilesToExport(inputs_), job.export_precision, out / "model")
-             : HashWeights(spec_, read));
+  if (!writes) return HashWeights(spec_, read);
+  ZEROD_ASSIGN_OR_RETURN(auto files, ReadModelFiles(inputs_.files_dir()));
+  return ExportModel(spec_, read, WithJobsChatTemplate(std::move(files), inputs_),
+                     job.export_precision, out / "model");
 }
 
 }  // namespace zerod

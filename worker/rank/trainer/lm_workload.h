@@ -30,10 +30,11 @@ class LmWorkload : public Workload {
     return DataOf(split).CountTargets(row);
   }
   Loss Forward(Split split, std::span<const int64_t> rows, uint64_t seed) override;
-  std::string Export(bool writes) override;
+  absl::StatusOr<std::string> Export(bool writes, const ParameterReader& gather) override;
 
  private:
   Engine<CausalLm> MakeEngine() const;
+  void RequireSameWeights() const;
   const TokenCache& DataOf(Split split) const {
     return split == Split::kTrain ? data_ : *held_out_;
   }
@@ -43,7 +44,7 @@ class LmWorkload : public Workload {
   TrainConfig config_;
   ModelSpec spec_;
   std::vector<LoraLayer> adapters_;
-  WeightReader stored_;  // The model's files. Null from scratch.
+  WeightReader stored_;  // The model's files, which a resumed job may lack. Null from scratch.
   TokenCache data_;
   std::optional<TokenCache> held_out_;
   Engine<CausalLm> engine_;

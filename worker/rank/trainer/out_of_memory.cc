@@ -26,7 +26,7 @@ void ExplainIfOutOfMemory(const Job& job, const std::exception& error) {
       .config_text = job.config(),
       .from_scratch = spec.from_scratch,
       .workers = job.world().size(),
-      .model = ValueOrThrow(ReadModelSpec(spec.model_dir)),
+      .model = ValueOrThrow(ReadModelSpec(spec.files_dir())),
       .longest_row = ValueOrThrow(TokenCache::Open(spec.token_cache)).longest_row()};
   if (!device.is_cpu()) request.gpu_host = ConfigRequest::GpuHost{};
   const DeviceMemory memory = MeasureMemory(device);
