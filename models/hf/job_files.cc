@@ -49,7 +49,7 @@ void AddEndTokens(const BuiltInSpec& job, std::map<std::string, std::string>& fi
 
 }  // namespace
 
-std::map<std::string, std::string> WithJobsChatTemplate(std::map<std::string, std::string> files,
+std::map<std::string, std::string> WithJobsChatSettings(std::map<std::string, std::string> files,
                                                         const BuiltInSpec& job) {
   if (!job.end_tokens.empty()) AddEndTokens(job, files);
   if (!job.chat_template) return files;

@@ -133,7 +133,7 @@ TEST_F(ExportTest, GenerationAlsoStopsWhereTheAnswersDid) {
   EXPECT_EQ(ends(ReadFile(out_ / "generation_config.json").value()), "[256,7]");
 
   const auto changed = [](const std::string& text) {
-    return WithJobsChatTemplate({{"generation_config.json", text}}, {.end_tokens = {2}})
+    return WithJobsChatSettings({{"generation_config.json", text}}, {.end_tokens = {2}})
         .begin()
         ->second;
   };
