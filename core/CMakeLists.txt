@@ -1,3 +1,8 @@
+# A prefix that has GNU's libiconv also has its iconv.h, which hides the C library's.
+find_library(GNU_ICONV_LIBRARY iconv)
+if(GNU_ICONV_LIBRARY)
+  set(Iconv_IS_BUILT_IN OFF)
+endif()
 find_package(Iconv REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
 
