@@ -10,10 +10,19 @@
 //
 // The format's number is in a file of its own, so it can be read before RocksDB touches anything.
 // Format 1 has no requests and no cancelled jobs, and becomes format 2 as it is.
+//
+// RocksDB takes a log that is cut, missing or has a wrong length in it for one whose last write was
+// interrupted, and drops the rest. So the file WRITTEN has the sequence number that was durable
+// before the latest write. It may be behind or missing, but a store with less has lost something.
 
 #include "storage/job_store/job_store.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
+#include <fstream>
 #include <limits>
 #include <string>
 #include <utility>
@@ -53,14 +62,59 @@ std::string EndOf(std::string prefix) {
   return prefix;
 }
 
-absl::Status Check(const rocksdb::Status& status, std::string_view dir) {
-  if (status.ok()) return absl::OkStatus();
-  return {status.IsCorruption() ? absl::StatusCode::kDataLoss : absl::StatusCode::kInternal,
-          absl::StrCat("the job store in ", dir, ": ", status.ToString())};
-}
-
 absl::Status Damaged(std::string_view dir, std::string_view what) {
   return absl::DataLossError(absl::StrCat("the job store in ", dir, " is damaged: ", what));
+}
+
+absl::Status Check(const rocksdb::Status& status, std::string_view dir) {
+  if (status.ok()) return absl::OkStatus();
+  if (status.IsCorruption()) return Damaged(dir, status.ToString());
+  return absl::InternalError(absl::StrCat("the job store in ", dir, ": ", status.ToString()));
+}
+
+uint64_t ReadWritten(const fs::path& dir) {
+  std::string text;
+  uint64_t sequence = 0;
+  const bool known =
+      rocksdb::ReadFileToString(rocksdb::Env::Default(), dir / "WRITTEN", &text).ok() &&
+      absl::SimpleAtoi(text, &sequence);
+  return known ? sequence : 0;
+}
+
+// RocksDB's reader never gets past a record that has the type of a recycled log's, in a log that is
+// none, and one flipped bit makes such a type. A log is blocks of records, each with a header: a
+// checksum of 4 bytes, a length of 2, and the type.
+absl::Status CheckRecordTypes(const fs::path& log) {
+  constexpr size_t kBlockBytes = 32 << 10;
+  constexpr size_t kHeaderBytes = 7;
+  constexpr uint8_t kRecycledTypes[] = {5, 6, 7, 8, 11, 131};
+  std::ifstream file(log, std::ios::binary);
+  std::vector<uint8_t> block(kBlockBytes);
+  while (const size_t size =
+             file.read(reinterpret_cast<char*>(block.data()), kBlockBytes).gcount()) {
+    for (size_t at = 0; at + kHeaderBytes <= size;
+         at += kHeaderBytes + block[at + 4] + size_t{256} * block[at + 5]) {
+      if (std::ranges::count(kRecycledTypes, block[at + 6]) == 0) continue;
+      return Damaged(log.parent_path().native(), log.filename().native() + " has a bad record");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenIfWhole(const rocksdb::Options& options,
+                                                         const fs::path& dir) {
+  const uint64_t written = ReadWritten(dir);
+  std::error_code unlisted;  // RocksDB then says why.
+  for (const fs::path& file : fs::directory_iterator(dir, unlisted)) {
+    if (file.extension() == ".log" || file.filename().native().starts_with("MANIFEST-")) {
+      ZEROD_RETURN_IF_ERROR(CheckRecordTypes(file));
+    }
+  }
+  std::unique_ptr<rocksdb::DB> db;
+  ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::OpenForReadOnly(options, dir, &db), dir.native()));
+  if (db->GetLatestSequenceNumber() >= written) return db;
+  return Damaged(dir.native(), absl::StrCat("its log ends after ", db->GetLatestSequenceNumber(),
+                                            " changes, and at least ", written, " were written"));
 }
 
 absl::StatusOr<int> ReadFormat(const fs::path& dir) {
@@ -168,18 +222,28 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
   options.max_open_files = kMostOpenFiles;
   options.keep_log_file_num = 2;
   options.db_host_id = "";
+  // The default stops at the first bad checksum, in silence.
+  options.wal_recovery_mode = rocksdb::WALRecoveryMode::kTolerateCorruptedTailRecords;
   std::unique_ptr<rocksdb::DB> db;
+  // Also before opening it for writing, which would delete a damaged log.
+  if (has_database) {
+    ZEROD_ASSIGN_OR_RETURN(db, OpenIfWhole(options, dir));
+  }
   if (mode == Mode::kReadOnly) {
     if (!has_database) return absl::NotFoundError("there is no job store in " + dir.native());
-    ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::OpenForReadOnly(options, dir, &db), dir.native()));
-  } else {
-    if (format < kFormat) ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
-    ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::Open(options, dir, &db), dir.native()));
+    return std::unique_ptr<JobStore>(new JobStore(std::move(db), Descriptor()));
   }
-  return std::unique_ptr<JobStore>(new JobStore(std::move(db)));
+  if (!has_database && ReadWritten(dir) > 0) return Damaged(dir.native(), "it has no CURRENT file");
+  db.reset();
+  if (format < kFormat) ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
+  ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::Open(options, dir, &db), dir.native()));
+  Descriptor written(open((dir / "WRITTEN").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0644));
+  if (!written.valid()) return absl::ErrnoToStatus(errno, "cannot write in " + dir.native());
+  return std::unique_ptr<JobStore>(new JobStore(std::move(db), std::move(written)));
 }
 
-JobStore::JobStore(std::unique_ptr<rocksdb::DB> db) : db_(std::move(db)) {}
+JobStore::JobStore(std::unique_ptr<rocksdb::DB> db, Descriptor written)
+    : db_(std::move(db)), written_(std::move(written)) {}
 JobStore::JobStore(JobStore&& other) noexcept = default;
 JobStore::~JobStore() = default;
 
@@ -187,6 +251,10 @@ absl::Status JobStore::Write(absl::Span<const JobWrite> writes) {
   rocksdb::WriteBatch batch;
   for (const JobWrite& write : writes) {
     std::visit([&batch](const auto& one) { AddTo(batch, one); }, write);
+  }
+  const std::string durable = Numbered("", static_cast<int64_t>(db_->GetLatestSequenceNumber()));
+  if (pwrite(written_.get(), durable.data(), durable.size(), 0) < 0) {
+    return absl::ErrnoToStatus(errno, "the job store in " + db_->GetName());
   }
   rocksdb::WriteOptions options;
   options.sync = true;

@@ -13,6 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "storage/descriptor.h"
 #include "storage/job_store/job_change.h"
 #include "zerod/v1/records.pb.h"
 
@@ -30,7 +31,8 @@ class JobStore {
     kReadOnly,   // Changes no file. NotFound if there is no store.
   };
 
-  // A store in a newer format is a FailedPrecondition error, and is left as it is.
+  // A store in a newer format is a FailedPrecondition error, and a damaged one is DataLoss. Both
+  // are left as they are. A last write that was cut short is dropped: nobody was told of it.
   static absl::StatusOr<std::unique_ptr<JobStore>> Open(const std::filesystem::path& dir,
                                                         Mode mode);
   virtual ~JobStore();
@@ -52,9 +54,10 @@ class JobStore {
   JobStore(JobStore&& other) noexcept;
 
  private:
-  explicit JobStore(std::unique_ptr<rocksdb::DB> db);
+  JobStore(std::unique_ptr<rocksdb::DB> db, Descriptor written);
 
   std::unique_ptr<rocksdb::DB> db_;
+  Descriptor written_;  // The file WRITTEN.
 };
 
 }  // namespace zerod

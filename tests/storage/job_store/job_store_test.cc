@@ -118,6 +118,65 @@ TEST(JobStore, TheWritesOfAGroupTakeEffectInOrder) {
             (std::map<std::string, std::string>{{"after", ""}}));
 }
 
+// Six jobs, which are only in RocksDB's log so far.
+class DamagedLog : public testing::Test {
+ protected:
+  DamagedLog() {
+    const std::unique_ptr<JobStore> store = JobStore::Open(db_, Mode::kReadWrite).value();
+    for (const auto& entry : fs::directory_iterator(db_)) {
+      if (entry.path().extension() == ".log") log_ = entry;
+    }
+    for (int job = 1; job <= 6; ++job) {
+      last_record_ = fs::file_size(log_);
+      AddJob(*store, job, 0);
+    }
+    bytes_ = ReadFile(log_).value();
+  }
+
+  testing::AssertionResult IsRefused(Mode mode = Mode::kReadWrite) const {
+    return FailsWith(JobStore::Open(db_, mode).status(), db_.native() + " is damaged",
+                     absl::StatusCode::kDataLoss);
+  }
+
+  const TempDir dir_;
+  const fs::path db_ = dir_ / "db";
+  fs::path log_;
+  std::string bytes_;
+  size_t last_record_ = 0;
+};
+
+TEST_F(DamagedLog, AFlippedBitIsRefusedAndNothingIsChanged) {
+  // Each byte of a record: its checksum, its length, its type and its data.
+  const size_t record_bytes = bytes_.size() - last_record_;
+  for (size_t offset = record_bytes; offset < 2 * record_bytes; ++offset) {
+    std::string flipped = bytes_;
+    flipped[offset] ^= 4;
+    dir_.Write(log_, flipped);
+    const auto before = Snapshot(db_);
+    EXPECT_TRUE(IsRefused()) << offset;
+    ASSERT_EQ(Snapshot(db_), before) << offset;
+  }
+  EXPECT_TRUE(IsRefused(Mode::kReadOnly));
+}
+
+TEST_F(DamagedLog, OneThatIsCutOrMissingIsRefused) {
+  fs::resize_file(log_, bytes_.size() / 2);
+  EXPECT_TRUE(IsRefused());
+  fs::remove(log_);
+  EXPECT_TRUE(IsRefused());
+  fs::remove(db_ / "CURRENT");
+  EXPECT_TRUE(IsRefused());
+}
+
+TEST_F(DamagedLog, ATornLastRecordIsNoDamage) {
+  for (const size_t size : {bytes_.size() - 1, last_record_ + 3}) {
+    fs::resize_file(log_, size);
+    EXPECT_EQ(JobStore::Open(db_, Mode::kReadOnly).value()->ReadJobs().value().size(), 5);
+  }
+  AddJob(*JobStore::Open(db_, Mode::kReadWrite).value(), 6, 1);
+  EXPECT_EQ(JobStore::Open(db_, Mode::kReadWrite).value()->ReadJobs().value().size(), 6);
+}
+
 TEST(JobStore, ReadingCreatesNoStore) {
   const TempDir dir;
   EXPECT_TRUE(absl::IsNotFound(JobStore::Open(dir / "db", Mode::kReadOnly).status()));
