@@ -13,8 +13,8 @@ add_custom_command(OUTPUT page_files.cc
   DEPENDS embed.cmake ${page_files} VERBATIM)
 
 zerod_library(zerod_http_server HEADERS none
-  SOURCES http_server.cc ${CMAKE_CURRENT_BINARY_DIR}/page_files.cc
-  DEPS absl::statusor absl::strings OpenSSL::SSL Threads::Threads)
+  SOURCES http_connection.cc http_server.cc ${CMAKE_CURRENT_BINARY_DIR}/page_files.cc
+  DEPS absl::statusor absl::strings absl::time OpenSSL::SSL Threads::Threads)
 target_include_directories(zerod_http_server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 target_compile_definitions(zerod_http_server PRIVATE
   CPPHTTPLIB_OPENSSL_SUPPORT CPPHTTPLIB_LISTEN_BACKLOG=128)

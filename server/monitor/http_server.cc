@@ -1,6 +1,7 @@
 #include "server/monitor/http_server.h"
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <string_view>
@@ -10,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "httplib.h"
+#include "server/monitor/http_connection.h"
 
 namespace zerod {
 namespace {
@@ -25,8 +27,8 @@ constexpr char kContentPolicy[] =
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'";
 
-std::unique_ptr<httplib::Server> NewServer(const HttpServer::Options& options) {
-  if (options.certificate.empty()) return std::make_unique<httplib::Server>();
+std::unique_ptr<httplib::SSLServer> NewTls(const HttpServer::Options& options) {
+  if (options.certificate.empty()) return nullptr;
   return std::make_unique<httplib::SSLServer>(
       httplib::SSLServer::PemMemory{.cert_pem = options.certificate.c_str(),
                                     .cert_pem_len = options.certificate.size(),
@@ -49,19 +51,76 @@ void Answer(const HttpServer::Handler& handler, const httplib::Request& request,
   if (answer.status == httplib::Unauthorized_401) response.set_header("WWW-Authenticate", "Bearer");
 }
 
+// A request and its response, in memory.
+class Exchange final : public httplib::Stream {
+ public:
+  explicit Exchange(std::string_view request) : request_(request) {}
+
+  const std::string& response() const { return response_; }
+
+  ssize_t read(char* data, size_t size) override {
+    size = request_.copy(data, size);
+    request_.remove_prefix(size);
+    return static_cast<ssize_t>(size);
+  }
+  ssize_t write(const char* data, size_t size) override {
+    response_.append(data, size);
+    return static_cast<ssize_t>(size);
+  }
+  bool is_readable() const override { return true; }
+  bool wait_readable() const override { return true; }
+  bool wait_writable() const override { return true; }
+  void get_remote_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
+  void get_local_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
+  socket_t socket() const override { return INVALID_SOCKET; }
+  time_t duration() const override { return 0; }
+
+ private:
+  std::string_view request_;
+  std::string response_;
+};
+
 }  // namespace
+
+// The library's server, but for its loop, which gives each connection a thread from its start.
+class HttpServer::Protocol final : public httplib::Server {
+ public:
+  explicit Protocol(std::unique_ptr<httplib::SSLServer> tls) : tls_(std::move(tls)) {}
+  ~Protocol() override {
+    if (svr_sock_ != INVALID_SOCKET) close(svr_sock_);
+  }
+
+  bool is_valid() const override { return !tls_ || tls_->is_valid(); }
+
+  // Once it is bound, and until Stop().
+  void Run() {
+    httplib::ThreadPool threads(kFewestThreads, kMostThreads, kMostWaiting);
+    HttpConnection::Accept(
+        svr_sock_, tls_ ? static_cast<SSL_CTX*>(tls_->tls_context()) : nullptr,
+        [&](std::shared_ptr<HttpConnection> connection) {
+          threads.enqueue([this, own = std::move(connection)] { Respond(*own); });
+        });
+    threads.shutdown();
+  }
+  void Stop() { shutdown(svr_sock_, SHUT_RDWR); }
+
+ private:
+  void Respond(HttpConnection& connection) {
+    Exchange exchange(connection.head());
+    bool closed = false;
+    process_request(exchange, "", 0, "", 0, /*close_connection=*/true, closed, nullptr);
+    connection.Send(exchange.response());
+  }
+
+  const std::unique_ptr<httplib::SSLServer> tls_;  // Only for its context.
+};
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& options,
                                                               Handler handler) {
-  std::unique_ptr<httplib::Server> server = NewServer(options);
+  auto server = std::make_unique<Protocol>(NewTls(options));
   if (!server->is_valid()) {
     return absl::InvalidArgumentError("the page cannot use this certificate and key");
   }
-  server->new_task_queue = [] {
-    return new httplib::ThreadPool(kFewestThreads, kMostThreads, kMostWaiting);
-  };
-  // An open connection holds a thread, so a few idle pages would shut the others out.
-  server->set_keep_alive_max_count(1);
   server->set_tcp_nodelay(true);
   // The library's default, SO_REUSEPORT, would let a second coordinator share the port unnoticed.
   server->set_socket_options([](socket_t socket) {
@@ -92,13 +151,11 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& opt
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(server), port));
 }
 
-HttpServer::HttpServer(std::unique_ptr<httplib::Server> server, int port)
-    : server_(std::move(server)), port_(port), acceptor_([this] { server_->listen_after_bind(); }) {
-  server_->wait_until_ready();  // Before that, stop() does nothing.
-}
+HttpServer::HttpServer(std::unique_ptr<Protocol> server, int port)
+    : server_(std::move(server)), port_(port), acceptor_([this] { server_->Run(); }) {}
 
 HttpServer::~HttpServer() {
-  server_->stop();
+  server_->Stop();
   acceptor_.join();
 }
 

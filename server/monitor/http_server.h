@@ -11,10 +11,6 @@
 
 #include "absl/status/statusor.h"
 
-namespace httplib {
-class Server;
-}  // namespace httplib
-
 namespace zerod {
 
 struct HttpRequest {
@@ -48,9 +44,11 @@ class HttpServer {
   int port() const { return port_; }
 
  private:
-  HttpServer(std::unique_ptr<httplib::Server> server, int port);
+  class Protocol;
 
-  std::unique_ptr<httplib::Server> server_;
+  HttpServer(std::unique_ptr<Protocol> server, int port);
+
+  std::unique_ptr<Protocol> server_;
   int port_;
   std::thread acceptor_;
 };

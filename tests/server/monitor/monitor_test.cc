@@ -3,7 +3,9 @@
 
 #include "server/monitor/monitor.h"
 
+#include <arpa/inet.h>
 #include <gmock/gmock.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <atomic>
@@ -18,6 +20,7 @@
 #include "absl/strings/str_split.h"
 #include "server/monitor/curves.h"
 #include "server/monitor/metrics.h"
+#include "storage/descriptor.h"
 #include "storage/files.h"
 #include "tests/monitoring/http_client.h"
 #include "tests/support/fails_with.h"
@@ -254,6 +257,25 @@ TEST_F(MonitorTest, ThePageIsServedAsItIsInTheTreeUnderAStrictPolicy) {
     ++files;
   }
   EXPECT_GT(files, 3);
+}
+
+TEST_F(MonitorTest, ConnectionsThatSendNothingOrHalfARequestKeepNobodyWaiting) {
+  const sockaddr_in address{.sin_family = AF_INET,
+                            .sin_port = htons(server_->port()),
+                            .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  constexpr std::string_view kHalf = "GET /metrics HTTP/1.1\r\n";
+  std::vector<Descriptor> idle;
+  for (int i = 0; i < 100; ++i) {
+    const int peer = idle.emplace_back(socket(AF_INET, SOCK_STREAM, 0)).get();
+    ASSERT_EQ(connect(peer, reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+    if (i % 2 == 0) ASSERT_GT(write(peer, kHalf.data(), kHalf.size()), 0);
+  }
+  EXPECT_EQ(Get("/metrics").status, 200);
+  // None had to time out for that.
+  ASSERT_EQ(write(idle[0].get(), "\r\n", 2), 2);
+  std::string start(12, '\0');
+  ASSERT_GT(recv(idle[0].get(), start.data(), start.size(), MSG_WAITALL), 0);
+  EXPECT_EQ(start, "HTTP/1.1 200");
 }
 
 TEST_F(MonitorTest, APortThatIsTakenIsAnError) {
