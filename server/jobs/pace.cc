@@ -35,9 +35,11 @@ void Pace::OnReport(int rank, const v1::RankUsage& usage, size_t micro_batches) 
   still_ = absl::ZeroDuration();
   // The first step also warms up.
   if (steps_ == 0 || micro_batches == 0 || !std::isfinite(usage.compute_seconds())) return;
-  const double seconds = usage.compute_seconds() / static_cast<double>(micro_batches);
-  double& average = own.seconds_per_micro_batch;
-  average = average > 0 ? std::lerp(average, seconds, kNewestWeight) : seconds;
+  const auto add = [](double& average, double seconds) {
+    average = average > 0 ? std::lerp(average, seconds, kNewestWeight) : seconds;
+  };
+  add(own.seconds_per_step, usage.compute_seconds());
+  add(own.seconds_per_micro_batch, usage.compute_seconds() / static_cast<double>(micro_batches));
 }
 
 void Pace::OnStep(double seconds, int64_t tokens) {
@@ -85,20 +87,28 @@ Pace::Straggler Pace::FurthestBehind() const {
               " waits ", first->reported ? "for the step's decision" : "in " + where(*first))};
 }
 
+// Where micro-batches do not divide evenly, either measure alone misleads. A rank with more of them
+// has longer steps, and one with fewer spreads the update's time over fewer.
 std::optional<Pace::Straggler> Pace::Slowest() const {
-  std::vector<double> seconds;
-  for (const Rank& rank : ranks_) {
-    if (rank.seconds_per_micro_batch > 0) seconds.push_back(rank.seconds_per_micro_batch);
+  if (steps_ < kFewestSteps) return std::nullopt;
+  const auto slowest = std::ranges::max_element(ranks_, {}, &Rank::seconds_per_step);
+  double median = 0;
+  for (const auto measure : {&Rank::seconds_per_step, &Rank::seconds_per_micro_batch}) {
+    std::vector<double> seconds;
+    for (const Rank& rank : ranks_) {
+      if (rank.*measure > 0) seconds.push_back(rank.*measure);
+    }
+    if (seconds.size() < 2) return std::nullopt;
+    const auto middle = seconds.begin() + (std::ssize(seconds) - 1) / 2;
+    std::ranges::nth_element(seconds, middle);
+    median = *middle;
+    const double own = (*slowest).*measure;
+    if (own < kSlowRatio * median || own - median < kNoiseSeconds) return std::nullopt;
   }
-  if (steps_ < kFewestSteps || seconds.size() < 2) return std::nullopt;
-  const auto median = seconds.begin() + (std::ssize(seconds) - 1) / 2;
-  std::ranges::nth_element(seconds, median);
-  const auto slowest = std::ranges::max_element(ranks_, {}, &Rank::seconds_per_micro_batch);
-  const double own = slowest->seconds_per_micro_batch;
-  if (own < kSlowRatio * *median || own - *median < kNoiseSeconds) return std::nullopt;
-  return Straggler{.rank = static_cast<int>(slowest - ranks_.begin()),
-                   .what = absl::StrFormat(
-                       "computes a micro-batch in %.3g s, and the others in %.3g s", own, *median)};
+  return Straggler{
+      .rank = static_cast<int>(slowest - ranks_.begin()),
+      .what = absl::StrFormat("computes a micro-batch in %.3g s, and the others in %.3g s",
+                              slowest->seconds_per_micro_batch, median)};
 }
 
 }  // namespace zerod

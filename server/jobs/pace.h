@@ -41,7 +41,7 @@ class Pace {
 
   // Of those that have not reported, the rank that is furthest behind.
   Straggler FurthestBehind() const;
-  // The rank that steadily takes much longer for a micro-batch than the others.
+  // The rank that steadily takes much longer than the others, for a step and for a micro-batch.
   std::optional<Straggler> Slowest() const;
 
  private:
@@ -50,7 +50,9 @@ class Pace {
     int64_t collective = 0;
     std::string label;
     bool reported = false;
-    double seconds_per_micro_batch = 0;  // A moving average. 0: it has run none.
+    // Moving averages of its compute. 0: it has run no micro-batch.
+    double seconds_per_step = 0;
+    double seconds_per_micro_batch = 0;
   };
   struct Step {
     double seconds = 0;

@@ -247,6 +247,19 @@ TEST(Pace, AStragglerIsSlowForEachMicroBatchAndNotJustBusier) {
   }
 }
 
+TEST(Pace, ARankWithFewerMicroBatchesThatWaitsForTheOthersIsNoStraggler) {
+  Pace pace(2);
+  for (int step = 0; step < 5; ++step) {
+    for (const int micro_batches : {2, 1}) {
+      v1::RankUsage usage;
+      usage.set_compute_seconds(/*the update*/ 4 + micro_batches);
+      pace.OnReport(2 - micro_batches, usage, micro_batches);
+    }
+    pace.OnStep(6, /*tokens=*/100);
+  }
+  EXPECT_FALSE(pace.Slowest());
+}
+
 TEST_F(JobMachineTest, WorkersThatArriveOneByOneMakeOneResize) {
   Lengthen();
   machine_.Commit(machine_.Resize(4).value().value(), Instant());
