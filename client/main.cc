@@ -14,6 +14,7 @@
 #include "client/terminal/page.h"
 #include "host/flags/flag_types.h"
 #include "host/flags/program_flags.h"
+#include "host/standard_streams.h"
 
 namespace zerod {
 namespace {
@@ -87,7 +88,8 @@ class CommandLine final : public Commands {
 }  // namespace zerod
 
 int main(int argc, char** argv) {
-  zerod::StopSignals& signals = zerod::StopSignals::Install({SIGINT, SIGTERM});
+  zerod::ReserveStandardDescriptors();
+  zerod::StopSignals& signals = zerod::StopSignals::Install({SIGHUP, SIGINT, SIGTERM});
   std::signal(SIGPIPE, SIG_IGN);  // A job goes on when the reader of its progress has left.
   return zerod::CommandLine().Run(argc, argv, signals);
 }

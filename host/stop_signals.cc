@@ -5,6 +5,8 @@
 #include <thread>
 #include <utility>
 
+#include "host/standard_streams.h"
+
 namespace zerod {
 
 StopSignals::Handler::Handler(StopSignals& signals, std::function<void()> on_signal)
@@ -22,6 +24,9 @@ StopSignals& StopSignals::Install(const std::vector<int>& signals) {
   sigset_t set;
   sigemptyset(&set);
   for (const int signal : signals) sigaddset(&set, signal);
+  struct sigaction hang_up{};
+  sigaction(SIGHUP, nullptr, &hang_up);
+  if (hang_up.sa_handler == SIG_IGN) sigdelset(&set, SIGHUP);
   pthread_sigmask(SIG_BLOCK, &set, nullptr);
   auto* self = new StopSignals();
   std::thread([self, set] {
@@ -39,6 +44,7 @@ StopSignals& StopSignals::Install(const std::vector<int>& signals) {
 
 void StopSignals::Die() const {
   const int signal = received_;
+  AwaitPrinted();
   if (signal == SIGQUIT) std::_Exit(128 + signal);  // Raising it would dump core.
   sigset_t set;
   sigemptyset(&set);

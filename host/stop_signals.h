@@ -1,4 +1,4 @@
-// Ctrl-C and SIGTERM, handled on an ordinary thread.
+// Ctrl-C, SIGTERM and SIGHUP, handled on an ordinary thread.
 
 #ifndef ZEROD_HOST_STOP_SIGNALS_H_
 #define ZEROD_HOST_STOP_SIGNALS_H_
@@ -27,7 +27,8 @@ class StopSignals {
     StopSignals& signals_;
   };
 
-  // Call it once, before any thread is started. The result lasts as long as the process.
+  // Call it once, before any thread is started. The result lasts as long as the process. A SIGHUP
+  // that is ignored, as under nohup, stays so.
   static StopSignals& Install(const std::vector<int>& signals);
 
   // The latest signal, or 0.

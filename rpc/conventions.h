@@ -1,4 +1,5 @@
-// What the programs agree on that proto/ cannot say: variables, an exit status and a signal.
+// What the programs agree on that proto/ cannot say: variables, an exit status, a signal and two
+// phrases.
 
 #ifndef ZEROD_RPC_CONVENTIONS_H_
 #define ZEROD_RPC_CONVENTIONS_H_
@@ -14,6 +15,12 @@ inline constexpr char kRankVariable[] = "ZEROD_RANK";
 
 // A rank's exit status if its worker cannot serve the job. The last line of its log says why.
 inline constexpr int kExitDeclined = 77;
+
+// Ends the reason for declining a job, after the path of a file that is missing.
+inline constexpr char kNotOnHost[] = " is not on this worker's host";
+
+// Begins what a preparation says while it does no work, so that its worker can prepare another job.
+inline constexpr char kPreparationWaits[] = "Waiting for ";
 
 // On this signal zerod-server takes no new call, and exits with 0 once those under way have ended.
 // Some never do, so the sender kills it after a while. That loses nothing but their answers.

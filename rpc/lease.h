@@ -26,6 +26,8 @@ struct Lease {
   absl::Duration worker_wait() const { return length / 3; }
   // Before a resize whose save failed is tried again.
   absl::Duration stop_retry() const { return length * 4; }
+  // Before a worker that has declined a job, or keeps failing, is tried again for the first time.
+  absl::Duration first_back_off() const { return length * 4; }
   // For the reader of a relayed stream to take the next chunk.
   absl::Duration reader_wait() const { return length * 4; }
 

@@ -11,9 +11,9 @@ zerod_library(zerod_job_machine HEADERS rpc
 zerod_library(zerod_coordinator HEADERS rpc
   SOURCES cluster.cc commit_queue.cc control_handlers.cc coordinator.cc file_handlers.cc
     worker_handlers.cc jobs/job_table.cc jobs/job_view.cc jobs/rendezvous.cc pool/placement.cc
-    pool/worker_pool.cc tasks/relay.cc tasks/task_broker.cc
-  DEPS zerod_job_machine zerod_job_store zerod_control_proto zerod_rpc absl::flat_hash_map
-       absl::synchronization Threads::Threads)
+    pool/standings.cc pool/worker_pool.cc tasks/relay.cc tasks/task_broker.cc
+  DEPS zerod_job_machine zerod_job_store zerod_control_proto zerod_host zerod_rpc
+       absl::flat_hash_map absl::synchronization Threads::Threads)
 
 # Nothing refers to it, so it is linked as an object: it registers itself for reflection.
 add_custom_command(OUTPUT health.pb.cc health.pb.h

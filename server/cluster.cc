@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "rpc/conventions.h"
 #include "server/pool/placement.h"
 
 namespace zerod {
@@ -39,6 +40,11 @@ void Cluster::Commit(JobEntry& entry, JobChange change, Instant now) {
   const JobMachine& machine = entry.machine;
   const bool changes_state = change.status.state() != machine.status().state();
   const bool ends_generation = change.ends_generation;
+  if (std::ranges::count(change.events, v1::JOB_EVENT_KIND_SAVED, &v1::JobEvent::kind) > 0) {
+    for (const v1::WorkerId& member : change.status.members())
+      pool_.standings().Clear(member.name());
+  }
+  if (change.status.state() == v1::JOB_STATE_FAILED) pool_.standings().BlameJob(entry.id());
   jobs_.Commit(entry, std::move(change), now);
   if (ends_generation) rendezvous_.EndGeneration(machine);
   if (ends_generation || machine.ended()) tasks_.WithdrawTasksOf(entry);
@@ -50,8 +56,22 @@ void Cluster::Commit(JobEntry& entry, JobChange change, Instant now) {
 
 void Cluster::Apply(JobEntry& entry, Outcome outcome, Instant now) {
   if (!outcome) return;
-  Commit(entry, *std::move(outcome), now);
+  Commit(entry, Judge(entry, *std::move(outcome)), now);
   if (!entry.machine.running()) Schedule();
+}
+
+JobChange Cluster::Judge(const JobEntry& entry, JobChange change) {
+  if (!change.culprit) return change;
+  const std::string& name = entry.machine.status().members(change.culprit->rank).name();
+  const absl::StatusOr<WorkerSession*> worker = pool_.Find(name);
+  const Standing& standing = pool_.standings().AddFault(
+      name, worker.ok() ? (*worker)->info() : v1::WorkerInfo(), entry.id(), *change.culprit);
+  if (!IsWorkersFault(entry, pool_, standing)) return change;
+  std::string cause = change.culprit->cause;
+  if (standing.IsAsideFor(entry.id())) {
+    absl::StrAppend(&cause, ". ", name, " is set aside for ", absl::FormatDuration(standing.term));
+  }
+  return entry.machine.Excuse(cause);
 }
 
 // No job ends in here, so the list of the active ones stands still.
@@ -74,7 +94,7 @@ absl::StatusOr<std::shared_ptr<WorkerSession>> Cluster::AddWorker(
   const std::string& name = request.worker().name();
   if (const auto member = pool_.MemberNamed(name); member && !pool_.MemberOf(*session)) {
     if (Outcome change = member->job->machine.WorkerLost(member->rank, "was restarted")) {
-      Commit(*member->job, *std::move(change));
+      Commit(*member->job, Judge(*member->job, *std::move(change)));
     }
   }
   tasks_.Resume(request.worker());
@@ -88,8 +108,8 @@ void Cluster::RetireWorker(WorkerSession& session) {
   pool_.Retire(session);
   commits_.Log(session.id().name() + " wants to retire");
   // Preparing may take hours, and another worker can begin again. The other tasks are waited for.
-  if (const v1::Task* task = session.preparation()) {
-    WithdrawPreparation(*jobs_.Find(task->prepare().job_id()).value());
+  for (const auto& [id, task] : std::map(session.tasks())) {
+    if (task.has_prepare()) WithdrawPreparation(*jobs_.Find(task.prepare().job_id()).value());
   }
   Schedule();
 }
@@ -105,25 +125,34 @@ void Cluster::LoseWorker(WorkerSession& session, absl::StatusCode code, std::str
   const auto was_there = [joined = session.join_time()](const JobEntry& entry) {
     return joined < entry.last_loss_time;
   };
-  pool_.Remove(session, absl::Status(code, what));
-  for (const auto& [id, task] : tasks) {
-    if (task.has_prepare()) {
-      JobEntry& entry = *jobs_.Find(task.prepare().job_id()).value();
-      if (was_there(entry) && entry.preparer_says.empty()) {
-        WithdrawPreparation(entry);
-        continue;
-      }
-      entry.last_loss_time = WallTime();
+  bool has_fault = false;  // One loss is one fault, however many jobs it hits.
+  if (member) {
+    JobEntry& entry = *member->job;
+    if (Outcome change = entry.machine.WorkerLost(member->rank, how, was_there(entry))) {
+      has_fault = change->culprit.has_value();
+      if (has_fault) entry.last_loss_time = WallTime();
+      Commit(entry, Judge(entry, *std::move(change)));
     }
-    tasks_.End(id, absl::AbortedError(what));
   }
-  if (!member) return;
-  JobEntry& entry = *member->job;
-  if (Outcome change = entry.machine.WorkerLost(member->rank, how, was_there(entry))) {
-    if (change->status.recoveries() > entry.machine.status().recoveries()) {
-      entry.last_loss_time = WallTime();
+  const std::string name = session.id().name();
+  const v1::WorkerInfo info = session.info();
+  pool_.Remove(session, absl::Status(code, what));
+  const auto is_excused = [&](JobEntry& entry) {
+    if (was_there(entry) && entry.preparer_says.empty()) return true;
+    entry.last_loss_time = WallTime();
+    if (!std::exchange(has_fault, true)) {
+      pool_.standings().AddFault(name, info, entry.id(),
+                                 {.cause = what, .worker_lost = true, .joined = true});
     }
-    Commit(entry, *std::move(change));
+    return IsWorkersFault(entry, pool_, pool_.standings().Of(name));
+  };
+  for (const auto& [id, task] : tasks) {
+    JobEntry* entry = task.has_prepare() ? jobs_.Find(task.prepare().job_id()).value() : nullptr;
+    if (entry != nullptr && is_excused(*entry)) {
+      WithdrawPreparation(*entry);
+    } else {
+      tasks_.End(id, absl::AbortedError(what));
+    }
   }
 }
 
@@ -154,8 +183,7 @@ void Cluster::Tick() {
 void Cluster::Prepare(JobEntry& entry) {
   const JobMachine& machine = entry.machine;
   if (!machine.status().has_preparer()) {
-    const WorkerSession* worker =
-        pool_.Choose(Needs::Of(machine.job()), entry.refusals, /*to_prepare=*/true);
+    const WorkerSession* worker = ChoosePreparer(entry, pool_);
     if (worker == nullptr) {
       entry.waits_for = DescribeWaitForPreparer(entry, pool_);
       return;
@@ -188,8 +216,10 @@ void Cluster::AddPrepareTask(JobEntry& entry) {
   prepare.set_workers_on_host(static_cast<int>(std::max<int64_t>(on_host, 1)));
   task.on_progress = [this, &entry](std::string_view line) {
     entry.preparer_says = line;
-    Prepare(entry);
-    entry.watchers.Wake();
+    const v1::JobStatus& status = entry.machine.status();
+    pool_.SetTaskWaits(status.preparer(), status.prepare_task(),
+                       line.starts_with(kPreparationWaits));
+    Schedule();
   };
   task.on_end = [this, &entry](const absl::Status& status, const v1::FinishTaskRequest* result) {
     Commit(entry, EndPreparing(entry, status, result));

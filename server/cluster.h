@@ -35,7 +35,8 @@ class Cluster {
   // Changes the job, and brings the other parts in line. Schedule() must follow, unless the job
   // is running afterwards.
   void Commit(JobEntry& entry, JobChange change, Instant now = SteadyNow());
-  // Commit(), if there is a change, and then Schedule() if workers may have come free.
+  // Commit(), if there is a change, and then Schedule() if workers may have come free. A fault
+  // counts against its worker too, or against that alone.
   void Apply(JobEntry& entry, Outcome outcome, Instant now = SteadyNow());
   // Starts what can start, and tells everybody what has changed for them.
   void Schedule();
@@ -51,6 +52,7 @@ class Cluster {
   void Tick();
 
  private:
+  JobChange Judge(const JobEntry& entry, JobChange change);
   void Prepare(JobEntry& entry);
   void AddPrepareTask(JobEntry& entry);
   JobChange EndPreparing(JobEntry& entry, const absl::Status& status,

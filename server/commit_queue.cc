@@ -1,12 +1,13 @@
 #include "server/commit_queue.h"
 
-#include <cstdio>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "core/status_macros.h"
+#include "host/standard_streams.h"
 
 namespace zerod {
 
@@ -30,7 +31,7 @@ void CommitQueue::Log(std::string_view line) {
   if (Group* const group = Newest()) {
     absl::StrAppend(&group->log, line, "\n");
   } else {
-    absl::FPrintF(stderr, "%s\n", line);
+    PrintWithoutWaiting(STDERR_FILENO, absl::StrCat(line, "\n"));
   }
 }
 
@@ -56,14 +57,17 @@ void CommitQueue::WriteGroups() {
     // After a failed write nothing more can be promised, not even that a job failed. Ending the
     // process tells every caller at once.
     if (const absl::Status status = store_.Write(syncing_.writes); !status.ok()) {
-      absl::FPrintF(stderr, "zerod-server: cannot write %s\n", status.message());
+      PrintWithoutWaiting(STDERR_FILENO,
+                          absl::StrCat("zerod-server: cannot write ", status.message(), "\n"));
+      AwaitPrinted();
       std::_Exit(1);
     }
     Group durable;
     {
       const absl::MutexLock lock(mutex_);
       std::swap(durable, syncing_);
-      absl::FPrintF(stderr, "%s", durable.log);  // Under the lock, so that no line overtakes it.
+      // Under the lock, so that no line overtakes it.
+      if (!durable.log.empty()) PrintWithoutWaiting(STDERR_FILENO, durable.log);
     }
     for (absl::AnyInvocable<void()>& reply : durable.replies) reply();
   }

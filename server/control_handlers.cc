@@ -165,6 +165,7 @@ absl::StatusOr<v1::ListWorkersResponse> ListWorkers(Cluster& cluster,
     worker.set_join_time(session->join_time());
     worker.set_draining(session->retiring());
     worker.set_tasks(static_cast<int>(session->tasks().size()));
+    worker.set_set_aside(cluster.pool().standings().Of(name).DescribeAside());
     if (const auto member = cluster.pool().MemberOf(*session)) {
       worker.set_job_id(member->job->id());
       *worker.mutable_rank() = RankStatusOf(member->job->machine, member->rank);

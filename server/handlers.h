@@ -56,6 +56,7 @@ ZEROD_CALL(ReportEvaluation);
 ZEROD_CALL(CommitCheckpoint);
 ZEROD_CALL(ReportSaveFailure);
 ZEROD_CALL(ListNeededCheckpoints);
+ZEROD_CALL(ReadSteps);
 ZEROD_CALL(FailRank);
 ZEROD_CALL(FinishTask);
 ZEROD_WAITING_CALL(StoreGet);

@@ -1,6 +1,7 @@
 // zerod-server: the coordinator.
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
@@ -11,11 +12,13 @@
 #include <utility>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "core/status_macros.h"
 #include "host/flags/flag_types.h"
 #include "host/flags/program_flags.h"
+#include "host/standard_streams.h"
 #include "rpc/access.h"
 #include "rpc/conventions.h"
 #include "rpc/endpoint.h"
@@ -60,13 +63,13 @@ absl::Status Serve(const Options& options) {
   ZEROD_ASSIGN_OR_RETURN(const RunningMonitor monitor,
                          ServeMonitor(*coordinator, access, options.http));
   ZEROD_ASSIGN_OR_RETURN(const RpcServer rpcs, ServeRpcs(*coordinator, wanted, access));
-  absl::PrintF("%s\n", rpcs.address);
-  if (monitor.server) absl::PrintF("%s\n", monitor.url);
-  std::fflush(stdout);
+  PrintWithoutWaiting(STDOUT_FILENO,
+                      absl::StrCat(rpcs.address, "\n", monitor.server ? monitor.url + "\n" : ""));
   const timespec interval = absl::ToTimespec(options.lease.interval());
   while (sigtimedwait(&finish, nullptr, &interval) < 0) coordinator->Tick();
   rpcs.finish();
   coordinator->Flush();
+  AwaitPrinted();
   std::_Exit(0);
 }
 
@@ -74,6 +77,8 @@ absl::Status Serve(const Options& options) {
 }  // namespace zerod
 
 int main(int argc, char** argv) {
+  zerod::ReserveStandardDescriptors();
+  std::signal(SIGPIPE, SIG_IGN);  // It goes on when the reader of its log has left.
   zerod::Options options;
   CLI::App app("zerod's coordinator. When it is ready it prints its address, and its page's.");
   zerod::AddProgramFlags(app, "zerod-server");
@@ -100,6 +105,11 @@ int main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   const absl::Status status = zerod::Serve(options);
-  absl::FPrintF(stderr, "zerod-server: %s\n", status.message());
+  zerod::AwaitPrinted();
+  absl::FPrintF(stderr, "zerod-server: %s%s\n", status.message(),
+                absl::IsDataLoss(status)
+                    ? ". Restore it from a backup, or move it away and submit the jobs again: "
+                      "each resumes from its checkpoints"
+                    : "");
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }

@@ -3,12 +3,21 @@
 
 #include "server/rpc_server.h"
 
+#include <netdb.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstring>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
@@ -18,6 +27,7 @@
 #include "rpc/rpc.h"
 #include "server/handlers.h"
 #include "server/strand.h"
+#include "storage/descriptor.h"
 #include "zerod/v1/control.grpc.pb.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
@@ -191,6 +201,7 @@ class WorkerMethods final : public v1::WorkerService::CallbackService {
   ZEROD_UNARY_METHOD(CommitCheckpoint, Role::kWorker)
   ZEROD_UNARY_METHOD(ReportSaveFailure, Role::kWorker)
   ZEROD_UNARY_METHOD(ListNeededCheckpoints, Role::kWorker)
+  ZEROD_UNARY_METHOD(ReadSteps, Role::kWorker)
   ZEROD_UNARY_METHOD(LeaveGeneration, Role::kWorker)
   ZEROD_UNARY_METHOD(FinishRank, Role::kWorker)
   ZEROD_UNARY_METHOD(FailRank, Role::kWorker)
@@ -215,6 +226,24 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const Access& access) {
   grpc::SslServerCredentialsOptions tls;
   tls.pem_key_cert_pairs.push_back({access.key(), access.certificate()});
   return grpc::SslServerCredentials(tls);
+}
+
+// gRPC only logs the cause, so this tries the same once more.
+std::string WhyNotListening(const Address& listen) {
+  const std::string host(absl::StripSuffix(absl::StripPrefix(listen.host, "["), "]"));
+  const addrinfo wanted{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error = getaddrinfo(host.c_str(), absl::StrCat(listen.port).c_str(), &wanted, &found);
+  if (error != 0) return error == EAI_SYSTEM ? std::strerror(errno) : gai_strerror(error);
+  const absl::Cleanup release = [found] { freeaddrinfo(found); };
+  const Descriptor probe(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (probe.valid() && bind(probe.get(), found->ai_addr, found->ai_addrlen) != 0) {
+    return std::strerror(errno);
+  }
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  return absl::StrCat(probe.valid() ? "the address is free, but there may be" : "there are",
+                      " too few file descriptors (ulimit -n is ", files.rlim_cur, ")");
 }
 
 }  // namespace
@@ -246,7 +275,8 @@ absl::StatusOr<RpcServer> ServeRpcs(Coordinator& coordinator, const Address& lis
   builder.RegisterService(&services->worker);
   services->server = builder.BuildAndStart();
   if (services->server == nullptr || port == 0) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", address, ": is it in use?"));
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", address, ": ", WhyNotListening(listen)));
   }
   for (const char* name :
        {v1::ControlService::service_full_name(), v1::WorkerService::service_full_name()}) {

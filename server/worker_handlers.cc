@@ -1,16 +1,21 @@
 // The calls of workers, and of the ranks that they start.
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "core/status_macros.h"
 #include "host/clock.h"
+#include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "server/handlers.h"
 #include "server/jobs/limits.h"
+#include "server/pool/placement.h"
 
 namespace zerod::handlers {
 namespace {
@@ -191,6 +196,19 @@ absl::StatusOr<v1::ListNeededCheckpointsResponse> ListNeededCheckpoints(
   return response;
 }
 
+absl::StatusOr<v1::ReadStepsResponse> ReadSteps(Cluster& cluster,
+                                                const v1::ReadStepsRequest& request) {
+  constexpr size_t kMostSteps = 1000;
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.rank().job_id()));
+  ZEROD_RETURN_IF_ERROR(entry->machine.CheckRunning(request.rank()));
+  const int64_t after = std::clamp<int64_t>(request.after_step(), 0, entry->machine.step());
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::StepRecord> steps,
+                         cluster.history().ReadSteps(entry->id(), after, kMostSteps));
+  v1::ReadStepsResponse response;
+  response.mutable_steps()->Assign(steps.begin(), steps.end());
+  return response;
+}
+
 absl::Status LeaveGeneration(Cluster& cluster, const v1::LeaveGenerationRequest& request,
                              Reply<v1::LeaveGenerationResponse> reply) {
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.rank().job_id()));
@@ -246,8 +264,19 @@ absl::StatusOr<v1::ReportRankExitResponse> ReportRankExit(
                          request.declined() ? machine.Declined(request.rank(), how)
                                             : machine.RankExited(request.rank(), how));
   if (outcome && request.declined()) {
-    entry->refusals.Add(machine.status().members(request.rank().rank()), "had a rank that " + how,
-                        cluster.lease());
+    const v1::WorkerId& worker = machine.status().members(request.rank().rank());
+    entry->refusals.Add(worker, "had a rank that " + how, cluster.lease());
+    // Other causes may pass, but nobody brings back a job's own files.
+    if (const auto session = cluster.pool().Find(worker);
+        session.ok() && how.ends_with(kNotOnHost)) {
+      entry->hosts_without_files.insert((*session)->info().host());
+      if (!CanRunElsewhere(*entry, cluster.pool())) {
+        outcome = machine.Failure(
+            absl::StatusCode::kInvalidArgument,
+            absl::StrCat(worker.name(), ": ", absl::StripPrefix(how, "did not start: "),
+                         ", and too few workers are on other hosts. Was it deleted or moved?"));
+      }
+    }
   }
   cluster.Apply(*entry, std::move(outcome));
   return v1::ReportRankExitResponse();

@@ -62,7 +62,8 @@ absl::Status Jobs(const JobsOptions& options, const Session& session) {
 
 Phrase WorkerState(const v1::Worker& worker) {
   if (worker.draining()) return {"draining", Style::kWarning};
-  return worker.job_id().empty() ? Phrase{"free"} : Phrase{"busy", Style::kGood};
+  if (!worker.job_id().empty()) return {"busy", Style::kGood};
+  return worker.set_aside().empty() ? Phrase{"free"} : Phrase{"set_aside", Style::kWarning};
 }
 
 Json List(const google::protobuf::RepeatedPtrField<std::string>& texts) {
@@ -75,6 +76,7 @@ Json WorkerJson(const v1::Worker& worker) {
   Json json;
   json["name"] = worker.id().name();
   json["state"] = WorkerState(worker).text;
+  json["reason"] = worker.set_aside();
   json["job"] = busy ? Json(worker.job_id()) : Json();
   json["rank"] = busy ? RankJson(worker.rank()) : Json();
   json["host"] = info.host();
@@ -114,6 +116,10 @@ absl::Status Workers(const RemoteOptions& options, const Session& session) {
         {"NAME", "HOST", "DEVICE", "STATE", "JOB", "MEMORY", "COMPUTE", "WAITING", "ROOTS"})};
     for (const v1::Worker& worker : workers) table.push_back(WorkerRow(worker));
     session.console.Lines(Tabulate(table, "llllrrrrl"));
+    for (const v1::Worker& worker : workers) {
+      if (worker.set_aside().empty()) continue;
+      session.console.Line(absl::StrCat(worker.id().name(), " is set aside ", worker.set_aside()));
+    }
   }
   return absl::OkStatus();
 }

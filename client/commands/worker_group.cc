@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "client/commands/commands.h"
 #include "client/terminal/console.h"
+#include "host/standard_streams.h"
 #include "host/subprocess.h"
 
 namespace zerod {
@@ -65,8 +66,8 @@ class Member {
   void Start(bool stopping, Console& console) {
     if (stopping) end_ = kExitDone;
     if (stopping || absl::Now() < next_start_) return;
-    absl::StatusOr<std::unique_ptr<Subprocess>> started =
-        Subprocess::Start({.argv = argv_, .share_output = true, .ignored_signals = {SIGINT}});
+    absl::StatusOr<std::unique_ptr<Subprocess>> started = Subprocess::Start(
+        {.argv = argv_, .share_output = true, .ignored_signals = {SIGHUP, SIGINT}});
     if (started.ok()) {
       process_ = *std::move(started);
     } else {
@@ -86,7 +87,7 @@ class Member {
 }  // namespace
 
 int RunWorkerGroup(Words words, const Words& devices, StopSignals& signals) {
-  Console console;
+  Console console(Console::kOwn);
   const StopSignals::Handler pass_on(signals, [] {});
   TakeFlag(words, "--device");
   const std::string name = TakeFlag(words, "--name");
@@ -105,8 +106,10 @@ int RunWorkerGroup(Words words, const Words& devices, StopSignals& signals) {
       all_left = all_left && end.has_value();
       worst = std::max(worst, end.value_or(kExitDone));
     }
-    if (all_left && signals.received() != 0) signals.Die();
-    if (all_left) return worst;
+    if (!all_left) continue;
+    if (signals.received() != 0) signals.Die();
+    AwaitPrinted();
+    return worst;
   }
 }
 

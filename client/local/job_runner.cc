@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <optional>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -89,18 +90,40 @@ absl::Status JobRunner::Attend(Client& client, LocalCluster& cluster) {
     }
   }
   return client
-      .Watch(position_, [&](const v1::WatchJobResponse& news) { return Take(news, cluster); })
+      .Watch(position_,
+             [&](const v1::WatchJobResponse& news) { return Take(news, client, cluster); })
       .status();
 }
 
-absl::Status JobRunner::Take(const v1::WatchJobResponse& news, LocalCluster& cluster) {
+// If the job rolls back meanwhile, the report does too when that event is taken.
+absl::StatusOr<std::vector<v1::StepRecord>> JobRunner::ReadSteps(Client& client,
+                                                                 int64_t after_step) const {
+  std::optional<std::vector<v1::StepRecord>> steps;
+  const auto take = [&](const v1::WatchJobResponse& news) {
+    if (news.steps().empty() && !news.has_status()) return absl::OkStatus();
+    steps.emplace();
+    for (const v1::StepRecord& record : news.steps()) {
+      if (record.decision().next().step() > after_step) steps->push_back(record);
+    }
+    return absl::CancelledError("");
+  };
+  absl::Status end =
+      client.Watch({position_.job_id, after_step, position_.after_event}, take).status();
+  if (steps) return *std::move(steps);
+  return end;
+}
+
+absl::Status JobRunner::Take(const v1::WatchJobResponse& news, Client& client,
+                             LocalCluster& cluster) {
   position_.Advance(news);
   for (const v1::JobEvent& event : news.events()) {
     if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK && !report_is_behind_) {
       CheckReport(report_.RollBack(event.step()));
     }
   }
+  const auto history = [&](int64_t after_step) { return ReadSteps(client, after_step); };
   for (const v1::StepRecord& record : news.steps()) {
+    if (!report_is_behind_) CheckReport(report_.Mend(record.decision().next().step() - 1, history));
     if (!report_is_behind_) CheckReport(report_.Add(record));
   }
   const auto show_event = [this](const v1::JobEvent& event) {

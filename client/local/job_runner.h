@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
@@ -33,12 +34,13 @@ class JobRunner {
 
   // The latest that arrived.
   const v1::JobStatus& status() const { return status_; }
-  // Whether the report could not be written to, and has to catch up with the store.
-  bool report_is_behind() const { return report_is_behind_; }
+  // Whether the report has to catch up with the store, as when it could not be written to.
+  bool report_is_behind() const { return report_is_behind_ || !report_.IsIntact(); }
 
  private:
   absl::Status Attend(Client& client, LocalCluster& cluster);
-  absl::Status Take(const v1::WatchJobResponse& news, LocalCluster& cluster);
+  absl::Status Take(const v1::WatchJobResponse& news, Client& client, LocalCluster& cluster);
+  absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(Client& client, int64_t after_step) const;
   bool Stopped() const;
   void CheckReport(const absl::Status& status);
   // Ends the call in progress, and with an error also Run().

@@ -112,7 +112,7 @@ absl::StatusOr<LocalCluster::Addresses> LocalCluster::StartServer(const Addresse
                                {SiblingProgram("zerod-server"), "--state", options_.store,
                                 "--listen", wanted.calls, "--http", wanted.page, "--lease",
                                 absl::StrCat(absl::ToDoubleSeconds(options_.lease.length))},
-                               {SIGINT, SIGTERM}));
+                               {SIGHUP, SIGINT, SIGTERM}));
   const absl::StatusOr<std::string> calls = server_.process->ReadLine(options_.lease.start_up());
   const absl::StatusOr<std::string> url =
       calls.ok() ? server_.process->ReadLine(options_.lease.start_up()) : calls;
@@ -139,7 +139,7 @@ absl::Status LocalCluster::StartWorker(const std::string& name) {
                                    options_.rank_program};
   // Asking would load LibTorch once more before the first step.
   if (!options_.registered) argv.emplace_back("--no-query");
-  return Launch(workers_[name], name, std::move(argv), {SIGINT});
+  return Launch(workers_[name], name, std::move(argv), {SIGHUP, SIGINT});
 }
 
 void LocalCluster::Supervise() {
@@ -166,7 +166,7 @@ void LocalCluster::Supervise() {
                           std::ranges::count(status.free_workers(), name) == 0);
     }
 
-    absl::Status kept = ReplaceTheDead();
+    absl::Status kept = ReplaceTheDead(status);
     if (kept.ok()) kept = MeetSize(status);
     if (!kept.ok()) {
       options_.on_failure(kept);
@@ -189,7 +189,7 @@ void LocalCluster::KillIfFrozen(Child& child, absl::Duration passed, bool given_
   child.process->Signal(SIGKILL);
 }
 
-absl::Status LocalCluster::ReplaceTheDead() {
+absl::Status LocalCluster::ReplaceTheDead(const v1::JobStatus& job) {
   while (const std::optional<ExitStatus> exit = server_.process->Wait(absl::ZeroDuration())) {
     ZEROD_RETURN_IF_ERROR(Mourn(server_, "the coordinator", *exit));
     // A disk that a failing save has filled has room again a moment later.
@@ -201,6 +201,12 @@ absl::Status LocalCluster::ReplaceTheDead() {
     }
   }
   for (auto& [name, worker] : workers_) {
+    // A queued job waits for all of its workers.
+    const bool dispensable = job.start_time() > 0 && job.state() != v1::JOB_STATE_QUEUED &&
+                             LiveWorkers() > (worker.live() ? 1 : 0);
+    if (worker.rests_until && (!dispensable || SteadyNow() > *worker.rests_until)) {
+      ZEROD_RETURN_IF_ERROR(StartWorker(name));
+    }
     if (!worker.process) continue;
     const std::optional<ExitStatus> exit = worker.process->Wait(absl::ZeroDuration());
     if (!exit) continue;
@@ -209,8 +215,17 @@ absl::Status LocalCluster::ReplaceTheDead() {
       worker = {};
       continue;
     }
-    ZEROD_RETURN_IF_ERROR(Mourn(worker, name, *exit));
-    ZEROD_RETURN_IF_ERROR(StartWorker(name));
+    absl::Status worth_replacing = Mourn(worker, name, *exit);
+    if (worth_replacing.ok()) {
+      ZEROD_RETURN_IF_ERROR(StartWorker(name));
+    } else if (dispensable) {
+      const absl::Duration rest = options_.lease.first_back_off();
+      options_.on_note(absl::StrCat(worth_replacing.message(), ". Starting it again in ",
+                                    absl::FormatDuration(rest), "."));
+      worker = {.deaths = worker.deaths, .rests_until = SteadyNow() + rest};
+    } else {
+      return worth_replacing;
+    }
   }
   return absl::OkStatus();
 }

@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -59,6 +60,7 @@ class LocalCluster {
     std::unique_ptr<Subprocess> process;  // Null for a worker that has left.
     absl::Duration stopped;               // For how long it has been seen suspended.
     int deaths = 0;                       // Since the job last made a step.
+    std::optional<Instant> rests_until;   // Of a worker that keeps dying.
     bool frozen = false;
     bool retired = false;
 
@@ -78,7 +80,7 @@ class LocalCluster {
   absl::Status StartWorker(const std::string& name);
 
   void Supervise();
-  absl::Status ReplaceTheDead();
+  absl::Status ReplaceTheDead(const v1::JobStatus& job);
   absl::Status Mourn(Child& child, const std::string& name, const ExitStatus& exit) const;
   void KillIfFrozen(Child& child, absl::Duration passed, bool given_up) const;
   absl::Status MeetSize(const v1::JobStatus& status);

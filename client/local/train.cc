@@ -11,6 +11,7 @@
 #include "client/local/job_runner.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
+#include "host/standard_streams.h"
 #include "job/output/job_report.h"
 #include "job/prepare/job_gpus.h"
 #include "job/prepare/out_folder.h"
@@ -127,11 +128,14 @@ class TrainCommand {
 }  // namespace
 
 int Train(const TrainOptions& options, StopSignals& signals) {
-  Console console;
-  TrainCommand command(options, signals, console);
-  const absl::Status status = command.Run();
+  Console console(Console::kOwn);
+  std::optional<TrainCommand> command(std::in_place, options, signals, console);
+  const absl::Status status = command->Run();
   if (!status.ok()) console.Note(status.message());
+  command.reset();
   if (signals.received() != 0) signals.Die();
+  // Nothing depends on this process any more, and a signal ends it.
+  AwaitPrinted(absl::InfiniteDuration());
   if (status.ok()) return kExitDone;
   return absl::IsInvalidArgument(status) ? kExitBadInput : kExitFailed;
 }

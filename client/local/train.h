@@ -10,7 +10,7 @@
 namespace zerod {
 
 // `zerod train`: prepares the job, runs it on a coordinator and workers of its own, and returns the
-// exit status. After Ctrl-C or SIGTERM it cleans up, and then ends the process by that signal.
+// exit status. After a signal to stop it cleans up, and then ends the process by that signal.
 int Train(const TrainOptions& options, StopSignals& signals);
 
 }  // namespace zerod

@@ -7,9 +7,9 @@
 #include <cstdio>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "host/clock.h"
 #include "host/environment.h"
+#include "host/standard_streams.h"
 
 namespace zerod {
 namespace {
@@ -27,16 +27,20 @@ winsize WindowSize() {
   return size;
 }
 
-void Print(std::string_view text) {
-  std::fwrite(text.data(), 1, text.size(), stdout);
-  std::fflush(stdout);
-}
-
 }  // namespace
 
-Console::Console() {
+Console::Console(Pace pace) : pace_(pace) {
   is_terminal_ = isatty(STDOUT_FILENO) != 0 && Variable("TERM") != "dumb";
   colour_ = is_terminal_ && Variable("NO_COLOR").empty();
+}
+
+void Console::Print(std::string_view text, std::FILE* stream) const {
+  if (pace_ == kOwn) {
+    PrintWithoutWaiting(fileno(stream), text);
+  } else {
+    std::fwrite(text.data(), 1, text.size(), stream);
+    std::fflush(stream);
+  }
 }
 
 int Console::width() const { return WindowSize().ws_col; }
@@ -58,7 +62,7 @@ void Console::Lines(const Page& page) {
 void Console::Note(std::string_view text) {
   const std::scoped_lock lock(mutex_);
   ClearStatus();
-  absl::FPrintF(stderr, "zerod: %s\n", Printable(text));
+  Print(absl::StrCat("zerod: ", Printable(text), "\n"), stderr);
 }
 
 void Console::Status(std::string_view text, Urgency urgency) {

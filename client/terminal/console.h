@@ -5,6 +5,7 @@
 #define ZEROD_CLIENT_TERMINAL_CONSOLE_H_
 
 #include <cstdint>
+#include <cstdio>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -21,7 +22,11 @@ class Console : public Observer {
  public:
   enum Urgency { kUnlessJustDrawn, kAtOnce };
 
-  Console();
+  // A command that supervises processes must not stop when its reader does. It ends with
+  // AwaitPrinted().
+  enum Pace { kReaders, kOwn };
+
+  explicit Console(Pace pace = kReaders);
 
   bool is_terminal() const { return is_terminal_; }
   int width() const;
@@ -41,6 +46,9 @@ class Console : public Observer {
   void ClearStatus();
 
  private:
+  void Print(std::string_view text, std::FILE* stream = stdout) const;
+
+  const Pace pace_;
   bool is_terminal_ = false;
   bool colour_ = false;
   std::recursive_mutex mutex_;

@@ -219,6 +219,7 @@ Json RankJson(const v1::RankStatus& rank) {
   json["peak_memory_bytes"] = If(rank.has_usage(), rank.usage().peak_memory_bytes());
   json["compute_seconds"] = If(rank.has_usage(), rank.usage().compute_seconds());
   json["wait_seconds"] = If(rank.has_usage(), rank.usage().wait_seconds());
+  json["collective"] = If(!rank.collective_label().empty(), rank.collective_label());
   return json;
 }
 

@@ -133,7 +133,12 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
   if (size() == 1) return collective;
 
   const PlainOps plain;
-  const int64_t number = ++started_;
+  {
+    const std::scoped_lock lock(label_mutex_);
+    label_ = label;
+    ++started_;
+  }
+  const int64_t number = started_;
   const std::string full = c10::str(label, " (", tensor.numel(), " of ", tensor.dtype(),
                                     on_host ? ")" : ", on the device)");
   // A hash of the whole text follows as much of it as fits.

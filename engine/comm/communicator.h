@@ -17,6 +17,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -75,9 +76,13 @@ class Communicator {
   struct Progress {
     int64_t collectives;    // Begun so far.
     absl::Duration waited;  // For those that have ended.
+    std::string label;      // Of the latest.
   };
   // Any thread may ask.
-  Progress progress() const { return {started_, absl::Nanoseconds(waited_nanoseconds_.load())}; }
+  Progress progress() const {
+    const std::scoped_lock lock(label_mutex_);
+    return {started_, absl::Nanoseconds(waited_nanoseconds_.load()), label_};
+  }
 
   // A new number, from 1, with which one user of this communicator tells its labels from another's.
   int NewUser() { return ++users_; }
@@ -124,6 +129,8 @@ class Communicator {
   std::shared_ptr<Streams> streams_;
   int users_ = 0;
   std::atomic<int64_t> started_ = 0;
+  mutable std::mutex label_mutex_;
+  std::string label_;
   std::atomic<int64_t> waited_nanoseconds_ = 0;
   Timeline timeline_;
   std::deque<Announcement> unchecked_;

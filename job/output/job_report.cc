@@ -1,5 +1,6 @@
 #include "job/output/job_report.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -84,7 +85,52 @@ absl::Status JobReport::RollBack(int64_t step) {
     }
     end -= std::ssize(text);
   }
+  bytes_ = kept;
   return Check(ftruncate(file, kept) == 0);
+}
+
+bool JobReport::HasItsName() const {
+  struct stat named{};
+  struct stat own{};
+  return stat(path_.c_str(), &named) == 0 && fstat(fileno(file_.get()), &own) == 0 &&
+         named.st_dev == own.st_dev && named.st_ino == own.st_ino;
+}
+
+bool JobReport::IsIntact() const {
+  return HasItsName() && lseek(fileno(file_.get()), 0, SEEK_END) == bytes_;
+}
+
+// The file that has lost its name still has the steps of earlier runs, which the store lacks.
+absl::Status JobReport::Reopen() {
+  ZEROD_RETURN_IF_ERROR(RemoveAll(path_));
+  ZEROD_ASSIGN_OR_RETURN(File copy, File::Create(path_));
+  std::string piece(1 << 16, '\0');
+  for (ssize_t size = 0;
+       (size = pread(fileno(file_.get()), piece.data(), piece.size(), copy.size())) > 0;) {
+    ZEROD_RETURN_IF_ERROR(copy.Append(std::string_view(piece).substr(0, size)));
+  }
+  ZEROD_ASSIGN_OR_RETURN(JobReport reopened, Open(path_.parent_path()));
+  file_ = std::move(reopened.file_);
+  return absl::OkStatus();
+}
+
+absl::Status JobReport::Rewrite(int64_t step, const History& history) {
+  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> records, history(0));
+  if (!HasItsName()) ZEROD_RETURN_IF_ERROR(Reopen());
+  const int64_t inherited = records.empty() ? step : records[0].decision().next().step() - 1;
+  ZEROD_RETURN_IF_ERROR(RollBack(std::min(step, inherited)));
+  while (!records.empty()) {
+    for (const v1::StepRecord& record : records) {
+      if (record.decision().next().step() > step) return absl::OkStatus();
+      ZEROD_RETURN_IF_ERROR(Add(record));
+    }
+    ZEROD_ASSIGN_OR_RETURN(records, history(steps_));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status JobReport::Mend(int64_t step, const History& history) {
+  return steps_ >= step && IsIntact() ? absl::OkStatus() : Rewrite(step, history);
 }
 
 absl::Status JobReport::Add(const v1::StepRecord& record) {
@@ -103,6 +149,7 @@ absl::Status JobReport::Add(const v1::StepRecord& record) {
     ZEROD_RETURN_IF_ERROR(Check(written > 0));
     rest.remove_prefix(written);
   }
+  bytes_ += std::ssize(line);
   steps_ = decision.next().step();
   if (decision.action() != v1::STEP_ACTION_SKIP_NO_TARGETS) final_loss_ = decision.loss();
   return absl::OkStatus();

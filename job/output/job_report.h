@@ -7,8 +7,10 @@
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "zerod/v1/records.pb.h"
@@ -22,6 +24,9 @@ inline constexpr char kLockFile[] = "state/zerod.lock";
 
 class JobReport {
  public:
+  // Gives the job store's next steps after that one, in order. None once there are no more.
+  using History = std::function<absl::StatusOr<std::vector<v1::StepRecord>>(int64_t after_step)>;
+
   // Opens the metrics.jsonl in `out_dir`, or begins one. Then call RollBack() or CatchUp().
   static absl::StatusOr<JobReport> Open(const std::filesystem::path& out_dir);
 
@@ -31,6 +36,11 @@ class JobReport {
   absl::Status RollBack(int64_t step);
   // Makes the metrics agree with the store, which no coordinator has open, and syncs them.
   absl::Status CatchUp(const std::filesystem::path& store_dir);
+  // Whether nobody else has deleted, replaced, cut or lengthened the file.
+  bool IsIntact() const;
+  // Writes the steps up to `step` anew, unless the file is intact and has got that far. It changes
+  // nothing if `history` fails at once.
+  absl::Status Mend(int64_t step, const History& history);
   absl::Status Sync() const;
   // For a job that has succeeded.
   absl::Status WriteSummary(const v1::JobStatus& status) const;
@@ -47,9 +57,13 @@ class JobReport {
   explicit JobReport(std::filesystem::path path) : path_(std::move(path)) {}
 
   absl::Status Check(bool ok) const;
+  bool HasItsName() const;
+  absl::Status Reopen();
+  absl::Status Rewrite(int64_t step, const History& history);
 
   std::filesystem::path path_;
   std::unique_ptr<std::FILE, Closer> file_;
+  int64_t bytes_ = 0;
   int64_t steps_ = 0;
   double final_loss_ = 0;
 };

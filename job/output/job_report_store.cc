@@ -16,14 +16,9 @@ absl::Status JobReport::CatchUp(const std::filesystem::path& store_dir) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, store->ReadJobs());
   if (jobs.empty()) return absl::OkStatus();
   const v1::Job& job = jobs.back();
-  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> records,
-                         store->ReadSteps(job.id(), 0, kAtATime));
-  ZEROD_RETURN_IF_ERROR(RollBack(records.empty() ? job.status().step_state().step()
-                                                 : records[0].decision().next().step() - 1));
-  while (!records.empty()) {
-    for (const v1::StepRecord& record : records) ZEROD_RETURN_IF_ERROR(Add(record));
-    ZEROD_ASSIGN_OR_RETURN(records, store->ReadSteps(job.id(), steps_, kAtATime));
-  }
+  ZEROD_RETURN_IF_ERROR(Rewrite(job.status().step_state().step(), [&](int64_t after_step) {
+    return store->ReadSteps(job.id(), after_step, kAtATime);
+  }));
   return Sync();
 }
 

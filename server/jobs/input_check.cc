@@ -6,13 +6,16 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "core/config/flat_json.h"
 #include "core/config/relaxed_json.h"
 #include "core/status_macros.h"
+#include "core/version.h"
 #include "rpc/convert.h"
 #include "server/jobs/limits.h"
 #include "utf8_validity.h"
@@ -46,6 +49,26 @@ absl::Status CheckPathText(std::string_view field, std::string_view path) {
 absl::Status CheckDevice(const std::string& device) {
   if (device.empty() || device == "cpu" || device == "cuda") return absl::OkStatus();
   return Invalid("device must be cpu or cuda, or empty");
+}
+
+// The first two numbers of "0.1.0".
+std::optional<std::pair<int, int>> ReleaseOf(std::string_view version) {
+  const std::vector<std::string_view> parts = absl::StrSplit(version, '.');
+  std::pair<int, int> release;
+  const bool valid = parts.size() >= 2 && absl::SimpleAtoi(parts[0], &release.first) &&
+                     absl::SimpleAtoi(parts[1], &release.second);
+  return valid ? std::optional(release) : std::nullopt;
+}
+
+// A coordinator serves the workers of every earlier release. A later one may need calls and fields
+// that it lacks.
+absl::Status CheckWorkerVersion(std::string_view version) {
+  ZEROD_RETURN_IF_ERROR(CheckName("the worker's version", version));
+  const std::optional<std::pair<int, int>> release = ReleaseOf(version);
+  if (version.empty() || (release && release <= ReleaseOf(kVersion))) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat("the worker is zerod ", version,
+                                                    ", and the coordinator only ", kVersion,
+                                                    ": upgrade the coordinator first"));
 }
 
 absl::Status CheckCheckpoints(const v1::Checkpoints& checkpoints, int64_t steps) {
@@ -175,7 +198,7 @@ absl::Status CheckWorker(const v1::WorkerId& id, const v1::WorkerInfo& info) {
   for (const auto* roots : {&info.roots(), &info.read_roots()}) {
     for (const std::string& root : *roots) ZEROD_RETURN_IF_ERROR(CheckAbsolutePath("a root", root));
   }
-  return absl::OkStatus();
+  return CheckWorkerVersion(info.version());
 }
 
 }  // namespace zerod

@@ -128,6 +128,8 @@ class JobMachine {
   // `how` continues a sentence that begins with the worker's name. If the rank never joined, the
   // loss does not count as an attempt, nor as a fault if it may be part of an `earlier_loss`.
   Outcome WorkerLost(int rank, std::string_view how, bool earlier_loss = false) const;
+  // In place of a change that has a culprit: a recovery that counts towards neither limit.
+  JobChange Excuse(std::string_view cause) const;
   // Counts `listened` against every lease and every wait.
   Outcome Tick(absl::Duration listened);
   JobChange Failure(absl::StatusCode code, std::string_view reason) const;
@@ -180,6 +182,7 @@ class JobMachine {
   JobChange RollBack(const v1::Checkpoints& checkpoints, std::string_view cause) const;
   JobChange Fault(absl::StatusCode code, std::string_view cause,
                   bool counts_as_attempt = true) const;
+  JobChange RankFault(int rank, absl::StatusCode code, std::string_view what) const;
   JobChange DropCheckpoint(std::string_view cause) const;
   JobChange PeerLossFault() const;
   bool Stalled() const;

@@ -22,16 +22,16 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
   if (absl::IsDataLoss(cause) && step() == status().start_step() && step() > 0) {
     return Outcome(DropCheckpoint(cause.message()));
   }
-  const std::string blame = Blame(id.rank(), absl::StrCat("failed: ", cause.message()));
-  return Outcome(absl::IsInvalidArgument(cause) ? Failure(cause.code(), blame)
-                                                : Fault(cause.code(), blame));
+  const std::string what = absl::StrCat("failed: ", cause.message());
+  return Outcome(absl::IsInvalidArgument(cause) ? Failure(cause.code(), Blame(id.rank(), what))
+                                                : RankFault(id.rank(), cause.code(), what));
 }
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::RankExited(const v1::RankId& id,
                                                            std::string_view how) {
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (!running() || ranks_[id.rank()].done()) return Outcome();
-  return Outcome(Fault(absl::StatusCode::kAborted, Blame(id.rank(), how)));
+  return Outcome(RankFault(id.rank(), absl::StatusCode::kAborted, how));
 }
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::Declined(const v1::RankId& id,
@@ -51,7 +51,29 @@ JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how,
   const std::string cause = absl::StrCat(status().members(rank).name(), " ", how);
   const bool joined = ranks_[rank].phase != Rank::Phase::kStarting;
   if (!joined && earlier_loss) return RollBack(job_.checkpoints(), cause);
-  return Fault(absl::StatusCode::kAborted, cause, /*counts_as_attempt=*/joined);
+  JobChange change = Fault(absl::StatusCode::kAborted, cause, /*counts_as_attempt=*/joined);
+  change.culprit = Culprit{.rank = rank, .cause = cause, .worker_lost = true, .joined = joined};
+  return change;
+}
+
+JobChange JobMachine::RankFault(int rank, absl::StatusCode code, std::string_view what) const {
+  const std::string cause = Blame(rank, what);
+  JobChange change = Fault(code, cause);
+  change.culprit =
+      Culprit{.rank = rank, .cause = cause, .joined = ranks_[rank].phase != Rank::Phase::kStarting};
+  return change;
+}
+
+JobChange JobMachine::Excuse(std::string_view cause) const {
+  JobChange change = RollBack(job_.checkpoints(), cause);
+  v1::JobStatus& next = change.status;
+  next.set_recoveries(status().recoveries() + 1);
+  next.set_awaited_workers(std::max(next.awaited_workers() - 1, 0));
+  v1::Fault& fault = *next.mutable_fault();
+  if (fault.step() != step() + 1) fault.clear_tries();
+  fault.set_step(step() + 1);
+  if (fault.tries() == 0) fault.set_cause(cause);
+  return change;
 }
 
 JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
@@ -67,10 +89,10 @@ JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
     const bool starting = rank.phase == Rank::Phase::kStarting;
     const absl::Duration limit = starting ? lease_.start_up() : lease_.length;
     if (rank.silence <= limit) continue;
-    return Fault(absl::StatusCode::kDeadlineExceeded,
-                 Blame(r, absl::StrCat(starting ? "did not call the coordinator within "
-                                                : "is frozen: it sent no heartbeat for ",
-                                       absl::FormatDuration(limit))));
+    return RankFault(r, absl::StatusCode::kDeadlineExceeded,
+                     absl::StrCat(starting ? "did not call the coordinator within "
+                                           : "is frozen: it sent no heartbeat for ",
+                                  absl::FormatDuration(limit)));
   }
   if (peer_loss_) {
     peer_loss_->waited += listened;

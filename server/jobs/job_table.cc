@@ -135,7 +135,9 @@ void JobTable::Commit(JobEntry& entry, JobChange change, Instant now) {
   if ((change.spec && !machine.prepared()) ||
       (!same_state && machine.status().state() == v1::JOB_STATE_PAUSED)) {
     entry.refusals = {};
+    entry.hosts_without_files.clear();
   }
+  if (change.step) entry.hosts_without_files.clear();
   machine.Commit(change, now);
   if (change.step) entry.last_step = *std::move(change.step);
   if (change.ends_generation) ReadLastStep(entry);

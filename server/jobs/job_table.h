@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -43,6 +44,8 @@ struct JobEntry {
   Waiters ranks;
   Waiters watchers;
   Refusals refusals;
+  std::set<std::string>
+      hosts_without_files;    // That have declined it for that, since its last step.
   double last_loss_time = 0;  // Of a worker whose loss counted against the job.
   std::string waits_for;
   std::string preparer_says;

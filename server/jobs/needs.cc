@@ -77,6 +77,7 @@ std::string Needs::Lack(const v1::WorkerInfo& worker) const {
 std::string OfferOf(v1::WorkerInfo worker) {
   worker.clear_host();
   worker.clear_device_name();
+  worker.clear_gpu_number();
   worker.clear_memory_bytes();
   return worker.SerializeAsString();
 }

@@ -24,7 +24,7 @@ class Refusals {
     constexpr int kGrowth = 4;
     Refusal& refusal = refusals_[{worker.name(), worker.incarnation()}];
     refusal.why = std::move(why);
-    refusal.left = refusal.term = kGrowth * std::max(refusal.term, lease.length);
+    refusal.left = refusal.term = std::max(kGrowth * refusal.term, lease.first_back_off());
   }
 
   // Continues a sentence that begins with the worker's name. Null unless a refusal holds.

@@ -12,7 +12,8 @@ using State = Claim::State;
 
 class Allotment {
  public:
-  Allotment(std::span<const Claim> claims, std::span<const int> holders)
+  Allotment(std::span<const Claim> claims, std::span<const int> holders,
+            std::span<const int> doubts)
       : claims_(claims),
         holders_(holders),
         owners_(holders.begin(), holders.end()),
@@ -29,7 +30,9 @@ class Allotment {
     for (int worker = 0; worker < workers(); ++worker) {
       if (holders[worker] == kNoJob) free_.push_back(worker);
     }
-    std::ranges::stable_sort(free_, {}, [&](int worker) { return demand[worker]; });
+    std::ranges::stable_sort(free_, {}, [&](int worker) {
+      return std::pair(doubts.empty() ? 0 : doubts[worker], demand[worker]);
+    });
   }
 
   std::vector<Share> Run() && {
@@ -127,8 +130,9 @@ class Allotment {
 
 }  // namespace
 
-std::vector<Share> Allot(std::span<const Claim> claims, std::span<const int> holders) {
-  return Allotment(claims, holders).Run();
+std::vector<Share> Allot(std::span<const Claim> claims, std::span<const int> holders,
+                         std::span<const int> doubts) {
+  return Allotment(claims, holders, doubts).Run();
 }
 
 }  // namespace zerod

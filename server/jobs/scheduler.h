@@ -42,8 +42,9 @@ struct Share {
 };
 
 // `claims` are in the order of submission. `holders` has, for each worker, the claim that runs on
-// it or kNoJob. Returns a share for each claim.
-std::vector<Share> Allot(std::span<const Claim> claims, std::span<const int> holders);
+// it or kNoJob. Workers with greater `doubts` are taken later. Returns a share for each claim.
+std::vector<Share> Allot(std::span<const Claim> claims, std::span<const int> holders,
+                         std::span<const int> doubts = {});
 
 }  // namespace zerod
 

@@ -150,9 +150,11 @@ absl::StatusOr<std::string> PrometheusMetrics(const ClusterView& cluster) {
     out.Add("zerod_jobs", "Jobs that have not ended.", {{"state", StateWord(state)}},
             jobs_in[state]);
   }
-  std::map<std::string_view, int> workers_in = {{"busy", 0}, {"draining", 0}, {"free", 0}};
+  std::map<std::string_view, int> workers_in = {
+      {"busy", 0}, {"draining", 0}, {"free", 0}, {"set_aside", 0}};
   for (const v1::Worker& worker : pool.workers()) {
-    ++workers_in[worker.draining() ? "draining" : worker.job_id().empty() ? "free" : "busy"];
+    const char* idle = worker.set_aside().empty() ? "free" : "set_aside";
+    ++workers_in[worker.draining() ? "draining" : worker.job_id().empty() ? idle : "busy"];
     AddWorker(worker, out);
   }
   for (const auto& [state, count] : workers_in) {

@@ -57,6 +57,7 @@ Json WorkerJson(const v1::Worker& worker) {
   json["device"] = info.device_name().empty() ? info.device() : info.device_name();
   json["job"] = worker.job_id();
   json["draining"] = worker.draining();
+  json["set_aside"] = !worker.set_aside().empty();
   return json;
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -15,10 +16,18 @@
 namespace zerod {
 namespace {
 
+// A job that names no minimum gives up a worker only if that is surely broken.
+int FewestWorkers(const JobMachine& machine, bool surely_broken) {
+  if (!machine.prepared()) return 1;
+  const Claim claim = machine.ClaimOnPool(0);
+  return claim.elastic || surely_broken ? claim.min_workers : claim.max_workers;
+}
+
 // The workers that are to stay. Most are alike, so a job's needs are held against one of each kind.
 class Candidates {
  public:
   explicit Candidates(const WorkerPool& pool) {
+    const std::map<std::string_view, int> faulty_hosts = pool.standings().FaultyWorkersByHost();
     absl::flat_hash_map<std::string_view, size_t> kind_numbers;
     for (const auto& [name, session] : pool.sessions()) {
       if (session->retiring()) continue;
@@ -26,18 +35,43 @@ class Candidates {
       const auto [found, is_new] = kind_numbers.emplace(session->offer(), samples_.size());
       if (is_new) samples_.push_back(&session->info());
       kinds_.push_back(found->second);
+      standings_.push_back(&pool.standings().Of(name));
+      doubts_.push_back(2 * standings_.back()->faults +
+                        (faulty_hosts.contains(session->info().host()) ? 1 : 0));
     }
   }
 
   const WorkerSession& operator[](size_t worker) const { return *sessions_[worker]; }
 
-  std::vector<bool> UsableBy(const JobEntry& entry) const {
+  // By a worker's own faults, and then by whether its host has had any.
+  std::span<const int> doubts() const { return doubts_; }
+
+  // Those that have what the job needs, and pass the test.
+  std::vector<bool> Fitting(const JobEntry& entry,
+                            absl::FunctionRef<bool(const WorkerSession&)> test) const {
     const Needs needs = Needs::Of(entry.machine.job());
     std::vector<bool> by_kind(samples_.size());
     for (size_t i = 0; i < by_kind.size(); ++i) by_kind[i] = needs.Lack(*samples_[i]).empty();
-    std::vector<bool> usable(sessions_.size());
+    std::vector<bool> fitting(sessions_.size());
+    for (size_t i = 0; i < fitting.size(); ++i)
+      fitting[i] = by_kind[kinds_[i]] && test(*sessions_[i]);
+    return fitting;
+  }
+
+  // Of those that are set aside, only as many as the job cannot do without.
+  std::vector<bool> UsableBy(const JobEntry& entry) const {
+    std::vector<bool> usable = Fitting(entry, [&](const WorkerSession& worker) {
+      return entry.refusals.Find(worker.id()) == nullptr;
+    });
+    std::vector<size_t> aside;
     for (size_t i = 0; i < usable.size(); ++i) {
-      usable[i] = by_kind[kinds_[i]] && entry.refusals.Find(sessions_[i]->id()) == nullptr;
+      if (usable[i] && standings_[i]->IsAsideFor(entry.id())) aside.push_back(i);
+    }
+    std::ranges::stable_sort(aside, {}, [this](size_t worker) { return doubts_[worker]; });
+    int64_t count = std::ranges::count(usable, true) - std::ssize(aside);
+    for (const size_t worker : aside) {
+      usable[worker] = count < FewestWorkers(entry.machine, standings_[worker]->is_own_fault());
+      if (usable[worker]) ++count;
     }
     return usable;
   }
@@ -48,15 +82,19 @@ class Candidates {
     if (first == usable.size()) return "";
     const WorkerSession& worker = *sessions_[first];
     const std::string* refusal = entry.refusals.Find(worker.id());
-    return absl::StrCat(
-        "; ", std::ranges::count(usable, false), " cannot run it: ", worker.id().name(), " ",
-        refusal != nullptr ? *refusal : Needs::Of(entry.machine.job()).Lack(worker.info()));
+    std::string why =
+        refusal != nullptr ? *refusal : Needs::Of(entry.machine.job()).Lack(worker.info());
+    if (why.empty()) why = "is set aside " + standings_[first]->DescribeAside();
+    return absl::StrCat("; ", std::ranges::count(usable, false),
+                        " cannot run it: ", worker.id().name(), " ", why);
   }
 
  private:
   std::vector<const WorkerSession*> sessions_;
   std::vector<size_t> kinds_;
   std::vector<const v1::WorkerInfo*> samples_;
+  std::vector<const Standing*> standings_;
+  std::vector<int> doubts_;
 };
 
 std::string DescribeWait(const Claim& claim, const Share& share,
@@ -92,8 +130,15 @@ int ThreadsFor(const v1::JobSpec& spec, std::span<const v1::WorkerInfo* const> m
   return std::max(threads, 1);
 }
 
-JobChange StartOn(const JobMachine& machine, std::span<const int> chosen,
-                  const Candidates& candidates, const WorkerPool& pool) {
+JobChange StartOn(const JobMachine& machine, std::vector<int> chosen, const Candidates& candidates,
+                  const WorkerPool& pool) {
+  // NCCL's NVLS all-gather may misorder its chunks unless ranks are in the order of their GPUs:
+  // https://github.com/NVIDIA/nccl/issues/1906. The lengths put cuda:2 before cuda:10.
+  std::ranges::stable_sort(chosen, {}, [&](int worker) {
+    const v1::WorkerInfo& info = candidates[worker].info();
+    return std::tuple(info.host().size(), std::string_view(info.host()), info.gpu_number(),
+                      info.device_name().size(), std::string_view(info.device_name()));
+  });
   std::vector<v1::WorkerId> workers;
   std::vector<std::string> hosts;
   std::vector<const v1::WorkerInfo*> members;
@@ -145,7 +190,7 @@ bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
     claims.back().usable = candidates.UsableBy(*claimants[job]);
   }
 
-  const std::vector<Share> shares = Allot(claims, holders);
+  const std::vector<Share> shares = Allot(claims, holders, candidates.doubts());
   bool started = false;
   for (size_t job = 0; job < claimants.size(); ++job) {
     JobEntry& entry = *claimants[job];
@@ -154,7 +199,8 @@ bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
                            .retiring_members = retiring[job],
                            .surplus = share.surplus});
     if (const int count = entry.machine.WorkersToStart(); count > 0) {
-      start(entry, StartOn(entry.machine, std::span(share.workers).first(count), candidates, pool));
+      const auto first = share.workers.begin();
+      start(entry, StartOn(entry.machine, {first, first + count}, candidates, pool));
       started = true;
     } else if (!entry.machine.running()) {
       entry.waits_for = DescribeWait(claims[job], share, claimants) +
@@ -162,6 +208,33 @@ bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
     }
   }
   return started;
+}
+
+const WorkerSession* ChoosePreparer(const JobEntry& entry, const WorkerPool& pool) {
+  const WorkerSession* best =
+      pool.Choose(Needs::Of(entry.machine.job()), entry.refusals, /*to_prepare=*/true);
+  if (best == nullptr) return nullptr;
+  const Standing& standing = pool.standings().Of(best->id().name());
+  return standing.IsAsideFor(entry.id()) && IsWorkersFault(entry, pool, standing) ? nullptr : best;
+}
+
+bool IsWorkersFault(const JobEntry& entry, const WorkerPool& pool, const Standing& standing) {
+  const std::map<std::string_view, int> faulty_hosts = pool.standings().FaultyWorkersByHost();
+  const bool points_to_worker = standing.faults > 1 || !standing.latest.joined;
+  const bool points_to_host = faulty_hosts.at(standing.host) > 1;
+  const std::vector<bool> better = Candidates(pool).Fitting(entry, [&](const WorkerSession& other) {
+    if (entry.refusals.Find(other.id()) != nullptr) return false;
+    return points_to_worker ? pool.standings().Of(other.id().name()).faults < standing.faults
+                            : points_to_host && !faulty_hosts.contains(other.info().host());
+  });
+  return std::ranges::count(better, true) >= FewestWorkers(entry.machine, standing.is_own_fault());
+}
+
+bool CanRunElsewhere(const JobEntry& entry, const WorkerPool& pool) {
+  const std::vector<bool> others = Candidates(pool).Fitting(entry, [&](const WorkerSession& other) {
+    return !entry.hosts_without_files.contains(other.info().host());
+  });
+  return std::ranges::count(others, true) >= FewestWorkers(entry.machine, /*surely_broken=*/true);
 }
 
 std::string DescribeWaitForPreparer(const JobEntry& entry, const WorkerPool& pool) {

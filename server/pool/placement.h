@@ -17,8 +17,17 @@ namespace zerod {
 bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
                absl::FunctionRef<void(JobEntry&, JobChange)> start);
 
+// Null if no worker can prepare the job now.
+const WorkerSession* ChoosePreparer(const JobEntry& entry, const WorkerPool& pool);
 // For a job that no worker can prepare now.
 std::string DescribeWaitForPreparer(const JobEntry& entry, const WorkerPool& pool);
+
+// Whether the latest fault of that worker is to count against the worker alone: something points to
+// it rather than to the job, and the pool has enough workers with a better record, free or not.
+bool IsWorkersFault(const JobEntry& entry, const WorkerPool& pool, const Standing& standing);
+
+// Whether enough workers are on hosts that have not missed a file of the job's.
+bool CanRunElsewhere(const JobEntry& entry, const WorkerPool& pool);
 
 }  // namespace zerod
 

@@ -1,5 +1,7 @@
 #include "server/pool/worker_pool.h"
 
+#include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -9,11 +11,10 @@
 
 namespace zerod {
 
-const v1::Task* WorkerSession::preparation() const {
-  for (const auto& [id, task] : tasks_) {
-    if (task.has_prepare()) return &task;
-  }
-  return nullptr;
+bool WorkerSession::preparing() const {
+  return std::ranges::any_of(tasks_, [this](const auto& task) {
+    return task.second.has_prepare() && !waiting_tasks_.contains(task.first);
+  });
 }
 
 absl::StatusOr<std::shared_ptr<WorkerSession>> WorkerPool::Add(
@@ -34,6 +35,8 @@ absl::StatusOr<std::shared_ptr<WorkerSession>> WorkerPool::Add(
     return absl::ResourceExhaustedError(
         absl::StrCat("the pool has ", kMaxWorkers, " workers, which is the limit"));
   }
+  standings_.OnJoin(name, request.info(),
+                    [this](const std::string& other) { return sessions_.contains(other); });
   sessions_[name] = session;
   free_workers_.reset();
   return session;
@@ -72,12 +75,13 @@ absl::StatusOr<WorkerSession*> WorkerPool::Find(const std::string& name) const {
 const WorkerSession* WorkerPool::Choose(const Needs& needs, const Refusals& refusals,
                                         bool to_prepare) const {
   const WorkerSession* best = nullptr;
-  std::pair<size_t, bool> least_load;
+  std::tuple<int, size_t, bool> least_load;
   for (const auto& [name, session] : sessions_) {
-    const std::pair load(session->tasks_.size(), members_.contains(name));
+    const std::tuple load(standings_.Of(name).faults, session->tasks_.size(),
+                          members_.contains(name));
     if (session->retiring_ || (best != nullptr && load >= least_load) ||
-        refusals.Find(session->id_) != nullptr ||
-        (to_prepare && session->preparation() != nullptr) || !needs.Lack(session->info_).empty()) {
+        refusals.Find(session->id_) != nullptr || (to_prepare && session->preparing()) ||
+        !needs.Lack(session->info_).empty()) {
       continue;
     }
     best = session.get();
@@ -87,6 +91,7 @@ const WorkerSession* WorkerPool::Choose(const Needs& needs, const Refusals& refu
 }
 
 std::vector<std::shared_ptr<WorkerSession>> WorkerPool::Tick(absl::Duration listened) {
+  standings_.Tick(listened);
   std::vector<std::shared_ptr<WorkerSession>> frozen;
   for (const auto& [name, session] : sessions_) {
     session->silence_ += listened;
@@ -149,7 +154,15 @@ void WorkerPool::GiveTask(const v1::WorkerId& worker, const v1::Task& task) {
 void WorkerPool::WithdrawTask(const v1::WorkerId& worker, uint64_t task_id) {
   if (WorkerSession* session = Connected(worker)) {
     session->tasks_.erase(task_id);
+    session->waiting_tasks_.erase(task_id);
     session->has_news_ = true;
+  }
+}
+
+void WorkerPool::SetTaskWaits(const v1::WorkerId& worker, uint64_t task_id, bool waits) {
+  if (WorkerSession* session = Connected(worker)) {
+    session->waiting_tasks_.erase(task_id);
+    if (waits) session->waiting_tasks_.insert(task_id);
   }
 }
 
@@ -181,7 +194,11 @@ void WorkerPool::Tell(WorkerSession& session) {
   response.set_heartbeat_seconds(absl::ToDoubleSeconds(lease_.interval()));
   response.set_draining(session.retiring_);
   if (const std::optional<Member> member = MemberOf(session)) {
-    *response.mutable_assignment() = member->job->machine.AssignmentFor(member->rank);
+    const JobMachine& machine = member->job->machine;
+    *response.mutable_assignment() = machine.AssignmentFor(member->rank);
+    if (machine.job().has_request() || machine.status().start_step() > 0) {
+      response.set_used_out_dir(machine.job().spec().out_dir());
+    }
   }
   for (const auto& [id, task] : session.tasks_) *response.add_tasks() = task;
   std::string bytes = response.SerializeAsString();

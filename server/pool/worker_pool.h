@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "server/commit_queue.h"
 #include "server/jobs/job_table.h"
 #include "server/jobs/needs.h"
+#include "server/pool/standings.h"
 #include "server/reply.h"
 #include "zerod/v1/worker.pb.h"
 
@@ -32,8 +34,8 @@ class WorkerSession {
   bool connected() const { return end_.ok(); }
   bool retiring() const { return retiring_; }
   const std::map<uint64_t, v1::Task>& tasks() const { return tasks_; }
-  // The task by which it prepares a job. Null if it prepares none.
-  const v1::Task* preparation() const;
+  // Whether it is at work on a preparation. It does one at a time, besides those that only wait.
+  bool preparing() const;
 
  private:
   friend class WorkerPool;
@@ -45,6 +47,7 @@ class WorkerSession {
   absl::Duration silence_;
   bool retiring_ = false;
   std::map<uint64_t, v1::Task> tasks_;
+  std::set<uint64_t> waiting_tasks_;
   bool has_news_ = true;  // What it should run may differ from `sent_`.
   std::optional<std::string> sent_;
   Reply<v1::RegisterWorkerResponse> waiting_;
@@ -67,7 +70,8 @@ class WorkerPool {
   };
   using Sessions = std::map<std::string, std::shared_ptr<WorkerSession>, NameOrder>;
 
-  WorkerPool(CommitQueue& commits, Lease lease) : commits_(commits), lease_(lease) {}
+  WorkerPool(CommitQueue& commits, Lease lease)
+      : commits_(commits), lease_(lease), standings_(lease) {}
 
   // A worker that connects again replaces its own session.
   absl::StatusOr<std::shared_ptr<WorkerSession>> Add(const v1::RegisterWorkerRequest& request);
@@ -77,9 +81,12 @@ class WorkerPool {
   void Retire(WorkerSession& session);
 
   const Sessions& sessions() const { return sessions_; }
+  Standings& standings() { return standings_; }
+  const Standings& standings() const { return standings_; }
   absl::StatusOr<WorkerSession*> Find(const v1::WorkerId& worker) const;
   absl::StatusOr<WorkerSession*> Find(const std::string& name) const;
-  // The least busy worker that can do a task. Null if there is none.
+  // Of the workers that can do a task, the least busy with the fewest faults. Null if there is
+  // none.
   const WorkerSession* Choose(const Needs& needs, const Refusals& refusals,
                               bool to_prepare = false) const;
 
@@ -101,6 +108,7 @@ class WorkerPool {
   // These do nothing for a worker that is not connected.
   void GiveTask(const v1::WorkerId& worker, const v1::Task& task);
   void WithdrawTask(const v1::WorkerId& worker, uint64_t task_id);
+  void SetTaskWaits(const v1::WorkerId& worker, uint64_t task_id, bool waits);
 
   // The worker's stream is ready for its next message.
   void Next(WorkerSession& session, Reply<v1::RegisterWorkerResponse> reply);
@@ -114,6 +122,7 @@ class WorkerPool {
   CommitQueue& commits_;
   const Lease lease_;
   Sessions sessions_;
+  Standings standings_;
   std::map<std::string, Member> members_;  // By the worker's name.
   // A cache, since every status has them.
   mutable std::optional<std::vector<std::string>> free_workers_;

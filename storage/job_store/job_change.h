@@ -12,6 +12,14 @@
 
 namespace zerod {
 
+// Where the fault was that ends a generation.
+struct Culprit {
+  int rank = 0;
+  std::string cause;
+  bool worker_lost = false;
+  bool joined = false;  // Until then, a rank knows nothing of its job.
+};
+
 // What must be on disk, all or nothing, before anybody hears of it.
 struct JobChange {
   v1::JobStatus status;
@@ -21,6 +29,7 @@ struct JobChange {
   // Drops the generation's rendezvous, and every step after that of `status`.
   bool ends_generation = false;
   std::optional<v1::JobSpec> spec;  // Of a job that came as a request.
+  std::optional<Culprit> culprit;   // Not stored.
 };
 
 struct JobUpdate {

@@ -3,9 +3,11 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <optional>
 
 #include "absl/time/clock.h"
 #include "tests/client/train_fixture.h"
+#include "tests/support/blocked_output.h"
 
 namespace zerod {
 namespace {
@@ -99,7 +101,7 @@ TEST_F(FailureTest, AKilledCoordinatorCostsNoStepAtAnyPointOfAGeneration) {
   ASSERT_TRUE(
       Completed(run, 5, {"the coordinator was killed by signal 9", out_ / "logs/server.log"}));
   EXPECT_EQ(run.Column(&StepMetrics::workers), (std::vector<int>{3, 3, 3, 2, 2}));
-  EXPECT_EQ(run.summary->recoveries, 0);
+  EXPECT_EQ(run.summary->recoveries, 0) << run.output();
 }
 
 TEST_F(FailureTest, ARankThatDiesWhileTheCoordinatorIsDownIsNoticed) {
@@ -136,6 +138,81 @@ TEST_F(FailureTest, MetricsThatCannotBeWrittenForAWhileEndUpWhole) {
   ASSERT_EQ(prlimit(train.pid(), RLIMIT_FSIZE, &before, nullptr), 0);
   Release();
   EXPECT_TRUE(Completed(FinishTrain(train, out_), 5, {"warning: cannot write"}));
+}
+
+TEST_F(FailureTest, MetricsThatAreDeletedOrCutAreCompletedWithTheNextStep) {
+  ASSERT_TRUE(Completed(Train({"--steps", "1"}), 1));
+  const std::unique_ptr<Process> train = StartHeld({}, "0:4:hold,0:6:hold");
+  const std::filesystem::path metrics = out_ / "metrics.jsonl";
+  std::filesystem::remove(metrics);
+  Release(3);
+  train->WaitForLine("step 3/5");
+  const std::string three_steps = Read("metrics.jsonl");
+  EXPECT_EQ(std::ranges::count(three_steps, '\n'), 3);
+  std::filesystem::resize_file(metrics, three_steps.size() / 2);
+  Release(4);
+  train->WaitForLine("step 5/5");
+  EXPECT_TRUE(Read("metrics.jsonl").starts_with(three_steps));
+  std::filesystem::remove(metrics);
+  Release();
+  EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5));
+}
+
+TEST_F(FailureTest, WithItsStandardStreamsClosedItWritesNoTextIntoItsFiles) {
+  Flags argv = TrainCommandLine(out_, With({}));
+  argv.insert(argv.begin(), {"/bin/sh", "-c", R"(exec "$0" "$@" <&- >&- 2>&-)"});
+  Process train(argv);
+  EXPECT_TRUE(Completed(FinishTrain(train, out_), 3));
+  for (const auto& [name, content] : Snapshot()) {
+    EXPECT_FALSE(absl::StrContains(content, "Live page")) << name;
+  }
+}
+
+TEST_F(FailureTest, AFullPipeForItsOutputHoldsUpNeitherRecoveryNorMetricsNorAStop) {
+  const std::unique_ptr<Process> train = StartHeld({}, "0:4:hold");
+  std::optional<BlockedOutput> pager(train->pid());
+  Release(3);
+  WaitForText("metrics.jsonl", R"("step": 3,)");
+  kill(Find(*train, "--name worker-1"), SIGKILL);
+  WaitForText("logs/worker-1.log", "generation 2");
+  ASSERT_TRUE(Ended(Steer({"wait", "1", "--step", "3"})->Wait(), 0));
+  train->Signal(SIGTERM);
+  while (!absl::StrContains(Steer({"status", "1"})->Wait().out, "about to pause")) continue;
+  Release();
+  while (train->Group().contains(train->pid())) absl::SleepFor(absl::Milliseconds(20));
+  pager.reset();
+  const TrainRun run = FinishTrain(*train, out_);
+  EXPECT_TRUE(Ended(run, 128 + SIGTERM, {"resumes after step 4"}));
+  EXPECT_EQ(run.metrics.size(), 4);
+}
+
+TEST_F(FailureTest, UnderNohupAHangUpChangesNothing) {
+  const auto before = std::signal(SIGHUP, SIG_IGN);
+  const std::unique_ptr<Process> train = StartHeld();
+  std::signal(SIGHUP, before);
+  train->SignalGroup(SIGHUP);
+  Release();
+  EXPECT_TRUE(Completed(FinishTrain(*train, out_), 5));
+}
+
+TEST_F(FailureTest, AWorkerThatKeepsDyingIsSetAsideAndTheJobGoesOnWithoutIt) {
+  const std::unique_ptr<Process> train = StartHeld({"--checkpoint-every", "2"});
+  train->WaitForLine("Saved step 2");
+  // With no step between them, the fifth death is one too many for `train` as well.
+  pid_t worker = 0;
+  for (int death = 1; death <= 5; ++death) {
+    for (const pid_t dead = worker; worker == dead; absl::SleepFor(absl::Milliseconds(5))) {
+      for (const auto& [pid, command] : train->Group()) {
+        if (absl::StrContains(command, "--name worker-1")) worker = pid;
+      }
+    }
+    kill(worker, SIGKILL);
+    if (death <= 2) train->WaitForLine(death == 1 ? "with 2 workers" : "with 1 worker");
+  }
+  Release();
+  const TrainRun run = FinishTrain(*train, out_);
+  ASSERT_TRUE(Completed(run, 5, {"worker-1 is set aside for 1m", "Starting it again in 1m"}));
+  EXPECT_EQ(run.metrics.back().workers, 1);
 }
 
 TEST_F(ShortLeaseFailureTest, AFrozenRankIsReplaced) {

@@ -105,18 +105,20 @@ TEST_F(ResumeTest, AFailedSaveIsShownAndTheJobGoesOn) {
 }
 
 TEST_F(ResumeTest, ASignalSavesAndStopsAndTheSameCommandGoesOn) {
+  std::signal(SIGHUP, SIG_DFL);  // The tests may be running under nohup.
   for (const auto& [signal, to_group] :
-       {std::pair{SIGINT, true}, {SIGTERM, false}, {SIGTERM, true}}) {
+       {std::pair{SIGINT, true}, {SIGTERM, false}, {SIGTERM, true}, {SIGHUP, true}}) {
     fs::remove_all(out_);
     fs::remove(dir_ / "release");
     const std::unique_ptr<Process> train = StartHeld();
     to_group ? train->SignalGroup(signal) : train->Signal(signal);
     train->WaitForLine("Stopping after this step");
-    if (signal == SIGTERM) train->Signal(signal);  // It is in no more hurry for coming twice.
+    if (signal != SIGINT) train->Signal(signal);  // It is in no more hurry for coming twice.
     Release();
     EXPECT_EQ(train->Wait().signal, signal);
     EXPECT_TRUE(train->Group().empty());
     EXPECT_TRUE(Ended(FinishTrain(*train, out_), 128 + signal, {"resumes after step 3"}));
+    EXPECT_FALSE(fs::exists(out_ / "state/viewer.token"));
     const TrainRun run = Train({"--steps", "5"});
     ASSERT_TRUE(Completed(run, 5, {"Resuming after step 3"}));
     EXPECT_EQ(run.summary->recoveries, 0);

@@ -73,7 +73,9 @@ class EndToEndTest : public ClusterTest {
   }
 
   void LookAtIt() const {
-    const Json status = Report({"status", long_});
+    const Json status = Await({"status", long_}, [](const Json& now) {
+      return now["ranks"].at(0)["collective"].is_string();
+    });
     for (const char* key : {"loss", "lr", "grad_norm", "loss_scale", "seconds_left"}) {
       EXPECT_GT(status[key].get<double>(), 0) << key;
     }

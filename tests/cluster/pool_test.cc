@@ -61,6 +61,34 @@ TEST_F(PoolTest, AJobWaitsForItsLeastWorkersAndEachFailureIsNamed) {
   EXPECT_THAT(causes, testing::ElementsAre(HasSubstr("west")));
 }
 
+TEST_F(PoolTest, AWorkerWhoseRanksDieAsTheyStartFailsNoJobAndIsShownAsSetAside) {
+  StartServer();
+  workers_.emplace("bad", Start({"worker", "--name", "bad", "--root", root_, "--no-query",
+                                 "--rank-program", "/bin/false"},
+                                "worker"));
+  StartWorker("good", "fake_rank", {1});
+  AwaitWorkers(2);
+  for (const char* out : {"1", "2", "3", "4"}) Submit(out, {"--steps", "2"});
+  AwaitReason("4", "bad is set aside for");
+  EXPECT_EQ(Report({"workers"})[0]["state"], "set_aside");
+  EXPECT_THAT(Do({"workers"}), HasSubstr("on bad exited with status 1"));
+  Release(1);
+  for (const char* id : {"1", "2", "3", "4"}) Do({"wait", id});
+}
+
+TEST_F(PoolTest, AWorkerLeavesOnAHangUpOnceItsJobHasSaved) {
+  std::signal(SIGHUP, SIG_DFL);  // The tests may be running under nohup.
+  StartServer();
+  Process& worker = StartWorker("a", "fake_rank", {2});
+  const std::string id = Submit("out", {"--steps", "5"});
+  Do({"wait", id, "--step", "1"});
+  worker.SignalGroup(SIGHUP);
+  Await({"workers"}, [](const Json& workers) { return workers.at(0)["state"] == "draining"; });
+  Release(2);
+  EXPECT_EQ(worker.Wait().signal, SIGHUP);
+  EXPECT_EQ(Report({"status", id})["checkpoint_step"], 2);
+}
+
 TEST_F(PoolTest, TheQueueAndAWatchOutliveTheCoordinator) {
   StartServer();
   StartWorker("a", "fake_rank", {3});

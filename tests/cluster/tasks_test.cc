@@ -232,7 +232,45 @@ TEST_F(TasksTest, NobodyTakesOverTheFolderOfARunningJob) {
   Do({"wait", id});
 }
 
-TEST_F(TasksTest, APreparationWaitsForItsFolderAndSaysSo) {
+TEST_F(TasksTest, MetricsThatAreCutOrDeletedAreCompletedFromTheStore) {
+  StartWorker("a", "fake_rank", {3, 5});
+  const std::string id = Submit("out", {"--steps", "7"});
+  const fs::path metrics = root_ / "out/metrics.jsonl";
+  const auto await_hold = [&](const std::string& step) {
+    while (!absl::StrContains(Do({"logs", id}), "holding before step " + step)) continue;
+  };
+  Do({"wait", id, "--step", "2"});
+  await_hold("3");
+  fs::resize_file(metrics, 10);
+  Release(3);
+  await_hold("5");
+  EXPECT_THAT(MetricsSteps("out"), testing::ElementsAre(1, 2, 3, 4));
+  Do({"pause", id, "--no-wait"});
+  Release(5);
+  Await({"status", id}, [](const Json& status) { return status["state"] == "paused"; });
+  fs::remove(metrics);
+  Do({"resume", id});
+  Do({"wait", id});
+  EXPECT_THAT(MetricsSteps("out"), testing::ElementsAre(1, 2, 3, 4, 5, 6, 7));
+}
+
+TEST_F(TasksTest, APausedJobWhoseFilesAreDeletedFailsWhenItIsResumed) {
+  StartWorker("a", "fake_rank", {2});
+  for (const auto& [out, deleted] : {std::pair{"1", "1"}, {"2", "2/state"}}) {
+    const std::string id = Submit(out, {"--steps", "5"});
+    Do({"wait", id, "--step", "1"});
+    Do({"pause", id, "--no-wait"});
+    Release(2);
+    Await({"status", id}, [](const Json& status) { return status["state"] == "paused"; });
+    fs::remove(root_ / "release2");
+    fs::remove_all(root_ / deleted);
+    Do({"resume", id});
+    EXPECT_TRUE(Ended(Try({"wait", id}), 2, {root_ / deleted, "deleted or moved"}));
+  }
+  EXPECT_FALSE(fs::exists(root_ / "1"));
+}
+
+TEST_F(TasksTest, APreparationWaitsForItsFolderAndSaysSoAndOthersGoAhead) {
   Join("a", {"--root", root_});
   dir_.Write(root_ / "out/state/zerod.lock", "");
   std::string id;
@@ -241,6 +279,7 @@ TEST_F(TasksTest, APreparationWaitsForItsFolderAndSaysSo) {
     ASSERT_EQ(flock(lock.descriptor(), LOCK_SH), 0);
     id = SubmitOn(model_, data_, "out");
     AwaitReason(id, "Waiting for an earlier job");
+    Do({"wait", SubmitOn(model_, data_, "other")});
   }
   Do({"wait", id});
   EXPECT_TRUE(Ended(Try({"fetch", id, "model", "sumary.json", "--out", dir_ / "laptop"}), 2,

@@ -1,4 +1,5 @@
-zerod_test(host_test SOURCES sandbox/roots_test.cc DEPS zerod_host)
+zerod_test(host_test SOURCES leftover_files_test.cc sandbox/roots_test.cc standard_streams_test.cc
+  DEPS zerod_host)
 
 get_property(programs GLOBAL PROPERTY ZEROD_PROGRAMS)
 foreach(case EveryProgramPrintsItsVersion BashCompletesCommandsFlagsAndValues

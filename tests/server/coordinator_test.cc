@@ -332,7 +332,9 @@ TEST_F(CoordinatorTest, AServerNeedsATokenAStoreAndAPortOfItsOwn) {
   const ProcessResult same_port =
       RunProcess({BuiltProgram("zerod-server"), "--state", dir_ / "other", "--listen", address_},
                  {{kTokenVariable, "t"}});
-  EXPECT_TRUE(absl::StrContains(same_port.err, "cannot listen on " + address_)) << same_port.err;
+  EXPECT_TRUE(
+      absl::StrContains(same_port.err, "cannot listen on " + address_ + ": Address already in use"))
+      << same_port.err;
 }
 
 TEST_F(CoordinatorTest, AServerRefusesALeaseThatWouldNeverRunOut) {

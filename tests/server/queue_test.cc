@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "rpc/conventions.h"
 #include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/paths.h"
@@ -180,6 +181,36 @@ TEST_F(QueueTest, AWorkerThatDeclinedIsAskedAgainEverMoreRarelyAndOnResume) {
   decline();
   ASSERT_TRUE(Call(handlers::PauseJob, Id("1")).ok());
   EXPECT_EQ(Call(handlers::ResumeJob, Id("1")).value().status().state(), v1::JOB_STATE_RUNNING);
+}
+
+TEST_F(QueueTest, AJobFailsOnceNoHostHasItsFiles) {
+  for (const char* name : {"a", "b"}) Join(name, absl::StrCat("host: '", name, "'"));
+  Submit(1, 1);
+  for (const v1::JobState then : {v1::JOB_STATE_RUNNING, v1::JOB_STATE_FAILED}) {
+    const Text missing(Rank("1", 0), "declined: true how: \"/tokens", kNotOnHost, "\"");
+    ASSERT_TRUE(Call(handlers::ReportRankExit, missing).ok());
+    EXPECT_EQ(Status("1").state(), then);
+  }
+  EXPECT_THAT(Status("1").reason(), HasSubstr("b: /tokens is not on"));
+}
+
+TEST_F(QueueTest, RanksAreInTheOrderOfTheirHostsAndGpus) {
+  Join("a", "host: 'two' device_name: 'cuda:0' gpu_number: 5");
+  Join("b", "host: 'one' device_name: 'cuda:10'");
+  Join("c", "host: 'two' device_name: 'cuda:0' gpu_number: 4");
+  Join("d", "host: 'one' device_name: 'cuda:2'");
+  const v1::JobStatus status = Status(Submit(4, 4));
+  std::string order;
+  for (const v1::WorkerId& member : status.members()) order += member.name();
+  EXPECT_EQ(order, "dbca");
+  EXPECT_THAT(status.local_ranks(), ElementsAre(0, 1, 0, 1));
+}
+
+TEST_F(QueueTest, AWorkerOfTheFirstReleaseJoinsAndOneOfALaterThanTheCoordinatorsDoesNot) {
+  Join("old", "version: '0.1.0'");
+  const Text later("worker { name: 'new' } info { version: '99.0.0' }");
+  EXPECT_TRUE(FailsWith(Read(coordinator_->Open(handlers::RegisterWorker, later)).status(),
+                        "upgrade the coordinator", StatusCode::kFailedPrecondition));
 }
 
 TEST_F(QueueTest, AJobsTextCannotForgeALineOfTheLog) {

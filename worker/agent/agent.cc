@@ -18,12 +18,15 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "host/leftover_files.h"
 #include "host/openmp.h"
 #include "host/sandbox/confine.h"
+#include "host/standard_streams.h"
 #include "host/subprocess.h"
 #include "rpc/conventions.h"
 #include "rpc/rpc.h"
 #include "storage/descriptor.h"
+#include "storage/files.h"
 #include "worker/agent/task_pool.h"
 #include "worker/link/heartbeat.h"
 #include "worker/link/worker_log.h"
@@ -148,7 +151,7 @@ class Agent {
       }
       if (instruction.draining() && !std::exchange(draining_, true)) log_->Line("leaving the pool");
       tasks_.Follow(instruction.tasks());
-      Follow(instruction.assignment());
+      Follow(instruction.assignment(), instruction.used_out_dir());
     }
     return FromGrpc(stream->Finish());
   }
@@ -173,7 +176,7 @@ class Agent {
   }
 
   // An assignment with no rank is none.
-  void Follow(const v1::Assignment& assignment) {
+  void Follow(const v1::Assignment& assignment, const std::string& used_out_dir = "") {
     std::string wanted = assignment.SerializeAsString();
     if (wanted == following_) return;
     following_ = std::move(wanted);
@@ -183,7 +186,7 @@ class Agent {
       exit_.reset();
     }
     if (!assignment.has_rank()) return;
-    if (const absl::Status status = StartRank(assignment); !status.ok()) {
+    if (const absl::Status status = StartRank(assignment, used_out_dir); !status.ok()) {
       // `zerod train` has no other worker that would do better.
       OnExit(assignment.rank(), absl::StrCat("did not start: ", status.message()),
              /*declined=*/options_.offer.roots.limited());
@@ -196,7 +199,9 @@ class Agent {
     if (!rank_) return;
     const pid_t pid = rank_->pid();
     const std::future<void> gone = std::async(std::launch::async, [this, pid] {
+      if (nccl_files_) nccl_files_->Look();
       rank_.reset();
+      nccl_files_.reset();
       RemoveOpenMpRegistration(pid);
     });
     // Waiting in turns keeps a suspension of this process from using up the time.
@@ -205,17 +210,22 @@ class Agent {
     }
     log_->Line(absl::StrCat("exiting: the rank, process ", pid, ", is still there ", kKillSeconds,
                             " s after SIGKILL. Check this host's device and file systems"));
+    AwaitPrinted();
     std::_Exit(1);
   }
 
-  absl::Status StartRank(const v1::Assignment& assignment) {
+  absl::Status StartRank(const v1::Assignment& assignment, const std::string& used_out_dir) {
+    // Opening the log would make the folder anew.
+    if (!used_out_dir.empty() && !IsDirectory(used_out_dir)) {
+      return absl::NotFoundError(used_out_dir + kNotOnHost);
+    }
     ZEROD_ASSIGN_OR_RETURN(const Descriptor log, OpenLog(assignment, options_.offer.roots));
     const v1::RankId& id = assignment.rank();
     const std::string threads = absl::StrCat(assignment.threads());
     SubprocessOptions rank{.argv = {options_.offer.info.rank_program()},
                            .environment = ChildEnvironment(options_),
                            .log = absl::StrCat("/proc/self/fd/", log.get()),
-                           .ignored_signals = {SIGINT, SIGTERM}};
+                           .ignored_signals = {SIGHUP, SIGINT, SIGTERM}};
     rank.environment.insert({{kJobVariable, id.job_id()},
                              {kGenerationVariable, absl::StrCat(id.generation())},
                              {kRankVariable, absl::StrCat(id.rank())},
@@ -226,6 +236,7 @@ class Agent {
       OnExit(id, declined ? status.last_line : DescribeRankExit(status), declined);
     };
     ZEROD_ASSIGN_OR_RETURN(rank_, Subprocess::Start(std::move(rank)));
+    if (options_.offer.info.device() == "cuda") nccl_files_.emplace(rank_->pid(), kNcclFiles);
     log_->Line(absl::StrFormat("rank %d of job %s, generation %d, is process %d", id.rank(),
                                id.job_id(), id.generation(), rank_->pid()));
     return absl::OkStatus();
@@ -266,6 +277,7 @@ class Agent {
   std::shared_ptr<grpc::ClientContext> registration_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::ReportRankExitRequest> exit_ ABSL_GUARDED_BY(mutex_);  // Of the current rank.
   std::string following_;  // The assignment, serialized.
+  std::optional<LeftoverFiles> nccl_files_;
   std::unique_ptr<Subprocess> rank_;
 };
 

@@ -1,5 +1,7 @@
 // zerod-worker: one for each device.
 
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -8,9 +10,11 @@
 #include <vector>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
 #include "host/flags/program_flags.h"
+#include "host/standard_streams.h"
 #include "host/subprocess.h"
 #include "worker/agent/agent.h"
 #include "worker/tasks/run_task.h"
@@ -77,8 +81,8 @@ absl::Status Run(const Flags& flags, StopSignals& signals) {
     return absl::OkStatus();
   }
   options.on_registered = [&flags] {
-    absl::PrintF("%s joined %s\n", flags.name, flags.coordinator);
-    std::fflush(stdout);
+    PrintWithoutWaiting(STDOUT_FILENO,
+                        absl::StrCat(flags.name, " joined ", flags.coordinator, "\n"));
   };
   return RunAgent(options, signals);
 }
@@ -86,6 +90,7 @@ absl::Status Run(const Flags& flags, StopSignals& signals) {
 // The threads of tasks that were given up may still be at work, so no global may be destroyed.
 [[noreturn]] void Exit(int status) {
   std::fflush(nullptr);
+  AwaitPrinted();
   std::_Exit(status);
 }
 
@@ -93,10 +98,11 @@ absl::Status Run(const Flags& flags, StopSignals& signals) {
 }  // namespace zerod
 
 int main(int argc, char** argv) {
+  zerod::ReserveStandardDescriptors();
   if (argc == 5 && std::string_view(argv[1]) == zerod::kRunTaskFlag) {
     zerod::Exit(zerod::RunTask(argv[2], argv[3], argv[4]));
   }
-  std::vector<int> stops = {SIGTERM, SIGQUIT};
+  std::vector<int> stops = {SIGHUP, SIGTERM, SIGQUIT};
   // A parent that has Ctrl-C ignored here deals with it itself.
   if (std::signal(SIGINT, SIG_IGN) != SIG_IGN) stops.push_back(SIGINT);
   zerod::StopSignals& signals = zerod::StopSignals::Install(stops);
@@ -113,6 +119,6 @@ int main(int argc, char** argv) {
   const absl::Status status = zerod::Run(flags, signals);
   if (status.ok() && signals.received() != 0) signals.Die();
   if (status.ok()) zerod::Exit(0);
-  absl::FPrintF(stderr, "zerod-worker: %s\n", status.message());
+  zerod::PrintWithoutWaiting(STDERR_FILENO, absl::StrCat("zerod-worker: ", status.message(), "\n"));
   zerod::Exit(absl::IsInvalidArgument(status) ? 2 : 1);
 }

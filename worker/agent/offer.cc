@@ -95,6 +95,9 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
   info.set_device(gpus.empty() ? "cpu" : "cuda");
   offer.environment[kDeviceVariable] = info.device();
   info.set_device_name(offer.devices[0]);
+  if (int number = 0; absl::SimpleAtoi(offer.environment[kVisibleGpusVariable], &number)) {
+    info.set_gpu_number(number);
+  }
 
   const Host host = InspectHost();
   info.set_host(HostName());

@@ -21,7 +21,7 @@ Heartbeat::~Heartbeat() {
   thread_.join();
 }
 
-void Heartbeat::CountCollectives(std::function<int64_t()> count) {
+void Heartbeat::CountCollectives(std::function<std::pair<int64_t, std::string>()> count) {
   const absl::MutexLock lock(mutex_);
   collectives_ = std::move(count);
 }
@@ -35,7 +35,11 @@ void Heartbeat::Run() {
       const absl::MutexLock lock(mutex_);
       if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), interval_)) return;
       call = call_ = connection_.NewContext(5 * interval_);
-      if (collectives_) request_.set_collective(collectives_());
+      if (collectives_) {
+        auto [number, label] = collectives_();
+        request_.set_collective(number);
+        request_.set_collective_label(std::move(label));
+      }
     }
     // What any other error means, the process learns from its other calls.
     v1::HeartbeatResponse response;

@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <thread>
+#include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -24,8 +26,8 @@ class Heartbeat {
             std::function<void()> on_aborted = nullptr);
   ~Heartbeat();
 
-  // From now on each beat carries what `count` returns, on that thread.
-  void CountCollectives(std::function<int64_t()> count);
+  // From now on each beat carries the number and the label that `count` returns, on that thread.
+  void CountCollectives(std::function<std::pair<int64_t, std::string>()> count);
 
  private:
   void Run();
@@ -35,7 +37,7 @@ class Heartbeat {
   const absl::Duration interval_;
   const std::function<void()> on_aborted_;
   absl::Mutex mutex_;
-  std::function<int64_t()> collectives_ ABSL_GUARDED_BY(mutex_);
+  std::function<std::pair<int64_t, std::string>()> collectives_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<grpc::ClientContext> call_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;

@@ -4,12 +4,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "core/one_line.h"
+#include "host/standard_streams.h"
 
 namespace zerod {
 
@@ -21,7 +21,7 @@ void WorkerLog::Line(std::string_view text) const {
   const std::string line =
       absl::StrCat(absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()),
                    OneLine(text), "\n");
-  std::fwrite(line.data(), 1, line.size(), stderr);
+  PrintWithoutWaiting(STDERR_FILENO, line);
   if (write(file_.get(), line.data(), line.size()) < 0) return;
   // A hole frees the memory and moves no offset, so a reader that follows the log keeps its
   // position.

@@ -30,6 +30,7 @@
 #include "job/prepare/train_flags.h"
 #include "models/hf/hub.h"
 #include "models/hf/hub_settings.h"
+#include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "storage/files.h"
 #include "worker/tasks/tasks.h"
@@ -152,8 +153,8 @@ class Preparation : public Observer {
     const auto wait = [&] {
       // Again and again, since a line may be lost, and a restarted coordinator has forgotten it.
       if (waited % absl::Seconds(1) == absl::ZeroDuration()) {
-        Doing(
-            absl::StrCat("Waiting for an earlier job or a `zerod train` to leave ", options_.out));
+        Doing(absl::StrCat(kPreparationWaits, "an earlier job or a `zerod train` to leave ",
+                           options_.out));
       }
       absl::SleepFor(kPause);
       waited += kPause;

@@ -20,7 +20,7 @@ function named(name, flag) {
 
 export function poolTable(workers) {
   const rows = workers.map((worker) => [
-    named(worker.worker, worker.draining && "draining"),
+    named(worker.worker, worker.draining ? "draining" : worker.set_aside && "set aside"),
     worker.host,
     worker.device,
     worker.job ? html("a", { href: `#${new URLSearchParams({ job: worker.job })}` }, worker.job) : "free",

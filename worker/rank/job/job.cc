@@ -50,7 +50,10 @@ class LinkedJob : public Job {
  public:
   explicit LinkedJob(CoordinatorLink& link)
       : link_(link), world_(JoinPeers(link)), authority_(std::make_shared<JobAuthority>(link)) {
-    link_.CountCollectives([this] { return world_.communicator().progress().collectives; });
+    link_.CountCollectives([this] {
+      Communicator::Progress progress = world_.communicator().progress();
+      return std::pair(progress.collectives, std::move(progress.label));
+    });
   }
   ~LinkedJob() override { link_.CountCollectives(nullptr); }
 

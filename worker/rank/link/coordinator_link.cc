@@ -47,7 +47,7 @@ absl::Status CheckCanServe(const RankAssignment& assignment) {
   if (inputs == nullptr) return absl::OkStatus();
   for (const std::string& path : {inputs->model_dir, inputs->token_cache}) {
     if (path.empty() || IsFile(path) || IsDirectory(path)) continue;
-    return absl::PermissionDeniedError(absl::StrCat(path, " is not on this worker's host"));
+    return absl::PermissionDeniedError(absl::StrCat(path, kNotOnHost));
   }
   return absl::OkStatus();
 }
@@ -88,7 +88,8 @@ class GrpcLink final : public CoordinatorLink {
     if (joined.has_evaluation()) *status_.mutable_evaluation() = joined.evaluation();
     if (!writes_report_ || id_.rank() != 0) return absl::OkStatus();
     absl::StatusOr<RankReport> report = RankReport::Open(
-        assignment_.job.out_dir, assignment_.state.step, [this] { return CheckCurrent(); });
+        assignment_.job.out_dir, assignment_.state.step, [this] { return CheckCurrent(); },
+        [this](int64_t after_step) { return ReadSteps(after_step); });
     if (report.ok()) {
       report_.emplace(*std::move(report));
       return absl::OkStatus();
@@ -155,7 +156,7 @@ class GrpcLink final : public CoordinatorLink {
     return Call(&Stub::ReportEvaluation, std::move(request)).status();
   }
 
-  void CountCollectives(std::function<int64_t()> count) override {
+  void CountCollectives(std::function<std::pair<int64_t, std::string>()> count) override {
     if (heartbeat_) heartbeat_->CountCollectives(std::move(count));
   }
 
@@ -218,6 +219,14 @@ class GrpcLink final : public CoordinatorLink {
   }
 
  private:
+  absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(int64_t after_step) {
+    v1::ReadStepsRequest request;
+    request.set_after_step(after_step);
+    ZEROD_ASSIGN_OR_RETURN(const v1::ReadStepsResponse response,
+                           Call(&Stub::ReadSteps, std::move(request)));
+    return std::vector<v1::StepRecord>(response.steps().begin(), response.steps().end());
+  }
+
   // Every rank has a part in it.
   absl::Status WriteSummary(const RankResult& result) {
     ZEROD_RETURN_IF_ERROR(

@@ -18,6 +18,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -110,8 +111,9 @@ class CoordinatorLink {
   virtual void SendTensor(uint64_t task_id, absl::StatusOr<TensorCopy> copy) = 0;
   // From rank 0, once `step` is decided.
   virtual absl::Status ReportEvaluation(int64_t step, double loss, int64_t targets) = 0;
-  // `count` is called on another thread, for each heartbeat, until it is replaced. It may be null.
-  virtual void CountCollectives(std::function<int64_t()> count) = 0;
+  // `count` gives the latest collective's number and label. It is called on another thread, for
+  // each heartbeat, until it is replaced. It may be null.
+  virtual void CountCollectives(std::function<std::pair<int64_t, std::string>()> count) = 0;
 
   // Aborted unless the generation still runs. Call it just before publishing a checkpoint or the
   // result, so that a rank that was frozen and has been replaced overwrites nothing.

@@ -53,14 +53,15 @@ absl::Status ReplaceWithCopy(const fs::path& path,
 }  // namespace
 
 absl::StatusOr<RankReport> RankReport::Open(const fs::path& out_dir, int64_t step,
-                                            const std::function<absl::Status()>& check_current) {
+                                            const std::function<absl::Status()>& check_current,
+                                            JobReport::History history) {
   ZEROD_ASSIGN_OR_RETURN(File lock, LockFolder(out_dir));
   ZEROD_RETURN_IF_ERROR(ReplaceWithCopy(out_dir / kMetricsFile, check_current));
   ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Open(out_dir));
   ZEROD_RETURN_IF_ERROR(check_current());
   ZEROD_RETURN_IF_ERROR(RemoveAll(out_dir / kSummaryFile));
   ZEROD_RETURN_IF_ERROR(report.RollBack(step));
-  return RankReport(std::move(lock), std::move(report));
+  return RankReport(std::move(lock), std::move(report), step, std::move(history));
 }
 
 void RankReport::Add(v1::StepRecord record) {
@@ -73,8 +74,10 @@ void RankReport::Add(v1::StepRecord record) {
 
 absl::Status RankReport::Flush() {
   if (std::exchange(failed_, true)) ZEROD_RETURN_IF_ERROR(report_.RollBack(report_.steps()));
+  ZEROD_RETURN_IF_ERROR(report_.Mend(written_, history_));
   for (; !unwritten_.empty(); unwritten_.pop_front()) {
     ZEROD_RETURN_IF_ERROR(report_.Add(unwritten_.front()));
+    written_ = report_.steps();
   }
   failed_ = false;
   return absl::OkStatus();

@@ -18,8 +18,10 @@ class RankReport {
  public:
   // Takes the metrics over as they were after `step`, unless `check_current` fails just before.
   // While it exists, no `zerod train` or preparation can claim the folder.
+  // `history` too must fail once the generation has ended.
   static absl::StatusOr<RankReport> Open(const std::filesystem::path& out_dir, int64_t step,
-                                         const std::function<absl::Status()>& check_current);
+                                         const std::function<absl::Status()>& check_current,
+                                         JobReport::History history);
 
   // A step that cannot be written is kept for the next call.
   void Add(v1::StepRecord record);
@@ -28,12 +30,18 @@ class RankReport {
   absl::Status WriteSummary(const v1::JobStatus& status);
 
  private:
-  RankReport(File lock, JobReport report) : lock_(std::move(lock)), report_(std::move(report)) {}
+  RankReport(File lock, JobReport report, int64_t step, JobReport::History history)
+      : lock_(std::move(lock)),
+        report_(std::move(report)),
+        written_(step),
+        history_(std::move(history)) {}
 
   absl::Status Flush();
 
   File lock_;
   JobReport report_;
+  int64_t written_;  // The step that the file should end with.
+  JobReport::History history_;
   std::deque<v1::StepRecord> unwritten_;
   bool failed_ = false;  // The last write did, and may have left part of a line.
 };
