@@ -47,6 +47,9 @@ struct Controls {
   // Rank 0 begins neither this step nor a later one, and so the others wait too.
   std::atomic<int64_t> gate;
 
+  // The ranks of this worker die as they start.
+  std::atomic<pid_t> broken_worker;
+
   // While it is kArmed, the first thread with a matching event puts its process's id here, and
   // waits until that is taken away.
   std::atomic<pid_t> tripwire;

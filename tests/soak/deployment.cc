@@ -4,6 +4,8 @@
 #include <array>
 #include <csignal>
 #include <functional>
+#include <map>
+#include <set>
 #include <stdexcept>
 #include <string_view>
 #include <utility>
@@ -55,7 +57,28 @@ class Coordinated : public Deployment {
     Ask("to resume", [&] { return client_->Resume(job_).ok(); });
   }
 
+  bool HasSpareWorker() override {
+    std::vector<v1::Worker> pool;
+    Ask("for its workers", [&] { return !(pool = Pool()).empty(); });
+    return std::ranges::count_if(pool, [](const v1::Worker& worker) {
+             return !worker.draining() && worker.set_aside().empty();
+           }) > 1;
+  }
+
  protected:
+  // A closing terminal signals a process's children too.
+  static void SignalAsTerminal(pid_t top, int signal) {
+    std::set<pid_t> family = {top};
+    const std::map<pid_t, Descendant> all = Descendants();
+    for (size_t known = 0;
+         signal == SIGHUP && std::exchange(known, family.size()) < family.size();) {
+      for (const auto& [pid, process] : all) {
+        if (family.contains(process.parent)) family.insert(pid);
+      }
+    }
+    for (const pid_t pid : family) SignalDescendant(pid, signal);
+  }
+
   Coordinated(const Testbed& testbed, DeploymentOptions options)
       : testbed_(testbed), options_(std::move(options)) {}
 
@@ -135,12 +158,16 @@ class TrainCommand final : public Coordinated {
     client_.reset();
     signalled_ = 0;
     stale_access_ = Access();
-    train_ = testbed_.Start("train", NextCommand({"zerod", "train", "--lease", Lease(),
-                                                  "--rank-program", BuiltProgram("gated_rank")}));
+    train_ = testbed_.Start("train",
+                            NextCommand({"zerod", "train", "--lease", Lease(), "--rank-program",
+                                         BuiltProgram("gated_rank")}),
+                            {}, /*pipe_stdout=*/true);
   }
 
-  void Terminate(pid_t /*worker*/) override {
-    train_->Signal(signalled_ = SIGTERM);
+  std::vector<pid_t> Printers() const override { return {train_->pid()}; }
+
+  void Terminate(pid_t /*worker*/, int signal) override {
+    SignalAsTerminal(train_->pid(), signalled_ = signal);
     Await("train is to pause its job",
           [&] { return !Runs(train_) || Status().value_or(v1::JobStatus()).pause_wanted(); });
   }
@@ -206,8 +233,16 @@ class ClusterOfDaemons final : public Coordinated {
                .value();
   }
 
-  void Terminate(pid_t worker) override {
-    SignalDescendant(worker, SIGTERM);
+  std::vector<pid_t> Printers() const override {
+    std::vector<pid_t> pids;
+    for (const std::unique_ptr<Subprocess>& worker : workers_) {
+      if (Runs(worker)) pids.push_back(worker->pid());
+    }
+    return pids;
+  }
+
+  void Terminate(pid_t worker, int signal) override {
+    if (worker != 0) SignalAsTerminal(worker, signal);
     Ask("whether the worker is leaving", [&] {
       return std::ranges::any_of(Pool(), &v1::Worker::draining) || !Descendants().contains(worker);
     });
@@ -243,7 +278,7 @@ class ClusterOfDaemons final : public Coordinated {
   static void RequireNoCrash(const std::unique_ptr<Subprocess>& process) {
     if (!process) return;
     const ExitStatus exit = process->Wait(absl::ZeroDuration()).value();
-    if (exit.signal == 0 || exit.signal == SIGKILL || exit.signal == SIGTERM) return;
+    if (std::set{0, SIGHUP, SIGKILL, SIGTERM}.contains(exit.signal)) return;
     throw std::runtime_error(process->log().stem().native() + " " + exit.Describe());
   }
 
@@ -260,7 +295,7 @@ class ClusterOfDaemons final : public Coordinated {
           testbed_.Start(name,
                          {"zerod-worker", "--name", name, "--root", testbed_.dir(), "--read-root",
                           inputs_, "--no-query", "--rank-program", BuiltProgram("gated_rank")},
-                         EndpointVariables(endpoint_));
+                         EndpointVariables(endpoint_), /*pipe_stdout=*/true);
     }
   }
 

@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "tests/soak/testbed.h"
@@ -57,7 +58,11 @@ class Deployment {
   virtual void Pause() = 0;
   virtual void Resume() = 0;
   // Returns once the coordinator knows. `worker` is the victim in a cluster.
-  virtual void Terminate(pid_t worker) = 0;
+  virtual void Terminate(pid_t worker, int signal) = 0;
+  // Of the processes that it has started, those whose standard output is a pipe.
+  virtual std::vector<pid_t> Printers() const = 0;
+  // Whether the job would have a worker left that is not set aside, if it lost one.
+  virtual bool HasSpareWorker() = 0;
   // Kills what it has started, and returns when their children have died with them.
   virtual void KillEverything() = 0;
   // After the job has ended.

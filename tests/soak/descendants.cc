@@ -74,6 +74,8 @@ std::map<pid_t, Descendant> Descendants() {
   return found;
 }
 
+std::string CommandLineOf(pid_t pid) { return Slurp("/proc/" + std::to_string(pid) + "/cmdline"); }
+
 bool SignalDescendant(pid_t pid, int signal) {
   return Descendants().contains(pid) && kill(pid, signal) == 0;
 }

@@ -23,6 +23,8 @@ void ReapOrphans();
 
 // Those that have not ended.
 std::map<pid_t, Descendant> Descendants();
+// The same for a process and for one that is started again in its place. Empty if it has ended.
+std::string CommandLineOf(pid_t pid);
 // Returns false if `pid` is none of them.
 bool SignalDescendant(pid_t pid, int signal);
 

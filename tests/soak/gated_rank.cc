@@ -14,7 +14,7 @@ int main() {
   using zerod::soak::Controls;
   const char* const run = std::getenv(zerod::soak::kRunVariable);
   Controls* const controls = run == nullptr ? nullptr : Controls::Map(run);
-  if (controls == nullptr) return EXIT_FAILURE;
+  if (controls == nullptr || controls->broken_worker == getppid()) return EXIT_FAILURE;
 
   zerod::InstallTensorHeap();
   return zerod::RunRank([controls](zerod::Job& job) {

@@ -35,6 +35,10 @@ constexpr std::array<ActionRow, kActions> kActionRows = {{
     {"freeze a worker", 4},
     {"freeze the coordinator", 3},
     {"send SIGTERM", 6},
+    {"send SIGHUP", 5},
+    {"block the standard output", 5},
+    {"break a worker's ranks", 6},
+    {"kill a worker again and again", 6},
     {"resize", 10},
     {"pause and resume", 7},
     {"fill the disk", 12},
@@ -87,8 +91,13 @@ Action ChooseAction(Dice& dice) {
   return static_cast<Action>(action);
 }
 
+bool NeedsSpareWorker(Action action) { return action == kBreakWorker || action == kFlapWorker; }
+
 Moment ChooseMoment(Action action, Dice& dice) {
-  if (action == kDamageCheckpoint || action == kKillUntilFailure) return kBeforeStep;
+  if (action == kDamageCheckpoint || action == kKillUntilFailure || action == kBlockOutput ||
+      NeedsSpareWorker(action)) {
+    return kBeforeStep;
+  }
   if (action == kFillDisk) return dice.Among({kBeforeStep, kWritingShard, kWritingManifest});
   if ((action == kKillCoordinator || action == kKillEverything) && dice.Below(4) == 0) {
     return kDecisionStored;
@@ -121,6 +130,9 @@ Plan Plan::FromSeed(uint64_t seed) {
   int workers = plan.workers;
   for (int64_t step = kFirstStep; step < plan.steps; step += kStepsAFault) {
     Fault fault{.step = step, .action = ChooseAction(dice)};
+    while (NeedsSpareWorker(fault.action) && !plan.on_cluster && workers == 1) {
+      fault.action = ChooseAction(dice);
+    }
     fault.moment = ChooseMoment(fault.action, dice);
     if (fault.moment <= kDecisionStored && fault.action != kFillDisk) fault.step += dice.Below(2);
     fault.rank = std::max(0, dice.Below(kMostWorkers + 1) - 1);

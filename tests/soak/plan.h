@@ -22,6 +22,11 @@ enum class Action {
   kFreezeWorker,  // With its rank. Both wake once the job has gone on without them.
   kFreezeCoordinator,
   kTerminate,  // SIGTERM: to a cluster's worker, or to `zerod train`.
+  kHangUp,     // SIGHUP: to the same, and to all that it has started.
+  // Until the next fault's step, the standard output of `train` or of the daemons is a full pipe.
+  kBlockOutput,
+  kBreakWorker,  // Its ranks die as they start, until the next fault's step.
+  kFlapWorker,   // It is killed for as long as the job comes back to it.
   kResize,
   kPause,
   kFillDisk,   // That of the checkpoints and the metrics, until the next fault's step.

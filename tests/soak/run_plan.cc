@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <functional>
 #include <limits>
+#include <list>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -20,6 +21,7 @@
 #include "storage/files.h"
 #include "tests/soak/deployment.h"
 #include "tests/soak/descendants.h"
+#include "tests/support/blocked_output.h"
 
 namespace zerod::soak {
 namespace {
@@ -31,6 +33,9 @@ using enum JobView::State;
 // A freeze takes this long to find, and a rank has eight times as long to start on a busy machine.
 constexpr absl::Duration kLease = absl::Seconds(10);
 constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
+// Before a job fails or gives up a worker. Some count only against a worker, and a lease that runs
+// out at another step begins the job's count anew.
+constexpr int kMostKills = 15;
 constexpr char kOutput[] = "@(write|mkdir) */out/@(checkpoints|metrics.jsonl|.)*";
 constexpr char kStore[] = "write */db/*.log";
 
@@ -172,10 +177,17 @@ class PlanRun {
         AwaitNextGeneration();
         return true;
       case kTerminate:
-        deployment_.Terminate(WorkerOf(fault));
+      case kHangUp:
+        deployment_.Terminate(WorkerOf(fault), fault.action == kHangUp ? SIGHUP : SIGTERM);
         LetGo();
         return AwaitBeforeGate("the ranks are to leave",
                                [&] { return job_.generation > generation_; });
+      case kBlockOutput:
+        return BlockOutput(fault);
+      case kBreakWorker:
+        return deployment_.HasSpareWorker() && BreakWorker(fault);
+      case kFlapWorker:
+        return deployment_.HasSpareWorker() && FlapWorker(fault);
       case kResize:
         deployment_.Resize(fault.workers);
         LetGo();
@@ -226,6 +238,51 @@ class PlanRun {
     return struck;
   }
 
+  // The workers print as they join again, and `train` prints each step.
+  bool BlockOutput(const Fault& fault) {
+    std::list<BlockedOutput> pagers;
+    for (const pid_t pid : deployment_.Printers()) pagers.emplace_back(pid);
+    SignalDescendant(Coordinator(), SIGKILL);
+    const bool struck = EndGeneration({RankOf(fault)}, SIGKILL);
+    AwaitGate();
+    const std::string line = absl::StrCat("{\"step\": ", next_gate_ - 1, ",");
+    AwaitJob("the metrics are to keep up", [&] {
+      return absl::StrContains(ReadFile(testbed_.out() / "metrics.jsonl").value_or(""), line);
+    });
+    return struck;
+  }
+
+  bool BreakWorker(const Fault& fault) {
+    controls_.broken_worker = WorkerOf(fault);
+    const bool struck = EndGeneration({RankOf(fault)}, SIGKILL);
+    AwaitGate();
+    controls_.broken_worker = 0;
+    return struck;
+  }
+
+  bool FlapWorker(const Fault& fault) {
+    const std::string command = CommandLineOf(WorkerOf(fault));
+    int kills = 0;
+    for (pid_t worker = 0; !command.empty() && (worker = BusyWorker(command)) != 0; ++kills) {
+      if (kills == kMostKills) throw std::runtime_error("a worker that keeps dying is still used");
+      SignalDescendant(worker, SIGKILL);
+      AwaitNextGeneration();
+      AwaitGate();
+      generation_ = job_.generation;
+    }
+    LetGo();
+    return kills > 0;
+  }
+
+  // The one with that command line, if it has a rank. Otherwise 0.
+  pid_t BusyWorker(const std::string& command) const {
+    for (int rank = 0; rank < job_.workers; ++rank) {
+      const pid_t worker = WorkerOf({.rank = rank});
+      if (CommandLineOf(worker) == command) return worker;
+    }
+    return 0;
+  }
+
   bool PauseAndResume() {
     deployment_.Pause();
     LetGo();
@@ -262,7 +319,6 @@ class PlanRun {
   }
 
   bool KillUntilFailure(const Fault& fault) {
-    constexpr int kMostKills = 5;  // A lease that runs out at another step begins the count anew.
     may_fail_ = true;
     for (int kills = 0; kills < kMostKills && !job_.ended(); ++kills) {
       generation_ = job_.generation;

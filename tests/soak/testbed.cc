@@ -1,6 +1,7 @@
 #include "tests/soak/testbed.h"
 
 #include <algorithm>
+#include <csignal>
 #include <fstream>
 #include <stdexcept>
 #include <utility>
@@ -26,6 +27,7 @@ void Await(std::string_view what, const std::function<bool()>& done) {
 
 Testbed::Testbed(const fs::path& dir) : dir_(dir) {
   AdoptOrphans();
+  std::signal(SIGHUP, SIG_DFL);  // Under nohup, the processes would ignore it too.
   fs::create_directories(dir_ / "tmp");
   fs::create_directories(dir_.native() + kSharedMemoryLinks);
   std::ofstream(dir_.native() + kControlsFile) << std::string(sizeof(Controls), '\0');
