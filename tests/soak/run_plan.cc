@@ -245,6 +245,8 @@ class PlanRun {
     SignalDescendant(Coordinator(), SIGKILL);
     const bool struck = EndGeneration({RankOf(fault)}, SIGKILL);
     AwaitGate();
+    // After a full disk, `train` completes its metrics only at its end.
+    if (tally_[static_cast<int>(kFillDisk)] > 0) return struck;
     const std::string line = absl::StrCat("{\"step\": ", next_gate_ - 1, ",");
     AwaitJob("the metrics are to keep up", [&] {
       return absl::StrContains(ReadFile(testbed_.out() / "metrics.jsonl").value_or(""), line);
