@@ -40,11 +40,16 @@ struct Options {
 };
 
 // Each worker and each rank has a connection, and the usual soft limit is 1,024.
-void AllowManyConnections() {
+absl::Status AllowManyConnections() {
+  constexpr rlim_t kFewestDescriptors = 32;  // With half of that, gRPC aborts as it starts.
   rlimit files{};
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return absl::OkStatus();
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
+  if (files.rlim_cur >= kFewestDescriptors) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("too few file descriptors: ulimit -n is ",
+                                                   files.rlim_cur, ", and it needs at least ",
+                                                   kFewestDescriptors));
 }
 
 // Returns only if it cannot start.
@@ -55,7 +60,7 @@ absl::Status Serve(const Options& options) {
   pthread_sigmask(SIG_BLOCK, &finish, nullptr);  // Before there is another thread.
   ZEROD_ASSIGN_OR_RETURN(const Access access, Access::Load(options.credentials, options.insecure));
   ZEROD_ASSIGN_OR_RETURN(const Address wanted, access.ListenAddress(options.listen));
-  AllowManyConnections();
+  ZEROD_RETURN_IF_ERROR(AllowManyConnections());
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<JobStore> store,
                          JobStore::Open(options.state, JobStore::Mode::kReadWrite));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,

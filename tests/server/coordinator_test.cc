@@ -337,6 +337,13 @@ TEST_F(CoordinatorTest, AServerNeedsATokenAStoreAndAPortOfItsOwn) {
       << same_port.err;
 }
 
+TEST_F(CoordinatorTest, AServerWithTooFewDescriptorsSaysSo) {
+  std::vector<std::string> command = ServerCommand();
+  command.insert(command.begin(), {"/bin/sh", "-c", R"(ulimit -n 15; exec "$0" "$@")"});
+  const ProcessResult result = RunProcess(command, {{kTokenVariable, "t"}});
+  EXPECT_TRUE(absl::StrContains(result.err, "ulimit -n is 15")) << result.err;
+}
+
 TEST_F(CoordinatorTest, AServerRefusesALeaseThatWouldNeverRunOut) {
   for (const char* lease : {"nan", "inf", "1e9"}) {
     std::vector<std::string> command = ServerCommand();
