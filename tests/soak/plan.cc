@@ -44,6 +44,7 @@ constexpr std::array<ActionRow, kActions> kActionRows = {{
     {"fill the disk", 12},
     {"fill the job store's disk", 9},
     {"damage a checkpoint", 7},
+    {"change the model's folder", 7},
     {"kill until the job fails", 1},
     {"fill the disk until the job fails", 0},
 }};
@@ -95,7 +96,7 @@ bool NeedsSpareWorker(Action action) { return action == kBreakWorker || action =
 
 Moment ChooseMoment(Action action, Dice& dice) {
   if (action == kDamageCheckpoint || action == kKillUntilFailure || action == kBlockOutput ||
-      NeedsSpareWorker(action)) {
+      action == kChangeModel || NeedsSpareWorker(action)) {
     return kBeforeStep;
   }
   if (action == kFillDisk) return dice.Among({kBeforeStep, kWritingShard, kWritingManifest});
@@ -107,6 +108,7 @@ Moment ChooseMoment(Action action, Dice& dice) {
 }
 
 Fault ChooseLastFault(const Plan& plan, Dice& dice) {
+  if (dice.Below(8) == 0) return {plan.steps, kChangeModel, kBeforeStep, 0, 0, dice.Below(1000)};
   Fault fault{.step = plan.steps};
   fault.action = dice.Among({kKillRank, kKillRank, kKillWorker, kKillCoordinator, kKillEverything,
                              kKillEverything, kFreezeWorker, kFillUntilFailure});

@@ -32,6 +32,8 @@ enum class Action {
   kFillDisk,   // That of the checkpoints and the metrics, until the next fault's step.
   kFillStore,  // That of the coordinator's database, for one write.
   kDamageCheckpoint,
+  // Its folder is edited or moved, until the next fault's step, and then a rank is killed.
+  kChangeModel,
   // The job must fail with the right error. Its command is then run again.
   kKillUntilFailure,
   kFillUntilFailure,

@@ -22,6 +22,7 @@
 #include "tests/soak/deployment.h"
 #include "tests/soak/descendants.h"
 #include "tests/support/blocked_output.h"
+#include "tests/support/model_fixture.h"
 
 namespace zerod::soak {
 namespace {
@@ -200,6 +201,8 @@ class PlanRun {
         return FillDisk();
       case kDamageCheckpoint:
         return DamageCheckpoint(fault);
+      case kChangeModel:
+        return ChangeModel(fault);
       case kKillUntilFailure:
         return KillUntilFailure(fault);
       case kFillUntilFailure:
@@ -320,6 +323,23 @@ class PlanRun {
                            [&] { return job_.state == kRunning && job_.start_step < step; });
   }
 
+  // The job has a checkpoint by now, so it must need nothing from there, not even for its result.
+  bool ChangeModel(const Fault& fault) {
+    const fs::path moved = testbed_.dir() / "moved-model";
+    fs::rename(testbed_.model(), moved);
+    if (fault.variant % 2 == 0) {
+      ModelFixture other = ModelFixture::Gpt2();
+      other.config["n_embd"] = "16";
+      other.config["n_head"] = "1";
+      other.Write(testbed_.model());
+    }
+    const bool struck = EndGeneration({RankOf(fault)}, SIGKILL);
+    AwaitGate();
+    fs::remove_all(testbed_.model());
+    fs::rename(moved, testbed_.model());
+    return struck;
+  }
+
   bool KillUntilFailure(const Fault& fault) {
     may_fail_ = true;
     for (int kills = 0; kills < kMostKills && !job_.ended(); ++kills) {
@@ -369,7 +389,9 @@ Tally RunPlan(const Plan& plan, const Workload& workload, const fs::path& dir,
   trace << Describe(plan) << '\n';
   const Testbed testbed(dir);
   testbed.controls().gate = plan.faults.at(0).step;
-  const DeploymentOptions options{workload.Flags(plan), plan.stage, plan.workers, kLease};
+  fs::copy(workload.model(), testbed.model());
+  const DeploymentOptions options{workload.Flags(plan, testbed.model()), plan.stage, plan.workers,
+                                  kLease};
   const std::unique_ptr<Deployment> deployment =
       plan.on_cluster ? Deployment::Cluster(testbed, options, workload.dir())
                       : Deployment::Train(testbed, options);

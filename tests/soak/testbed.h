@@ -32,6 +32,7 @@ class Testbed {
 
   const std::filesystem::path& dir() const { return dir_; }
   std::filesystem::path out() const { return dir_ / "out"; }
+  std::filesystem::path model() const { return dir_ / "model"; }
   Controls& controls() const { return *controls_; }
 
   // Starts a program of this build with the hooks. Its output goes to NAME.log.

@@ -72,8 +72,8 @@ Workload::Workload(fs::path dir) : dir_(std::move(dir)) {
   for (int i = 0; i < 200; ++i) text << i * i << ' ';
 }
 
-Words Workload::Flags(const Plan& plan) const {
-  Words flags = {"--model=" + (dir_ / "model").native(),
+Words Workload::Flags(const Plan& plan, const fs::path& copy) const {
+  Words flags = {"--model=" + copy.native(),
                  "--data=" + (dir_ / "squares.txt").native(),
                  "--precision=" + plan.precision,
                  absl::StrCat("--steps=", plan.steps),
@@ -98,7 +98,7 @@ Words Workload::Flags(const Plan& plan) const {
 fs::path Workload::Undisturbed(const Plan& plan) const {
   fs::path out = dir_ / absl::StrCat("undisturbed-", plan.precision, "-", plan.steps);
   if (fs::exists(out / "summary.json")) return out;
-  Words flags = Flags(plan);
+  Words flags = Flags(plan, model());
   flags.emplace_back("--workers=1");
   const TrainRun run = RunTrain(out, flags);
   if (run.exit_code != 0) throw std::runtime_error("the undisturbed run failed:\n" + run.output());

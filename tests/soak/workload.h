@@ -16,7 +16,9 @@ class Workload {
   explicit Workload(std::filesystem::path dir);
 
   const std::filesystem::path& dir() const { return dir_; }
-  Words Flags(const Plan& plan) const;
+  std::filesystem::path model() const { return dir_ / "model"; }
+  // `copy` is model(), or a copy of it.
+  Words Flags(const Plan& plan, const std::filesystem::path& copy) const;
 
   // The --out of the same job with no fault and no hook, on one zerod-rank. The first call runs it.
   std::filesystem::path Undisturbed(const Plan& plan) const;
