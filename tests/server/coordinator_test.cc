@@ -332,7 +332,16 @@ TEST_F(CoordinatorTest, AServerNeedsATokenAStoreAndAPortOfItsOwn) {
   const ProcessResult same_port =
       RunProcess({BuiltProgram("zerod-server"), "--state", dir_ / "other", "--listen", address_},
                  {{kTokenVariable, "t"}});
-  EXPECT_TRUE(absl::StrContains(same_port.err, "cannot listen on " + address_)) << same_port.err;
+  EXPECT_TRUE(
+      absl::StrContains(same_port.err, "cannot listen on " + address_ + ": Address already in use"))
+      << same_port.err;
+}
+
+TEST_F(CoordinatorTest, AServerWithTooFewDescriptorsSaysSo) {
+  std::vector<std::string> command = ServerCommand();
+  command.insert(command.begin(), {"/bin/sh", "-c", R"(ulimit -n 15; exec "$0" "$@")"});
+  const ProcessResult result = RunProcess(command, {{kTokenVariable, "t"}});
+  EXPECT_TRUE(absl::StrContains(result.err, "ulimit -n is 15")) << result.err;
 }
 
 TEST_F(CoordinatorTest, AServerRefusesALeaseThatWouldNeverRunOut) {

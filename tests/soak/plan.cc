@@ -35,11 +35,16 @@ constexpr std::array<ActionRow, kActions> kActionRows = {{
     {"freeze a worker", 4},
     {"freeze the coordinator", 3},
     {"send SIGTERM", 6},
+    {"send SIGHUP", 5},
+    {"block the standard output", 5},
+    {"break a worker's ranks", 6},
+    {"kill a worker again and again", 6},
     {"resize", 10},
     {"pause and resume", 7},
     {"fill the disk", 12},
     {"fill the job store's disk", 9},
     {"damage a checkpoint", 7},
+    {"change the model's folder", 7},
     {"kill until the job fails", 1},
     {"fill the disk at the job's end", 0},
 }};
@@ -87,8 +92,13 @@ Action ChooseAction(Dice& dice) {
   return static_cast<Action>(action);
 }
 
+bool NeedsSpareWorker(Action action) { return action == kBreakWorker || action == kFlapWorker; }
+
 Moment ChooseMoment(Action action, Dice& dice) {
-  if (action == kDamageCheckpoint || action == kKillUntilFailure) return kBeforeStep;
+  if (action == kDamageCheckpoint || action == kKillUntilFailure || action == kBlockOutput ||
+      action == kChangeModel || NeedsSpareWorker(action)) {
+    return kBeforeStep;
+  }
   if (action == kFillDisk) return dice.Among({kBeforeStep, kWritingShard, kWritingManifest});
   if ((action == kKillCoordinator || action == kKillEverything) && dice.Below(4) == 0) {
     return kDecisionStored;
@@ -98,6 +108,7 @@ Moment ChooseMoment(Action action, Dice& dice) {
 }
 
 Fault ChooseLastFault(const Plan& plan, Dice& dice) {
+  if (dice.Below(8) == 0) return {plan.steps, kChangeModel, kBeforeStep, 0, 0, dice.Below(1000)};
   Fault fault{.step = plan.steps};
   fault.action = dice.Among({kKillRank, kKillRank, kKillWorker, kKillCoordinator, kKillEverything,
                              kKillEverything, kFreezeWorker, kFillAtTheEnd});
@@ -121,6 +132,9 @@ Plan Plan::FromSeed(uint64_t seed) {
   int workers = plan.workers;
   for (int64_t step = kFirstStep; step < plan.steps; step += kStepsAFault) {
     Fault fault{.step = step, .action = ChooseAction(dice)};
+    while (NeedsSpareWorker(fault.action) && !plan.on_cluster && workers == 1) {
+      fault.action = ChooseAction(dice);
+    }
     fault.moment = ChooseMoment(fault.action, dice);
     if (fault.moment <= kDecisionStored && fault.action != kFillDisk) fault.step += dice.Below(2);
     fault.rank = std::max(0, dice.Below(kMostWorkers + 1) - 1);
