@@ -72,8 +72,9 @@ absl::StatusOr<PreparedJob> PrepareBuiltInJob(const TrainOptions& options, Confi
   ZEROD_RETURN_IF_ERROR(FixModel(options, out, found, job.spec, observer));
 
   data_request.model_dir = found.files_dir;
-  ZEROD_ASSIGN_OR_RETURN(const JobData read, PrepareJobData(options, data_request, out.new_tokens(),
-                                                            out.tokens(), earlier ? earlier->data_fingerprint : "", observer));
+  ZEROD_ASSIGN_OR_RETURN(const JobData read,
+                         PrepareJobData(options, data_request, out.new_tokens(), out.tokens(),
+                                        earlier ? earlier->data_fingerprint : "", observer));
   workload.end_tokens = read.end_tokens;
   ZEROD_RETURN_IF_ERROR(CopyModelFiles(found, out));
   job.warnings = read.warnings;

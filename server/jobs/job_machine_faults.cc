@@ -26,7 +26,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
   // Whatever kept it from saving and from finishing, to train again would not mend it.
   const bool is_final = absl::IsInvalidArgument(cause) || LastSaveHasFailed();
   return Outcome(is_final ? Failure(cause.code(), Blame(id.rank(), what))
-                                                : RankFault(id.rank(), cause.code(), what));
+                          : RankFault(id.rank(), cause.code(), what));
 }
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::RankExited(const v1::RankId& id,

@@ -31,7 +31,8 @@ class RankReport {
   absl::Status WriteSummary(const v1::JobStatus& status);
 
  private:
-  RankReport(std::unique_ptr<FileLock> lock, JobReport report, int64_t step, JobReport::History history)
+  RankReport(std::unique_ptr<FileLock> lock, JobReport report, int64_t step,
+             JobReport::History history)
       : lock_(std::move(lock)),
         report_(std::move(report)),
         written_(step),
