@@ -51,7 +51,7 @@ Caller::Outcome ReadAll(grpc::ClientContext& context,
 class GrpcClient final : public Client {
  public:
   GrpcClient(const Connection& connection, const std::string& address, ClientOptions options)
-      : options_(std::move(options)), caller_(connection, address), stub_(connection.channel()) {}
+      : options_(std::move(options)), connection_(connection), caller_(connection, address) {}
 
   absl::StatusOr<v1::Job> Submit(v1::SubmitJobRequest request) override {
     if (request.request_id().empty()) {
@@ -97,7 +97,7 @@ class GrpcClient final : public Client {
           auto request = About<v1::WatchJobRequest>(position.job_id);
           request.set_after_step(position.after_step);
           request.set_after_event(position.after_event);
-          Caller::Outcome outcome = ReadAll(context, stub_.WatchJob(&context, request), take);
+          Caller::Outcome outcome = ReadAll(context, NewStub().WatchJob(&context, request), take);
           if (options_.on_lost && outcome.advanced && !outcome.final && !outcome.status.ok() &&
               Sleep(absl::ZeroDuration()).ok()) {
             options_.on_lost(outcome.status);
@@ -209,7 +209,8 @@ class GrpcClient final : public Client {
     };
     ZEROD_RETURN_IF_ERROR(
         caller_.CallWithRetries(kNoLimit, options_.patience, [&](grpc::ClientContext& context) {
-          Caller::Outcome outcome = ReadAll(context, stub_.GetParameter(&context, request), take);
+          Caller::Outcome outcome =
+              ReadAll(context, NewStub().GetParameter(&context, request), take);
           outcome.final = outcome.advanced;  // A repeat would bring the rest of another step's.
           return outcome;
         }));
@@ -227,7 +228,7 @@ class GrpcClient final : public Client {
     Response response;
     ZEROD_RETURN_IF_ERROR(
         caller_.CallWithRetries(deadline, options_.patience, [&](grpc::ClientContext& context) {
-          return Caller::Outcome{FromGrpc((stub_.*method)(&context, request, &response)), once};
+          return Caller::Outcome{FromGrpc((NewStub().*method)(&context, request, &response)), once};
         }));
     return response;
   }
@@ -263,8 +264,8 @@ class GrpcClient final : public Client {
       status =
           caller_.CallWithRetries(kNoLimit, options_.patience, [&](grpc::ClientContext& context) {
             const int64_t before = request.offset();
-            Caller::Outcome outcome =
-                ReadAll(context, (stub_.*method)(&context, request), [&](const Response& response) {
+            Caller::Outcome outcome = ReadAll(
+                context, (NewStub().*method)(&context, request), [&](const Response& response) {
                   request.set_offset(response.offset() + std::ssize(response.data()));
                   taken = sink(response.data());
                   return taken;
@@ -277,9 +278,11 @@ class GrpcClient final : public Client {
     return status;
   }
 
+  Stub NewStub() const { return Stub(connection_.channel()); }
+
   const ClientOptions options_;
+  const Connection connection_;
   Caller caller_;
-  Stub stub_;
 };
 
 }  // namespace

@@ -2,8 +2,13 @@
 
 #include <openssl/crypto.h>
 
+#include <functional>
+#include <utility>
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
@@ -49,6 +54,32 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
+// After a failed look-up, a channel waits for up to two minutes before the next, and no argument
+// shortens that. A new channel looks at once.
+class Connection::Channels {
+ public:
+  explicit Channels(std::function<std::shared_ptr<grpc::Channel>()> make)
+      : make_(std::move(make)), channel_(make_()) {}
+
+  std::shared_ptr<grpc::Channel> Current() {
+    const absl::MutexLock lock(mutex_);
+    if (channel_->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE &&
+        absl::Now() - made_ > absl::Seconds(3)) {
+      channel_ = make_();
+      made_ = absl::Now();
+    }
+    return channel_;
+  }
+
+ private:
+  const std::function<std::shared_ptr<grpc::Channel>()> make_;
+  absl::Mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
+  absl::Time made_ ABSL_GUARDED_BY(mutex_) = absl::Now();
+};
+
+std::shared_ptr<grpc::Channel> Connection::channel() const { return channels_->Current(); }
+
 absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
   ZEROD_ASSIGN_OR_RETURN(const Address address, ParseAddress(endpoint.address));
   ZEROD_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::ChannelCredentials> credentials,
@@ -81,9 +112,10 @@ absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
   // With the other two schemes gRPC asks no DNS server.
   const char* scheme = "dns:///";
   if (address.numeric) scheme = address.host.starts_with('[') ? "ipv6:" : "ipv4:";
+  const std::string target = absl::StrCat(scheme, address.host, ":", address.port);
   Connection connection;
-  connection.channel_ = grpc::CreateCustomChannel(
-      absl::StrCat(scheme, address.host, ":", address.port), credentials, arguments);
+  connection.channels_ = std::make_shared<Channels>(
+      [=] { return grpc::CreateCustomChannel(target, credentials, arguments); });
   connection.token_ = endpoint.token;
   return connection;
 }

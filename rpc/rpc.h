@@ -34,14 +34,15 @@ class Connection {
   // that.
   static absl::StatusOr<Connection> Open(const Endpoint& endpoint);
 
-  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
-
-  // For one call.
+  // Each of these is for one call. A channel that keeps failing is replaced.
+  std::shared_ptr<grpc::Channel> channel() const;
   std::unique_ptr<grpc::ClientContext> NewContext(
       absl::Duration timeout = absl::InfiniteDuration()) const;
 
  private:
-  std::shared_ptr<grpc::Channel> channel_;
+  class Channels;
+
+  std::shared_ptr<Channels> channels_;
   std::string token_;
 };
 

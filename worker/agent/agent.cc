@@ -69,7 +69,6 @@ class Agent {
       : options_(options),
         signals_(signals),
         connection_(std::move(connection)),
-        stub_(v1::WorkerService::NewStub(connection_.channel())),
         tasks_({connection_, log_, options.offer.info.rank_program(), ChildEnvironment(options)}) {}
 
   absl::Status Run() {
@@ -136,7 +135,8 @@ class Agent {
     }
     *request.mutable_info() = options_.offer.info;
     if (signals_.urgent()) return absl::OkStatus();
-    const auto stream = stub_->RegisterWorker(context.get(), request);
+    const auto stream =
+        v1::WorkerService::Stub(connection_.channel()).RegisterWorker(context.get(), request);
     std::optional<Heartbeat> heartbeat;
     for (v1::RegisterWorkerResponse instruction; stream->Read(&instruction);) {
       if (!heartbeat) {
@@ -172,7 +172,8 @@ class Agent {
       *request.mutable_worker() = id_;
     }
     v1::RetireWorkerResponse response;
-    stub_->RetireWorker(connection_.NewContext(kCallTimeout).get(), request, &response);
+    v1::WorkerService::Stub(connection_.channel())
+        .RetireWorker(connection_.NewContext(kCallTimeout).get(), request, &response);
   }
 
   // An assignment with no rank is none.
@@ -261,13 +262,13 @@ class Agent {
     }
     if (!request) return;
     v1::ReportRankExitResponse response;
-    stub_->ReportRankExit(connection_.NewContext(kCallTimeout).get(), *request, &response);
+    v1::WorkerService::Stub(connection_.channel())
+        .ReportRankExit(connection_.NewContext(kCallTimeout).get(), *request, &response);
   }
 
   const AgentOptions& options_;
   StopSignals& signals_;
   const Connection connection_;
-  const std::unique_ptr<v1::WorkerService::Stub> stub_;
   const std::shared_ptr<const WorkerLog> log_ = std::make_shared<WorkerLog>();
   TaskPool tasks_;
   std::set<std::string> causes_;  // Of the wait, that have been shown.

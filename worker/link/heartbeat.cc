@@ -27,8 +27,6 @@ void Heartbeat::CountCollectives(std::function<std::pair<int64_t, std::string>()
 }
 
 void Heartbeat::Run() {
-  const std::unique_ptr<v1::WorkerService::Stub> stub =
-      v1::WorkerService::NewStub(connection_.channel());
   while (true) {
     std::shared_ptr<grpc::ClientContext> call;
     {
@@ -43,7 +41,8 @@ void Heartbeat::Run() {
     }
     // What any other error means, the process learns from its other calls.
     v1::HeartbeatResponse response;
-    const grpc::Status status = stub->Heartbeat(call.get(), request_, &response);
+    const grpc::Status status =
+        v1::WorkerService::Stub(connection_.channel()).Heartbeat(call.get(), request_, &response);
     if (status.error_code() == grpc::StatusCode::ABORTED && on_aborted_) on_aborted_();
   }
 }

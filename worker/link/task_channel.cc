@@ -15,9 +15,7 @@
 namespace zerod {
 
 TaskChannel::TaskChannel(Connection connection, uint64_t task_id)
-    : connection_(std::move(connection)),
-      stub_(v1::WorkerService::NewStub(connection_.channel())),
-      task_id_(task_id) {}
+    : connection_(std::move(connection)), task_id_(task_id) {}
 
 template <typename Send>
 absl::Status TaskChannel::Repeat(const Send& send) {
@@ -39,7 +37,8 @@ void TaskChannel::Tell(std::string_view line) {
   request.set_task_id(task_id_);
   request.set_data(line.substr(0, kLongestMessage));
   v1::RelayChunkResponse response;
-  stub_->RelayChunk(connection_.NewContext(absl::Seconds(2)).get(), request, &response);
+  v1::WorkerService::Stub(connection_.channel())
+      .RelayChunk(connection_.NewContext(absl::Seconds(2)).get(), request, &response);
 }
 
 absl::Status TaskChannel::SendFile(int file, int64_t offset, v1::RelayChunkRequest first) {
@@ -59,8 +58,9 @@ absl::Status TaskChannel::SendFile(int file, int64_t offset, v1::RelayChunkReque
     chunk.set_number(number);
     chunk.set_offset(offset);
     v1::RelayChunkResponse response;
-    ZEROD_RETURN_IF_ERROR(Repeat(
-        [&](grpc::ClientContext* call) { return stub_->RelayChunk(call, chunk, &response); }));
+    ZEROD_RETURN_IF_ERROR(Repeat([&](grpc::ClientContext* call) {
+      return v1::WorkerService::Stub(connection_.channel()).RelayChunk(call, chunk, &response);
+    }));
     offset += size;
   }
   return absl::OkStatus();
@@ -71,8 +71,9 @@ absl::Status TaskChannel::Finish(const absl::Status& outcome, v1::FinishTaskRequ
   result.set_code(outcome.raw_code());
   result.set_message(outcome.message().substr(0, kLongestMessage));
   v1::FinishTaskResponse response;
-  return Repeat(
-      [&](grpc::ClientContext* call) { return stub_->FinishTask(call, result, &response); });
+  return Repeat([&](grpc::ClientContext* call) {
+    return v1::WorkerService::Stub(connection_.channel()).FinishTask(call, result, &response);
+  });
 }
 
 void TaskChannel::Cancel() {

@@ -4,7 +4,6 @@
 #define ZEROD_WORKER_LINK_TASK_CHANNEL_H_
 
 #include <cstdint>
-#include <memory>
 #include <string_view>
 
 #include "absl/base/thread_annotations.h"
@@ -36,7 +35,6 @@ class TaskChannel {
   absl::Status Repeat(const Send& send);
 
   const Connection connection_;
-  const std::unique_ptr<v1::WorkerService::Stub> stub_;
   const uint64_t task_id_;
   absl::Mutex mutex_;
   bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;

@@ -60,10 +60,7 @@ absl::Status CheckCanServe(const RankAssignment& assignment) {
 class GrpcLink final : public CoordinatorLink {
  public:
   GrpcLink(Connection connection, v1::RankId id)
-      : connection_(std::move(connection)),
-        stub_(v1::WorkerService::NewStub(connection_.channel())),
-        id_(std::move(id)),
-        uploads_(connection_) {}
+      : connection_(std::move(connection)), id_(std::move(id)), uploads_(connection_) {}
 
   absl::Status Join() {
     std::string peer;
@@ -271,7 +268,8 @@ class GrpcLink final : public CoordinatorLink {
     while (true) {
       Response response;
       const std::unique_ptr<grpc::ClientContext> context = connection_.NewContext();
-      absl::Status status = FromGrpc((*stub_.*method)(context.get(), request, &response));
+      absl::Status status =
+          FromGrpc((Stub(connection_.channel()).*method)(context.get(), request, &response));
       if (peer != nullptr) *peer = context->peer();
       if (status.ok()) return response;
       if (!absl::IsUnavailable(status)) return status;
@@ -280,7 +278,6 @@ class GrpcLink final : public CoordinatorLink {
   }
 
   const Connection connection_;
-  const std::unique_ptr<Stub> stub_;
   const v1::RankId id_;
   RankAssignment assignment_;
   v1::JobStatus status_;  // As far as this rank knows it.
