@@ -35,7 +35,12 @@ unset ZEROD_TOKEN
 
 worker=(zerod worker --credentials "$run/secrets/worker" --root "${ZEROD_ROOT:-$SLURM_SUBMIT_DIR}")
 # Each task has as many workers as it has devices.
-workers=$(srun "${worker[@]}" --list-devices | wc -l)
+devices=$(srun "${worker[@]}" --list-devices)
+workers=$(wc -l <<<"$devices")
+if [[ $devices == *cuda* ]] && ((${SLURM_NTASKS:-0} > SLURM_JOB_NUM_NODES)); then
+  echo "warning: a node has several tasks, as with --gpus-per-task, so NCCL may not see the other" \
+    "tasks' GPUs, and then fails or does without NVLink. Use one task a node, with --gpus-per-node" >&2
+fi
 srun --kill-on-bad-exit=0 --wait=0 "${worker[@]}" &
 pool=$!
 children+=("$pool")
