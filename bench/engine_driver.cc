@@ -2,11 +2,14 @@
 // writes DIR, and describes it. The loop is zerod-rank's, with no coordinator.
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/profiler_kineto.h>
 
 #include <filesystem>
+#include <functional>
 #include <iostream>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -48,14 +51,27 @@ Engine<CausalLm> MakeEngine(const World& world, const Json& task, const File& we
 }
 
 // `rows` is this rank's micro-batch.
-StepResult Step(Engine<CausalLm>& engine, const at::Tensor& rows) {
+StepResult Step(Engine<CausalLm>& engine, const at::Tensor& rows, const Examples& examples) {
   const at::Tensor targets = at::constant_pad_nd(rows.slice(1, 1), {0, 1}, -1);
-  const Examples examples{std::vector(rows.size(0), rows.size(1))};
   engine.Backward(engine.Forward(rows.flatten(), targets.flatten(), examples),
                   engine.world().size() * rows.size(0) * (rows.size(1) - 1));
   StepResult result = engine.Step().value_or(StepResult{.skipped = true});
   ZEROD_REQUIRE(!result.skipped, "a step was skipped: ", result.skip_reason);
   return result;
+}
+
+// As torch.profiler does, so that the two trainers' traces can be read alike.
+void Profile(at::Device device, const std::filesystem::path& trace,
+             const std::function<void()>& work) {
+  namespace profiler = torch::autograd::profiler;
+  const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO);
+  std::set activities = {profiler::ActivityType::CPU};
+  if (device.is_cuda()) activities.insert(profiler::ActivityType::CUDA);
+  profiler::prepareProfiler(config, activities);
+  profiler::enableProfiler(config, activities);
+  work();
+  Synchronize(device);
+  profiler::disableProfiler()->save(trace);
 }
 
 void Run(const std::filesystem::path& dir) {
@@ -65,12 +81,18 @@ void Run(const std::filesystem::path& dir) {
   Engine<CausalLm> engine = MakeEngine(world, task, weights);
   const at::Tensor ids = Read(ValueOrThrow(File::Open(dir / "ids.bin")), 0,
                               task.at("ids_shape").get<std::vector<int64_t>>(), at::kLong);
+  const std::vector<at::Tensor> laps = ids.select(2, world.rank()).unbind();
+  Examples examples;
+  for (int64_t row = 0; row < ids.size(3); ++row) {
+    examples.lengths.insert(examples.lengths.end(), task.at("lengths").begin(),
+                            task.at("lengths").end());
+  }
 
   Json result;
-  for (const at::Tensor& lap : ids.select(2, world.rank()).unbind()) {
+  for (const at::Tensor& lap : laps) {
     const absl::Time start = absl::Now();
     for (const at::Tensor& rows : lap.unbind()) {
-      const StepResult step = Step(engine, rows);
+      const StepResult step = Step(engine, rows, examples);
       result["losses"].push_back(step.loss);
       if (step.step == 1) result["first_norm"] = step.grad_norm;
     }
@@ -82,6 +104,11 @@ void Run(const std::filesystem::path& dir) {
   result["allocated_bytes"] = memory.peak_allocated;
   result["reserved_bytes"] = memory.peak_reserved;
   ThrowIfError(WriteNewFile(dir / c10::str("rank-", world.rank(), ".json"), result.dump()));
+  if (task.at("profile")) {
+    Profile(world.device(), dir / c10::str("trace-", world.rank(), ".json"), [&] {
+      for (const at::Tensor& rows : laps.back().unbind()) Step(engine, rows, examples);
+    });
+  }
   world.Barrier();
 }
 

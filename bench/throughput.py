@@ -1,12 +1,14 @@
-"""Runs the engine and FSDP2 under torch.compile in turn, on GPUs, and prints speed and memory.
+"""Runs the engine and compiled PyTorch in turn, on GPUs, and prints speed and memory.
 
-It needs PyTorch and nothing else. Both trainers get a folder that holds:
+It needs PyTorch and nothing else. Each trainer gets a folder that holds:
 
-  task.json    the device, the model's config.json, the DeepSpeed config, and the next two's layout
+  task.json    the device, the model's config.json, the DeepSpeed config, the lengths of a row's
+               examples, whether to profile, and the next two's layout
   weights.bin  the initial weights, in bf16, end to end
   ids.bin      the tokens, in int64: [laps, steps in a lap, workers, rows, tokens in a row]
 
-Each rank writes the fields of a Result to rank-N.json there.
+Each rank writes the fields of a Result to rank-N.json there. To profile, it then repeats the last
+lap, and writes a Chrome trace to trace-N.json.
 """
 
 import argparse
@@ -17,7 +19,8 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +32,14 @@ from workload import CLIPPING, NO_DROPOUT, OPTIMIZER, cpu_name, run
 LAP_STEPS = 5  # The device is waited for, and the time taken, after each lap. The first warms up.
 COMPARED_STEPS = 10  # Differences of rounding grow as training goes on.
 NORM_TOLERANCE = 0.02
-TARGET_SPEED, TARGET_MEMORY = 1.1, 0.8
+PACKING = [7, 4, 3, 1, 1]  # The shares of a packed row that its examples take.
+PROFILE_ROWS = 25
+
+# Each peer's title, by the stage of zerod that it is held against.
+PEERS = {
+    "fsdp2": {2: "FSDP2, no resharding", 3: "FSDP2, resharding"},
+    "unsharded": {2: "PyTorch, unsharded", 3: "PyTorch, unsharded"},
+}
 
 # Dense bf16 TFLOP/s by NVIDIA's data sheets, for the first key that is in the card's name.
 PEAKS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
@@ -77,6 +87,7 @@ class Result:
     # Peaks of the allocator's count on a GPU, and of resident memory on a CPU.
     allocated_bytes: int
     reserved_bytes: int
+    profile: list[tuple[str, float, float]] = field(default_factory=list)
 
     @property
     def lap_seconds(self) -> float:
@@ -125,6 +136,20 @@ def write_inputs(dir: Path, model: Model, workers: int, laps: int) -> dict[str, 
     return {"offsets": offsets, "ids_shape": shape}
 
 
+def read_profile(trace: Path, device: str) -> list[tuple[str, float, float]]:
+    """A step's costliest kernels, with their calls and ms. On a CPU: operators, which may nest."""
+    kinds = ("kernel", "gpu_memcpy", "gpu_memset") if device == "cuda" else ("cpu_op",)
+    times = defaultdict(list)
+    for event in json.loads(trace.read_text())["traceEvents"]:
+        if event.get("cat") in kinds:
+            times["all"].append(event["dur"])
+            times[event["name"][:120]].append(event["dur"])
+    if not times:
+        sys.exit(f"The profiler recorded no {kinds[0]}.")
+    rows = [(name, len(x) / LAP_STEPS, sum(x) / LAP_STEPS / 1000) for name, x in times.items()]
+    return sorted(rows, key=lambda row: -row[2])[:PROFILE_ROWS]
+
+
 def train(dir: Path, arguments: argparse.Namespace, program: list[str]) -> Result:
     workers = arguments.workers
     limit = ["timeout", "--verbose", "--foreground", "--kill-after=45", str(arguments.timeout)]
@@ -139,6 +164,7 @@ def train(dir: Path, arguments: argparse.Namespace, program: list[str]) -> Resul
         ranks[0],
         allocated_bytes=max(rank.allocated_bytes for rank in ranks),
         reserved_bytes=max(rank.reserved_bytes for rank in ranks),
+        profile=read_profile(dir / "trace-0.json", arguments.device) if arguments.profile else [],
     )
 
 
@@ -153,13 +179,13 @@ def print_row(name: str, result: Result, lap_tokens: int, peak_tokens: float) ->
     )
 
 
-def print_ratios(stage: int, zerod: Result, peer: Result) -> bool:
+def print_ratios(name: str, zerod: Result, peer: Result) -> bool:
     """Returns whether the two trained alike."""
     pairs = list(zip(zerod.losses, peer.losses, strict=True))[:COMPARED_STEPS]
     differences = [abs(ours - theirs) for ours, theirs in pairs]
     norms = abs(zerod.first_norm / peer.first_norm - 1)
     print(
-        f"| {stage} | {peer.lap_seconds / zerod.lap_seconds:.2f}"
+        f"| {name} | {peer.lap_seconds / zerod.lap_seconds:.2f}"
         f" | {zerod.allocated_bytes / peer.allocated_bytes:.2f}"
         f" | {zerod.reserved_bytes / peer.reserved_bytes:.2f}"
         f" | {max(differences):.4f} | {norms:.2%} |",
@@ -168,16 +194,26 @@ def print_ratios(stage: int, zerod: Result, peer: Result) -> bool:
     return norms <= NORM_TOLERANCE and all(x <= LOSS_TOLERANCE["bf16"] for x in differences)
 
 
+def print_profile(name: str, result: Result) -> None:
+    print(f"\n| {name} | calls a step | ms a step |\n|---|---|---|")
+    for kernel, calls, milliseconds in result.profile:
+        print(f"| {kernel} | {calls:g} | {milliseconds:.3f} |")
+
+
 def compare(dir: Path, model: Model, arguments: argparse.Namespace, peak: float) -> bool:
     """Returns whether the trainers agree."""
     workers = arguments.workers
+    lengths = [model.row_tokens * share // sum(PACKING) for share in PACKING]
+    lengths = lengths if arguments.packed else [model.row_tokens]
     task = write_inputs(dir, model, workers, 1 + arguments.laps)
-    task |= {"device": arguments.device, "model": model.config}
+    task |= {"device": arguments.device, "model": model.config, "lengths": lengths}
+    task |= {"profile": arguments.profile}
     lap_tokens = LAP_STEPS * workers * model.rows * model.row_tokens
-    peak_tokens = workers * peak / flops_per_token(make_model(model.config), model.row_tokens)
+    peak_tokens = workers * peak / flops_per_token(make_model(model.config), lengths)
     print("| | tokens a second | share of the peak | allocated, GiB | reserved, GiB | loss |")
     print("|---|---|---|---|---|---|", flush=True)
-    results = {}
+    results: dict[str, Result] = {}
+    pairs = []
     for stage in arguments.stages:
         task["config"] = {
             "train_batch_size": workers * model.rows,
@@ -188,16 +224,22 @@ def compare(dir: Path, model: Model, arguments: argparse.Namespace, peak: float)
             "zero_optimization": {"stage": stage},
         }
         (dir / "task.json").write_text(json.dumps(task))
-        zerod = train(dir, arguments, ["--no-python", os.environ["ENGINE_BENCH"]])
-        print_row(f"zerod, stage {stage}", zerod, lap_tokens, peak_tokens)
-        peer = train(dir, arguments, [str(Path(__file__).with_name("compiled_fsdp.py"))])
-        resharding = "resharding" if stage == 3 else "no resharding"
-        print_row(f"FSDP2, {resharding}, compiled", peer, lap_tokens, peak_tokens)
-        results[stage] = zerod, peer
+        zerod = f"zerod, stage {stage}"
+        programs = {zerod: ["--no-python", os.environ["ENGINE_BENCH"]]}
+        for peer in arguments.peers:
+            pairs.append((zerod, PEERS[peer][stage]))
+            programs[PEERS[peer][stage]] = [str(Path(__file__).with_name("compiled_peer.py")), peer]
+        for name, program in programs.items():
+            if name not in results:
+                results[name] = train(dir, arguments, program)
+                print_row(name, results[name], lap_tokens, peak_tokens)
 
-    print("\n| zerod / FSDP2, at stage | speed | allocated | reserved", end=" ")
+    print("\n| ratio | speed | allocated | reserved", end=" ")
     print("| loss differs by | first gradient's norm differs by |\n|---|---|---|---|---|---|")
-    return all([print_ratios(stage, *pair) for stage, pair in results.items()])
+    agree = [print_ratios(f"{a} / {b}", results[a], results[b]) for a, b in pairs]
+    for name in results if arguments.profile else []:
+        print_profile(name, results[name])
+    return all(agree)
 
 
 def count(text: str) -> int:
@@ -212,6 +254,9 @@ def main() -> None:
     parser.add_argument("--workers", type=count, help="default: one for each GPU")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "llama-1b"])
     parser.add_argument("--stages", nargs="+", type=int, choices=[2, 3], default=[2, 3])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--packed", action="store_true", help="several examples in each row")
+    parser.add_argument("--profile", action="store_true", help="list each trainer's kernels")
     parser.add_argument("--laps", type=count, default=5, help=f"timed, of {LAP_STEPS} steps each")
     parser.add_argument("--rows", type=count, help="in a micro-batch; the defaults suit 80 GB")
     parser.add_argument("--timeout", type=count, default=900, help="seconds for one trainer's run")
@@ -226,7 +271,6 @@ def main() -> None:
     device, peak = describe_device(arguments.device)
     torch.cuda.empty_cache()
     print(f"{arguments.workers} × {device}. PyTorch {torch.__version__}, bf16.")
-    print(f"The target on one H100: {TARGET_SPEED} of the speed in {TARGET_MEMORY} of the memory.")
     agree = True
     for name in arguments.models:
         model = replace(MODELS[name], rows=arguments.rows or MODELS[name].rows)

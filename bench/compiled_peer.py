@@ -1,4 +1,4 @@
-"""One rank of FSDP2 under torch.compile: compiled_fsdp.py DIR, under torchrun.
+"""One rank of PyTorch under torch.compile: compiled_peer.py fsdp2|unsharded DIR, under torchrun.
 
 throughput.py writes DIR, and describes it.
 """
@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from plain_models import make_model
+from plain_models import Examples, make_model
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 
 def read_tensor(file: Path, dtype: Any) -> Any:
     return torch.from_file(str(file), size=file.stat().st_size // dtype.itemsize, dtype=dtype)
 
 
-def sharded_model(dir: Path, task: dict[str, Any], device: Any) -> Any:
+def compiled_model(dir: Path, task: dict[str, Any], device: Any) -> Any:
     model = make_model(task["model"]).to_empty(device=device)
     weights = read_tensor(dir / "weights.bin", torch.bfloat16)
     for name, parameter in model.named_parameters():
@@ -30,12 +31,16 @@ def sharded_model(dir: Path, task: dict[str, Any], device: Any) -> Any:
 
     # Block by block, and the output layer together with the loss, whose logits then stay in bf16.
     model.loss = torch.compile(model.loss, fullgraph=True)
-    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
-    policy = MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
-    reshard = task["config"]["zero_optimization"]["stage"] == 3
     for block in model.blocks:
         block.compile()
-        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    return model
+
+
+def shard(model: Any, stage: int, device: Any) -> Any:
+    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=stage == 3)
     return fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
 
 
@@ -48,23 +53,28 @@ def peak_bytes(device: Any) -> tuple[int, int]:
 
 
 def main() -> None:
-    dir = Path(sys.argv[1])
+    sharded, dir = sys.argv[1] == "fsdp2", Path(sys.argv[2])
     task = json.loads((dir / "task.json").read_text())
     config, on_gpu = task["config"], task["device"] == "cuda"
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    model = sharded_model(dir, task, device)
+    model = compiled_model(dir, task, device)
+    if sharded:
+        model = shard(model, config["zero_optimization"]["stage"], device)
+    elif dist.get_world_size() > 1:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **config["optimizer"]["params"])
     rows = read_tensor(dir / "ids.bin", torch.int64).view(task["ids_shape"])[:, :, dist.get_rank()]
+    rows, examples = rows.to(device), Examples(task["lengths"], rows.size(2), device)
+    laps, losses, norms = [], [], []
 
     # Within a lap, nothing makes the host wait for the device.
-    laps, losses, norms = [], [], []
-    for lap in rows.to(device):
-        start = time.perf_counter()
+    def train(lap: Any) -> None:
         for ids in lap:
-            loss = model(ids)
+            with torch.autocast(device.type, torch.bfloat16, enabled=not sharded):
+                loss = model(ids, examples)
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config["gradient_clipping"])
             optimizer.step()
@@ -73,6 +83,10 @@ def main() -> None:
             norms.append(norm)
         if on_gpu:
             torch.cuda.synchronize()
+
+    for lap in rows:
+        start = time.perf_counter()
+        train(lap)
         laps.append(time.perf_counter() - start)
         if on_gpu and len(laps) == 1:
             # What compiling took does not count.
@@ -84,11 +98,15 @@ def main() -> None:
     result = {
         "laps": laps,
         "losses": (sums / dist.get_world_size()).tolist(),
-        "first_norm": norms[0].full_tensor().item(),
+        "first_norm": (norms[0].full_tensor() if sharded else norms[0]).item(),
         "allocated_bytes": allocated,
         "reserved_bytes": reserved,
     }
     (dir / f"rank-{dist.get_rank()}.json").write_text(json.dumps(result))
+    if task["profile"]:
+        with torch.profiler.profile() as profile:
+            train(rows[-1])
+        profile.export_chrome_trace(str(dir / f"trace-{dist.get_rank()}.json"))
     dist.destroy_process_group()
 
 
