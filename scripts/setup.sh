@@ -13,11 +13,12 @@ die() {
   exit 1
 }
 
-# environment.yml, with the packages of environment-cuda.yml in place of those of the same name.
-cuda_environment() {
+# Prints environment.yml, with the packages of the given file in place of those of the same name.
+extended_environment() {
   awk -F '[ =]+' 'NR == FNR { if ($2 == "-") { own[$3]; lines = lines $0 "\n" }; next }
-    !/^#/ && !($3 in own); END { printf "%s", lines }' "$ROOT"/environment{-cuda,}.yml
+    !/^#/ && !($3 in own); END { printf "%s", lines }' "$1" "$ROOT/environment.yml"
 }
+cuda_environment() { extended_environment "$ROOT/environment-cuda.yml"; }
 
 # use_device cpu|cuda: sets DEVICE, ENV_FILE, ENV_DIR and BUILD_DIR, for all that follows.
 use_device() {
