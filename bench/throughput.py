@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +87,6 @@ class Result:
     # Peaks of the allocator's count on a GPU, and of resident memory on a CPU.
     allocated_bytes: int
     reserved_bytes: int
-    profile: list[tuple[str, float, float]] = field(default_factory=list)
 
     @property
     def lap_seconds(self) -> float:
@@ -136,18 +135,19 @@ def write_inputs(dir: Path, model: Model, workers: int, laps: int) -> dict[str, 
     return {"offsets": offsets, "ids_shape": shape}
 
 
-def read_profile(trace: Path, device: str) -> list[tuple[str, float, float]]:
-    """A step's costliest kernels, with their calls and ms. On a CPU: operators, which may nest."""
+def print_profile(trace: Path, device: str) -> None:
+    """A step's costliest kernels. On a CPU they are operators, which may nest."""
     kinds = ("kernel", "gpu_memcpy", "gpu_memset") if device == "cuda" else ("cpu_op",)
     times = defaultdict(list)
     for event in json.loads(trace.read_text())["traceEvents"]:
         if event.get("cat") in kinds:
-            times["all"].append(event["dur"])
-            times[event["name"][:120]].append(event["dur"])
+            times["all"].append(event["dur"] / 1000)
+            times[event["name"][:120]].append(event["dur"] / 1000)
     if not times:
         sys.exit(f"The profiler recorded no {kinds[0]}.")
-    rows = [(name, len(x) / LAP_STEPS, sum(x) / LAP_STEPS / 1000) for name, x in times.items()]
-    return sorted(rows, key=lambda row: -row[2])[:PROFILE_ROWS]
+    print(f"{'ms a step':>12}{'calls':>8}", file=sys.stderr)
+    for name, each in sorted(times.items(), key=lambda row: -sum(row[1]))[:PROFILE_ROWS]:
+        print(f"{sum(each) / LAP_STEPS:12.3f}{len(each) / LAP_STEPS:8g}  {name}", file=sys.stderr)
 
 
 def train(dir: Path, arguments: argparse.Namespace, program: list[str]) -> Result:
@@ -164,7 +164,6 @@ def train(dir: Path, arguments: argparse.Namespace, program: list[str]) -> Resul
         ranks[0],
         allocated_bytes=max(rank.allocated_bytes for rank in ranks),
         reserved_bytes=max(rank.reserved_bytes for rank in ranks),
-        profile=read_profile(dir / "trace-0.json", arguments.device) if arguments.profile else [],
     )
 
 
@@ -192,12 +191,6 @@ def print_ratios(name: str, zerod: Result, peer: Result) -> bool:
         flush=True,
     )
     return norms <= NORM_TOLERANCE and all(x <= LOSS_TOLERANCE["bf16"] for x in differences)
-
-
-def print_profile(name: str, result: Result) -> None:
-    print(f"\n| {name} | calls a step | ms a step |\n|---|---|---|")
-    for kernel, calls, milliseconds in result.profile:
-        print(f"| {kernel} | {calls:g} | {milliseconds:.3f} |")
 
 
 def compare(dir: Path, model: Model, arguments: argparse.Namespace, peak: float) -> bool:
@@ -233,13 +226,12 @@ def compare(dir: Path, model: Model, arguments: argparse.Namespace, peak: float)
             if name not in results:
                 results[name] = train(dir, arguments, program)
                 print_row(name, results[name], lap_tokens, peak_tokens)
+                if arguments.profile:
+                    print_profile(dir / "trace-0.json", arguments.device)
 
     print("\n| ratio | speed | allocated | reserved", end=" ")
     print("| loss differs by | first gradient's norm differs by |\n|---|---|---|---|---|---|")
-    agree = [print_ratios(f"{a} / {b}", results[a], results[b]) for a, b in pairs]
-    for name in results if arguments.profile else []:
-        print_profile(name, results[name])
-    return all(agree)
+    return all([print_ratios(f"{a} / {b}", results[a], results[b]) for a, b in pairs])
 
 
 def count(text: str) -> int:

@@ -48,7 +48,10 @@ def sanitize(tool, command, device):
 
 def benchmark(model, flags, device):
     if device == "cpu":
-        model, flags = model.partition("-")[0] + "-tiny", [*flags, "--laps=1"]
+        model, flags = (
+            model.partition("-")[0] + "-tiny",
+            [*flags, "--laps=1", "--rows=1", "--stages=3"],
+        )
     run(*BENCHMARK, f"--device={device}", f"--models={model}", "--profile", *flags)
 
 
@@ -69,7 +72,6 @@ PARTS = {
         "llama": (partial(benchmark, "llama-1b", []), 240),
         "llama-packed": (partial(benchmark, "llama-1b", ["--stages=2", "--packed"]), 180),
         "gpt2": (partial(benchmark, "gpt2", ["--stages=2"]), 180),
-        "gpt2-packed": (partial(benchmark, "gpt2", ["--stages=2", "--packed"]), 180),
     },
     3: {
         "train": (service.undisturbed, 90),

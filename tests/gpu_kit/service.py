@@ -92,12 +92,13 @@ def kill_and_resume(device):
 
 def confined_worker(device):
     """Rows of one length take cuDNN's attention, which loads NVRTC inside the sandbox."""
-    run(ZEROD, "credentials", "secrets", "--host=localhost")
-    serve = [ZEROD, "serve", "--credentials=secrets/coordinator", "--state=state", "--http=off"]
+    os.chdir(tempfile.mkdtemp(dir="."))
+    run(ZEROD, "credentials", "../keys", "--host=localhost")
+    serve = [ZEROD, "serve", "--credentials=../keys/coordinator", "--state=../state", "--http=off"]
     coordinator = subprocess.Popen(serve, stdout=subprocess.PIPE, text=True)
     os.environ["ZEROD_COORDINATOR"] = coordinator.stdout.readline().split()[-1]
-    os.environ["ZEROD_CREDENTIALS"] = "secrets/operator"
-    root = ["--credentials=secrets/worker", f"--root={Path.cwd()}", f"--device={device}"]
+    os.environ["ZEROD_CREDENTIALS"] = "../keys/operator"
+    root = ["--credentials=../keys/worker", f"--root={Path.cwd()}", f"--device={device}"]
     subprocess.Popen([ZEROD, "worker", *root])
     submitted = ask("submit", *job(device, "confined", lengths=[64]))
     run(ZEROD, "watch", str(submitted["id"]))

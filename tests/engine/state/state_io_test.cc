@@ -55,13 +55,16 @@ struct KeepingAuthority : StepAuthority {
   bool Enlist(std::string_view) override { return !kept.slots.empty(); }
   void OnCreated(EngineState& created) override {
     state = &created;
-    if (!kept.slots.empty()) EXPECT_EQ(state->Load(kept, {}).user_state, "mine");
+    if (kept.slots.empty()) return;
+    EXPECT_EQ(state->Load(kept, {}).user_state, "mine");
   }
   StepDecision Decide(const StepReport& report) override {
     return ValueOrThrow(DecideStep(state->config(), state->step_state(), std::vector{report}));
   }
   void OnStepEnded(EngineState&) override {
-    if (save) EXPECT_EQ(std::exchange(save, nullptr)->Commit(), "memory");
+    if (save) {
+      EXPECT_EQ(std::exchange(save, nullptr)->Commit(), "memory");
+    }
     if (state->step_state().step != 2) return;
     save = state->StartSave(std::make_unique<KeepingSink>(kept), {.user_state = "mine"});
   }
