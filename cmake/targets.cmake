@@ -13,6 +13,9 @@ set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   # The libraries are built by GCC, which names some templates as Clang did up to version 17.
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fclang-abi-compat=17>)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # It takes a .cc file that a unity file includes for a header.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
 endif()
 
 function(zerod_configure target scope)
