@@ -189,16 +189,23 @@ void JobAuthority::StartSave(EngineState& state, bool overlaps) {
 
 std::string JobAuthority::WriteResult(absl::FunctionRef<absl::StatusOr<std::string>()> write) {
   constexpr absl::Duration kLongestPause = absl::Seconds(30);
+  const auto save_again = [this] {
+    StartSave(*unsaved_, /*overlaps=*/false);
+    SettleSave();
+    AwaitRemoval();
+  };
+  bool retried = false;
   for (absl::Duration pause = absl::Seconds(1);; pause = std::min(2 * pause, kLongestPause)) {
     ThrowIfError(link_.CheckCurrent());
     absl::StatusOr<std::string> hash = write();
+    // There may now be room for the checkpoint too, without which the job cannot be extended.
+    if (hash.ok() && retried && unsaved_ != nullptr) save_again();
     if (hash.ok() || unsaved_ == nullptr) return ValueOrThrow(std::move(hash));
     const std::string cause(hash.status().message());
     Log("the result could not be written: " + cause);
     if (leads()) ThrowIfError(link_.ReportResultFailure(cause));
-    StartSave(*unsaved_, /*overlaps=*/false);
-    SettleSave();
-    AwaitRemoval();
+    save_again();
+    retried = true;
     if (unsaved_ != nullptr) absl::SleepFor(pause);
   }
 }
