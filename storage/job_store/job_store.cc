@@ -34,6 +34,7 @@
 #include "core/status_macros.h"
 #include "rocksdb/db.h"
 #include "rocksdb/env.h"
+#include "rocksdb/table.h"
 #include "rocksdb/write_batch.h"
 #include "storage/job_store/locking_env.h"
 
@@ -222,6 +223,11 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
   // and every table would stay open.
   options.write_buffer_size = kWriteBufferBytes;
   options.max_open_files = kMostOpenFiles;
+  // So would the blocks that were read, and each table's index. The kernel caches them well enough.
+  rocksdb::BlockBasedTableOptions tables;
+  tables.no_block_cache = true;
+  tables.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(tables));
   options.keep_log_file_num = 2;
   options.db_host_id = "";
   // The default stops at the first bad checksum, in silence.

@@ -1,6 +1,7 @@
 #include "storage/job_store/job_store.h"
 
 #include <gtest/gtest.h>
+#include <malloc.h>
 
 #include <map>
 #include <string>
@@ -88,6 +89,28 @@ TEST(JobStore, ALongHistoryDoesNotGatherInMemory) {
   EXPECT_LT(logged, 5 << 20);
   EXPECT_EQ(Losses(*JobStore::Open(dir / "db", Mode::kReadOnly).value(), "1", 0, 1000).size(),
             kSteps);
+}
+
+TEST(JobStore, WhatAnOpenStoreHoldsDoesNotGrowWithItsHistory) {
+  const TempDir dir;
+  const auto held_after = [&](int first, int last) {
+    std::vector<JobWrite> writes;
+    JobChange change{.step = v1::StepRecord()};
+    change.step->mutable_decision()->set_reason(std::string(4000, 'a'));
+    for (int step = first; step <= last; ++step) {
+      change.status.mutable_step_state()->set_step(step);
+      writes.emplace_back(JobUpdate{"1", change});
+    }
+    EXPECT_TRUE(JobStore::Open(dir / "db", Mode::kReadWrite).value()->Write(writes).ok());
+    EXPECT_TRUE(JobStore::Open(dir / "db", Mode::kReadWrite).ok());  // Its log becomes a table.
+    const auto in_use = [] { return static_cast<int64_t>(mallinfo2().uordblks); };
+    const int64_t before = in_use();
+    const std::unique_ptr<JobStore> store = JobStore::Open(dir / "db", Mode::kReadOnly).value();
+    EXPECT_EQ(Losses(*store, "1", 0, last).size(), last);
+    return in_use() - before;
+  };
+  const int64_t early = held_after(1, 100);
+  EXPECT_LE(held_after(101, 10000), early + (32 << 10));
 }
 
 TEST(JobStore, EndingAGenerationDropsItsLaterStepsAndItsRendezvousOnly) {
