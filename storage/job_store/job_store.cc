@@ -18,6 +18,7 @@
 #include "storage/job_store/job_store.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -34,6 +35,7 @@
 #include "core/status_macros.h"
 #include "rocksdb/db.h"
 #include "rocksdb/env.h"
+#include "rocksdb/listener.h"
 #include "rocksdb/table.h"
 #include "rocksdb/write_batch.h"
 #include "storage/job_store/locking_env.h"
@@ -45,7 +47,8 @@ namespace fs = std::filesystem;
 
 constexpr int kFormat = 2;
 constexpr size_t kWriteBufferBytes = 1 << 20;
-constexpr int kMostOpenFiles = 64;
+constexpr size_t kTableBlockBytes = 64 << 10;
+constexpr int kMostOpenFiles = 20;  // The least that RocksDB takes.
 constexpr std::string_view kFormatPrefix = "zerod job store ";
 constexpr std::string_view kJobPrefix = "job/";
 
@@ -82,6 +85,14 @@ uint64_t ReadWritten(const fs::path& dir) {
       absl::SimpleAtoi(text, &sequence);
   return known ? sequence : 0;
 }
+
+// malloc would keep the most that a flush and a compaction have ever needed, holes included.
+class MemoryReturner : public rocksdb::EventListener {
+  void OnFlushCompleted(rocksdb::DB*, const rocksdb::FlushJobInfo&) override { malloc_trim(0); }
+  void OnCompactionCompleted(rocksdb::DB*, const rocksdb::CompactionJobInfo&) override {
+    malloc_trim(0);
+  }
+};
 
 // RocksDB's reader never gets past a record that has the type of a recycled log's, in a log that is
 // none, and one flipped bit makes such a type. A log is blocks of records, each with a header: a
@@ -168,10 +179,10 @@ void AddTo(rocksdb::WriteBatch& batch, const JobUpdate& update) {
   for (const v1::JobEvent& event : change.events) {
     batch.Put(Numbered(EventPrefix(job_id), event.number()), event.SerializeAsString());
   }
-  if (change.ends_generation) {
+  if (change.drops_later_steps()) {
     batch.DeleteRange(Numbered(StepPrefix(job_id), step + 1), EndOf(StepPrefix(job_id)));
-    batch.DeleteRange(MeetPrefix(job_id), EndOf(MeetPrefix(job_id)));
   }
+  if (change.ends_generation) batch.DeleteRange(MeetPrefix(job_id), EndOf(MeetPrefix(job_id)));
 }
 
 void AddTo(rocksdb::WriteBatch& batch, const RendezvousValue& entry) {
@@ -223,11 +234,17 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
   // and every table would stay open.
   options.write_buffer_size = kWriteBufferBytes;
   options.max_open_files = kMostOpenFiles;
+  options.table_cache_numshardbits = 0;  // Each shard of that cache would keep a table open.
+  options.stats_dump_period_sec = options.stats_persist_period_sec = 0;
   // So would the blocks that were read, and each table's index. The kernel caches them well enough.
   rocksdb::BlockBasedTableOptions tables;
   tables.no_block_cache = true;
   tables.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
+  // A compaction holds its new table's index, which has an entry for each block, and two buffers.
+  tables.block_size = options.writable_file_max_buffer_size = kTableBlockBytes;
+  options.compaction_readahead_size = 0;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(tables));
+  options.listeners.push_back(std::make_shared<MemoryReturner>());
   options.keep_log_file_num = 2;
   options.db_host_id = "";
   // The default stops at the first bad checksum, in silence.
