@@ -199,6 +199,7 @@ absl::StatusOr<StepDecision> DecideStep(const TrainConfig& config, const StepSta
                         .next = state};
   ZEROD_RETURN_IF_ERROR(CheckReports(++decision.next.step, reports));
   ZEROD_ASSIGN_OR_RETURN(decision.loss, AddLosses(config.batch.micro_batches, reports));
+  decision.lr = reports[0].lr.value_or(decision.lr);
   ExactSum squared_norm;
   for (const StepReport& report : reports) {
     squared_norm.Add(report.squared_norm);

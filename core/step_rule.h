@@ -56,6 +56,8 @@ struct StepReport {
   std::vector<LossPart> losses;
   bool has_targets = true;  // Of the whole step, so the same in every report.
   int64_t tokens = 0;       // This rank's.
+  // For a coordinator's record: the learning rate of a script, which sets its own.
+  std::optional<double> lr;
 };
 
 struct StepDecision {

@@ -96,6 +96,7 @@ class BackendTransport : public Transport {
   // An abort could drop what this rank has sent and a peer has yet to get, so it is the last
   // resort.
   ~BackendTransport() override {
+    if (options_.borrowed) return;
     const bool orderly =
         !link_->failed && std::uncaught_exceptions() == 0 &&
         RunWithin(options_.patience, [device = options_.device] { Synchronize(device); });

@@ -14,6 +14,7 @@ namespace zerod {
 struct BackendOptions {
   at::Device device = at::kCPU;
   bool reduce_scatter = false;  // See Transport::has_reduce_scatter().
+  bool borrowed = false;        // Somebody else shuts the backend down.
   // For each step of closing, any of which a lost peer can hold up for ever.
   std::chrono::milliseconds patience = std::chrono::seconds(20);
 };

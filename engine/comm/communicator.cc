@@ -194,7 +194,10 @@ void Communicator::Finish(const Collective& collective, Transfer& transfer) {
 
 bool Communicator::RecordFailure(const Error& error) {
   const bool is_first = !std::exchange(failure_, std::current_exception());
-  if (is_first && dynamic_cast<const PeerLostError*>(&error) != nullptr) of_device().Abort();
+  if (is_first && dynamic_cast<const PeerLostError*>(&error) != nullptr) {
+    lost_peer_ = true;
+    of_device().Abort();
+  }
   return is_first;
 }
 

@@ -84,6 +84,9 @@ class Communicator {
     return {started_, absl::Nanoseconds(waited_nanoseconds_.load()), label_};
   }
 
+  // For a caller whose exception has lost its class on the way.
+  bool has_lost_peer() const { return lost_peer_; }
+
   // A new number, from 1, with which one user of this communicator tells its labels from another's.
   int NewUser() { return ++users_; }
 
@@ -128,6 +131,7 @@ class Communicator {
   std::unique_ptr<Transport> device_;  // Null on a CPU.
   std::shared_ptr<Streams> streams_;
   int users_ = 0;
+  bool lost_peer_ = false;
   std::atomic<int64_t> started_ = 0;
   mutable std::mutex label_mutex_;
   std::string label_;

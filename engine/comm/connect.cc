@@ -52,9 +52,12 @@ std::unique_ptr<Transport> ConnectGpus(const Store& store, const ConnectOptions&
     const auto timeout =
         std::min<std::chrono::milliseconds>(host.timeout, std::chrono::minutes(30));
     // Within a host an all-to-all moves the same bytes, and lets the owner add them in fp32.
-    std::unique_ptr<Transport> nccl =
-        MakeBackendTransport(ConnectNccl(own, host.rank, host.size, options.device, timeout),
-                             {.device = options.device, .reduce_scatter = route.spans_hosts});
+    std::unique_ptr<Transport> nccl = MakeBackendTransport(
+        options.nccl ? options.nccl
+                     : ConnectNccl(own, host.rank, host.size, options.device, timeout),
+        {.device = options.device,
+         .reduce_scatter = route.spans_hosts,
+         .borrowed = static_cast<bool>(options.nccl)});
     WarmUp(*nccl);
     return nccl;
   }

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
@@ -20,6 +21,8 @@ struct ConnectOptions {
   GlooOptions host;  // Its rank, size and timeout hold for the GPU's library too.
   at::Device device = at::kCPU;
   GpuLibrary library = GpuLibrary::kAuto;
+  // The process's own, if it has one for these ranks. A second would take buffers on the GPU again.
+  c10::intrusive_ptr<c10d::Backend> nccl;
 };
 
 // Collective. It makes the device the calling thread's. A world of one needs no store.

@@ -56,6 +56,7 @@ void SharedMemory::Free(void* data) {
   const std::scoped_lock lock(mutex_);
   const Block block = blocks_.extract(reinterpret_cast<uintptr_t>(data)).mapped();
   munmap(data, block.bytes);
+  if (getpid() != owner_) return;  // A forked child shares the file, which its parent still uses.
   fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block.offset, block.bytes);
 }
 

@@ -39,6 +39,7 @@ class SharedMemory : public std::enable_shared_from_this<SharedMemory> {
   void Free(void* data);
 
   Descriptor file_;
+  const pid_t owner_ = getpid();
   mutable std::mutex mutex_;
   std::map<uintptr_t, Block> blocks_;  // By address.
   int64_t end_ = 0;                    // An offset is used once: the file is all but endless.

@@ -9,6 +9,7 @@
 
 #include "engine/check.h"
 #include "engine/kernels/products.h"
+#include "engine/nn/linear_function.h"
 #include "engine/torch_compat/functorch.h"
 #include "engine/torch_compat/plain_ops.h"
 #include "zerod/layer_hooks.h"
@@ -70,9 +71,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
   }
 };
 
-}  // namespace
-
-at::ScalarType LinearImpl::ComputeType(const at::Tensor& rows) const {
+at::ScalarType TypeOfProduct(const at::Tensor& rows, const at::Tensor& weight) {
   const at::DeviceType device = rows.device().type();
   if (at::autocast::is_autocast_enabled(device) && at::autocast::is_eligible(rows, device)) {
     return at::autocast::get_autocast_dtype(device);
@@ -80,6 +79,12 @@ at::ScalarType LinearImpl::ComputeType(const at::Tensor& rows) const {
   ZEROD_REQUIRE(rows.dtype() == weight.dtype(), "a linear layer of ", weight.dtype(),
                 " was given an input of ", rows.dtype());
   return weight.scalar_type();
+}
+
+}  // namespace
+
+at::ScalarType LinearImpl::ComputeType(const at::Tensor& rows) const {
+  return TypeOfProduct(rows, weight);
 }
 
 LinearImpl::LinearImpl(const torch::nn::LinearOptions& options, WeightLayout layout)
@@ -116,12 +121,17 @@ at::Tensor LinearImpl::MultiplyAndAdapt(const at::Tensor& rows) {
 }
 
 at::Tensor LinearImpl::Multiply(const at::Tensor& rows) {
+  return ApplyLinear(rows, weight, bias, layout);
+}
+
+at::Tensor ApplyLinear(const at::Tensor& rows, const at::Tensor& weight, const at::Tensor& bias,
+                       WeightLayout layout) {
   // A C++ autograd function cannot run under functorch. A transform's graph may also be
   // differentiated again, outside any unit, so it gets a weight of its own.
   if (InsideTransform()) {
     return at::linear(rows, InOut(weight.clone(), layout).t(), bias);
   }
-  const at::ScalarType type = ComputeType(rows);
+  const at::ScalarType type = TypeOfProduct(rows, weight);
   return LinearFunction::apply(
       rows.to(type), weight, bias.defined() ? std::optional(bias.to(type)) : std::nullopt, layout);
 }

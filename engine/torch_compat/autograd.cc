@@ -6,6 +6,8 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace zerod {
 
 namespace autograd = torch::autograd;
@@ -50,7 +52,26 @@ void SetTensorName(const at::Tensor& tensor, const std::string& name) {
 
 void BumpVersion(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
 
+void BackwardOnThisThread(const at::Tensor& loss, const at::Tensor& seed, bool retain_graph) {
+  const absl::Cleanup restore = [state = c10::AutogradState::get_tls_state()] {
+    c10::AutogradState::set_tls_state(state);
+  };
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  loss.backward(seed, retain_graph);
+}
+
+// Only that switches off forward-mode gradients too. Inference mode switches off everything.
+bool InFunctionForward() {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return !state.get_grad_mode() && !state.get_fw_grad_mode() && !state.get_inference_mode();
+}
+
 bool InBackward() { return autograd::get_current_graph_task_id() != -1; }
+
+std::optional<uint64_t> RunningNodeNumber() {
+  const auto node = autograd::get_current_node();
+  return node ? std::optional(node->sequence_nr()) : std::nullopt;
+}
 
 bool BackwardWantsSomeInputs() {
   const auto* wanted = autograd::get_current_graph_task_exec_info();

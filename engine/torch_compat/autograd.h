@@ -9,6 +9,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -49,7 +50,13 @@ void SetTensorName(const at::Tensor& tensor, const std::string& name);
 // As if it had been changed in place.
 void BumpVersion(const at::Tensor& tensor);
 
+// Autograd would give a GPU's nodes to a thread of its own.
+void BackwardOnThisThread(const at::Tensor& loss, const at::Tensor& seed, bool retain_graph);
+// Whether this is the forward() of a Python autograd function, such as a reentrant checkpoint's.
+bool InFunctionForward();
 bool InBackward();
+// The sequence_nr() of the node that backward is running, if there is one.
+std::optional<uint64_t> RunningNodeNumber();
 // Whether this thread's backward has a list of wanted inputs, as that of autograd::grad() has.
 bool BackwardWantsSomeInputs();
 // Whether a node may run a backward of its own.

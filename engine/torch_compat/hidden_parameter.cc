@@ -77,11 +77,11 @@ void Unlock(const c10::Storage& storage, const at::Tensor& buffer) {
 }
 
 void PointAt(const at::Tensor& parameter, const c10::Storage& storage, at::ScalarType dtype,
-             int64_t offset) {
+             at::IntArrayRef shape, int64_t offset) {
   const at::TensorOptions options = at::device(storage.device()).dtype(dtype);
   const at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(storage), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
-  view.unsafeGetTensorImpl()->set_sizes_contiguous(parameter.sizes());
+  view.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
   view.unsafeGetTensorImpl()->set_storage_offset(offset);
   Show(parameter);
   parameter.set_data(view);

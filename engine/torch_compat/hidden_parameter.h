@@ -24,7 +24,10 @@ void Unlock(const c10::Storage& storage, const at::Tensor& buffer);
 
 // Makes `parameter` a contiguous view into `storage`, which need not have memory yet.
 void PointAt(const at::Tensor& parameter, const c10::Storage& storage, at::ScalarType dtype,
-             int64_t offset);
+             at::IntArrayRef shape, int64_t offset);
+
+// The same for all aliases of a storage, whether or not it has memory.
+inline const void* StorageId(const c10::Storage& storage) { return storage.unsafeGetStorageImpl(); }
 
 // A storage with no memory. It owns `context`.
 c10::Storage EmptyStorage(at::Device device, void* context = nullptr,

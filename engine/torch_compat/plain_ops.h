@@ -12,14 +12,15 @@
 namespace zerod {
 
 // While it lives, tensor operations are free of the caller's modes: autograd, inference mode,
-// autocast and functorch. zerod's own buffers are handled under one.
+// autocast, functorch and Python's dispatch modes. zerod's own buffers are handled under one.
 class PlainOps {
   c10::InferenceMode not_inference_{false};
   c10::NoGradGuard no_grad_;
   c10::impl::ExcludeDispatchKeyGuard no_modes_{
       c10::autocast_dispatch_keyset |
       c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
-                           c10::DispatchKey::FuncTorchDynamicLayerBackMode})};
+                           c10::DispatchKey::FuncTorchDynamicLayerBackMode,
+                           c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot})};
 };
 
 class NoAutocast {

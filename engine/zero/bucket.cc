@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/shape.h"
 #include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/hidden_parameter.h"
+#include "engine/torch_compat/plain_ops.h"
 
 namespace zerod {
 
@@ -19,7 +21,7 @@ Bucket::Bucket(Resources& resources, std::string name, std::vector<Parameter*> p
       layout_(resources.communicator.size()) {
   for (Parameter* parameter : parameters_) {
     parameter->bucket = this;
-    parameter->range = layout_.Append(parameter->tensor.numel());
+    parameter->range = layout_.Append(ElementsOfShape(parameter->shape));
   }
 }
 
@@ -60,7 +62,8 @@ void Bucket::Load(const Source& source) {
     const at::Tensor out = direct ? values : at::empty(part.size(), at::kFloat);
     source(*parameter, part.empty() ? 0 : part.begin - parameter->range.begin, out);
     if (!direct) values.copy_(out);
-    PointAt(parameter->tensor, storage_, dtype, parameter->range.begin);
+    parameter->initial_shard.reset();
+    Point(*parameter, /*visible=*/true);
   }
   if (kind_.sharded) SetVisible(false);
   Republish();
@@ -82,12 +85,63 @@ void Bucket::Assemble(const std::string& what, const Parameter& parameter, const
 
 bool Bucket::IsUntouched(const Parameter& parameter) const {
   const at::Tensor& tensor = parameter.tensor;
-  return tensor._version() == parameter.version && tensor.storage().is_alias_of(storage_) &&
+  if (parameter.lent) return true;
+  if (tensor._version() != parameter.version) return false;
+  if (no_memory_ && !pinned()) return tensor.numel() == 0;
+  return tensor.storage().is_alias_of(storage_) &&
          tensor.storage_offset() == parameter.range.begin && tensor.is_contiguous();
 }
 
+bool Bucket::AdoptWrite(Parameter& parameter) {
+  const at::Tensor& tensor = parameter.tensor;
+  if (kind_.sharded || tensor.sizes() != parameter.shape ||
+      tensor.scalar_type() != resources_.dtype || tensor.device() != unsharded_.device()) {
+    return false;
+  }
+  const at::Tensor weights = Slice(unsharded_, layout_.unsharded(), parameter.range);
+  weights.copy_(tensor.flatten().clone());
+  TakeWeights(parameter, weights);
+  Point(parameter, /*visible=*/true);
+  parameter.version = tensor._version();
+  return true;
+}
+
+void Bucket::TakeWeights(const Parameter& parameter, const at::Tensor& weights) {
+  const Range part = OwnedPart(parameter);
+  if (part.empty()) return;
+  const at::Tensor piece = Piece(parameter, values_);
+  const at::Tensor own = Slice(weights.flatten(), parameter.range, part).to(piece.device());
+  piece.copy_(at::where(piece.to(resources_.dtype) == own, piece, own));
+}
+
+void Bucket::EmptyWhileSharded() {
+  if (!kind_.sharded) return;
+  no_memory_ = at::empty(0, at::device(resources_.communicator.device())).storage();
+  SetVisible(false);
+}
+
+void Bucket::Lend(Parameter& parameter) {
+  const at::Tensor copy = at::empty(
+      parameter.shape, at::device(resources_.communicator.device()).dtype(resources_.dtype));
+  if (!kind_.sharded || pinned()) {
+    copy.copy_(parameter.tensor);
+  } else {
+    Assemble("", parameter, Piece(parameter, values_), 0, copy.view(-1));
+  }
+  parameter.tensor.set_data(copy);
+  parameter.lent = true;
+}
+
+void Bucket::TakeBack(Parameter& parameter) {
+  parameter.lent = false;
+  parameter.version = parameter.tensor._version();
+  if (!kind_.sharded || !pinned()) return Point(parameter, !kind_.sharded);
+  Gather();
+  SetVisible(true);
+}
+
 void Bucket::Prefetch() {
-  if (unsharded_.defined()) return;
+  if (unsharded_.defined() || std::ranges::all_of(parameters_, &Parameter::lent)) return;
   unsharded_ = resources_.outgoing.Borrow(layout_.unsharded().size(), resources_.dtype,
                                           {Stream::kGather, Stream::kCompute});
   StartGather();
@@ -99,10 +153,14 @@ void Bucket::CancelPrefetch() {
   unsharded_.reset();
 }
 
-void Bucket::Pin() {
+void Bucket::Gather() {
   resources_.streams.RequireCompute();
   Prefetch();
   AwaitWeights();
+}
+
+void Bucket::Pin() {
+  Gather();
   if (pins_++ == 0 && kind_.sharded) SetVisible(true);
 }
 
@@ -166,12 +224,24 @@ void Bucket::StartGather() {
 }
 
 void Bucket::SetVisible(bool visible) {
-  if (visible) {
-    Unlock(storage_, unsharded_);
-  } else {
+  if (!visible) {
     Lock(storage_, name_);
+  } else if (unsharded_.defined()) {
+    Unlock(storage_, unsharded_);
   }
-  for (const Parameter* parameter : parameters_) (visible ? Show : Hide)(parameter->tensor);
+  for (const Parameter* parameter : parameters_) {
+    if (!no_memory_) {
+      (visible ? Show : Hide)(parameter->tensor);
+    } else if (!parameter->lent) {
+      Point(*parameter, visible);
+    }
+  }
+}
+
+void Bucket::Point(const Parameter& parameter, bool visible) {
+  const PlainOps plain;
+  if (!visible) return PointAt(parameter.tensor, no_memory_, resources_.dtype, {0}, 0);
+  PointAt(parameter.tensor, storage_, resources_.dtype, parameter.shape, parameter.range.begin);
 }
 
 }  // namespace zerod

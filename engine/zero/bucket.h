@@ -42,11 +42,14 @@ struct Parameter {
   std::string name;
   std::vector<std::string> aliases;
   at::Tensor tensor;
+  std::vector<int64_t> shape;
+  at::Tensor initial_shard;  // See ModelDescription. Until the bucket is loaded.
   Bucket* bucket = nullptr;
   Range range;
   size_t group = 0;
   int64_t version = 0;  // As the engine left it. Any other means a write behind its back.
   bool used = false;    // It has a gradient in this step.
+  bool lent = false;    // See Bucket::Lend().
 };
 
 // What the parts of one engine share.
@@ -96,6 +99,7 @@ class Bucket {
   bool trained() const { return kind_.trained; }
   bool sharded() const { return kind_.sharded; }
   bool pinned() const { return pins_ > 0; }
+  const c10::Storage& storage() const { return storage_; }
   const ShardLayout& layout() const { return layout_; }
   Range OwnedBy(int rank) const;
   Range owned() const { return OwnedBy(resources_.communicator.rank()); }
@@ -111,6 +115,18 @@ class Bucket {
 
   // Whether the parameter is still a view of this bucket, and only the engine has written to it.
   bool IsUntouched(const Parameter& parameter) const;
+  // Takes what was written to an unsharded parameter as its value. False if that cannot be done.
+  bool AdoptWrite(Parameter& parameter);
+  // Makes `weights`, all of a parameter's, its value. An element that they leave alone keeps the
+  // bits that the engine's precision cannot show. Republish() must follow.
+  void TakeWeights(const Parameter& parameter, const at::Tensor& weights);
+
+  // From now on a parameter is an empty tensor while it is sharded, and is not hidden.
+  void EmptyWhileSharded();
+  // Collective. Until TakeBack(), the parameter is an unsharded copy, and views of that stay valid
+  // afterwards. A bucket whose parameters are all lent is not gathered.
+  void Lend(Parameter& parameter);
+  void TakeBack(Parameter& parameter);
 
   // The weights are unsharded from Pin() to the matching Unpin(). Prefetch() only starts the
   // gather.
@@ -133,7 +149,9 @@ class Bucket {
 
  private:
   void StartGather();
+  void Gather();
   void SetVisible(bool visible);
+  void Point(const Parameter& parameter, bool visible);
 
   Resources& resources_;
   std::string name_;
@@ -147,6 +165,7 @@ class Bucket {
   Collective gather_;
   Event own_part_arrived_;
   int pins_ = 0;
+  c10::Storage no_memory_;  // Set if sharded parameters are empty, and then theirs.
 
   at::Tensor owned_weights_;  // The shard, or a range of `unsharded_`.
   Event written_;             // Of `owned_weights_`.

@@ -29,10 +29,10 @@ const Stash* FindStash(const at::Tensor& parameter) {
   return static_cast<const Stash*>(StorageContext(parameter.storage(), &DeleteStash));
 }
 
-at::Tensor RankZeroValue(const at::Tensor& parameter, const std::string& name,
-                         Communicator& communicator) {
+at::Tensor RootValue(const at::Tensor& parameter, const std::string& name, int root,
+                     Communicator& communicator) {
   at::Tensor value = parameter.tensor_data().to(communicator.device()).contiguous().view(-1);
-  communicator.Broadcast("take the initial " + name, value, 0).Wait();
+  communicator.Broadcast("take the initial " + name, value, root).Wait();
   return value;
 }
 
@@ -40,15 +40,9 @@ void ShardEarly(const at::Tensor& parameter, const std::string& name, const Worl
   const bool empty = SkipsInit();
   const PlainOps plain;
   auto stash = std::make_unique<Stash>(Stash{world.size(), {}});
-  if (!empty) {
-    const at::Tensor value = RankZeroValue(parameter, name, world.communicator());
-    const int64_t length = DivideUp(value.numel(), world.size());
-    const at::Tensor own = value.slice(0, world.rank() * length, (world.rank() + 1) * length);
-    stash->part = at::zeros(length, value.options());
-    stash->part.narrow(0, 0, own.numel()).copy_(own);
-  }
+  if (!empty) stash->part = TakeShard(parameter, name, 0, world.communicator());
   PointAt(parameter, EmptyStorage(world.device(), stash.release(), &DeleteStash),
-          parameter.scalar_type(), 0);
+          parameter.scalar_type(), parameter.sizes(), 0);
   Hide(parameter);
   Lock(parameter.storage(), "a unit that was built in a ShardedScope");
 }
@@ -75,16 +69,32 @@ void internal::OnUnitConstructed(torch::nn::Module& module) {
 
 bool AwaitsEngine(const at::Tensor& parameter) { return FindStash(parameter) != nullptr; }
 
+at::Tensor TakeShard(const at::Tensor& value, const std::string& name, int root,
+                     Communicator& communicator) {
+  const at::Tensor flat = RootValue(value, name, root, communicator);
+  const int64_t length = DivideUp(flat.numel(), communicator.size());
+  const at::Tensor own =
+      flat.slice(0, communicator.rank() * length, (communicator.rank() + 1) * length);
+  at::Tensor shard = at::zeros(length, flat.options());
+  shard.narrow(0, 0, own.numel()).copy_(own);
+  return shard;
+}
+
+at::Tensor JoinShards(const at::Tensor& shard, int64_t numel, const std::string& name,
+                      Communicator& communicator) {
+  return communicator.GatherCopies("gather the initial " + name, shard)
+      .view(-1)
+      .narrow(0, 0, numel);
+}
+
 at::Tensor ConstructedValue(const at::Tensor& parameter, const std::string& name,
                             Communicator& communicator) {
   const Stash* stash = FindStash(parameter);
-  if (stash == nullptr) return RankZeroValue(parameter, name, communicator);
+  if (stash == nullptr) return RootValue(parameter, name, 0, communicator);
   ZEROD_REQUIRE(stash->ranks == communicator.size(), name, " was sharded over ", stash->ranks,
                 " ranks, but the engine has ", communicator.size());
   if (!stash->part.defined()) return at::zeros(1).expand(parameter.numel());
-  return communicator.GatherCopies("gather the initial " + name, stash->part)
-      .view(-1)
-      .narrow(0, 0, parameter.numel());
+  return JoinShards(stash->part, parameter.numel(), name, communicator);
 }
 
 }  // namespace zerod

@@ -52,7 +52,7 @@ class ModuleWalk {
     if (!tensor.is_floating_point()) return AddBuffer(name, tensor, true);
     const auto [found, is_new] =
         parameters_.emplace(tensor.unsafeGetTensorImpl(), description.parameters.size());
-    if (is_new) description.parameters.push_back({name, tensor});
+    if (is_new) description.parameters.push_back({name, tensor, tensor.sizes().vec()});
     description.parameters[found->second].units.insert(unit);
     if (!is_new) description.parameters[found->second].aliases.push_back(name);
   }
@@ -79,6 +79,7 @@ EngineBase::EngineBase(std::shared_ptr<torch::nn::Module> module, const World& w
   for (const auto& [unit, index] : walk.units) unit->Bind(core_->scheduler(), index);
 }
 
+EngineBase::EngineBase(std::unique_ptr<EngineCore> core) : core_(std::move(core)) {}
 EngineBase::EngineBase(EngineBase&&) noexcept = default;
 EngineBase& EngineBase::operator=(EngineBase&&) noexcept = default;
 EngineBase::~EngineBase() = default;

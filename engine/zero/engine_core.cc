@@ -7,10 +7,12 @@
 #include <iostream>
 #include <limits>
 
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "core/seed.h"
 #include "engine/check.h"
 #include "engine/device/device.h"
+#include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/plain_ops.h"
 #include "engine/zero/step_authority.h"
 
@@ -37,17 +39,18 @@ bool Trains(const TrainConfig& config, const EngineOptions& options) {
 }  // namespace
 
 EngineCore::EngineCore(const ModelDescription& description, World world, std::string_view config,
-                       const EngineOptions& options)
+                       const EngineOptions& options, const OptimizerMaker& make_optimizer)
     : world_(std::move(world)),
       config_(ValueOrThrow(ParseConfig(config, world_.size()))),
       resources_{world_.communicator(), config_.zero, TypeOf(config_.precision)},
-      model_(resources_, description, config_, Trains(config_, options)),
+      model_(resources_, description, config_, make_optimizer || Trains(config_, options)),
       trackers_(description.trackers),
+      adopts_writes_(description.deepspeed_parameters),
       coordinator_(options.coordinator) {
   const PlainOps plain;
   resources_.streams.RequireCompute();
   if (config_.reproducible) MakeDeterministic(world_.device());
-  const bool trains = Trains(config_, options);
+  const bool trains = make_optimizer || Trains(config_, options);
   ZEROD_REQUIRE(!trains || !model_.trained_buckets().empty(),
                 "there is an optimizer, but no parameter of the module requires a gradient");
   ZEROD_REQUIRE(!config_.fp8.enabled || !trackers_.empty(),
@@ -73,12 +76,22 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   scheduler_ = std::make_shared<internal::Scheduler>(model_.unit_buckets(), std::move(scheduling));
   if (trains) {
     const std::vector<Bucket*>& buckets = model_.trained_buckets();
-    reducer_ = std::make_shared<GradientReducer>(resources_, buckets, config_);
+    reducer_ =
+        std::make_shared<GradientReducer>(resources_, buckets, config_, description.frees_early);
     reducer_->Attach();
-    optimizer_ = options.optimizer
-                     ? MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule)
-                     : MakeFusedOptimizer(resources_, buckets, std::move(groups),
-                                          *config_.optimizer, config_.schedule);
+    if (make_optimizer) {
+      optimizer_ = make_optimizer(resources_, buckets);
+    } else if (options.optimizer) {
+      optimizer_ = MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule);
+    } else {
+      optimizer_ = MakeFusedOptimizer(
+          resources_, buckets, *config_.optimizer,
+          ScheduledSettings(std::move(groups), *config_.optimizer, config_.schedule));
+    }
+  }
+  // Not before: autograd has now learnt the parameters' shapes.
+  if (description.deepspeed_parameters) {
+    for (Bucket& bucket : model_.buckets()) bucket.EmptyWhileSharded();
   }
   state_.emplace(world_, std::string(config), config_, model_, *scheduler_, optimizer_.get());
   if (coordinator_) coordinator_->OnCreated(*state_);
@@ -91,6 +104,11 @@ EngineCore::~EngineCore() {
   } catch (const c10::Error& error) {
     std::cerr << "zerod: " << error.what_without_backtrace() << '\n';
   }
+}
+
+void EngineCore::AdoptCoordinator(std::shared_ptr<StepAuthority> coordinator) {
+  coordinator_ = std::move(coordinator);
+  if (coordinator_) coordinator_->OnCreated(*state_);
 }
 
 std::optional<int64_t> EngineCore::micro_batch() const {
@@ -107,63 +125,117 @@ uint64_t EngineCore::NextSeed() {
 }
 
 void EngineCore::Backward(const at::Tensor& loss, std::optional<int64_t> step_targets) {
-  RequireBackwardAllowed(loss, step_targets);
-  const Timeline::Span span(timeline(), Timeline::Kind::kCompute, "backward");
-  std::optional<PlainOps> plain(std::in_place);
-  const std::optional<int64_t> number = micro_batch();
-  const int64_t left = config_.batch.micro_batches - step_.micro_steps * world_.size();
+  RequireTrainable();
+  ZEROD_REQUIRE(step_.micro_steps < micro_steps_per_step(), "this step has had its ",
+                micro_steps_per_step(),
+                " calls of Backward(): call Step(), or raise gradient_accumulation_steps");
+  ZEROD_REQUIRE(step_targets.value_or(0) >= 0, "step_targets is negative");
+  ZEROD_REQUIRE(step_.micro_steps == 0 || step_targets == step_.targets,
+                "step_targets counts the whole step, so it must not change within one");
+  const int64_t divisor = std::max<int64_t>(1, step_targets.value_or(config_.batch.micro_batches));
+  RunMicroStep(loss, static_cast<double>(divisor), step_.micro_steps + 1 == micro_steps_per_step(),
+               /*retain_graph=*/false);
   step_.targets = step_targets;
-  just_resumed_ = false;
+}
 
-  reducer_->BeginMicroStep(static_cast<int>(std::min<int64_t>(left, world_.size())),
-                           left <= world_.size());
-  const at::Tensor seed = at::full(loss.sizes(), step_state().loss_scale.scale / LossDivisor(),
+void EngineCore::RunMicroStep(const at::Tensor& loss, double divisor, bool is_last,
+                              bool retain_graph) {
+  ZEROD_REQUIRE(loss.defined() && loss.numel() == 1, "the loss must be one number, not of shape ",
+                loss.sizes());
+  ZEROD_REQUIRE(loss.requires_grad(), "the loss does not depend on any trained parameter");
+  const Timeline::Span span(timeline(), Timeline::Kind::kCompute, "backward");
+  BeginMicroStep(is_last, /*factor=*/1);
+  std::optional<PlainOps> plain(std::in_place);
+  const at::Tensor seed = at::full(loss.sizes(), step_state().loss_scale.scale / divisor,
                                    loss.options().dtype(at::kFloat))
                               .to(loss.scalar_type());
   plain.reset();  // Backward runs the user's code too.
-  scheduler_->RunBackward([&] { loss.backward(seed); },
-                          [this](int64_t tick) { reducer_->ReduceUsedAfter(tick); });
-  plain.emplace();
-  reducer_->EndMicroStep();
+  try {
+    BackwardOnThisThread(loss, seed, retain_graph);
+  } catch (const c10::Error& error) {
+    // Making a view checks a storage's size before its lock, and LibTorch's words give no lead.
+    ZEROD_REQUIRE(!absl::StrContains(error.msg(), "out of bounds for storage of size 0"),
+                  "backward needs a weight that is sharded: a tensor left a unit without being in "
+                  "its result, or this is a second derivative outside a GatherScope");
+    throw;
+  }
+  EndMicroStep(loss, divisor);
+}
 
-  if (number) step_.losses.emplace_back(*number, loss.detach().clone());
-  CollectAmax(number.has_value());
+void EngineCore::BeginMicroStep(bool is_last, double factor) {
+  RequireTrainable();
+  RequireUntouchedWeights();
+  const PlainOps plain;
+  just_resumed_ = false;
+  step_.complete = is_last;
+  reducer_->BeginMicroStep(BusyRanks(), is_last, factor);
+  scheduler_->BeginBackward([this](int64_t tick) { reducer_->ReduceUsedAfter(tick); });
+}
+
+void EngineCore::EndMicroStep(const at::Tensor& loss, double divisor) {
+  const PlainOps plain;
+  scheduler_->EndBackward();
+  reducer_->EndMicroStep();
+  const bool counts = world_.rank() < BusyRanks();
+  if (counts && loss.defined()) step_.losses.push_back({loss.detach().clone(), divisor});
+  CollectAmax(counts);
   ++step_.micro_steps;
   std::ranges::fill(step_.forwards, 0);
 }
 
-void EngineCore::RequireBackwardAllowed(const at::Tensor& loss,
-                                        std::optional<int64_t> step_targets) {
+void EngineCore::CompleteGradients() {
+  if (step_.micro_steps == 0 || step_.complete) return;
+  BeginMicroStep(/*is_last=*/true, /*factor=*/1);
+  EndMicroStep({}, 1);
+  --step_.micro_steps;
+}
+
+void EngineCore::DropGradients() {
+  if (step_.micro_steps == 0) return;
+  const PlainOps plain;
+  resources_.streams.AwaitAll();
+  reducer_->EndStep(/*overflowed=*/false);
+  step_ = {};
+}
+
+// Only the config's last micro-step can be short of micro-batches.
+int EngineCore::BusyRanks() const {
+  const int64_t left = config_.batch.micro_batches - step_.micro_steps * world_.size();
+  return left > 0 && left < world_.size() ? static_cast<int>(left) : world_.size();
+}
+
+void EngineCore::RequireTrainable() const {
   ZEROD_REQUIRE(optimizer_, "this engine is frozen, since it was given no optimizer");
-  ZEROD_REQUIRE(!reducer_->in_micro_step(),
-                "this engine cannot go on: an earlier Backward() failed");
-  ZEROD_REQUIRE(step_.micro_steps < micro_steps_per_step(), "this step has had its ",
-                micro_steps_per_step(),
-                " calls of Backward(): call Step(), or raise gradient_accumulation_steps");
-  ZEROD_REQUIRE(loss.defined() && loss.numel() == 1, "the loss must be one number, not of shape ",
-                loss.sizes());
-  ZEROD_REQUIRE(loss.requires_grad(), "the loss does not depend on any trained parameter");
-  ZEROD_REQUIRE(step_targets.value_or(0) >= 0, "step_targets is negative");
-  ZEROD_REQUIRE(step_.micro_steps == 0 || step_targets == step_.targets,
-                "step_targets counts the whole step, so it must not change within one");
-  RequireUntouchedWeights();
+  ZEROD_REQUIRE(!in_micro_step(), "this engine cannot go on: an earlier Backward() failed");
 }
 
 void EngineCore::RequireUntouchedWeights() {
-  for (const Parameter& parameter : model_.parameters()) {
-    ZEROD_REQUIRE(parameter.bucket->IsUntouched(parameter), parameter.name,
-                  " was changed in place or given other data, which its shards would not see. Use "
-                  "SetParameter(), or a "
-                  "GatherScope with Access::kWrite");
-    ZEROD_REQUIRE(parameter.bucket->trained() || !parameter.tensor.requires_grad(), parameter.name,
+  const PlainOps plain;
+  for (Parameter& parameter : model_.parameters()) {
+    Bucket& bucket = *parameter.bucket;
+    if (!bucket.IsUntouched(parameter)) {
+      state_->Reclaim();
+      ZEROD_REQUIRE(
+          adopts_writes_ && bucket.AdoptWrite(parameter), parameter.name,
+          " was changed in place or given other data, which its shards would not see. Use ",
+          adopts_writes_ ? "GatheredParameters with a modifier_rank"
+                         : "SetParameter(), or a GatherScope with Access::kWrite");
+    }
+    ZEROD_REQUIRE(bucket.trained() || !parameter.tensor.requires_grad(), parameter.name,
                   " was frozen when the engine was created, and cannot be unfrozen. Create the "
                   "engine with it trainable, and freeze it afterwards");
   }
 }
 
-double EngineCore::LossDivisor() const {
-  return static_cast<double>(
-      std::max<int64_t>(1, step_.targets.value_or(config_.batch.micro_batches)));
+void EngineCore::ShareWeights(const Parameter& parameter, int root) {
+  const at::Tensor& tensor = parameter.tensor;
+  ZEROD_REQUIRE(tensor.sizes() == parameter.shape, parameter.name, " has the shape ",
+                at::IntArrayRef(parameter.shape), ", and cannot be given the shape ",
+                tensor.sizes());
+  const at::Tensor weights =
+      at::empty(parameter.shape, at::device(world_.device()).dtype(resources_.dtype)).copy_(tensor);
+  resources_.communicator.Broadcast("set " + parameter.name, weights.view(-1), root).Wait();
+  parameter.bucket->TakeWeights(parameter, weights);
 }
 
 void EngineCore::CollectAmax(bool counts) {
@@ -180,13 +252,24 @@ std::optional<StepResult> EngineCore::Step() {
   ZEROD_REQUIRE(optimizer_, "this engine is frozen, since it was given no optimizer");
   ZEROD_REQUIRE(step_.micro_steps > 0, "Step() was called with no Backward() before it");
   if (step_.micro_steps < micro_steps_per_step()) return std::nullopt;
+  return EndStep(std::nullopt);
+}
+
+StepResult EngineCore::EndStep(std::optional<double> own_lr) {
+  RequireTrainable();
+  ZEROD_REQUIRE(step_.micro_steps > 0, "the step has had no backward");
+  ZEROD_REQUIRE(std::ranges::none_of(model_.parameters(), &Parameter::lent),
+                "a step cannot end inside GatheredParameters, whose copies it would not update");
+  CompleteGradients();
   RequireUntouchedWeights();
   resources_.streams.RequireCompute();
   const PlainOps plain;
   scheduler_->Settle();
   const Readings readings = ReadDevice();
   ShareUseAndAmax(readings.amax);
-  const StepDecision decision = Decide(MakeReport(readings));
+  StepReport report = MakeReport(readings);
+  report.lr = own_lr;
+  const StepDecision decision = Decide(report);
 
   state_->Reclaim();
   const absl::Time update_start = absl::Now();
@@ -219,7 +302,7 @@ EngineCore::Readings EngineCore::ReadDevice() {
     return tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/true);
   };
   Readings readings;
-  for (const auto& [number, loss] : step_.losses) readings.losses.push_back(fetch(loss));
+  for (const auto& [loss, divisor] : step_.losses) readings.losses.push_back(fetch(loss));
   if (!step_.amax.empty()) readings.amax = fetch(at::cat(step_.amax));
   const GradientReducer::Findings findings = reducer_->Measure();
   readings.findings = {fetch(findings.squares), fetch(findings.faults)};
@@ -257,9 +340,14 @@ StepReport EngineCore::MakeReport(const Readings& readings) const {
   StepReport report{.step = step_state().step + 1};
   report.has_targets = step_.targets != 0;
   report.tokens = step_.tokens;
-  for (size_t i = 0; i < step_.losses.size(); ++i) {
-    report.losses.push_back(
-        {step_.losses[i].first, readings.losses[i].item<double>() / LossDivisor()});
+  // A report has the config's micro-batches, even if the caller ran fewer or more.
+  for (int64_t number = world_.rank(); number < config_.batch.micro_batches;
+       number += world_.size()) {
+    report.losses.push_back({number, 0});
+  }
+  for (size_t i = 0; i < step_.losses.size() && !report.losses.empty(); ++i) {
+    report.losses[std::min(i, report.losses.size() - 1)].loss +=
+        readings.losses[i].item<double>() / step_.losses[i].divisor;
   }
   reducer_->Report(readings.findings, report);
   if (!step_.poisoned.empty()) {
@@ -297,7 +385,7 @@ void EngineCore::RequireBetweenSteps(std::string_view verb) {
 
 const at::Tensor& EngineCore::GradientSum(const Parameter& parameter) const {
   ZEROD_REQUIRE(parameter.bucket->trained(), parameter.name, " is frozen, and has no gradient");
-  ZEROD_REQUIRE(step_.micro_steps == micro_steps_per_step(),
+  ZEROD_REQUIRE(step_.complete && !in_micro_step(),
                 "gradients exist between a step's last Backward() and Step(); this step has had ",
                 step_.micro_steps, " of its ", micro_steps_per_step());
   return reducer_->sum(*parameter.bucket);

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -28,18 +29,42 @@ namespace zerod {
 // modules. zerod/engine.h documents the calls.
 class EngineCore {
  public:
+  using OptimizerMaker = std::function<std::unique_ptr<Optimizer>(
+      Resources& resources, const std::vector<Bucket*>& trained)>;
+
+  // `make_optimizer` replaces the optimizers of `config` and of `options`.
   EngineCore(const ModelDescription& description, World world, std::string_view config,
-             const EngineOptions& options);
+             const EngineOptions& options, const OptimizerMaker& make_optimizer = nullptr);
   ~EngineCore();
 
-  // With no `step_targets`, the loss is a mean.
+  // For steps of as many micro-batches as the config says. With no `step_targets`, the loss is a
+  // mean.
   void Backward(const at::Tensor& loss, std::optional<int64_t> step_targets);
   std::optional<StepResult> Step();
+
+  // For a caller that says where a step ends. Gradients need not go to their owners until a
+  // micro-step that `is_last`, but more may follow that one. The step's gradient is the sum, over
+  // all ranks, of those of each `loss / divisor`.
+  void RunMicroStep(const at::Tensor& loss, double divisor, bool is_last, bool retain_graph);
+  // The same around a backward that somebody else runs, whose gradients are multiplied by `factor`.
+  // Here the `loss` is only reported, and may be undefined.
+  void BeginMicroStep(bool is_last, double factor);
+  void EndMicroStep(const at::Tensor& loss, double divisor);
+  bool in_micro_step() const { return reducer_ && reducer_->in_micro_step(); }
+  int64_t micro_steps() const { return step_.micro_steps; }
+  // Makes up for a last micro-step that did not say so.
+  void CompleteGradients();
+  void DropGradients();
+  // `own_lr` is the learning rate to report, if the optimizer does not take the decision's.
+  StepResult EndStep(std::optional<double> own_lr);
+
   void CountTokens(int64_t tokens) { step_.tokens += tokens; }
 
   const World& world() const { return world_; }
   const TrainConfig& config() const { return config_; }
   bool has_coordinator() const { return coordinator_ != nullptr; }
+  // For an engine that was made without one.
+  void AdoptCoordinator(std::shared_ptr<StepAuthority> coordinator);
   EngineState& state() { return *state_; }
   const StepState& step_state() const { return state_->step_state(); }
   Resources& resources() { return resources_; }
@@ -53,6 +78,11 @@ class EngineCore {
 
   // For a user's writes. It also refuses those of a set-up that runs again after a recovery.
   void BeginWrite();
+  // Throws if a parameter was written to behind the engine's back, and that cannot be adopted.
+  void RequireUntouchedWeights();
+  // Collective. The unsharded weights that `root` has in the parameter's tensor become its value.
+  // Its bucket's Republish() must follow.
+  void ShareWeights(const Parameter& parameter, int root);
   // `verb` is "saved" or "loaded".
   void RequireBetweenSteps(std::string_view verb);
   // These throw unless the parameter is trained, and the first unless the step's micro-steps are
@@ -65,10 +95,16 @@ class EngineCore {
  private:
   // What lasts for one step.
   struct StepProgress {
+    struct Loss {
+      at::Tensor value;
+      double divisor;
+    };
+
     int64_t micro_steps = 0;
+    bool complete = false;     // The latest micro-step was a last one.
     int64_t forwards[2] = {};  // In this micro-step, without and with gradients.
     std::optional<int64_t> targets;
-    std::vector<std::pair<int64_t, at::Tensor>> losses;  // By micro-batch, not yet divided.
+    std::vector<Loss> losses;  // Of this rank's micro-batches.
     int64_t tokens = 0;
     std::vector<at::Tensor> amax;  // By tracker.
     std::set<std::string> poisoned;
@@ -82,9 +118,8 @@ class EngineCore {
   };
 
   Timeline& timeline() { return resources_.communicator.timeline(); }
-  void RequireBackwardAllowed(const at::Tensor& loss, std::optional<int64_t> step_targets);
-  void RequireUntouchedWeights();
-  double LossDivisor() const;
+  void RequireTrainable() const;
+  int BusyRanks() const;
   uint64_t NextSeed();
   void CollectAmax(bool counts);
   Readings ReadDevice();
@@ -97,6 +132,7 @@ class EngineCore {
   Resources resources_;
   ShardedModel model_;
   std::vector<MaximaTracker*> trackers_;
+  bool adopts_writes_;
   std::shared_ptr<internal::Scheduler> scheduler_;
   std::shared_ptr<GradientReducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;  // Null in a frozen engine.

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <set>
 
 #include "absl/time/clock.h"
 #include "engine/torch_compat/plain_ops.h"
@@ -39,7 +40,7 @@ StateView EngineState::View() const {
     Optimizer::Saved state;
     if (bucket.trained()) state = optimizer_->Save(parameter);
     state.slots[kValueSlot] = Piece(parameter, bucket.values());
-    tensors.push_back({parameter.name, parameter.aliases, parameter.tensor.sizes().vec(),
+    tensors.push_back({parameter.name, parameter.aliases, parameter.shape,
                        bucket.trained() ? kParameter : kFrozenParameter, state.scalars});
     // At stage 0 every rank has it all, and they still share the writing.
     const Range part = parameter.range.Within(bucket.layout().Shard(world_.rank()));
@@ -60,6 +61,14 @@ StateView EngineState::View() const {
 std::unique_ptr<StateSave> EngineState::StartSave(std::unique_ptr<StateSink> sink,
                                                   SaveRequest request) {
   StateView view = View();
+  if (!request.with_frozen) {
+    std::set<std::string> frozen;
+    std::erase_if(view.header.tensors, [&](const CheckpointTensor& tensor) {
+      return tensor.kind == CheckpointTensor::Kind::kFrozenParameter &&
+             frozen.insert(tensor.name).second;
+    });
+    std::erase_if(view.ranges, [&](const auto& range) { return frozen.contains(range.tensor); });
+  }
   view.header.job.merge(request.job);
   view.header.user_state = std::move(request.user_state);
   std::promise<void> released;

@@ -24,6 +24,7 @@ struct SaveRequest {
   std::map<std::string, std::string> job;  // For the header, like the next.
   std::string user_state;
   std::optional<int64_t> max_copy_bytes;  // As in SaveOptions.
+  bool with_frozen = true;                // Parameters that are not trained.
 };
 
 // Use it between steps. Every call that moves tensors is collective.
@@ -35,6 +36,7 @@ class EngineState {
 
   const World& world() const { return world_; }
   const TrainConfig& config() const { return config_; }
+  const std::string& config_json() const { return config_json_; }
   const StepState& step_state() const { return step_state_; }
   void set_step_state(const StepState& state) { step_state_ = state; }
 

@@ -24,10 +24,9 @@ UpdateRule::Kind KindOf(const OptimizerConfig& config) {
 }
 
 // `count` is the number of this update of the parameter, from 1.
-UpdateRule MakeRule(const OptimizerConfig& config, const ParameterGroup& group,
-                    const StepDecision& decision, int64_t count) {
-  const double lr = decision.lr * group.lr_scale;
-  const double decay = group.weight_decay.value_or(config.weight_decay);
+UpdateRule MakeRule(const OptimizerConfig& config, const StepDecision& decision, int64_t count) {
+  const double lr = config.lr;
+  const double decay = config.weight_decay;
   UpdateRule rule{.kind = KindOf(config)};
   rule.gradient_factor = static_cast<float>(decision.gradient_factor);
   if (config.kind == OptimizerConfig::Kind::kAdamW || config.kind == OptimizerConfig::Kind::kLion) {
@@ -69,13 +68,9 @@ UpdateRule MakeRule(const OptimizerConfig& config, const ParameterGroup& group,
 
 class FusedOptimizer : public Optimizer {
  public:
-  FusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
-                 std::vector<ParameterGroup> groups, const OptimizerConfig& config,
-                 const ScheduleConfig& schedule)
-      : buckets_(std::move(buckets)),
-        groups_(std::move(groups)),
-        config_(config),
-        schedule_(schedule) {
+  FusedOptimizer(Resources& resources, std::vector<Bucket*> buckets, const OptimizerConfig& config,
+                 GroupSettings settings)
+      : buckets_(std::move(buckets)), config_(config), settings_(std::move(settings)) {
     for (const Bucket* bucket : buckets_) {
       const auto zeros = [&] {
         return resources.optimizer_pool().Allocate(bucket->owned().size(), at::kFloat);
@@ -88,17 +83,15 @@ class FusedOptimizer : public Optimizer {
   }
 
   double Step(const StepDecision& decision, const GradientReducer& gradients) override {
-    if (const std::optional<Betas> betas = ScheduledBetas(schedule_, decision.next.applied - 1)) {
-      config_.beta1 = betas->beta1;
-      config_.beta2 = betas->beta2;
-    }
     for (Bucket* bucket : buckets_) {
       const Moments& moments = moments_.at(bucket);
       const at::Tensor& sum = gradients.sum(*bucket);
       for (const Parameter* parameter : bucket->parameters()) {
         if (!parameter->used) continue;
         const UpdateRule rule =
-            MakeRule(config_, groups_[parameter->group], decision, ++updates_[parameter]);
+            MakeRule(settings_(parameter->group, decision), decision, ++updates_[parameter]);
+        ZEROD_REQUIRE(rule.kind == KindOf(config_), "the optimizer of ", parameter->name,
+                      " has come to need other state than it began with");
         const Range part = parameter->range.Padded().Within(bucket->owned());
         const auto slice = [&](const at::Tensor& owned) {
           return owned.defined() ? Slice(owned, bucket->owned(), part) : owned;
@@ -111,19 +104,6 @@ class FusedOptimizer : public Optimizer {
       bucket->Publish();
     }
     return decision.lr;
-  }
-
-  at::Tensor GetState(const Parameter& parameter, std::string_view key) override {
-    const Saved state = Save(parameter);
-    const auto found = state.slots.find(std::string(key));
-    ZEROD_REQUIRE(found != state.slots.end(), "the optimizer has no state '", key, "'. It has {",
-                  absl::StrJoin(SlotNames(), ", "), "}");
-    return found->second;
-  }
-
-  void SetState(const Parameter& parameter, std::string_view key,
-                const at::Tensor& value) override {
-    GetState(parameter, key).copy_(value);
   }
 
   Saved Save(const Parameter& parameter) override {
@@ -172,21 +152,34 @@ class FusedOptimizer : public Optimizer {
   };
 
   std::vector<Bucket*> buckets_;
-  std::vector<ParameterGroup> groups_;
   OptimizerConfig config_;
-  ScheduleConfig schedule_;
+  GroupSettings settings_;
   std::unordered_map<const Bucket*, Moments> moments_;
   std::unordered_map<const Parameter*, int64_t> updates_;
 };
 
 }  // namespace
 
+GroupSettings ScheduledSettings(std::vector<ParameterGroup> groups, const OptimizerConfig& config,
+                                const ScheduleConfig& schedule) {
+  return [groups = std::move(groups), config, schedule](size_t group,
+                                                        const StepDecision& decision) {
+    OptimizerConfig settings = config;
+    settings.lr = decision.lr * groups[group].lr_scale;
+    settings.weight_decay = groups[group].weight_decay.value_or(config.weight_decay);
+    if (const std::optional<Betas> betas = ScheduledBetas(schedule, decision.next.applied - 1)) {
+      settings.beta1 = betas->beta1;
+      settings.beta2 = betas->beta2;
+    }
+    return settings;
+  };
+}
+
 std::unique_ptr<Optimizer> MakeFusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
-                                              std::vector<ParameterGroup> groups,
                                               const OptimizerConfig& config,
-                                              const ScheduleConfig& schedule) {
-  return std::make_unique<FusedOptimizer>(resources, std::move(buckets), std::move(groups), config,
-                                          schedule);
+                                              GroupSettings settings) {
+  return std::make_unique<FusedOptimizer>(resources, std::move(buckets), config,
+                                          std::move(settings));
 }
 
 }  // namespace zerod

@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/chunk_sizes.h"
 #include "engine/check.h"
 #include "engine/device/tensor_heap.h"
 #include "engine/kernels/kernels.h"
@@ -33,10 +34,10 @@ struct Collector : AccumulateGrad {
                   "its parameters' requires_grad for that forward");
     const PlainOps plain;
     const auto [buffer, is_empty] = live->Claim(*parameter);
-    if (is_empty && !gradient.is_sparse()) {
+    if (is_empty && !gradient.is_sparse() && live->factor() == 1) {
       buffer.copy_(gradient);
     } else {
-      (is_empty ? buffer.zero_() : buffer).add_(gradient);
+      (is_empty ? buffer.zero_() : buffer).add_(gradient, live->factor());
     }
     return {};
   }
@@ -59,21 +60,24 @@ bool IsCollected(const at::Tensor& parameter) { return FindReducer(parameter).fi
 std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
   const auto [reducer, found] = FindReducer(parameter);
   // autograd::grad() returns its gradients.
-  if (!reducer || !reducer->in_micro_step() || HasGradHooks(parameter) || BackwardWantsSomeInputs())
+  if (!reducer || !reducer->in_micro_step() || reducer->factor() != 1 || HasGradHooks(parameter) ||
+      BackwardWantsSomeInputs()) {
     return std::nullopt;
+  }
   const PlainOps plain;
   return reducer->Claim(*found);
 }
 
 GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buckets,
-                                 const TrainConfig& config)
+                                 const TrainConfig& config, bool frees_early)
     : resources_(resources),
       order_(std::move(buckets)),
       exchange_(resources, order_, config.reproducible),
       reproducible_(config.reproducible),
       each_micro_step_(ReducesEachMicroStep(config)),
       sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
-                          AllocatorKeepsMemory(resources.communicator.device())) {
+                          AllocatorKeepsMemory(resources.communicator.device())),
+      frees_early_(frees_early) {
   for (const Bucket* bucket : order_) {
     Gradients& gradients = gradients_[bucket];
     const Range unsharded = bucket->layout().unsharded();
@@ -92,7 +96,12 @@ bool GradientReducer::IsSummedLocally(const Bucket& bucket) const {
 }
 
 at::Tensor GradientReducer::NewBuffer(const Bucket& bucket) {
-  BufferPool& pool = each_micro_step_ ? resources_.outgoing : resources_.device;
+  // Memory to send from serves no activation. For a large bucket, a CPU saves more by copying each
+  // tile there than the copies cost.
+  const bool is_copied = frees_early_ && sums_are_transient_ &&
+                         resources_.communicator.device().is_cpu() &&
+                         Shard(bucket).size() > 2 * kReductionTile;
+  BufferPool& pool = each_micro_step_ && !is_copied ? resources_.outgoing : resources_.device;
   return pool.Borrow(bucket.layout().unsharded().size(), resources_.dtype,
                      {.last = IsSummedLocally(bucket) ? Stream::kCompute : Stream::kReduce});
 }
@@ -106,11 +115,12 @@ void GradientReducer::Attach() {
   }
 }
 
-void GradientReducer::BeginMicroStep(int busy_ranks, bool is_last) {
+void GradientReducer::BeginMicroStep(int busy_ranks, bool is_last, double factor) {
   if (!std::exchange(order_agreed_, true)) AgreeOnOrder();
   in_micro_step_ = true;
   is_last_micro_step_ = is_last;
   busy_ranks_ = busy_ranks;
+  factor_ = factor;
   reduced_ = 0;
   for (auto& [bucket, gradients] : gradients_) gradients.gone.clear();
 }
@@ -147,7 +157,7 @@ GradientBuffer GradientReducer::Claim(Parameter& parameter) {
   const Range unsharded = parameter.bucket->layout().unsharded();
   if (!gradients.current.defined()) gradients.current = NewBuffer(*parameter.bucket);
   if (rank() < busy_ranks_) parameter.used = true;
-  return {Slice(gradients.current, unsharded, parameter.range).view(parameter.tensor.sizes()),
+  return {Slice(gradients.current, unsharded, parameter.range).view(parameter.shape),
           gradients.in_current.insert(&parameter).second};
 }
 

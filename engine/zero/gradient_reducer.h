@@ -31,13 +31,17 @@ namespace zerod {
 
 class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
  public:
-  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, const TrainConfig& config);
+  // For `frees_early`, see ModelDescription.
+  GradientReducer(Resources& resources, std::vector<Bucket*> buckets, const TrainConfig& config,
+                  bool frees_early);
 
   // Has autograd deliver the buckets' gradients here, and no longer to the parameters' grad().
   void Attach();
 
   // Collective. Only ranks below `busy_ranks` have a micro-batch that counts.
-  void BeginMicroStep(int busy_ranks, bool is_last);
+  // Autograd's gradients are multiplied by `factor` as they arrive.
+  void BeginMicroStep(int busy_ranks, bool is_last, double factor);
+  double factor() const { return factor_; }
   bool in_micro_step() const { return in_micro_step_; }
   GradientBuffer Claim(Parameter& parameter);
   // Backward is done with all that forward did after `tick` of the call clock.
@@ -86,6 +90,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   bool reproducible_;
   bool each_micro_step_;
   bool sums_are_transient_;
+  bool frees_early_;
   bool warned_of_bypass_ = false;
   std::unordered_map<const Bucket*, Gradients> gradients_;
   std::vector<NodePtr> collectors_;
@@ -93,6 +98,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   bool in_micro_step_ = false;
   bool is_last_micro_step_ = false;
   int busy_ranks_ = 0;
+  double factor_ = 1;
   size_t reduced_ = 0;  // Of `order_`, in this micro-step.
 };
 

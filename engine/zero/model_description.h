@@ -18,8 +18,10 @@ struct ModelDescription {
   struct Parameter {
     std::string name;
     at::Tensor tensor;
+    std::vector<int64_t> shape;
     std::set<int> units;
     std::vector<std::string> aliases;
+    at::Tensor shard;  // From TakeShard(), if `tensor` has given up its value already.
   };
   struct Buffer {
     std::string name;
@@ -31,6 +33,12 @@ struct ModelDescription {
   std::vector<Parameter> parameters;  // Floating, and each once.
   std::vector<Buffer> buffers;
   std::vector<MaximaTracker*> trackers;
+  // As code written for DeepSpeed expects: a sharded parameter is an empty tensor, where it would
+  // be hidden, and a write to an unsharded one reaches the master weights, where it would be
+  // refused.
+  bool deepspeed_parameters = false;
+  // Whether backward begins by freeing much, as it does after a loss over all the logits at once.
+  bool frees_early = false;
 };
 
 }  // namespace zerod

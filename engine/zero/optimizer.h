@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <set>
 #include <string>
 #include <string_view>
@@ -36,9 +37,18 @@ class Optimizer {
   virtual torch::optim::Optimizer* users() { return nullptr; }
 
   // The state for a parameter's owned elements, flat and in fp32. An unknown key is a UsageError.
-  virtual at::Tensor GetState(const Parameter& parameter, std::string_view key) = 0;
-  virtual void SetState(const Parameter& parameter, std::string_view key,
-                        const at::Tensor& value) = 0;
+  at::Tensor GetState(const Parameter& parameter, std::string_view key) {
+    const Saved state = Save(parameter);
+    const auto found = state.slots.find(std::string(key));
+    ZEROD_REQUIRE(found != state.slots.end(), "the optimizer has no state '", key, "' for ",
+                  parameter.name, ". It has {", absl::StrJoin(std::views::keys(state.slots), ", "),
+                  "}",
+                  state.slots.empty() ? ": most make theirs in a parameter's first update" : "");
+    return found->second;
+  }
+  virtual void SetState(const Parameter& parameter, std::string_view key, const at::Tensor& value) {
+    GetState(parameter, key).copy_(value);
+  }
 
   // All of a parameter's state, with PyTorch's names. The slots are as from GetState().
   struct Saved {
@@ -60,18 +70,25 @@ class Optimizer {
     for (const auto& [slot, type] : entry.slots) {
       if (slot != kValueSlot) stored.insert(slot);
     }
-    ZEROD_REQUIRE(stored.empty() || stored == slots, "the checkpoint's optimizer kept {",
-                  absl::StrJoin(stored, ", "), "} for ", entry.name, ", but this one keeps {",
-                  absl::StrJoin(slots, ", "),
-                  "}. To take the weights, set LoadOptions::weights_only");
+    ZEROD_REQUIRE(
+        stored.empty() || stored == slots, "the checkpoint's optimizer kept {",
+        absl::StrJoin(stored, ", "), "} for ", entry.name, ", but this one keeps {",
+        absl::StrJoin(slots, ", "),
+        "}. To take the weights, set LoadOptions::weights_only (in Python, load_module_only)");
   }
 };
 
-// `groups` is indexed by Parameter::group.
+// A parameter group's settings, with the learning rate, for the update that `decision` applies.
+using GroupSettings = std::function<OptimizerConfig(size_t group, const StepDecision& decision)>;
+
+// Those that a config gives. `groups` is indexed by Parameter::group.
+GroupSettings ScheduledSettings(std::vector<ParameterGroup> groups, const OptimizerConfig& config,
+                                const ScheduleConfig& schedule);
+
+// It keeps the state that `config` needs, and `settings` must need the same.
 std::unique_ptr<Optimizer> MakeFusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
-                                              std::vector<ParameterGroup> groups,
                                               const OptimizerConfig& config,
-                                              const ScheduleConfig& schedule);
+                                              GroupSettings settings);
 
 std::unique_ptr<Optimizer> MakeUserOptimizer(std::vector<Bucket*> buckets,
                                              const std::vector<ParameterGroup>& groups,

@@ -7,13 +7,10 @@
 #include <limits>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
-#include "engine/check.h"
 #include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/functorch.h"
+#include "engine/torch_compat/hidden_parameter.h"
 #include "engine/torch_compat/plain_ops.h"
-#include "engine/zero/call_context.h"
 #include "engine/zero/model_description.h"
 #include "zerod/unit.h"
 
@@ -22,11 +19,15 @@ namespace {
 
 constexpr int64_t kBeforeAllCalls = std::numeric_limits<int64_t>::min();
 
-bool ViewsShardedWeights(const at::Tensor& tensor, const std::vector<Bucket*>& buckets) {
-  return tensor.has_storage() && std::ranges::any_of(buckets, [&](const Bucket* bucket) {
-           return bucket->sharded() &&
-                  tensor.storage().is_alias_of(bucket->parameters().front()->tensor.storage());
-         });
+// Whether backward will come to what runs now.
+bool WillBeDifferentiated() { return at::GradMode::is_enabled() || InFunctionForward(); }
+
+// For what a forward leaves for its backward, which may never come.
+template <typename Key, typename Value>
+void Remember(std::map<Key, Value>& memory, Key key, Value value) {
+  constexpr size_t kCallsAwaitingBackward = 4096;
+  if (memory.size() == kCallsAwaitingBackward) memory.erase(memory.begin());
+  memory.emplace(key, value);
 }
 
 }  // namespace
@@ -37,71 +38,94 @@ void UnitBase::Bind(std::weak_ptr<Scheduler> scheduler, int index) {
 }
 
 void UnitBase::RunErased(const std::function<void(std::vector<at::Tensor*>&)>& function) {
-  if (const std::shared_ptr<Scheduler> scheduler = scheduler_.lock()) {
-    scheduler->Run(index_, function);
-  } else {
-    std::vector<at::Tensor*> outputs;
-    function(outputs);
-  }
+  std::vector<at::Tensor*> outputs;
+  const std::shared_ptr<Scheduler> scheduler = scheduler_.lock();
+  if (!scheduler) return function(outputs);
+  Scheduler::Visit visit(*scheduler, index_);
+  function(outputs);
+  visit.Finish(outputs);
 }
 
 Scheduler::Scheduler(std::vector<std::vector<Bucket*>> unit_buckets, Options options)
     : units_(std::move(unit_buckets)), options_(std::move(options)) {
   for (int unit = 0; unit < std::ssize(units_); ++unit) {
     if (IsSharded(unit)) predicted_.push_back(unit);
+    for (const Bucket* bucket : units_[unit]) {
+      if (bucket->sharded()) sharded_storages_.insert(StorageId(bucket->storage()));
+    }
   }
 }
 
-void Scheduler::Run(int unit, const std::function<void(std::vector<at::Tensor*>&)>& function) {
-  // A call during a backward is a recomputation's second run.
-  const bool replay = InBackward();
-  const bool outermost = depth_ == 0;
-  if (outermost && !replay) BeginOutermost(unit);
-
-  const Timeline::Span span(
-      *options_.timeline, Timeline::Kind::kCompute,
-      unit == kRootUnit ? std::string_view("forward") : options_.unit_names[unit]);
-  const int64_t begin = ++call_context.clock;
-  const uint64_t first_node = NextNodeNumber();
-  if (at::GradMode::is_enabled() && !replay) {
-    for (Bucket* bucket : units_[unit]) bucket->first_use = std::min(bucket->first_use, begin);
+Scheduler::Visit::Visit(Scheduler& scheduler, int unit)
+    : scheduler_(scheduler),
+      unit_(unit),
+      replay_(InBackward()),
+      outermost_(scheduler.depth_ == 0),
+      span_(*scheduler.options_.timeline, Timeline::Kind::kCompute,
+            unit == kRootUnit ? std::string_view("forward") : scheduler.options_.unit_names[unit]),
+      autocast_cache_(at::autocast::is_autocast_cache_enabled()) {
+  if (outermost_ && !replay_) scheduler.BeginOutermost(unit);
+  rewound_ = outermost_ && replay_ && scheduler.Rewind();
+  first_node_ = NextNodeNumber();
+  if (InFunctionForward()) Remember(scheduler.checkpoint_clocks_, first_node_, call_context.clock);
+  begin_ = ++call_context.clock;
+  if (WillBeDifferentiated() && !replay_) {
+    for (Bucket* bucket : scheduler.units_[unit]) {
+      bucket->first_use = std::min(bucket->first_use, begin_);
+    }
   }
-  std::optional<BorrowedGenerator> generator;
-  if (const std::optional<uint64_t> seed = outermost ? SeedFor(begin, replay) : std::nullopt) {
-    generator.emplace(options_.device).SetSeed(*seed);
+  if (const auto seed = outermost_ ? scheduler.SeedFor(begin_, replay_) : std::nullopt) {
+    generator_.emplace(scheduler.options_.device).SetSeed(*seed);
   }
 
-  Pin(unit, tracing_ && !replay ? TraceAndPredict(unit) : kNone);
-  ++depth_;
-  const absl::Cleanup leave = [this, unit, cache = at::autocast::is_autocast_cache_enabled(),
-                               save_on_host = call_context.save_on_host,
-                               device = call_context.device] {
-    at::autocast::set_autocast_cache_enabled(cache);
-    call_context.save_on_host = save_on_host;
-    call_context.device = device;
-    --depth_;
-    Unpin(unit);
-  };
+  scheduler.Pin(unit, scheduler.tracing_ && !replay_ ? scheduler.TraceAndPredict(unit) : kNone);
+  ++scheduler.depth_;
   // Autocast's cache would keep unsharded copies of the weights, and serve them after an update.
   at::autocast::set_autocast_cache_enabled(false);
-  call_context.save_on_host = options_.save_on_host;
-  call_context.device = options_.device;
+  call_context.save_on_host = scheduler.options_.save_on_host;
+  call_context.device = scheduler.options_.device;
+}
 
-  std::vector<at::Tensor*> outputs;
-  function(outputs);
+void Scheduler::Visit::Finish(const std::vector<at::Tensor*>& outputs) {
+  Scheduler& scheduler = scheduler_;
   for (at::Tensor* output : outputs) {
-    if (ViewsShardedWeights(UnwrapTransforms(*output).back(), units_[unit]))
-      *output = output->clone();
+    if (scheduler.ViewsShardedWeights(*output)) *output = output->clone();
   }
-  WatchOutputs({unit, begin, ++call_context.clock, replay ? kNone : last_watched_}, first_node,
-               outputs);
+  scheduler.WatchOutputs(
+      {unit_, begin_, ++call_context.clock, replay_ ? kNone : scheduler.last_watched_}, first_node_,
+      outputs);
 
-  if (outermost && tracing_ && !replay) {
-    predicted_ = trace_;
-    CancelPrefetch();
-    // Backward begins in the root, so unless that is the whole model, its buffer waits for it.
-    if (at::GradMode::is_enabled() && units_.size() > 1) prefetched_ = kRootUnit;
-  }
+  // Its backward follows at once.
+  if (rewound_ && scheduler.prefetched_ == kNone) scheduler.prefetched_ = unit_;
+  if (!outermost_ || !scheduler.tracing_ || replay_) return;
+  scheduler.predicted_ = scheduler.trace_;
+  scheduler.CancelPrefetch();
+  // Backward begins in the root, so unless that is the whole model, its buffer waits for it.
+  if (at::GradMode::is_enabled() && scheduler.units_.size() > 1) scheduler.prefetched_ = kRootUnit;
+}
+
+Scheduler::Visit::~Visit() {
+  at::autocast::set_autocast_cache_enabled(autocast_cache_);
+  call_context.save_on_host = outer_.save_on_host;
+  call_context.device = outer_.device;
+  if (rewound_) scheduler_.replay_clock_ = std::exchange(call_context.clock, outer_.clock);
+  --scheduler_.depth_;
+  scheduler_.Unpin(unit_);
+}
+
+// A checkpoint's node is made just before its first run.
+bool Scheduler::Rewind() {
+  const std::optional<uint64_t> node = RunningNodeNumber();
+  const auto first_run = node ? checkpoint_clocks_.upper_bound(*node) : checkpoint_clocks_.end();
+  if (first_run == checkpoint_clocks_.end()) return false;
+  if (std::exchange(replayed_node_, node) != node) replay_clock_ = first_run->second;
+  call_context.clock = replay_clock_;
+  return true;
+}
+
+bool Scheduler::ViewsShardedWeights(const at::Tensor& output) const {
+  const at::Tensor tensor = UnwrapTransforms(output).back();
+  return tensor.has_storage() && sharded_storages_.contains(StorageId(tensor.storage()));
 }
 
 void Scheduler::BeginOutermost(int unit) {
@@ -110,7 +134,7 @@ void Scheduler::BeginOutermost(int unit) {
   trace_.clear();
   if (tracing_) last_watched_ = kNone;
   // Not at the end of a backward, since another may follow for a forward that has already run.
-  if (at::GradMode::is_enabled() && std::exchange(first_uses_are_stale_, false)) {
+  if (WillBeDifferentiated() && std::exchange(first_uses_are_stale_, false)) {
     for (const std::vector<Bucket*>& buckets : units_) {
       for (Bucket* bucket : buckets) bucket->first_use = Bucket::kNeverUsed;
     }
@@ -126,12 +150,8 @@ std::optional<uint64_t> Scheduler::SeedFor(int64_t tick, bool replay) {
     return found == seeds_to_replay_.end() ? std::nullopt : std::optional(found->second);
   }
   const uint64_t seed = options_.next_seed();
-  if (call_context.will_be_recomputed) {
-    constexpr size_t kForwardsAwaitingBackward = 4096;
-    if (seeds_to_replay_.size() == kForwardsAwaitingBackward) {
-      seeds_to_replay_.erase(seeds_to_replay_.begin());
-    }
-    seeds_to_replay_[tick] = seed;
+  if (call_context.will_be_recomputed || InFunctionForward()) {
+    Remember(seeds_to_replay_, tick, seed);
   }
   return seed;
 }
@@ -212,24 +232,14 @@ void Scheduler::CloseAfter(int64_t tick) {
   });
 }
 
-void Scheduler::RunBackward(const std::function<void()>& backward,
-                            std::function<void(int64_t)> on_progress) {
+void Scheduler::BeginBackward(std::function<void(int64_t)> on_progress) {
   if (prefetched_ != kRootUnit) Settle();
   end_is_watched_ = true;
   on_progress_ = std::move(on_progress);
-  const absl::Cleanup end = [this] { on_progress_ = nullptr; };
-  const c10::AutogradState state = c10::AutogradState::get_tls_state();
-  const absl::Cleanup restore = [&] { c10::AutogradState::set_tls_state(state); };
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  try {
-    backward();
-  } catch (const c10::Error& error) {
-    // Making a view checks a storage's size before its lock, and LibTorch's words give no lead.
-    ZEROD_REQUIRE(!absl::StrContains(error.msg(), "out of bounds for storage of size 0"),
-                  "backward needs a weight that is sharded: a tensor left a unit without being in "
-                  "its result, or this is a second derivative outside a GatherScope");
-    throw;
-  }
+}
+
+void Scheduler::EndBackward() {
+  on_progress_ = nullptr;
   Settle();
   first_uses_are_stale_ = true;
 }
@@ -238,6 +248,7 @@ void Scheduler::Settle() {
   CloseAfter(kBeforeAllCalls);
   CancelPrefetch();
   end_is_watched_ = false;
+  replayed_node_.reset();
 }
 
 bool Scheduler::IsSharded(int unit) const {

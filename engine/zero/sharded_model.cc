@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/shape.h"
 #include "engine/check.h"
 #include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/hidden_parameter.h"
@@ -15,7 +16,8 @@ namespace {
 
 void RequireUsable(const ModelDescription& description) {
   std::unordered_map<const void*, const std::string*> by_memory;
-  for (const auto& [name, tensor, units, aliases] : description.parameters) {
+  for (const auto& [name, tensor, shape, units, aliases, shard] : description.parameters) {
+    ZEROD_REQUIRE(!tensor.is_meta(), name, " is on the meta device, and has no value");
     if (AwaitsEngine(tensor)) continue;
     ZEROD_REQUIRE(!IsHidden(tensor) && !IsCollected(tensor), name,
                   " belongs to another engine, or was sharded by one that has ended");
@@ -39,10 +41,10 @@ ShardedModel::ShardedModel(Resources& resources, const ModelDescription& descrip
   RequireUsable(description);
 
   std::vector<BucketMember> members;
-  for (const auto& [name, tensor, units, aliases] : description.parameters) {
+  for (const auto& [name, tensor, shape, units, aliases, shard] : description.parameters) {
     by_tensor_[tensor.unsafeGetTensorImpl()] =
-        &parameters_.emplace_back(Parameter{name, aliases, tensor});
-    members.push_back({tensor.numel(), units, trains && tensor.requires_grad()});
+        &parameters_.emplace_back(Parameter{name, aliases, tensor, shape, shard});
+    members.push_back({ElementsOfShape(shape), units, trains && tensor.requires_grad()});
   }
 
   const int engine = resources.communicator.NewUser();
@@ -90,8 +92,14 @@ void ShardedModel::Load(const Initializer& initializer) {
   for (Bucket& bucket : buckets_) {
     bucket.Load([&](const Parameter& parameter, int64_t offset, const at::Tensor& out) {
       if (!initializer) {
-        out.copy_(ConstructedValue(parameter.tensor, parameter.name, communicator)
-                      .narrow(0, offset, out.numel()));
+        const at::Tensor value =
+            parameter.initial_shard.defined()
+                ? JoinShards(parameter.initial_shard, parameter.range.size(), parameter.name,
+                             communicator)
+                : ConstructedValue(parameter.tensor, parameter.name, communicator);
+        out.copy_(value.narrow(0, offset, out.numel()));
+        // Whoever else holds the shard, its memory is needed for the next buckets.
+        if (parameter.initial_shard.defined()) parameter.initial_shard.set_();
       } else if (out.numel() > 0) {
         initializer(parameter.name, offset, out);
       }

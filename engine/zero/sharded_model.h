@@ -6,6 +6,7 @@
 #include <deque>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/zero/bucket.h"
@@ -30,6 +31,8 @@ class ShardedModel {
 
   std::deque<Parameter>& parameters() { return parameters_; }
   const std::vector<ModelDescription::Buffer>& buffers() const { return buffers_; }
+  // For a front end whose modules may replace their buffers.
+  void set_buffers(std::vector<ModelDescription::Buffer> buffers) { buffers_ = std::move(buffers); }
   std::deque<Bucket>& buckets() { return buckets_; }
   const std::vector<Bucket*>& trained_buckets() const { return trained_; }
   // By unit.

@@ -18,15 +18,15 @@ at::Tensor AssembleUnsharded(EngineCore& core, const std::string& what, const Pa
   const at::Tensor out =
       at::empty(parameter.range.size(), at::device(core.world().device()).dtype(at::kFloat));
   parameter.bucket->Assemble(what, parameter, piece, 0, out);
-  return out.view(parameter.tensor.sizes());
+  return out.view(parameter.shape);
 }
 
 // Rank 0's `value` on this rank's owned elements, in fp32.
 at::Tensor Distribute(EngineCore& core, const std::string& what, const Parameter& parameter,
                       const at::Tensor& value) {
-  ZEROD_REQUIRE(value.defined() && value.sizes() == parameter.tensor.sizes(), "cannot set ", what,
-                parameter.name, ", of shape ", parameter.tensor.sizes(), ", to a value of shape ",
-                value.sizes());
+  ZEROD_REQUIRE(value.defined() && value.sizes() == parameter.shape, "cannot set ", what,
+                parameter.name, ", of shape ", at::IntArrayRef(parameter.shape),
+                ", to a value of shape ", value.sizes());
   const at::Tensor unsharded =
       at::empty(value.sizes(), at::device(core.world().device()).dtype(at::kFloat))
           .copy_(value)
@@ -123,13 +123,7 @@ struct GatherScope::State {
   }
 
   void WriteBack() {
-    for (const Parameter* parameter : parameters) {
-      const at::Tensor piece = Piece(*parameter, parameter->bucket->values());
-      const at::Tensor value =
-          Distribute(core, "", *parameter, parameter->tensor).to(piece.device());
-      // An element that was left alone keeps the bits that the engine's precision cannot show.
-      piece.copy_(at::where(piece.to(core.resources().dtype) == value, piece, value));
-    }
+    for (const Parameter* parameter : parameters) core.ShareWeights(*parameter, /*root=*/0);
     core.scheduler()->Settle();
     for (Bucket* bucket : buckets) bucket->Republish();
   }
@@ -137,7 +131,7 @@ struct GatherScope::State {
 
 GatherScope::GatherScope(EngineBase& engine, const std::vector<at::Tensor>& parameters,
                          Access access)
-    : state_(std::make_unique<State>(*engine.core_, access)) {
+    : state_(std::make_unique<State>(engine.core(), access)) {
   const PlainOps plain;
   if (access == Access::kWrite) state_->core.BeginWrite();
   for (const at::Tensor& tensor : parameters) {

@@ -29,7 +29,7 @@ LoadResult StateLoader::Match(bool strict) {
   LoadResult result;
   std::set<const CheckpointTensor*> used;
   const auto find = [&](const std::string& name, const std::vector<std::string>& aliases,
-                        const at::Tensor& tensor) -> const CheckpointTensor* {
+                        at::IntArrayRef shape) -> const CheckpointTensor* {
     auto found = stored.find(name);
     for (const std::string& alias : aliases) {
       if (found == stored.end()) found = stored.find(alias);
@@ -38,31 +38,30 @@ LoadResult StateLoader::Match(bool strict) {
       result.missing.push_back(name);
       return nullptr;
     }
-    ZEROD_REQUIRE(tensor.sizes() == found->second->shape, name, " has shape ", tensor.sizes(),
-                  " in the module, but ", at::IntArrayRef(found->second->shape), " in ",
-                  source_.location());
+    ZEROD_REQUIRE(shape == found->second->shape, name, " has shape ", shape, " in the module, but ",
+                  at::IntArrayRef(found->second->shape), " in ", source_.location());
     used.insert(found->second);
     return found->second;
   };
 
   for (const Parameter& parameter : model_.parameters()) {
-    const CheckpointTensor* entry = find(parameter.name, parameter.aliases, parameter.tensor);
+    const CheckpointTensor* entry = find(parameter.name, parameter.aliases, parameter.shape);
     if (entry == nullptr) continue;
     parameters_.emplace_back(&parameter, entry);
     if (LoadsState(parameter)) optimizer_->RequireLoadable(parameter, *entry);
   }
   for (const ModelDescription::Buffer& buffer : model_.buffers()) {
-    const CheckpointTensor* entry = find(buffer.name, {}, buffer.tensor);
+    const CheckpointTensor* entry = find(buffer.name, {}, buffer.tensor.sizes());
     if (entry != nullptr) buffers_.emplace_back(buffer.tensor, entry);
   }
   for (const CheckpointTensor& entry : source_.header().tensors) {
     if (!used.contains(&entry)) result.unexpected.push_back(entry.name);
   }
-  ZEROD_REQUIRE(!strict || (result.missing.empty() && result.unexpected.empty()),
-                source_.location(),
-                " does not fit the module. Only in the module: ", SomeOf(result.missing),
-                ". Only in the checkpoint: ", SomeOf(result.unexpected),
-                ". To load the rest, set LoadOptions::strict to false");
+  ZEROD_REQUIRE(
+      !strict || (result.missing.empty() && result.unexpected.empty()), source_.location(),
+      " does not fit the module. Only in the module: ", SomeOf(result.missing),
+      ". Only in the checkpoint: ", SomeOf(result.unexpected),
+      ". To load the rest, set LoadOptions::strict (in Python, load_module_strict) to false");
   return result;
 }
 

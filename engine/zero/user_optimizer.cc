@@ -90,14 +90,6 @@ class UserOptimizer : public Optimizer {
 
   torch::optim::Optimizer* users() override { return optimizer_.get(); }
 
-  at::Tensor GetState(const Parameter& parameter, std::string_view key) override {
-    const Saved state = Save(parameter);
-    const auto found = state.slots.find(std::string(key));
-    ZEROD_REQUIRE(found != state.slots.end(), "the optimizer has no state '", key, "' for ",
-                  parameter.name, ". Most make theirs in a parameter's first update");
-    return found->second;
-  }
-
   void SetState(const Parameter& parameter, std::string_view key,
                 const at::Tensor& value) override {
     Saved state = Save(parameter);

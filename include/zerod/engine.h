@@ -150,6 +150,10 @@ class EngineBase {
   // mismatch of names or shapes, nothing has changed.
   LoadResult LoadCheckpoint(const std::filesystem::path& dir, const LoadOptions& options = {});
 
+  // Not part of the API.
+  explicit EngineBase(std::unique_ptr<EngineCore> core);
+  EngineCore& core() const { return *core_; }
+
  protected:
   template <typename T>
   T Cast(T value) const {
@@ -162,8 +166,6 @@ class EngineBase {
   }
 
  private:
-  friend class GatherScope;
-
   std::shared_ptr<torch::nn::Module> module_;
   std::unique_ptr<EngineCore> core_;
   std::unique_ptr<StateSave> save_;

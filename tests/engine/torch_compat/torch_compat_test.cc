@@ -42,7 +42,7 @@ TEST(TorchCompat, AHiddenParameterRefusesOperationsUntilItIsShown) {
 TEST(TorchCompat, AViewOfALockedStorageThrowsAndThenSeesTheNextBuffer) {
   const at::Tensor parameter = at::empty(2);
   const c10::Storage storage = EmptyStorage(at::kCPU);
-  PointAt(parameter, storage, at::kFloat, 1);
+  PointAt(parameter, storage, at::kFloat, parameter.sizes(), 1);
   Lock(storage, "a unit");
   EXPECT_TRUE(Throws([&] { parameter.const_data_ptr(); }, {"a unit are sharded"}));
   const at::Tensor buffer = at::arange(3.0);
@@ -92,6 +92,23 @@ TEST(TorchCompat, BackwardCallsOurHooksAndOurAccumulatorInOrder) {
   EXPECT_EQ(log, "backward accumulate end grad end ");
   EXPECT_FALSE(parameter.grad().defined());
   EXPECT_FALSE(InBackward());
+}
+
+TEST(TorchCompat, BackwardKnowsTheNodeThatItRuns) {
+  const at::Tensor loss = at::ones(1).requires_grad_().exp();
+  std::optional<uint64_t> running;
+  CallBeforeNode(*loss.grad_fn(), [&] { running = RunningNodeNumber(); });
+  BackwardOnThisThread(loss, at::ones(1), /*retain_graph=*/false);
+  EXPECT_EQ(running, loss.grad_fn()->sequence_nr());
+  EXPECT_EQ(RunningNodeNumber(), std::nullopt);
+}
+
+// tests/python/ has the case in which it is.
+TEST(TorchCompat, NeitherNoGradNorInferenceIsAFunctionsForward) {
+  const at::NoGradGuard no_grad;
+  EXPECT_FALSE(InFunctionForward());
+  const c10::InferenceMode inference;
+  EXPECT_FALSE(InFunctionForward());
 }
 
 TEST(TorchCompat, AGraphRefusesWeightsWhoseVersionWasBumped) {

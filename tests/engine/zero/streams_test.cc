@@ -6,6 +6,7 @@
 #include <fstream>
 #include <regex>
 
+#include "engine/zero/engine_core.h"
 #include "tests/engine/support/late_device/device.h"
 #include "tests/engine/support/late_device/queues.h"
 #include "tests/engine/support/late_device/ranks.h"
@@ -128,6 +129,15 @@ Seen Checkpoints(const World& world, const Settings& settings, const std::filesy
   return seen;
 }
 
+Seen Dropped(const World& world, const Settings& settings) {
+  Engine engine(Maker<Stack>()(), world, settings.Json());
+  for (int64_t round = 0; round < engine.rounds_per_step(); ++round) RunMicroStep(engine, 3);
+  engine.core().DropGradients();
+  Seen seen = {FreedMemoryIsLeftAlone()};
+  SeeStep(engine, seen);
+  return seen;
+}
+
 Seen LeftUnfinished(const World& world, const Settings& settings) {
   const auto model = std::dynamic_pointer_cast<Stack>(Maker<Stack>()());
   Seen seen;
@@ -201,6 +211,7 @@ std::vector<Case> Cases(const Rank& rank, const TempDir& dir) {
   add("access", true, Access, {.stage = 2, .offload_optimizer = true});
   add("checkpoints", false, checkpoints, {.stage = 3});
   add("checkpoints", false, checkpoints, offloaded);
+  for (const int stage : {1, 3}) add("dropped", false, Dropped, {.stage = stage});
   add("left unfinished", true, LeftUnfinished, {.stage = 3});
   return cases;
 }
