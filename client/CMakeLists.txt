@@ -10,8 +10,9 @@ zerod_library(zerod_page SOURCES terminal/page.cc DEPS absl::str_format absl::st
 zerod_program(zerod HEADERS rpc
   SOURCES main.cc commands/certificates.cc commands/completion.cc commands/credentials.cc
     commands/daemons.cc commands/export.cc commands/param.cc commands/plan.cc commands/remote.cc
-    commands/reports.cc commands/results.cc commands/steer.cc commands/submit.cc commands/train.cc
-    commands/watch.cc commands/worker_group.cc local/job_runner.cc local/local_cluster.cc
-    local/train.cc terminal/console.cc terminal/job_view.cc terminal/progress.cc
+    commands/reports.cc commands/results.cc commands/run.cc commands/steer.cc commands/submit.cc
+    commands/train.cc commands/watch.cc commands/worker_group.cc local/job_runner.cc
+    local/local_cluster.cc local/run_script.cc local/train.cc terminal/console.cc
+    terminal/job_view.cc terminal/progress.cc
   DEPS zerod_client zerod_page zerod_prepare OpenSSL::Crypto)
 add_dependencies(zerod zerod-server zerod-worker)

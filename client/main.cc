@@ -28,6 +28,7 @@ class CommandLine final : public Commands {
 
     group_ = "On this machine";
     AddTrainCommand(*this);
+    AddRunCommand(*this);
     AddPlanCommand(*this);
     AddExportCommand(*this);
     AddSelftestCommand(*this);

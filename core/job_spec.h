@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "core/config/config.h"
 #include "core/worker_counts.h"
@@ -53,7 +54,19 @@ struct ProgramSpec {
   bool operator==(const ProgramSpec&) const = default;
 };
 
-using WorkloadSpec = std::variant<BuiltInSpec, ProgramSpec>;
+// A Python program with a training loop of its own. Its job has no `steps`.
+struct ScriptSpec {
+  std::vector<std::string> args;  // As after `python`.
+  std::string directory;
+  bool no_local_rank = false;
+
+  bool is_module() const { return args.size() > 1 && args[0] == "-m"; }
+  const std::string& name() const { return args.at(is_module() ? 1 : 0); }
+
+  bool operator==(const ScriptSpec&) const = default;
+};
+
+using WorkloadSpec = std::variant<BuiltInSpec, ProgramSpec, ScriptSpec>;
 
 // Paths are absolute, as the workers see them.
 struct JobSpec {
@@ -92,9 +105,11 @@ struct JobSpec {
   // Each is null if the workload is of another kind.
   const BuiltInSpec* built_in() const { return std::get_if<BuiltInSpec>(&workload); }
   const ProgramSpec* program() const { return std::get_if<ProgramSpec>(&workload); }
+  const ScriptSpec* script() const { return std::get_if<ScriptSpec>(&workload); }
 
-  // A folder, or kRegisteredPrefix and a name.
+  // A folder, kRegisteredPrefix and a name, or a script.
   std::string model_name() const {
+    if (script() != nullptr) return script()->name();
     return program() != nullptr ? kRegisteredPrefix + program()->model : built_in()->model_dir;
   }
 

@@ -12,6 +12,8 @@ namespace zerod {
 inline constexpr char kJobVariable[] = "ZEROD_JOB";
 inline constexpr char kGenerationVariable[] = "ZEROD_GENERATION";
 inline constexpr char kRankVariable[] = "ZEROD_RANK";
+// For the script of `zerod run`: its standard output and error, as inherited descriptors: "7,8".
+inline constexpr char kScriptOutputVariable[] = "ZEROD_SCRIPT_OUTPUT";
 
 // A rank's exit status if its worker cannot serve the job. The last line of its log says why.
 inline constexpr int kExitDeclined = 77;

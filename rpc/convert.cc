@@ -47,8 +47,21 @@ absl::StatusOr<Precision> FromProto(v1::Precision proto) {
   return Decode(kPrecisions, proto, "precision");
 }
 
+v1::Script ToProto(const ScriptSpec& script) {
+  v1::Script proto;
+  proto.mutable_args()->Assign(script.args.begin(), script.args.end());
+  proto.set_directory(script.directory);
+  proto.set_no_local_rank(script.no_local_rank);
+  return proto;
+}
+
+ScriptSpec FromProto(const v1::Script& proto) {
+  return {{proto.args().begin(), proto.args().end()}, proto.directory(), proto.no_local_rank()};
+}
+
 v1::JobSpec ToProto(const JobSpec& spec) {
   v1::JobSpec proto;
+  if (spec.script() != nullptr) *proto.mutable_script() = ToProto(*spec.script());
   if (const BuiltInSpec* built_in = spec.built_in()) {
     proto.set_model_dir(built_in->model_dir);
     proto.set_from_scratch(built_in->from_scratch);
@@ -85,7 +98,9 @@ JobDescription DescriptionOf(const v1::JobSpec& proto) {
 
 absl::StatusOr<JobSpec> FromProto(const v1::JobSpec& proto) {
   JobSpec spec;
-  if (proto.registered_model().empty()) {
+  if (proto.has_script()) {
+    spec.workload = FromProto(proto.script());
+  } else if (proto.registered_model().empty()) {
     spec.workload = BuiltInSpec{.model_dir = proto.model_dir(),
                                 .from_scratch = proto.from_scratch(),
                                 .token_cache = proto.token_cache(),
@@ -148,6 +163,7 @@ v1::StepReport ToProto(const StepReport& report) {
   }
   proto.set_has_targets(report.has_targets);
   proto.set_tokens(report.tokens);
+  if (report.lr) proto.set_lr(*report.lr);
   return proto;
 }
 
@@ -167,6 +183,7 @@ absl::StatusOr<StepReport> FromProto(const v1::StepReport& proto) {
   }
   report.has_targets = proto.has_targets();
   report.tokens = proto.tokens();
+  if (proto.has_lr()) report.lr = proto.lr();
   return report;
 }
 

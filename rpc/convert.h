@@ -13,6 +13,9 @@
 namespace zerod {
 
 v1::Precision ToProto(Precision precision);
+v1::Script ToProto(const ScriptSpec& script);
+ScriptSpec FromProto(const v1::Script& proto);
+
 v1::JobSpec ToProto(const JobSpec& spec);
 v1::StepState ToProto(const StepState& state);
 v1::StepReport ToProto(const StepReport& report);

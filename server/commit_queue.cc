@@ -91,7 +91,7 @@ absl::StatusOr<std::vector<v1::StepRecord>> CommitQueue::ReadSteps(std::string_v
   ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> steps,
                          store_.ReadSteps(job_id, after_step, limit));
   for (const JobChange* change : QueuedChanges(job_id)) {
-    if (!change->step && !change->ends_generation) continue;
+    if (!change->step && !change->drops_later_steps()) continue;
     const int64_t step = change->status.step_state().step();
     const int64_t last_kept = change->step ? step - 1 : step;
     while (!steps.empty() && steps.back().decision().next().step() > last_kept) steps.pop_back();

@@ -52,6 +52,7 @@ ZEROD_CALL(Heartbeat);
 ZEROD_CALL(ReportRankExit);
 ZEROD_CALL(JoinGeneration);
 ZEROD_CALL(StoreSet);
+ZEROD_CALL(BeginTraining);
 ZEROD_CALL(ReportEvaluation);
 ZEROD_CALL(CommitCheckpoint);
 ZEROD_CALL(ReportSaveFailure);

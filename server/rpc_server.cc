@@ -196,6 +196,7 @@ class WorkerMethods final : public v1::WorkerService::CallbackService {
   ZEROD_UNARY_METHOD(JoinGeneration, Role::kWorker)
   ZEROD_UNARY_METHOD(StoreSet, Role::kWorker)
   ZEROD_UNARY_METHOD(StoreGet, Role::kWorker)
+  ZEROD_UNARY_METHOD(BeginTraining, Role::kWorker)
   ZEROD_UNARY_METHOD(ReportStep, Role::kWorker)
   ZEROD_UNARY_METHOD(ReportEvaluation, Role::kWorker)
   ZEROD_UNARY_METHOD(CommitCheckpoint, Role::kWorker)

@@ -132,6 +132,14 @@ absl::Status StoreGet(Cluster& cluster, const v1::StoreGetRequest& request,
   return absl::OkStatus();
 }
 
+absl::StatusOr<v1::BeginTrainingResponse> BeginTraining(Cluster& cluster,
+                                                        const v1::BeginTrainingRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobMachine::Outcome outcome, entry->machine.BeginTraining(request));
+  cluster.Apply(*entry, std::move(outcome));
+  return v1::BeginTrainingResponse();
+}
+
 absl::Status ReportStep(Cluster& cluster, const v1::ReportStepRequest& request,
                         Reply<v1::ReportStepResponse> reply) {
   ZEROD_ASSIGN_OR_RETURN(StepReport report, FromProto(request.report()));

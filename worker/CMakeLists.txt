@@ -29,7 +29,7 @@ zerod_program(zerod-worker HEADERS rpc
 # The library of zerod/job.h and zerod/program.h.
 zerod_library(zerod_job HEADERS torch
   SOURCES rank/job/job.cc rank/job/job_authority.cc rank/job/parameter_copy.cc rank/job/program.cc
-    rank/job/trace_file.cc rank/job/training_loop.cc
+    rank/job/reporting_authority.cc rank/job/trace_file.cc rank/job/training_loop.cc
   DEPS zerod_engine zerod_link zerod_model_folder)
 add_library(zerod::job ALIAS zerod_job)
 

@@ -31,7 +31,8 @@ Row JobRow(const v1::Job& job) {
           {job.name()},
           StateName(status.state()),
           {progress.steps() > 0 ? absl::StrCat(status.step_state().step(), "/", progress.steps())
-                                : "-"},
+           : job.spec().has_script() ? absl::StrCat(status.step_state().step())
+                                     : "-"},
           {progress.has_loss() ? absl::StrFormat("%.4f", progress.loss()) : "-"},
           {status.state() == v1::JOB_STATE_RUNNING ? absl::StrCat(status.members_size()) : "-"},
           {progress.seconds_left() > 0 ? Clock(progress.seconds_left()) : "-"},

@@ -14,6 +14,7 @@
 #include "absl/strings/str_split.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
+#include "client/commands/script_flags.h"
 #include "core/config/relaxed_json.h"
 #include "core/job_spec.h"
 #include "core/status_macros.h"
@@ -21,6 +22,7 @@
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/train_flags.h"
 #include "nlohmann/json.hpp"
+#include "rpc/convert.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -29,6 +31,7 @@ namespace {
 struct SubmitOptions : RemoteOptions {
   TrainOptions train;
   std::vector<const CLI::Option*> forwarded;  // The flags that JobRequest has no field for.
+  ScriptFlags script;
   std::string name;
   std::string request_id;
   std::string from_checkpoint;
@@ -84,12 +87,51 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& text, Client& clie
                                           tag.empty() ? "" : " '" + tag + "'"));
 }
 
-absl::Status Submit(const SubmitOptions& options, const Session& session) {
+absl::Status DescribeScript(const SubmitOptions& options, v1::JobRequest& request) {
   const TrainOptions& train = options.train;
-  ZEROD_ASSIGN_OR_RETURN(const std::string model, FindModel(train.model, session.client));
+  std::vector<std::string> others = GivenFlags(options.forwarded, /*by_name=*/false);
+  if (!train.model.empty()) others.emplace_back("--model");
+  if (!train.data.empty()) others.emplace_back("--data");
+  if (train.config) others.emplace_back("--config");
+  if (!options.from_checkpoint.empty()) others.emplace_back("--from-checkpoint");
+  if (!others.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("'", options.script.words[0], "' is taken for a script, which has no use for ",
+                     others[0], ". A script's own flags come after its name."));
+  }
+  *request.mutable_script() = ToProto(options.script.Spec());
+  return absl::OkStatus();
+}
+
+absl::Status DescribeTraining(const SubmitOptions& options, Client& client,
+                              v1::JobRequest& request) {
+  const TrainOptions& train = options.train;
+  ZEROD_ASSIGN_OR_RETURN(const std::string model, FindModel(train.model, client));
   const bool by_name = model.starts_with(kRegisteredPrefix);
   if (train.data.empty() && !by_name) {
     return absl::InvalidArgumentError("--data is required. See `zerod submit --help`.");
+  }
+  request.set_model(model);
+  request.set_data(PathOrName(train.data, by_name));
+  if (train.config) {
+    ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadConfig(*train.config));
+    request.set_config_json(StrictJson(text));  // Which is UTF-8, whatever the file is.
+    if (request.config_json().empty()) {
+      return absl::InvalidArgumentError(absl::StrCat("--config ", *train.config, " is empty"));
+    }
+  }
+  for (const std::string& word : GivenFlags(options.forwarded, by_name)) request.add_flags(word);
+  ZEROD_ASSIGN_OR_RETURN(*request.mutable_from_checkpoint(),
+                         FindCheckpoint(options.from_checkpoint, client));
+  return absl::OkStatus();
+}
+
+absl::Status Submit(const SubmitOptions& options, const Session& session) {
+  const TrainOptions& train = options.train;
+  const bool script = !options.script.words.empty();
+  if (!script && train.model.empty()) {
+    return absl::InvalidArgumentError(
+        "--model is required, or a script. See `zerod submit --help`.");
   }
   if (options.min_workers && train.workers && *options.min_workers > *train.workers) {
     return absl::InvalidArgumentError(absl::StrCat("--min-workers ", *options.min_workers,
@@ -99,22 +141,12 @@ absl::Status Submit(const SubmitOptions& options, const Session& session) {
   submission.set_request_id(options.request_id);
   submission.set_name(options.name);
   v1::JobRequest& request = *submission.mutable_request();
-  request.set_model(model);
-  request.set_data(PathOrName(train.data, by_name));
+  ZEROD_RETURN_IF_ERROR(script ? DescribeScript(options, request)
+                               : DescribeTraining(options, session.client, request));
   request.set_out_dir(ClusterPath(train.out));
-  if (train.config) {
-    ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadConfig(*train.config));
-    request.set_config_json(StrictJson(text));  // Which is UTF-8, whatever the file is.
-    if (request.config_json().empty()) {
-      return absl::InvalidArgumentError(absl::StrCat("--config ", *train.config, " is empty"));
-    }
-  }
-  for (const std::string& word : GivenFlags(options.forwarded, by_name)) request.add_flags(word);
   request.set_min_workers(options.min_workers.value_or(0));
   request.set_max_workers(train.workers.value_or(0));
   if (train.device != "auto") request.set_device(train.device);
-  ZEROD_ASSIGN_OR_RETURN(*request.mutable_from_checkpoint(),
-                         FindCheckpoint(options.from_checkpoint, session.client));
 
   ZEROD_ASSIGN_OR_RETURN(const v1::Job job, session.client.Submit(std::move(submission)));
   if (options.json) {
@@ -138,7 +170,9 @@ void AddSubmitCommand(Commands& commands) {
   for (size_t i = others; i < flags.size(); ++i) {
     if (!fields.contains(flags[i]->get_name())) options.forwarded.push_back(flags[i]);
   }
+  app.get_option("--model")->required(false);
   app.get_option("--data")->required(false);
+  options.script.AddTo(app);
   app.get_option("--workers")
       ->description("Most workers that the job may run on (default: --min-workers, or 1)");
   AddWhole(app, "--max-workers", options.train.workers, 1, "Another name for --workers")

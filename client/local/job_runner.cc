@@ -39,6 +39,7 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
                            .gpus = static_cast<int>(options_.gpus.gpus.size()),
                            .rank_program = options_.rank_program,
                            .registered = options_.registered.has_value(),
+                           .runs_scripts = is_script(),
                            .lease = options_.lease,
                            .on_note = [this](const std::string& note) { console_.Note(note); },
                            .on_deserted =
@@ -56,7 +57,7 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
   // Not the token itself, since this output often goes to a log that others read.
   ZEROD_ASSIGN_OR_RETURN(const std::string sign_in,
                          out_.GrantViewing(cluster->page_url(), cluster->viewer_token()));
-  console_.Line(absl::StrCat("Live page: ", cluster->page_url(), " - to sign in, open ", sign_in));
+  progress_.Tell(absl::StrCat("Live page: ", cluster->page_url(), " - to sign in, open ", sign_in));
   while (true) {
     // The cluster replaces a coordinator that is lost, or says that it cannot.
     ZEROD_ASSIGN_OR_RETURN(
@@ -74,6 +75,14 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
   }
 }
 
+absl::Status JobRunner::CompleteReport(const absl::StatusOr<v1::JobStatus>& end) {
+  // A watch that broke may have missed steps too.
+  const bool behind = !end.ok() || report_is_behind_ || !report_.IsIntact();
+  absl::Status caught_up = behind ? report_.CatchUp(out_.store()) : absl::OkStatus();
+  if (!end.ok() || end->state() != v1::JOB_STATE_SUCCEEDED) return absl::OkStatus();
+  return caught_up.ok() ? report_.WriteSummary(*end) : caught_up;
+}
+
 // Returns OK when the job has ended.
 absl::Status JobRunner::Attend(Client& client, LocalCluster& cluster) {
   if (position_.job_id.empty()) {
@@ -81,7 +90,10 @@ absl::Status JobRunner::Attend(Client& client, LocalCluster& cluster) {
     position_.job_id = job.id();
     ZEROD_RETURN_IF_ERROR(out_.GrantAccess(cluster.endpoint(), job.id()));
   }
-  if (signals_.received() != 0 && !pausing_) {
+  if (signals_.received() != 0 && is_script()) {
+    const absl::Status cancelled = client.Cancel(position_.job_id).status();
+    if (!absl::IsFailedPrecondition(cancelled)) ZEROD_RETURN_IF_ERROR(cancelled);
+  } else if (signals_.received() != 0 && !pausing_) {
     const absl::StatusOr<v1::JobStatus> paused = client.Pause(position_.job_id);
     if (!absl::IsFailedPrecondition(paused.status())) ZEROD_RETURN_IF_ERROR(paused.status());
     pausing_ = true;

@@ -22,7 +22,8 @@
 
 namespace zerod {
 
-// While it exists, a signal pauses the job, and an urgent one ends Run() at once.
+// While it exists, a signal pauses the job or cancels a script, and an urgent one ends Run() at
+// once.
 class JobRunner {
  public:
   JobRunner(const TrainOptions& options, const OutFolder& out, v1::SubmitJobRequest request,
@@ -32,16 +33,18 @@ class JobRunner {
   // urgent signal. Either way, no process is left.
   absl::StatusOr<v1::JobStatus> Run();
 
+  // After Run(): brings the report up to date and, if the job has succeeded, writes its summary.
+  absl::Status CompleteReport(const absl::StatusOr<v1::JobStatus>& end);
+
   // The latest that arrived.
   const v1::JobStatus& status() const { return status_; }
-  // Whether the report has to catch up with the store, as when it could not be written to.
-  bool report_is_behind() const { return report_is_behind_ || !report_.IsIntact(); }
 
  private:
   absl::Status Attend(Client& client, LocalCluster& cluster);
   absl::Status Take(const v1::WatchJobResponse& news, Client& client, LocalCluster& cluster);
   absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(Client& client, int64_t after_step) const;
   bool Stopped() const;
+  bool is_script() const { return request_.spec().has_script(); }
   void CheckReport(const absl::Status& status);
   // Ends the call in progress, and with an error also Run().
   void Interrupt(const absl::Status& error);

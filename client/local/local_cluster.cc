@@ -139,6 +139,7 @@ absl::Status LocalCluster::StartWorker(const std::string& name) {
                                    options_.rank_program};
   // Asking would load LibTorch once more before the first step.
   if (!options_.registered) argv.emplace_back("--no-query");
+  if (options_.runs_scripts) argv.emplace_back("--allow-python");
   return Launch(workers_[name], name, std::move(argv), {SIGHUP, SIGINT});
 }
 

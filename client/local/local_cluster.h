@@ -35,6 +35,7 @@ class LocalCluster {
     int gpus = 0;  // The workers take them in turn. 0: they compute on CPUs.
     std::string rank_program;
     bool registered = false;  // Whether the job's model is one that the program has registered.
+    bool runs_scripts = false;
     Lease lease;
     // These are called on the cluster's own thread.
     std::function<void(const std::string&)> on_note;

@@ -31,7 +31,7 @@ class TrainCommand {
     ZEROD_RETURN_IF_ERROR(BlameInput(FindRegistered(options_)));
     ZEROD_RETURN_IF_ERROR(BlameInput(FindGpus(options_)));
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
-    ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out));
+    ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out, OutFolder::Use::kTraining));
     ZEROD_RETURN_IF_ERROR(BlameInput(Prepare(std::move(config))));
 
     const EarlierJob& earlier = out_->earlier();
@@ -86,13 +86,8 @@ class TrainCommand {
 
   absl::Status Conclude(const absl::StatusOr<v1::JobStatus>& status) {
     RemoveUnfinished(out_->path()).IgnoreError();  // The next run tries again.
-    // A watch that broke may have missed steps too.
-    const absl::Status caught_up = status.ok() && !runner_->report_is_behind()
-                                       ? absl::OkStatus()
-                                       : report_->CatchUp(out_->store());
+    ZEROD_RETURN_IF_ERROR(runner_->CompleteReport(status));
     if (status.ok() && status->state() == v1::JOB_STATE_SUCCEEDED) {
-      ZEROD_RETURN_IF_ERROR(caught_up);
-      ZEROD_RETURN_IF_ERROR(report_->WriteSummary(*status));
       const int64_t steps = status->step_state().step();
       const int64_t skipped = steps - status->step_state().applied();
       console_.Line(absl::StrFormat("Done: %s%s, final loss %.4f. The model is in %s",
@@ -129,10 +124,12 @@ class TrainCommand {
 
 int Train(const TrainOptions& options, StopSignals& signals) {
   Console console(Console::kOwn);
-  std::optional<TrainCommand> command(std::in_place, options, signals, console);
-  const absl::Status status = command->Run();
+  const absl::Status status = TrainCommand(options, signals, console).Run();
+  return ExitAfterLocalJob(status, signals, console);
+}
+
+int ExitAfterLocalJob(const absl::Status& status, StopSignals& signals, Console& console) {
   if (!status.ok()) console.Note(status.message());
-  command.reset();
   if (signals.received() != 0) signals.Die();
   // Nothing depends on this process any more, and a signal ends it.
   AwaitPrinted(absl::InfiniteDuration());

@@ -56,7 +56,11 @@ Page Facts(const v1::Job& job) {
   }
   if (!status.reason().empty()) absl::StrAppend(&state.text, ": ", status.reason());
   add("state", state.text, state.style);
-  if (progress.steps() > 0) add("progress", Position(status));
+  if (progress.steps() > 0) {
+    add("progress", Position(status));
+  } else if (job.spec().has_script()) {
+    add("progress", absl::StrCat("step ", status.step_state().step()));
+  }
   if (progress.seconds_per_step() > 0) {
     add("speed", absl::StrFormat("%s tokens/s, %.3g s a step",
                                  ShortCount(std::llround(progress.tokens_per_second())),
@@ -144,6 +148,8 @@ Phrase DescribeEvent(const v1::JobEvent& event) {
           absl::StrCat(message, ". Rolling back to ",
                        step > 0 ? absl::StrCat("the checkpoint of step ", step) : "the start", "."),
           Style::kWarning};
+    case v1::JOB_EVENT_KIND_RESTARTED:
+      return {message + ". Starting the script again.", Style::kWarning};
     case v1::JOB_EVENT_KIND_WARNING:
     case v1::JOB_EVENT_KIND_STALLED:
       return {"warning: " + message, Style::kWarning};
@@ -194,7 +200,7 @@ Json JobJson(const v1::Job& job) {
   json["loss_scale"] = If(scale > 0, scale);
   json["skipped_steps"] = progress.skipped_steps();
   json["tokens_per_second"] = If(timed, progress.tokens_per_second());
-  json["seconds_left"] = If(timed, progress.seconds_left());
+  json["seconds_left"] = If(timed && progress.steps() > 0, progress.seconds_left());
   json["workers"] = status.state() == v1::JOB_STATE_RUNNING ? status.members_size() : 0;
   json["min_workers"] = status.min_workers();
   json["max_workers"] = status.wanted_workers();

@@ -19,10 +19,15 @@ constexpr double kMostSecondsBetweenLines = 30;
 }  // namespace
 
 Progress::Progress(Console& console, int64_t steps) : console_(console), steps_(steps) {
-  console_.Status("Starting the workers and loading the model", Console::kAtOnce);
+  if (steps_ > 0) console_.Status("Starting the workers and loading the model", Console::kAtOnce);
+}
+
+void Progress::Tell(std::string_view text) {
+  steps_ > 0 ? console_.Line(text) : console_.Note(text);
 }
 
 void Progress::Add(const v1::StepRecord& record) {
+  if (steps_ == 0) return;
   const v1::StepDecision& decision = record.decision();
   const int64_t step = decision.next().step();
   if (std::exchange(generation_, record.generation()) != record.generation()) first_step_ = step;
@@ -54,7 +59,7 @@ void Progress::Add(const v1::StepRecord& record) {
 void Progress::Add(const v1::JobEvent& event) {
   switch (event.kind()) {
     case v1::JOB_EVENT_KIND_STARTED:
-      if (std::exchange(started_, true)) {
+      if (std::exchange(started_, true) && steps_ > 0) {
         console_.Line(
             absl::StrCat("Going on after step ", event.step(), " with ", event.message()));
       }
@@ -74,7 +79,7 @@ void Progress::Add(const v1::JobEvent& event) {
   if (line.style == Style::kWarning) {
     console_.Note(line.text);
   } else if (!line.text.empty()) {
-    console_.Line(line.text);
+    Tell(line.text);
   }
 }
 

@@ -6,17 +6,20 @@
 #include <cstdint>
 #include <deque>
 #include <string>
+#include <string_view>
 
 #include "client/terminal/console.h"
 #include "zerod/v1/records.pb.h"
 
 namespace zerod {
 
-// Shows a job's steps: as a bar on a terminal, and otherwise as a line now and then.
+// Shows a job's steps: as a bar on a terminal, and otherwise as a line now and then. A job of no
+// `steps` is a script, which shows its own and has standard output to itself.
 class Progress {
  public:
   Progress(Console& console, int64_t steps);
 
+  void Tell(std::string_view text);
   void Add(const v1::StepRecord& record);
   void Add(const v1::JobEvent& event);
 

@@ -190,7 +190,7 @@ void AddKeysWithNoEffect(Table& t) {
       "they set up features that are refused when switched on");
   t.NoEffect("tensor_parallel.* pipeline.* expert_parallel.*",
              "zerod's only parallelism is over the data");
-  t.NoEffect("disable_python_gc", "no Python runs");
+  t.NoEffect("disable_python_gc", "zerod leaves Python's garbage collector alone");
   t.NoEffect("deterministic_mode", "for the same bits in every run, use --reproducible", "false");
   t.NoEffect("data_types.keep_in_fp32_modules", "zerod chooses the precision of a model's buffers");
   t.NoEffect("fp16.auto_cast bf16.auto_cast", "floating inputs are always cast");

@@ -103,10 +103,12 @@ std::set<fs::path> LibraryFolders() {
 
 // A path that is missing needs no rule.
 absl::Status Allow(const Descriptor& ruleset, const fs::path& path, uint64_t access) {
-  Descriptor opened(open(path.c_str(), O_PATH | O_CLOEXEC));
+  // A rule is on an inode, and /proc makes a new one for a file that nobody has kept open. That
+  // must hold after an exec too.
+  const bool keep = path.native().starts_with("/proc/");
+  Descriptor opened(open(path.c_str(), O_PATH | (keep ? 0 : O_CLOEXEC)));
   if (!opened.valid()) return absl::OkStatus();
-  // A rule is on an inode, and /proc makes a new one for a file that nobody has kept open.
-  const int file = path.native().starts_with("/proc/") ? opened.Release() : opened.get();
+  const int file = keep ? opened.Release() : opened.get();
   struct stat info{};
   const bool is_folder = fstat(file, &info) == 0 && S_ISDIR(info.st_mode);
   const landlock_path_beneath_attr rule{.allowed_access = is_folder ? access : access & kOfFiles,
@@ -115,6 +117,16 @@ absl::Status Allow(const Descriptor& ruleset, const fs::path& path, uint64_t acc
     return absl::OkStatus();
   }
   return absl::ErrnoToStatus(errno, "Landlock cannot allow " + path.native());
+}
+
+uint64_t WriteAccess() {
+  return LANDLOCK_ACCESS_FS_WRITE_FILE | (LandlockVersion() >= 3 ? kTruncate : 0);
+}
+
+absl::Status AllowSharedMemory(const Descriptor& ruleset) {
+  return Allow(ruleset, "/dev/shm",
+               WriteAccess() | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR |
+                   LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_REMOVE_FILE);
 }
 
 absl::Status AllowGpus(const Descriptor& ruleset) {
@@ -128,7 +140,7 @@ absl::Status AllowGpus(const Descriptor& ruleset) {
   if (const auto home = FindVariable("HOME")) readable.insert(fs::path(*home) / ".nccl.conf");
   for (const fs::path& path : readable) ZEROD_RETURN_IF_ERROR(Allow(ruleset, path, kRead));
 
-  const uint64_t write = LANDLOCK_ACCESS_FS_WRITE_FILE | (LandlockVersion() >= 3 ? kTruncate : 0);
+  const uint64_t write = WriteAccess();
   const uint64_t use = write | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
   std::error_code unlisted;
   for (const fs::directory_entry& entry : fs::directory_iterator("/dev", unlisted)) {
@@ -137,8 +149,6 @@ absl::Status AllowGpus(const Descriptor& ruleset) {
       ZEROD_RETURN_IF_ERROR(Allow(ruleset, entry.path(), use));
     }
   }
-  ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/dev/shm",
-                              use | LANDLOCK_ACCESS_FS_MAKE_REG | LANDLOCK_ACCESS_FS_REMOVE_FILE));
   // The driver does not start unless it can name its threads. Reading there would show `environ`.
   ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/proc/self/task", write | LANDLOCK_ACCESS_FS_READ_DIR));
   return Allow(ruleset, "/proc/self/fd", LANDLOCK_ACCESS_FS_READ_DIR);
@@ -151,7 +161,9 @@ bool KernelCanConfine() { return LandlockVersion() >= 2; }
 
 absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_readable,
                      Devices devices) {
-  if (!roots.limited() || !KernelCanConfine()) return absl::OkStatus();
+  if (!roots.limited() || !KernelCanConfine() || FindVariable(kConfinedVariable)) {
+    return absl::OkStatus();
+  }
   const uint64_t all = (kRefer - 1) | kRefer | (LandlockVersion() >= 3 ? kTruncate : 0);
   const landlock_ruleset_attr handled{.handled_access_fs = all};
   const Descriptor ruleset(
@@ -165,6 +177,7 @@ absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_reada
   for (const fs::path& path : readable) ZEROD_RETURN_IF_ERROR(Allow(ruleset, path, kRead));
   for (const fs::path& root : roots.writable()) ZEROD_RETURN_IF_ERROR(Allow(ruleset, root, all));
   ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/dev/null", all));
+  if (devices != Devices::kNone) ZEROD_RETURN_IF_ERROR(AllowSharedMemory(ruleset));
   if (devices == Devices::kGpus) ZEROD_RETURN_IF_ERROR(AllowGpus(ruleset));
 
   if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||

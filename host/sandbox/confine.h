@@ -14,12 +14,15 @@ namespace zerod {
 // Linux 5.19 or later, with Landlock switched on and not filtered out by a container's runtime.
 bool KernelCanConfine();
 
-enum class Devices { kNone, kGpus };
+enum class Devices { kNone, kSharedMemory, kGpus };
+
+// Set in a process that a launcher has confined already, with more to read than Confine() knows of.
+inline constexpr char kConfinedVariable[] = "ZEROD_CONFINED";
 
 // From now on the calling thread, and the threads and processes that it starts, can write only
 // below the writable roots. Besides the roots and `also_readable`, they can read only the system's
 // libraries and the few files that describe the machine and its network.
-// With Devices::kGpus they can also open what CUDA and NCCL do, which includes all of /dev/shm.
+// With kSharedMemory they can also use all of /dev/shm, and with kGpus what CUDA and NCCL open too.
 //
 // Does nothing unless the roots are limited() and KernelCanConfine().
 absl::Status Confine(const Roots& roots,

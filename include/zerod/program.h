@@ -77,15 +77,17 @@ class Program {
   // starting any thread, since it confines the process to the worker's roots.
   int Run() const;
 
- private:
+  // Not part of the API.
   struct Started {
     std::shared_ptr<torch::nn::Module> module;
     std::shared_ptr<EngineBase> engine;
     std::function<at::Tensor(const Batch&)> loss;
   };
+  void AddStarter(const std::string& name, std::function<Started(Job&)> start);
+
+ private:
   class Registered;
 
-  void AddStarter(const std::string& name, std::function<Started(Job&)> start);
   int Describe(const std::vector<std::string>& data_to_open) const;
 
   std::map<std::string, std::function<Started(Job&)>> models_;

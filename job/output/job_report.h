@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -21,6 +22,8 @@ inline constexpr char kMetricsFile[] = "metrics.jsonl";
 inline constexpr char kSummaryFile[] = "summary.json";
 // Held by whoever writes the two. It is also the mark of a folder that zerod has written to.
 inline constexpr char kLockFile[] = "state/zerod.lock";
+// For RollBack(), to keep all the steps.
+inline constexpr int64_t kEveryStep = std::numeric_limits<int64_t>::max();
 
 class JobReport {
  public:

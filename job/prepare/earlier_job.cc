@@ -13,6 +13,7 @@
 #include "job/prepare/job_differences.h"
 #include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
+#include "storage/files.h"
 #include "storage/job_store/job_store.h"
 
 namespace zerod {
@@ -91,6 +92,9 @@ absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::pat
                                             bool has_summary) {
   EarlierJob earlier;
   ZEROD_ASSIGN_OR_RETURN(earlier.stored, ReadStoredJob(store));
+  if (earlier.stored && earlier.stored->spec().has_script()) {
+    return absl::InvalidArgumentError("it holds the job of a script");
+  }
   ZEROD_RETURN_IF_ERROR(ReadCheckpoints(checkpoints, earlier));
   if (!earlier.stored) {
     earlier.finished = has_summary && earlier.spec && earlier.step() == earlier.spec->steps;
@@ -109,6 +113,16 @@ absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::pat
     const v1::JobSpec& stored = earlier.stored->spec();
     ZEROD_ASSIGN_OR_RETURN(earlier.spec, DescribedJob(DescriptionOf(stored), stored.config_json()));
   }
+  return earlier;
+}
+
+absl::StatusOr<EarlierJob> EarlierJob::OfScript(const fs::path& store) {
+  EarlierJob earlier;
+  ZEROD_ASSIGN_OR_RETURN(earlier.stored, ReadStoredJob(store));
+  // A submitted job has no store here, but its rows.
+  const bool is_training = earlier.stored ? !earlier.stored->spec().has_script()
+                                          : IsFile(store.parent_path() / "tokens");
+  if (is_training) return absl::InvalidArgumentError("it holds a job that is no script");
   return earlier;
 }
 

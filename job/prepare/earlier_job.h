@@ -26,6 +26,8 @@ struct EarlierJob {
   static absl::StatusOr<EarlierJob> Read(const std::filesystem::path& store,
                                          const std::filesystem::path& checkpoints,
                                          bool has_summary);
+  // For a script, which takes over only the metrics of an earlier one.
+  static absl::StatusOr<EarlierJob> OfScript(const std::filesystem::path& store);
 
   // Of the checkpoint to resume from; 0 if there is none.
   int64_t step() const;

@@ -84,11 +84,12 @@ absl::Status RemoveUnfinished(const fs::path& out_dir) {
   return CheckpointRoot(out_dir / "checkpoints").Sweep();
 }
 
-absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& out,
+absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& out, Use use,
                                                             const std::function<bool()>& wait) {
   while (true) {
     // Anew, since the holder may have changed or removed the folder.
     std::unique_ptr<OutFolder> folder(new OutFolder());
+    folder->use_ = use;
     absl::Status status = folder->Take(out);
     if (status.ok()) return folder;
     if (!folder->contended_ || !wait) return status;
@@ -112,13 +113,16 @@ absl::Status OutFolder::Take(const std::string& out) {
     return Refuse("it holds 'state', which zerod did not write");
   }
   ZEROD_RETURN_IF_ERROR(Lock());
-  if (was_marked)
-    RemoveUnfinished(path_).IgnoreError();  // They would count against the free space.
+  const bool script = use_ == Use::kScript;
+  // They would count against the free space.
+  if (was_marked && !script) RemoveUnfinished(path_).IgnoreError();
   absl::StatusOr<EarlierJob> earlier =
-      EarlierJob::Read(store(), checkpoints(), IsFile(path_ / kSummaryFile));
+      script ? EarlierJob::OfScript(store())
+             : EarlierJob::Read(store(), checkpoints(), IsFile(path_ / kSummaryFile));
   if (!earlier.ok()) return Refuse(earlier.status().message());
   earlier_ = *std::move(earlier);
   ZEROD_RETURN_IF_ERROR(CheckIsOurs(was_marked));
+  if (script) return absl::OkStatus();
   ZEROD_RETURN_IF_ERROR(Remove(scratch()));
   ZEROD_RETURN_IF_ERROR(CreateDirectories(scratch()));
   absl::Status able = RehearseSave(scratch());
@@ -158,6 +162,7 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
       if (Exists(path_ / name)) return refuse(name);
     }
   }
+  if (use_ == Use::kScript) return absl::OkStatus();
   // A job writes model/ after its last step, and at no other time.
   bool got_to_the_end = earlier_.spec.has_value();
   if (const std::optional<v1::Job>& job = earlier_.stored) {
@@ -202,13 +207,7 @@ absl::StatusOr<JobReport> OutFolder::OpenReport() const {
   return report;
 }
 
-absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
-  std::error_code missing;
-  if (now.built_in() != nullptr && fs::equivalent(model(), now.built_in()->model_dir, missing)) {
-    return Refuse("its model/ is the --model");
-  }
-  // First, so that nothing of this job is ever taken for the earlier one's.
-  ZEROD_RETURN_IF_ERROR(WriteRunId(path_, now.run_id.value_or("")));
+absl::Status OutFolder::MoveResultsAside(Observer& observer) const {
   if (Exists(model())) ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
   if (Exists(path_ / kAdapterDir / kAdapterWeightsFile)) {
     ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kAdapterDir, observer));
@@ -226,6 +225,17 @@ absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
                                          Counted(job->spec().steps(), "step"), " with no result"),
         ". It has no checkpoint, so this one starts from step 1."));
   }
+  return absl::OkStatus();
+}
+
+absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
+  std::error_code missing;
+  if (now.built_in() != nullptr && fs::equivalent(model(), now.built_in()->model_dir, missing)) {
+    return Refuse("its model/ is the --model");
+  }
+  // First, so that nothing of this job is ever taken for the earlier one's.
+  ZEROD_RETURN_IF_ERROR(WriteRunId(path_, now.run_id.value_or("")));
+  if (use_ == Use::kTraining) ZEROD_RETURN_IF_ERROR(MoveResultsAside(observer));
   created_.clear();
   // Without CURRENT there is no store, so being killed on the way leaves no damaged one.
   for (const fs::path& path : {path_ / kSummaryFile, access_file(), store() / "CURRENT", store()}) {

@@ -24,10 +24,13 @@ absl::Status RemoveUnfinished(const std::filesystem::path& out_dir);
 
 class OutFolder {
  public:
+  // A script may have anything of its own in the folder, and zerod saves nothing there for it.
+  enum class Use { kTraining, kScript };
+
   // Creates and locks the folder. Refuses one that another `train` holds, in which a job could not
   // save, or in which it would replace something that zerod did not write. While the folder is
   // held, it retries for as long as `wait` returns true.
-  static absl::StatusOr<std::unique_ptr<OutFolder>> Claim(const std::string& out,
+  static absl::StatusOr<std::unique_ptr<OutFolder>> Claim(const std::string& out, Use use,
                                                           const std::function<bool()>& wait = {});
   ~OutFolder();
 
@@ -80,8 +83,10 @@ class OutFolder {
 
   absl::Status Take(const std::string& out);
   absl::Status Lock();
+  absl::Status MoveResultsAside(Observer& observer) const;
   absl::Status CheckIsOurs(bool was_marked) const;
 
+  Use use_ = Use::kTraining;
   std::string name_;  // As typed.
   std::filesystem::path path_;
   std::unique_ptr<FileLock> lock_;

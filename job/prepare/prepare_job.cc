@@ -16,6 +16,7 @@
 #include "data/token_cache.h"
 #include "data/tokenizer/unicode.h"
 #include "host/host.h"
+#include "host/python.h"
 #include "job/output/run_id.h"
 #include "job/prepare/job_data.h"
 #include "job/prepare/job_gpus.h"
@@ -128,7 +129,8 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
   if (options.config) {
     ZEROD_ASSIGN_OR_RETURN(request.config_text, ReadConfig(*options.config));
   }
-  if (access(options.rank_program.c_str(), X_OK) != 0 || !IsFile(options.rank_program)) {
+  const int use = IsPythonProgram(options.rank_program) ? R_OK : X_OK;
+  if (access(options.rank_program.c_str(), use) != 0 || !IsFile(options.rank_program)) {
     return absl::InvalidArgumentError(
         absl::StrCat("the rank program ", options.rank_program,
                      " is not an executable file: check --rank-program"));

@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
+#include "host/python.h"
 #include "host/subprocess.h"
 
 namespace zerod {
@@ -58,10 +59,10 @@ absl::StatusOr<Catalog> QueryProgram(const std::string& program,
                                      const std::vector<std::string>& data_to_open,
                                      std::map<std::string, std::string> environment) {
   environment[kQueryVariable] = "/" + absl::StrJoin(data_to_open, "/");
-  ZEROD_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Subprocess> child,
-      Subprocess::Start(
-          {.argv = {program}, .environment = std::move(environment), .pipe_stdout = true}));
+  ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Subprocess> child,
+                         Subprocess::Start({.argv = RankCommand(program),
+                                            .environment = std::move(environment),
+                                            .pipe_stdout = true}));
   for (Catalog catalog;;) {
     const absl::StatusOr<std::string> line =
         child->ReadLine(data_to_open.empty() ? kLongestStart : absl::InfiniteDuration());

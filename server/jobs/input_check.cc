@@ -84,6 +84,38 @@ absl::Status CheckCheckpoints(const v1::Checkpoints& checkpoints, int64_t steps)
   return absl::OkStatus();
 }
 
+absl::Status CheckScript(const v1::Script& script, int min_workers, int max_workers) {
+  if (script.args().empty()) return Invalid("the script has no args");
+  size_t bytes = 0;
+  for (const std::string& word : script.args()) {
+    if (word.find('\0') != std::string::npos) return Invalid("the script's args have a NUL byte");
+    bytes += word.size() + 1;
+  }
+  ZEROD_RETURN_IF_ERROR(CheckSize("the script's args", bytes, kMaxFlagBytes));
+  if (min_workers != max_workers) return Invalid("a script runs on a fixed number of workers");
+  return CheckAbsolutePath("the script's directory", script.directory());
+}
+
+absl::Status CheckInputs(const v1::JobRequest& request) {
+  if (request.has_script()) {
+    if (!(request.model() + request.data() + request.config_json() + request.from_checkpoint())
+             .empty() ||
+        !request.flags().empty()) {
+      return Invalid("a script takes no model, data, config_json, flags or from_checkpoint");
+    }
+    const int workers = std::max(request.max_workers(), request.min_workers());
+    return CheckScript(request.script(),
+                       request.min_workers() > 0 ? request.min_workers() : workers, workers);
+  }
+  if (request.model().empty()) return Invalid("model is empty");
+  ZEROD_RETURN_IF_ERROR(CheckPathText("model", request.model()));
+  if (request.data().starts_with(kRegisteredPrefix)) return CheckName("data", request.data());
+  if (request.data().empty() && request.model().starts_with(kRegisteredPrefix)) {
+    return absl::OkStatus();
+  }
+  return CheckAbsolutePath("data", request.data());
+}
+
 }  // namespace
 
 absl::Status CheckName(std::string_view field, std::string_view name) {
@@ -136,13 +168,7 @@ absl::Status CheckFit(const v1::JobSpec& spec, const v1::JobStatus& status) {
 }
 
 absl::Status CheckRequest(const v1::JobRequest& request) {
-  if (request.model().empty()) return Invalid("model is empty");
-  ZEROD_RETURN_IF_ERROR(CheckPathText("model", request.model()));
-  if (request.data().starts_with(kRegisteredPrefix)) {
-    ZEROD_RETURN_IF_ERROR(CheckName("data", request.data()));
-  } else if (!request.data().empty() || !request.model().starts_with(kRegisteredPrefix)) {
-    ZEROD_RETURN_IF_ERROR(CheckAbsolutePath("data", request.data()));
-  }
+  ZEROD_RETURN_IF_ERROR(CheckInputs(request));
   ZEROD_RETURN_IF_ERROR(CheckAbsolutePath("out_dir", request.out_dir()));
   if (!request.from_checkpoint().empty()) {
     ZEROD_RETURN_IF_ERROR(CheckAbsolutePath("from_checkpoint", request.from_checkpoint()));
@@ -162,10 +188,16 @@ absl::Status CheckRequest(const v1::JobRequest& request) {
 
 absl::Status CheckSpec(const v1::JobSpec& spec, const v1::Checkpoints& checkpoints) {
   ZEROD_RETURN_IF_ERROR(FromProto(spec).status());
-  for (const auto& [name, count] : {std::pair<std::string_view, int64_t>{"steps", spec.steps()},
-                                    {"row_limit", spec.has_row_limit() ? spec.row_limit() : 1},
-                                    {"threads", spec.threads()},
-                                    {"keep_checkpoints", spec.keep_checkpoints()}}) {
+  const bool script = spec.has_script();
+  if (script) {
+    ZEROD_RETURN_IF_ERROR(CheckScript(spec.script(), spec.min_workers(), spec.workers()));
+    if (spec.steps() != 0) return Invalid("a script's steps must be 0");
+  }
+  for (const auto& [name, count] :
+       {std::pair<std::string_view, int64_t>{"steps", script ? 1 : spec.steps()},
+        {"row_limit", spec.has_row_limit() ? spec.row_limit() : 1},
+        {"threads", spec.threads()},
+        {"keep_checkpoints", spec.keep_checkpoints()}}) {
     if (count < 1) return Invalid(name, " must be at least 1, not ", count);
   }
   ZEROD_RETURN_IF_ERROR(CheckWorkerCounts(spec.min_workers(), spec.workers()));
@@ -178,7 +210,7 @@ absl::Status CheckSpec(const v1::JobSpec& spec, const v1::Checkpoints& checkpoin
     std::string_view path;
     bool required = false;
   };
-  const bool built_in = spec.registered_model().empty();
+  const bool built_in = !script && spec.registered_model().empty();
   for (const auto& [field, path, required] :
        {Path{"model_dir", spec.model_dir(), built_in},
         Path{"token_cache", spec.token_cache(), built_in && spec.registered_data().empty()},

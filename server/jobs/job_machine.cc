@@ -9,6 +9,7 @@
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "rpc/convert.h"
+#include "server/jobs/input_check.h"
 
 namespace zerod {
 
@@ -20,8 +21,10 @@ v1::Assignment JobMachine::AssignmentFor(int rank) const {
   assignment.set_threads(job_.spec().threads());
   assignment.set_log_path(LogPath(rank));
   const v1::JobSpec& spec = job_.spec();
-  for (const std::string* path : {&spec.model_dir(), &spec.token_cache(), &spec.out_dir(),
-                                  &spec.eval_cache(), &spec.trace_file()}) {
+  assignment.set_script(is_script());
+  for (const std::string* path :
+       {&spec.model_dir(), &spec.token_cache(), &spec.out_dir(), &spec.eval_cache(),
+        &spec.trace_file(), &spec.script().directory()}) {
     if (!path->empty()) assignment.add_paths(*path);
   }
   return assignment;
@@ -96,12 +99,33 @@ absl::Status JobMachine::Heartbeat(const v1::RankId& id, int64_t collective,
   return absl::OkStatus();
 }
 
+absl::StatusOr<JobMachine::Outcome> JobMachine::BeginTraining(
+    const v1::BeginTrainingRequest& request) const {
+  ZEROD_RETURN_IF_ERROR(CheckRunning(request.rank()));
+  if (!is_script()) return Refuse("is no script, so its config and its step are fixed");
+  const int64_t step = request.step_state().step();
+  if (step < 0) return absl::InvalidArgumentError("the step is negative");
+  JobChange change{.status = status(), .spec = job_.spec(), .moves_step = true};
+  change.spec->set_config_json(request.config_json());
+  ZEROD_RETURN_IF_ERROR(CheckSpec(*change.spec, {}));
+  ZEROD_RETURN_IF_ERROR(ParseConfig(request.config_json(), change.spec->workers()).status());
+  *change.status.mutable_step_state() = request.step_state();
+  change.status.set_start_step(step);
+  // It has found a later checkpoint of its own than the last time.
+  if (step > status().checkpoint_step() && status().has_fault()) {
+    change.status.mutable_fault()->clear_since_checkpoint();
+  }
+  change.status.set_checkpoint_step(step);
+  AddEvent(change, v1::JOB_EVENT_KIND_WENT_BACK, step, "");
+  return Outcome(std::move(change));
+}
+
 absl::StatusOr<JobMachine::Outcome> JobMachine::Report(const v1::RankId& id, StepReport report,
                                                        Instant now, const v1::RankUsage& usage) {
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (report.step >= 1 && report.step <= step()) return Outcome();
   ZEROD_RETURN_IF_ERROR(Heartbeat(id));
-  if (report.step != step() + 1 || report.step > job_.spec().steps()) {
+  if (report.step != step() + 1 || (!is_script() && report.step > job_.spec().steps())) {
     return absl::FailedPreconditionError(absl::StrCat("a report of step ", report.step, ", but ",
                                                       step(), " of the job's ", job_.spec().steps(),
                                                       " steps are decided"));

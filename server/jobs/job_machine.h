@@ -6,7 +6,8 @@
 //     |             RECOVERING or PAUSED
 //     '----------------Resume-------'
 //
-// A job that came as a request stays QUEUED until a worker has prepared it.
+// A job that came as a request stays QUEUED until a worker has prepared it. A script has no
+// checkpoint here to roll back to: it is started anew, and says at which step it goes on.
 
 #ifndef ZEROD_SERVER_JOBS_JOB_MACHINE_H_
 #define ZEROD_SERVER_JOBS_JOB_MACHINE_H_
@@ -64,6 +65,7 @@ class JobMachine {
   bool recovering() const { return status().state() == v1::JOB_STATE_RECOVERING; }
   bool ended() const { return HasEnded(status().state()); }
   bool prepared() const { return job_.has_spec() || !job_.has_request(); }
+  bool is_script() const { return job_.spec().has_script() || job_.request().has_script(); }
   int64_t step() const { return status().step_state().step(); }
   v1::Assignment AssignmentFor(int rank) const;
   static std::string LogFile(int rank);  // In the job's out_dir.
@@ -86,6 +88,7 @@ class JobMachine {
                   std::span<const std::string> hosts = {}) const;
   absl::StatusOr<v1::JoinGenerationResponse> Join(const v1::RankId& id, Instant now);
   absl::Status Heartbeat(const v1::RankId& id, int64_t collective = 0, std::string_view label = "");
+  absl::StatusOr<Outcome> BeginTraining(const v1::BeginTrainingRequest& request) const;
   absl::StatusOr<Outcome> Report(const v1::RankId& id, StepReport report, Instant now,
                                  const v1::RankUsage& usage = {});
   absl::StatusOr<Outcome> Evaluated(const v1::RankId& id, const v1::Evaluation& evaluation) const;
@@ -178,6 +181,7 @@ class JobMachine {
   bool LastSaveHasFailed() const;
   absl::Status Refuse(std::string_view why) const;
   absl::Status CheckStepsAreLeft() const;
+  absl::Status CheckCanBeSteered() const;
   static void EnterPause(JobChange& change);
   absl::StatusOr<Outcome> Settle(const v1::RankId& id, const v1::StepRecord& record) const;
 

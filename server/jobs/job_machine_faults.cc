@@ -19,7 +19,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
     // The last to lose a peer has nobody left to wait for.
     return AllRanks(Rank::Phase::kLostPeer) ? PeerLossFault() : Outcome();
   }
-  if (absl::IsDataLoss(cause) && step() == status().start_step() && step() > 0) {
+  if (absl::IsDataLoss(cause) && !is_script() && step() == status().start_step() && step() > 0) {
     return Outcome(DropCheckpoint(cause.message()));
   }
   const std::string what = absl::StrCat("failed: ", cause.message());
@@ -109,7 +109,8 @@ JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
 // A rank that sends heartbeats is alive, and no limit fits every model. So this ends nothing.
 bool JobMachine::Stalled() const {
   constexpr int kSteps = 5;
-  if (!running() || step() == job_.spec().steps()) return false;
+  // A script may do anything between two steps.
+  if (!running() || is_script() || step() == job_.spec().steps()) return false;
   const absl::Duration usual = absl::Seconds(pace_.seconds_per_step());
   const absl::Duration limit =
       usual > absl::ZeroDuration() ? std::max(lease_.length, kSteps * usual) : lease_.start_up();
@@ -138,6 +139,10 @@ JobChange JobMachine::RollBack(const v1::Checkpoints& checkpoints, std::string_v
   next.clear_stop_step();
   if (next.wanted_save_step() > 0) next.set_save_wanted(true);
   next.clear_wanted_save_step();
+  if (is_script()) {
+    AddEvent(change, v1::JOB_EVENT_KIND_RESTARTED, step(), cause);
+    return change;
+  }
   ResetToNewest(config_, checkpoints, next);
   if (next.evaluation().step() > next.step_state().step()) next.clear_evaluation();
   AddEvent(change, v1::JOB_EVENT_KIND_WENT_BACK, next.step_state().step(), cause);
@@ -159,7 +164,7 @@ JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause,
     fault.set_error_code(static_cast<int>(code));
   }
   if (fault.tries() >= kMaxAttempts) {
-    const bool in_a_step = fault.step() <= job_.spec().steps();
+    const bool in_a_step = is_script() || fault.step() <= job_.spec().steps();
     return Failure(absl::StatusCode{fault.error_code()},
                    absl::StrCat(fault.cause(), ". ",
                                 in_a_step ? absl::StrCat("Step ", fault.step()) : "The result",

@@ -61,7 +61,7 @@ void JobMachine::AddInstructions(JobChange& change, Instant now) const {
     change.step->mutable_orders()->mutable_parameters()->Assign(parameters_.begin(),
                                                                 parameters_.end());
   }
-  if (!(last || stop || by_steps || by_time || status().save_wanted())) return;
+  if (is_script() || !(last || stop || by_steps || by_time || status().save_wanted())) return;
   change.step->mutable_orders()->set_save(true);
   change.step->mutable_orders()->set_stop(stop);
   change.step->mutable_orders()->set_lr_journal(lr_journal_.Format(step));

@@ -18,12 +18,19 @@ absl::Status JobMachine::Refuse(std::string_view why) const {
 
 absl::Status JobMachine::CheckStepsAreLeft() const {
   if (ended()) return Refuse("has ended");
-  return !prepared() || step() < job_.spec().steps() ? absl::OkStatus()
-                                                     : Refuse("is past its last step");
+  const bool has_more = !prepared() || is_script() || step() < job_.spec().steps();
+  return has_more ? absl::OkStatus() : Refuse("is past its last step");
+}
+
+absl::Status JobMachine::CheckCanBeSteered() const {
+  if (!is_script()) return CheckStepsAreLeft();
+  return Refuse(
+      "is a script with a loop of its own, which alone saves, stops and sets the learning rate. A "
+      "zerod.Program leaves those to the coordinator");
 }
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::Save() const {
-  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
+  ZEROD_RETURN_IF_ERROR(CheckCanBeSteered());
   if (status().pause_wanted()) return Refuse("is paused, or about to be");
   JobChange change{.status = status()};
   change.status.set_save_wanted(true);
@@ -32,7 +39,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Save() const {
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::Resize(int workers, int min_workers) const {
   ZEROD_RETURN_IF_ERROR(CheckWorkerCounts(min_workers, workers));
-  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
+  ZEROD_RETURN_IF_ERROR(CheckCanBeSteered());
   JobChange change{.status = status()};
   v1::JobStatus& next = change.status;
   next.set_wanted_workers(workers);
@@ -47,6 +54,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Resize(int workers, int min_work
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::Pause() const {
   if (ended()) return Refuse("has ended");
+  if (is_script()) return CheckCanBeSteered();
   if (status().pause_wanted()) return Outcome();
   const bool nothing_to_save = running() && step() == status().start_step();
   JobChange change =
@@ -81,7 +89,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Cancel() const {
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::SetLearningRate(LrJournal::Value lr) const {
   if (lr) ZEROD_RETURN_IF_ERROR(LrJournal::CheckValue(*lr));
-  ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
+  ZEROD_RETURN_IF_ERROR(CheckCanBeSteered());
   LrJournal journal = lr_journal_;
   journal.Set(step() + 1, lr);
   if (journal.size() > kMaxLrChanges) {

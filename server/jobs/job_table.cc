@@ -31,6 +31,7 @@ bool IsSameJob(const v1::Job& job, const v1::SubmitJobRequest& request) {
   using google::protobuf::util::MessageDifferencer;
   v1::JobSpec spec = job.spec();
   if (FromProto(spec).value_or(JobSpec()).most_threads) spec.set_threads(request.spec().threads());
+  if (spec.has_script()) spec.set_config_json(request.spec().config_json());
   return job.name() == request.name() && job.has_request() == request.has_request() &&
          (job.has_request() ? MessageDifferencer::Equals(job.request(), request.request())
                             : MessageDifferencer::Equals(spec, request.spec()));
@@ -140,7 +141,7 @@ void JobTable::Commit(JobEntry& entry, JobChange change, Instant now) {
   if (change.step) entry.hosts_without_files.clear();
   machine.Commit(change, now);
   if (change.step) entry.last_step = *std::move(change.step);
-  if (change.ends_generation) ReadLastStep(entry);
+  if (change.drops_later_steps()) ReadLastStep(entry);
   for (const v1::JobEvent& event : change.events) {
     commits_.Log(absl::StrFormat("job %s, step %d: %s %s", entry.id(), event.step(),
                                  v1::JobEventKind_Name(event.kind()), OneLine(event.message())));

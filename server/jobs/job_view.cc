@@ -25,8 +25,9 @@ v1::Progress ProgressOf(const JobEntry& entry) {
   }
   progress.set_seconds_per_step(machine.pace().seconds_per_step());
   progress.set_tokens_per_second(machine.pace().tokens_per_second());
-  progress.set_seconds_left(progress.seconds_per_step() *
-                            static_cast<double>(progress.steps() - machine.step()));
+  progress.set_seconds_left(
+      progress.seconds_per_step() *
+      static_cast<double>(std::max<int64_t>(progress.steps() - machine.step(), 0)));
   return progress;
 }
 

@@ -48,7 +48,10 @@ Needs Needs::Of(const v1::Job& job) {
              .registered_model = RegisteredName(request.model()),
              .registered_data = RegisteredName(request.data())};
   }
-  needs.built_in_models = needs.registered_model.empty();
+  const v1::Script& script = job.has_spec() ? spec.script() : request.script();
+  needs.reads.push_back(script.directory());
+  needs.scripts = !script.args().empty();
+  needs.built_in_models = !needs.scripts && needs.registered_model.empty();
   const auto is_no_path = [](const std::string& text) { return !text.starts_with('/'); };
   std::erase_if(needs.reads, is_no_path);
   std::erase_if(needs.writes, is_no_path);
@@ -57,6 +60,7 @@ Needs Needs::Of(const v1::Job& job) {
 
 std::string Needs::Lack(const v1::WorkerInfo& worker) const {
   if (!device.empty() && worker.device() != device) return absl::StrCat("has no ", device);
+  if (scripts && !worker.runs_scripts()) return "was not started with --allow-python";
   if (built_in_models && worker.only_registered()) return "lacks the built-in models";
   if (!Offers(worker.registered_models(), registered_model)) {
     return absl::StrCat("has no registered model '", registered_model, "'");

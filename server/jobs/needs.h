@@ -24,6 +24,7 @@ struct Needs {
   std::vector<std::string> writes;
   std::string device;
   bool built_in_models = false;
+  bool scripts = false;
   std::string registered_model;
   std::string registered_data;
 };

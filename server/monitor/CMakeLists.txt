@@ -23,5 +23,5 @@ target_compile_options(zerod_http_server PRIVATE -O0)
 
 zerod_library(zerod_monitor HEADERS rpc
   SOURCES cluster_view.cc curves.cc metrics.cc monitor.cc page_data.cc
-  DEPS zerod_control_proto zerod_http_server absl::str_format nlohmann_json::nlohmann_json
+  DEPS zerod_control_proto zerod_http_server zerod_rpc absl::str_format nlohmann_json::nlohmann_json
        utf8proc::utf8proc)

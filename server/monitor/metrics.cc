@@ -82,11 +82,13 @@ void AddJob(const v1::Job& job, Exposition& out) {
   out.Add("zerod_job_info", "Always 1.", {{"job_id", job.id()}, {"name", job.name()}}, 1);
   out.Add("zerod_job_state", "1, for the state that the job is in.",
           {{"job_id", job.id()}, {"state", StateWord(status.state())}}, 1);
-  if (progress.steps() == 0) return;  // It is not prepared yet.
+  if (progress.steps() == 0 && !job.spec().has_script()) return;  // It is not prepared yet.
 
   add("zerod_job_step", "Steps decided. It falls when the job rolls back to a checkpoint.",
       status.step_state().step());
-  add("zerod_job_planned_steps", "Steps that the job is to take.", progress.steps());
+  if (progress.steps() > 0) {
+    add("zerod_job_planned_steps", "Steps that the job is to take.", progress.steps());
+  }
   add("zerod_job_skipped_steps", "Steps that changed no weight.", progress.skipped_steps());
   add("zerod_job_checkpoint_step", "The newest checkpoint's step, or 0.", status.checkpoint_step());
   add("zerod_job_recoveries_total", "Times that the job rolled back because of a fault.",

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
+#include "rpc/convert.h"
 #include "rpc/job_status.h"
 #include "server/monitor/curves.h"
 
@@ -75,6 +76,10 @@ Json JobJson(const v1::Job& job) {
   const bool paced = progress.seconds_per_step() > 0;
   Json json = JobInShort(job);
   json["model"] = job.has_request() ? job.request().model() : job.spec().model_dir();
+  if (const v1::Script& script = job.has_request() ? job.request().script() : job.spec().script();
+      !script.args().empty()) {
+    json["model"] = FromProto(script).name();
+  }
   json["reason"] = status.reason();
   json["events"] = status.events();
   json["recoveries"] = status.recoveries();

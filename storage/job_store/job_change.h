@@ -28,8 +28,11 @@ struct JobChange {
   std::vector<v1::JobEvent> events;
   // Drops the generation's rendezvous, and every step after that of `status`.
   bool ends_generation = false;
-  std::optional<v1::JobSpec> spec;  // Of a job that came as a request.
+  std::optional<v1::JobSpec> spec;  // Replaces the job's.
   std::optional<Culprit> culprit;   // Not stored.
+  bool moves_step = false;          // A script has said at which step it is.
+
+  bool drops_later_steps() const { return ends_generation || moves_step; }
 };
 
 struct JobUpdate {

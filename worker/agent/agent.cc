@@ -20,6 +20,7 @@
 #include "core/status_macros.h"
 #include "host/leftover_files.h"
 #include "host/openmp.h"
+#include "host/python.h"
 #include "host/sandbox/confine.h"
 #include "host/standard_streams.h"
 #include "host/subprocess.h"
@@ -223,7 +224,12 @@ class Agent {
     ZEROD_ASSIGN_OR_RETURN(const Descriptor log, OpenLog(assignment, options_.offer.roots));
     const v1::RankId& id = assignment.rank();
     const std::string threads = absl::StrCat(assignment.threads());
-    SubprocessOptions rank{.argv = {options_.offer.info.rank_program()},
+    if (assignment.script() && !options_.offer.info.runs_scripts()) {
+      return absl::PermissionDeniedError("this worker was not started with --allow-python");
+    }
+    SubprocessOptions rank{.argv = assignment.script()
+                                       ? PythonCommand({"-m", "zerod.rank"})
+                                       : RankCommand(options_.offer.info.rank_program()),
                            .environment = ChildEnvironment(options_),
                            .log = absl::StrCat("/proc/self/fd/", log.get()),
                            .ignored_signals = {SIGHUP, SIGINT, SIGTERM}};

@@ -61,6 +61,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_option("--rank-program", flags.offer.rank_program,
                  "Training program to run, instead of zerod-rank")
       ->type_name("PATH");
+  app.add_flag("--allow-python", flags.offer.allow_python,
+               "Run the Python scripts that people submit, within the roots");
   app.add_flag("--no-query", flags.offer.no_query,
                "Do not ask the rank program for its models and GPUs: assume the built-in models, "
                "on the CPU or on the given cuda:N");

@@ -17,6 +17,7 @@
 #include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
+#include "host/sandbox/confine.h"
 #include "job/prepare/program_query.h"
 
 namespace zerod {
@@ -72,6 +73,7 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
   Offer offer;
   ZEROD_ASSIGN_OR_RETURN(offer.roots, Roots::Of(flags.roots, flags.read_roots));
   offer.environment = offer.roots.ToEnvironment();
+  unsetenv(kConfinedVariable);  // No rank of this worker's is, until it has seen to that.
   v1::WorkerInfo& info = offer.info;
   ListRoots(flags.roots, offer.roots.writable(), *info.mutable_roots());
   ListRoots(flags.read_roots, offer.roots.read_only(), *info.mutable_read_roots());
@@ -86,6 +88,7 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
   }
   info.mutable_registered_models()->Assign(catalog.models.begin(), catalog.models.end());
   info.mutable_registered_data()->Assign(catalog.data.begin(), catalog.data.end());
+  info.set_runs_scripts(flags.allow_python);
   info.set_only_registered(!catalog.models.empty());
 
   ZEROD_ASSIGN_OR_RETURN(const std::vector<int> gpus, ChooseGpus(flags, catalog.gpus));

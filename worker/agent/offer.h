@@ -19,6 +19,7 @@ struct OfferFlags {
   std::vector<std::string> read_roots;
   std::string rank_program;
   std::string device = "auto";  // Or cpu, cuda, cuda:N.
+  bool allow_python = false;
   bool no_query = false;
 };
 

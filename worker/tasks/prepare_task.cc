@@ -27,6 +27,7 @@
 #include "job/prepare/out_folder.h"
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/registered_job.h"
+#include "job/prepare/script_job.h"
 #include "job/prepare/train_flags.h"
 #include "models/hf/hub.h"
 #include "models/hf/hub_settings.h"
@@ -61,6 +62,7 @@ class Preparation : public Observer {
       : task_(task), request_(task.request()), context_(context) {}
 
   absl::Status Run() {
+    if (request_.has_script()) return PrepareScript();
     ZEROD_RETURN_IF_ERROR(ReadFlags());
     // The rank program confines itself, once it has loaded its libraries from wherever they are.
     ZEROD_RETURN_IF_ERROR(context_.Decline(FindRegistered(options_)));
@@ -70,7 +72,7 @@ class Preparation : public Observer {
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
     if (!request_.config_json().empty()) config.config_text = request_.config_json();
     config.workers_per_device = std::clamp(task_.workers_on_host(), 1, config.workers);
-    ZEROD_RETURN_IF_ERROR(ClaimOut());
+    ZEROD_RETURN_IF_ERROR(ClaimOut(OutFolder::Use::kTraining));
     ZEROD_RETURN_IF_ERROR(ReadInputs(std::move(config)));
     return Begin();
   }
@@ -87,6 +89,27 @@ class Preparation : public Observer {
 
  private:
   v1::PreparedJob& result() { return *context_.result.mutable_prepared(); }
+
+  absl::Status PrepareScript() {
+    const ScriptSpec script = FromProto(request_.script());
+    options_ = {.out = request_.out_dir(),
+                .workers = request_.max_workers(),
+                .device = WorkersDevice(),
+                .workers_on_host = std::max(task_.workers_on_host(), 1),
+                .rank_program = context_.rank_program};
+    ZEROD_RETURN_IF_ERROR(context_.Decline(FindGpus(options_)));
+    ZEROD_RETURN_IF_ERROR(context_.Decline(ConfineThread()));
+    ZEROD_RETURN_IF_ERROR(ReachOutputs());
+    if (!script.is_module()) {
+      ZEROD_RETURN_IF_ERROR(context_.Reach(fs::path(script.directory) / script.name(), kRead));
+    }
+    ZEROD_RETURN_IF_ERROR(context_.Decline(CheckScriptExists(script)));
+    ZEROD_RETURN_IF_ERROR(ClaimOut(OutFolder::Use::kScript));
+    ZEROD_ASSIGN_OR_RETURN(job_, BeginScriptJob(script, options_, *out_, *this));
+    *result().mutable_spec() = ToProto(job_.spec);
+    result().set_plan(job_.plan);
+    return absl::OkStatus();
+  }
 
   absl::Status ReadFlags() {
     // With no data, a registered model's refusal lists what there is.
@@ -117,7 +140,7 @@ class Preparation : public Observer {
     return Confine(context_.roots, {SiblingProgram("."), hub.ca_file, hub.ca_dir});
   }
 
-  absl::Status ReachPaths() {
+  absl::Status ReachOutputs() {
     ZEROD_RETURN_IF_ERROR(context_.Reach(options_.out, kWrite));
     if (options_.trace) ZEROD_RETURN_IF_ERROR(context_.Reach(*options_.trace, kWrite));
     for (const std::string& busy : task_.busy_out_dirs()) {
@@ -130,6 +153,11 @@ class Preparation : public Observer {
       return absl::InvalidArgumentError(
           absl::StrCat("--out ", options_.out, " is ", busy, ", which another job is using"));
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReachPaths() {
+    ZEROD_RETURN_IF_ERROR(ReachOutputs());
     if (!request_.from_checkpoint().empty()) {
       ZEROD_RETURN_IF_ERROR(OfCheckpoint(context_.Reach(request_.from_checkpoint(), kRead)));
     }
@@ -147,7 +175,7 @@ class Preparation : public Observer {
   }
 
   // The task that this one replaces, or the rank of a job that was cancelled, may still hold it.
-  absl::Status ClaimOut() {
+  absl::Status ClaimOut(OutFolder::Use use) {
     constexpr absl::Duration kPause = absl::Milliseconds(100);
     absl::Duration waited;
     const auto wait = [&] {
@@ -160,7 +188,7 @@ class Preparation : public Observer {
       waited += kPause;
       return waited < kLockWait;
     };
-    ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out, wait));
+    ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out, use, wait));
     if (waited > absl::ZeroDuration()) Doing("Reading the model and the data");
     return absl::OkStatus();
   }

@@ -18,12 +18,12 @@ export const jobTitle = (job) => job.name || `Job ${job.id}`;
 
 function figures(job) {
   const all = [
-    ["Step", job.steps > 0 ? `${format.count(job.step)} of ${format.count(job.steps)}` : "–"],
+    ["Step", job.steps > 0 ? `${format.count(job.step)} of ${format.count(job.steps)}` : job.step > 0 ? format.count(job.step) : "–"],
     ["Loss", format.number(job.loss)],
     job.eval_loss != null && ["Evaluation loss", format.number(job.eval_loss)],
     ["Tokens a second", format.count(job.tokens_per_second)],
     ["Step time", format.duration(job.seconds_per_step)],
-    ["Time left", format.duration(job.seconds_left)],
+    job.steps > 0 && ["Time left", format.duration(job.seconds_left)],
     job.loss_scale > 1 && ["Loss scale", format.number(job.loss_scale)],
     ["Skipped", format.count(job.skipped_steps)],
     ["Recoveries", format.count(job.recoveries)],

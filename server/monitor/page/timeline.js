@@ -19,6 +19,8 @@ function describe({ kind, step, value, message }) {
       return ["active", `Started on ${format.counted(value, "worker")}${step > 0 ? ` after ${at}` : ""}`];
     case "went_back":
       return message ? ["bad", `Rolled back to ${at}`] : null;
+    case "restarted":
+      return ["bad", `Started again after ${at}`];
     case "resized":
       return ["warn", `Resized to ${message}`];
     case "lr_changed":

@@ -55,7 +55,7 @@ BashOffersJustTheFlagsThatEachHelpShows() {
   for command in $(offered ''); do
     [[ $command != -* ]] || continue
     shown=$("$bin/zerod" "$command" --help |
-      grep -oE '^( {10,12}|  -[a-z], +)(--[a-z0-9-]+(, *)?)+' | grep -oE -e '--[a-z0-9-]+')
+      grep -oE '^( {10,12}|  -[a-zA-Z], +)(--[a-z0-9_-]+(, *)?)+' | grep -oE -e '--[a-z0-9_-]+')
     expect "$command: $(offered "$command" -- | tr ' ' '\n' | sort)" "$command: $(sort <<<"$shown")"
   done
   [[ -n $shown ]]

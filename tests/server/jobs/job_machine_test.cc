@@ -278,5 +278,62 @@ TEST_F(JobMachineTest, APauseWaitsOnlyIfThereIsAStepToSave) {
   EXPECT_TRUE(absl::IsFailedPrecondition(machine_.Leave(Current(0), 2).status()));
 }
 
+class ScriptJobTest : public JobMachineTest {
+ protected:
+  ScriptJobTest() {
+    v1::Job job;
+    job.set_id("1");
+    *job.mutable_spec() = ToProto(JobSpec{.workload = ScriptSpec{{"train.py"}, "/home"},
+                                          .config_json = "{}",
+                                          .out_dir = "/out",
+                                          .workers = 2});
+    job.mutable_spec()->set_min_workers(2);
+    machine_ = JobMachine::Create(job, Lease(), Instant()).value();
+    StartGeneration();
+  }
+
+  absl::StatusOr<Outcome> Begin(int64_t step, const std::string& config) const {
+    v1::BeginTrainingRequest request;
+    *request.mutable_rank() = Current(0);
+    request.set_config_json(config);
+    request.mutable_step_state()->set_step(step);
+    request.mutable_step_state()->mutable_loss_scale()->set_scale(256);
+    return machine_.BeginTraining(request);
+  }
+
+  void BeginAfter(int64_t step) {
+    machine_.Commit(Begin(step, SampleSpec(1).config_json()).value().value(), Instant());
+  }
+};
+
+TEST_F(ScriptJobTest, ItGoesOnFromTheStepThatItNames) {
+  EXPECT_TRUE(absl::IsInvalidArgument(Begin(-1, SampleSpec(1).config_json()).status()));
+  EXPECT_TRUE(FailsWith(Begin(0, R"({"train_batch_size": -1})").status(), "train_batch_size"));
+  BeginAfter(7);
+  EXPECT_FALSE(Step(Seconds(100000)).save());
+  EXPECT_EQ(machine_.step(), 8);
+  Recover(machine_.WorkerLost(0, "is gone"));
+  EXPECT_EQ(machine_.step(), 8);
+  BeginAfter(5);
+  Step();
+  EXPECT_EQ(machine_.step(), 6);
+}
+
+TEST_F(ScriptJobTest, ItCanOnlyBeCancelled) {
+  for (const absl::Status& status :
+       {machine_.Save().status(), machine_.Pause().status(), machine_.Resize(3).status(),
+        machine_.SetLearningRate(0.1).status()}) {
+    EXPECT_TRUE(FailsWith(status, "is a script", StatusCode::kFailedPrecondition));
+  }
+  EXPECT_EQ(machine_.Cancel().value().value().status.state(), v1::JOB_STATE_CANCELLED);
+}
+
+TEST_F(JobMachineTest, OnlyAScriptMayChangeItsConfigOrItsStep) {
+  v1::BeginTrainingRequest request;
+  *request.mutable_rank() = Current(0);
+  EXPECT_TRUE(FailsWith(machine_.BeginTraining(request).status(), "is no script",
+                        StatusCode::kFailedPrecondition));
+}
+
 }  // namespace
 }  // namespace zerod

@@ -2,16 +2,13 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <iostream>
 #include <utility>
 #include <vector>
 
 #include "engine/check.h"
 #include "engine/state/checkpoint_folder.h"
 #include "engine/zero/engine_state.h"
-#include "host/clock.h"
 #include "models/hf/folder_layout.h"
-#include "worker/rank/job/parameter_copy.h"
 
 namespace zerod {
 namespace {
@@ -20,15 +17,10 @@ constexpr std::string_view kTagPrefix = "step-";
 
 std::string TagOf(const std::filesystem::path& checkpoint) { return checkpoint.filename(); }
 
-void Log(const std::string& line) {
-  std::cerr << absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()) +
-                   line + "\n";
-}
-
 }  // namespace
 
 JobAuthority::JobAuthority(CoordinatorLink& link)
-    : link_(link), assignment_(link.assignment()), root_(assignment_.checkpoint_root) {}
+    : ReportingAuthority(link), root_(assignment_.checkpoint_root) {}
 
 bool JobAuthority::Enlist(std::string_view config) {
   ZEROD_REQUIRE(!std::exchange(enlisted_, true), "only one engine can report a job's steps");
@@ -41,15 +33,12 @@ void JobAuthority::OnCreated(EngineState& state) {
   RequireSharedFolder(state.world().communicator());
   if (!assignment_.resume_from.empty()) Resume(state);
   Log(c10::str("training from step ", state.step_state().step));
-  communicator_ = &state.world().communicator();
   if (const std::string& file = assignment_.job.trace_file; !file.empty()) {
     trace_.emplace(file, state.world().communicator(),
                    /*resumes=*/!assignment_.resume_from.empty());
   }
-  reported_ = SteadyNow();
-  waited_ = communicator_->progress().waited;
+  BeginReporting(state);
   if (!leads()) return;
-  if (state.config().tensorboard.enabled) OpenEventLog(state);
   for (const CheckpointRoot::Entry& entry :
        root_.List().value_or(std::vector<CheckpointRoot::Entry>())) {
     if (entry.tag == TagOf(assignment_.resume_from)) break;
@@ -95,48 +84,11 @@ void JobAuthority::Resume(EngineState& state) {
   }
 }
 
-void JobAuthority::OpenEventLog(const EngineState& state) {
-  event_log_.emplace(state.config(), assignment_.job.out_dir, state.step_state().step, absl::Now());
-  const absl::Status status = event_log_->Open(absl::Now());
-  ZEROD_REQUIRE(status.ok() || absl::IsResourceExhausted(status),
-                "tensorboard.output_path: ", status.message());
-  Log("TensorBoard's events go to " + event_log_->dir().native());
-}
-
-// A full disk may have room again, and the curves are not worth the job.
-void JobAuthority::CheckEventLog(const absl::Status& status) {
-  if (std::exchange(event_log_fails_, !status.ok()) || status.ok()) return;
-  Log(c10::str("warning: TensorBoard's events are behind: ", status.message()));
-}
-
-StepDecision JobAuthority::Decide(const StepReport& report) {
-  const absl::Duration now = SteadyNow();
-  const absl::Duration elapsed = now - std::exchange(reported_, now);
-  const absl::Duration waited = communicator_->progress().waited;
-  const absl::Duration wait =
-      std::min(elapsed, waited - std::exchange(waited_, waited) + decision_wait_);
-  StepDecision decision =
-      ValueOrThrow(link_.ReportStep(report, {.compute = elapsed - wait, .wait = wait}));
-  decision_wait_ = SteadyNow() - now;
-  if (event_log_) CheckEventLog(event_log_->AddStep(decision, absl::Now()));
-  return decision;
-}
-
-void JobAuthority::ReportEvaluation(int64_t step, double loss, int64_t targets) {
-  if (!leads()) return;
-  ThrowIfError(link_.ReportEvaluation(step, loss, targets));
-  if (event_log_) CheckEventLog(event_log_->AddEvaluation(step, loss, absl::Now()));
-}
-
 void JobAuthority::OnStepEnded(EngineState& state) {
   if (trace_) trace_->EndStep(state.step_state().step);
   const StepInstructions instructions = link_.instructions();
   const bool pauses = instructions.stop || state.step_state().step >= assignment_.job.steps;
-  for (const ParameterRequest& wanted : instructions.parameters) {
-    absl::StatusOr<TensorCopy> copy =
-        CopyParameter(state, wanted.name, std::filesystem::path(assignment_.job.out_dir) / "state");
-    if (leads()) link_.SendTensor(wanted.task_id, std::move(copy));
-  }
+  ReportingAuthority::OnStepEnded(state);
   stall_ += state.TakeReclaimTime();
   if (save_ && (instructions.save || save_->Written())) SettleSave();
   if (instructions.save) StartSave(state, /*overlaps=*/!pauses);

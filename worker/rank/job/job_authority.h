@@ -11,9 +11,8 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "engine/state/state_save.h"
-#include "engine/zero/step_authority.h"
-#include "job/output/event_log.h"
 #include "storage/checkpoint/checkpoint_root.h"
+#include "worker/rank/job/reporting_authority.h"
 #include "worker/rank/job/trace_file.h"
 #include "worker/rank/link/coordinator_link.h"
 
@@ -24,16 +23,14 @@ namespace zerod {
 struct GenerationEnded {};
 
 // Does for the job's engine what the coordinator says: resumes, reports, saves and stops.
-class JobAuthority : public StepAuthority {
+class JobAuthority : public ReportingAuthority {
  public:
   explicit JobAuthority(CoordinatorLink& link);
 
   bool Enlist(std::string_view config) override;
   void OnCreated(EngineState& state) override;
-  StepDecision Decide(const StepReport& report) override;
   void OnStepEnded(EngineState& state) override;
 
-  void ReportEvaluation(int64_t step, double loss, int64_t targets);
   // Collective. Returns what `write` does, which has the same outcome on every rank. While no
   // checkpoint has the last step, it meets an error by trying both again, for as long as it takes.
   std::string WriteResult(absl::FunctionRef<absl::StatusOr<std::string>()> write);
@@ -42,27 +39,16 @@ class JobAuthority : public StepAuthority {
  private:
   void RequireSharedFolder(Communicator& communicator);
   void Resume(EngineState& state);
-  void OpenEventLog(const EngineState& state);
-  void CheckEventLog(const absl::Status& status);
   bool FirstSaveIsNear(int64_t step) const;
   void StartSave(EngineState& state, bool overlaps);
   void SettleSave();
   void RemoveOldCheckpoints();
   void AwaitRemoval();
-  bool leads() const { return assignment_.rank == 0; }
 
-  CoordinatorLink& link_;
-  const RankAssignment& assignment_;
   CheckpointRoot root_;
   std::string user_state_;
   bool enlisted_ = false;
   const absl::Time start_ = absl::Now();
-  // For a report's usage: when the one before was made, how long the collectives had waited by
-  // then, and how long its decision took to come.
-  const Communicator* communicator_ = nullptr;
-  absl::Duration reported_;
-  absl::Duration waited_;
-  absl::Duration decision_wait_;
   bool anticipated_ = false;
   std::optional<TraceFile> trace_;
   std::unique_ptr<StateSave> save_;
@@ -71,8 +57,6 @@ class JobAuthority : public StepAuthority {
   // Tags that an earlier generation published, and the coordinator never heard of.
   std::set<std::string> uncommitted_;
   std::future<void> removal_;
-  std::optional<EventLog> event_log_;  // Rank 0's, if the config asks for it.
-  bool event_log_fails_ = false;
 };
 
 }  // namespace zerod

@@ -8,12 +8,12 @@
 #include <algorithm>
 #include <filesystem>
 #include <iostream>
-#include <set>
 
 #include "core/job_spec.h"
 #include "engine/check.h"
 #include "engine/device/device.h"
 #include "engine/device/tensor_heap.h"
+#include "engine/zero/engine_core.h"
 #include "host/sandbox/confine.h"
 #include "job/prepare/program_query.h"
 #include "models/hf/export_model.h"
@@ -88,24 +88,24 @@ class Program::Registered : public Workload {
   }
 
   absl::StatusOr<std::string> Export(bool writes, const ParameterReader& gather) override {
-    // By its first name, as in a checkpoint.
-    std::map<std::string, at::Tensor> tensors;
+    // Each by its first name, as in a checkpoint.
+    ShardedModel& model = engine().core().model();
+    std::map<std::string, at::Tensor> parameters;
+    std::map<std::string, at::Tensor> buffers;
     std::vector<ParameterSpec> specs;
-    std::set<const c10::TensorImpl*> seen;
-    const auto parameters = model_.module->named_parameters();
-    for (const auto& named : {parameters, model_.module->named_buffers()}) {
-      for (const auto& item : named) {
-        const at::Tensor& tensor = item.value();
-        if (!tensor.is_floating_point() || !seen.insert(tensor.unsafeGetTensorImpl()).second)
-          continue;
-        tensors[item.key()] = tensor;
-        specs.push_back({item.key(), tensor.sizes().vec()});
-      }
+    for (const Parameter& parameter : model.parameters()) {
+      parameters[parameter.name] = parameter.tensor;
+      specs.push_back({parameter.name, parameter.shape});
+    }
+    for (const ModelDescription::Buffer& buffer : model.buffers()) {
+      if (!buffer.tensor.is_floating_point()) continue;
+      buffers[buffer.name] = buffer.tensor;
+      specs.push_back({buffer.name, buffer.tensor.sizes().vec()});
     }
     const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
-      if (parameters.contains(name)) return gather(tensors[name], offset, out);
+      if (parameters.contains(name)) return gather(parameters[name], offset, out);
       at::from_blob(out.data(), {std::ssize(out)}, at::kFloat)
-          .copy_(tensors[name].reshape(-1).narrow(0, offset, std::ssize(out)));
+          .copy_(buffers[name].reshape(-1).narrow(0, offset, std::ssize(out)));
       return absl::OkStatus();
     };
     const std::filesystem::path out = spec_.out_dir;

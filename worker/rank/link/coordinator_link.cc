@@ -96,8 +96,10 @@ class GrpcLink final : public CoordinatorLink {
     status_.set_recoveries(joined.recoveries());
     if (joined.has_evaluation()) *status_.mutable_evaluation() = joined.evaluation();
     if (!writes_report_ || id_.rank() != 0) return absl::OkStatus();
+    // A script has yet to say at which step it is.
+    const int64_t step = assignment_.job.script() != nullptr ? kEveryStep : assignment_.state.step;
     absl::StatusOr<RankReport> report = RankReport::Open(
-        assignment_.job.out_dir, assignment_.state.step, [this] { return CheckCurrent(); },
+        assignment_.job.out_dir, step, [this] { return CheckCurrent(); },
         [this](int64_t after_step) { return ReadSteps(after_step); });
     if (report.ok()) {
       report_.emplace(*std::move(report));
@@ -122,6 +124,14 @@ class GrpcLink final : public CoordinatorLink {
     ZEROD_ASSIGN_OR_RETURN(const v1::StoreGetResponse response,
                            Call(&Stub::StoreGet, std::move(request)));
     return response.value();
+  }
+
+  absl::Status BeginTraining(const std::string& config_json, const StepState& state) override {
+    v1::BeginTrainingRequest request;
+    request.set_config_json(config_json);
+    *request.mutable_step_state() = ToProto(state);
+    ZEROD_RETURN_IF_ERROR(Call(&Stub::BeginTraining, std::move(request)).status());
+    return report_ ? report_->RollBack(state.step) : absl::OkStatus();
   }
 
   absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
@@ -217,7 +227,8 @@ class GrpcLink final : public CoordinatorLink {
   absl::Status Finish(const RankResult& result) override {
     std::fflush(nullptr);
     uploads_.Drain();
-    if (writes_report_ && status_.step_state().step() == assignment_.job.steps) {
+    const JobSpec& job = assignment_.job;
+    if (writes_report_ && (job.script() != nullptr || status_.step_state().step() == job.steps)) {
       ZEROD_RETURN_IF_ERROR(WriteSummary(result));
     }
     v1::FinishRankRequest request;

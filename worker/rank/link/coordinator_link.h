@@ -101,6 +101,8 @@ class CoordinatorLink {
   virtual absl::Status StoreSet(const std::string& key, const std::string& value) = 0;
   virtual absl::StatusOr<std::string> StoreGet(const std::string& key) = 0;
 
+  // From a script's rank 0, while no rank has a report under way.
+  virtual absl::Status BeginTraining(const std::string& config_json, const StepState& state) = 0;
   // Returns when every rank has reported and the decision is stored.
   virtual absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
                                                   const RankUsage& usage) = 0;

@@ -56,6 +56,7 @@ absl::StatusOr<RankReport> RankReport::Open(const fs::path& out_dir, int64_t ste
   ZEROD_RETURN_IF_ERROR(check_current());
   ZEROD_RETURN_IF_ERROR(RemoveAll(out_dir / kSummaryFile));
   ZEROD_RETURN_IF_ERROR(report.RollBack(step));
+  if (step == kEveryStep) step = report.steps();
   return RankReport(std::move(lock), std::move(report), step, std::move(history));
 }
 
@@ -76,6 +77,12 @@ absl::Status RankReport::Flush() {
   }
   failed_ = false;
   return absl::OkStatus();
+}
+
+absl::Status RankReport::RollBack(int64_t step) {
+  unwritten_.clear();
+  written_ = step;
+  return report_.RollBack(step);
 }
 
 absl::Status RankReport::Sync() {

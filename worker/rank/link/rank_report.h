@@ -26,6 +26,7 @@ class RankReport {
 
   // A step that cannot be written is kept for the next call.
   void Add(v1::StepRecord record);
+  absl::Status RollBack(int64_t step);
   // A checkpoint or a result must not get ahead of the metrics, which nobody could complete.
   absl::Status Sync();
   absl::Status WriteSummary(const v1::JobStatus& status);
