@@ -149,5 +149,24 @@ ensure_built() {
     locked build_targets "$@"
 }
 
+# Sets ZEROD_PYTHON to a Python that has the package zerod, from this checkout.
+ensure_python() {
+  local file=$ROOT/build/run-$DEVICE-environment.yml dir=$ROOT/build/run-$DEVICE-env wanted packages
+  # Its PyTorch must be over the same LibTorch as the build's.
+  wanted=$(sed -n 's/^ *- libtorch=/  - pytorch=/p; /^ *- cuda-version=/p' "$ENV_FILE" |
+    sed '/^dependencies:/r /dev/stdin' "$ROOT/python/environment.yml")
+  mkdir -p "$ROOT/build"
+  [[ -f $file && $(<"$file") == "$wanted" ]] || echo "$wanted" >"$file"
+  ensure_env "$file" "$dir"
+  ensure_built programs
+  export ZEROD_PYTHON=$dir/bin/python
+  grep -q "^ZEROD_PYTHON:FILEPATH=$ZEROD_PYTHON$" "$BUILD_DIR/CMakeCache.txt" ||
+    locked with_toolchain cmake "$BUILD_DIR" --log-level=WARNING "-DZEROD_PYTHON=$ZEROD_PYTHON" >&2 ||
+    die "CMake failed: see the messages above"
+  ensure_built zerod_python
+  packages=$(echo "$dir"/lib/python3.??/site-packages)
+  [[ -f $packages/zerod.pth ]] || printf '%s\n' "$ROOT/python" "$BUILD_DIR/python" >"$packages/zerod.pth"
+}
+
 # Only ./zerod looks for a GPU by itself.
 if [[ ${ZEROD_DEVICE:-auto} == auto ]]; then use_device cpu; else use_device "$ZEROD_DEVICE"; fi

@@ -1,0 +1,5 @@
+"""zerod, standing in for DeepSpeed."""
+
+from zerod.stand_in.modules import install
+
+install()

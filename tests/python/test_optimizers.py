@@ -1,0 +1,114 @@
+"""The user's optimizers and schedules, and the config's."""
+
+import functools
+
+import pytest
+import torch
+from support import Net, adamw, assert_alike, config, ranks, start, train, trained_plainly
+from torch import optim
+
+import zerod
+
+FUSED = {
+    "AdamW": adamw,
+    "Adam": functools.partial(optim.Adam, lr=0.02, eps=1e-3, weight_decay=0.1),
+    "SGD": functools.partial(optim.SGD, lr=0.05, momentum=0.9, nesterov=True),
+    "Adagrad": functools.partial(optim.Adagrad, lr=0.05, initial_accumulator_value=0.1),
+}
+IN_PYTHON = {
+    "amsgrad": functools.partial(optim.AdamW, lr=0.02, eps=1e-3, amsgrad=True),
+    "RMSprop": functools.partial(optim.RMSprop, lr=0.005, eps=1e-3, momentum=0.5),
+    "NAdam": functools.partial(optim.NAdam, lr=0.02, eps=1e-3),
+}
+
+
+def in_groups(make):
+    def made(parameters):
+        listed = list(parameters)
+        matrices = [p for p in listed if len(getattr(p, "ds_shape", p.shape)) > 1]
+        return make(
+            [{"params": matrices}, {"params": [p for p in listed if p.dim() == 1], "lr": 0.01}]
+        )
+
+    return made
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("name", FUSED | IN_PYTHON)
+@ranks()
+def test_an_optimizer_has_groups_a_scheduler_and_a_checkpoint(stage, name, tmp_path):
+    make, schedulers = in_groups((FUSED | IN_PYTHON)[name]), []
+
+    def schedule(optimizer):
+        return optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+
+    def step_plainly(model, optimizer, step):
+        schedulers.append(schedule(optimizer)) if step == 0 else schedulers[0].step()
+
+    def begin(model):
+        return zerod.initialize(
+            model=model, optimizer=make, lr_scheduler=schedule, config=config(stage)
+        )[0]
+
+    model = Net()
+    reference = trained_plainly(model, optimizer=make, steps=4, after_backward=step_plainly)
+    first = train(begin(model), 2)
+    assert bool(first.basic_optimizer.state) == (name in IN_PYTHON)
+    first.save_checkpoint(tmp_path)
+    second = begin(Net())
+    second.load_checkpoint(tmp_path)
+    assert_alike(train(second, 2).module, reference)
+
+
+@pytest.mark.parametrize("kind", [optim.Adafactor, optim.LBFGS, optim.Muon])
+@ranks(1)
+def test_one_that_needs_whole_matrices_is_refused_by_name(kind):
+    with pytest.raises(zerod.UsageError, match=f"{kind.__name__} cannot be sharded"):
+        start(torch.nn.Linear(4, 4, bias=False), 2, kind)
+
+
+@ranks(1)
+def test_state_is_never_lost_in_silence():
+    model = Net()
+    optimizer = adamw(model.parameters())
+    model(torch.ones(1, 2).long()).backward()
+    optimizer.step()
+    with pytest.raises(zerod.UsageError, match="has state already"):
+        start(model, 2, lambda _: optimizer)
+    wrapped = start(model, 2).optimizer
+    with pytest.raises(zerod.UsageError, match="load_checkpoint"):
+        wrapped.load_state_dict(wrapped.state_dict())
+
+
+@ranks()
+def test_the_optimizer_decides_what_is_trained():
+    model = Net()
+
+    def of_the_blocks(parameters):
+        return adamw(list(parameters)[1:])
+
+    reference = trained_plainly(model, optimizer=of_the_blocks)
+    assert_alike(train(start(model, 3, of_the_blocks)).module, reference)
+
+
+@pytest.mark.parametrize("from_ops", [False, True])
+@ranks()
+def test_the_configs_optimizer_and_schedule(from_ops):
+    def set_rate(model, optimizer, step):
+        optimizer.param_groups[0]["lr"] = [0.01, 0.01, 0.02, 0.03, 0.03][step]
+
+    model, params = Net(), {"lr": 0.02, "eps": 1e-3, "weight_decay": 0.1}
+    reference = trained_plainly(model, steps=5, after_backward=set_rate)
+    warmup = {
+        "warmup_min_lr": 0.01,
+        "warmup_max_lr": 0.03,
+        "warmup_num_steps": 2,
+        "warmup_type": "linear",
+    }
+    settings = config(2, scheduler={"type": "WarmupLR", "params": warmup})
+    if not from_ops:
+        settings["optimizer"] = {"type": "Adam", "params": params}
+    given = zerod.ops.adam.DeepSpeedCPUAdam(model.parameters(), **params) if from_ops else None
+    engine, _, _, scheduler = zerod.initialize(model=model, optimizer=given, config=settings)
+    assert_alike(train(engine, 5).module, reference)
+    assert scheduler.get_last_lr() == engine.get_lr() == [0.03]
