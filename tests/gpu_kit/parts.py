@@ -78,6 +78,7 @@ PARTS = {
         "kill-and-resume": (service.kill_and_resume, 90),
         "two-ranks": (partial(service.same_weights, ["--workers=2", "--stage=3"]), 120),
         "confined-worker": (service.confined_worker, 90),
+        "python": (service.python_script, 90),
         "offload": (partial(service.same_weights, ["--workers=1", "--stage=3", "--offload"]), 90),
         "fp8": (service.fp8, 120),
         "plan": (service.plan_against_peak, 150),

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -103,6 +104,21 @@ def confined_worker(device):
     submitted = ask("submit", *job(device, "confined", lengths=[64]))
     run(ZEROD, "watch", str(submitted["id"]))
     return learnt("confined")
+
+
+def python_script(device):
+    """It stops half way, and resumes at another stage."""
+    # Python would load the system's C++ library and OpenSSL first, which may be too old.
+    libraries = os.pathsep.join(filter(None, [str(KIT / "lib"), os.environ.get("LD_LIBRARY_PATH")]))
+    os.environ |= {"ZEROD_PYTHON": sys.executable, "PYTHONPATH": str(KIT)}
+    os.environ |= {"LD_LIBRARY_PATH": libraries}
+    command = [ZEROD, "run", f"--device={device}", "--out=script", KIT / "train.py"]
+    run(*command, "--checkpoints=saved", "--stage=3", "--steps=100")
+    run(*command, "--checkpoints=saved", "--stage=2")
+    lines = Path("script/metrics.jsonl").read_text().splitlines()
+    losses = [json.loads(line)["loss"] for line in lines]
+    assert len(losses) == 200 and sum(losses[100:110]) < sum(losses[:10]) / 5, losses
+    return {"first_loss": losses[0], "final_loss": losses[-1]}
 
 
 def fp8(device):
