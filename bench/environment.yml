@@ -13,5 +13,5 @@ dependencies:
   - tensorboard
   - pip
   - pip:
-      - deepspeed==0.19.6
+      - deepspeed==0.20.4
       - peft

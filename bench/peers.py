@@ -1,4 +1,7 @@
-"""One rank of DeepSpeed, FSDP2 or DDP on the workload: peers.py DIR PEER STEPS, under torchrun."""
+"""One rank of DeepSpeed, FSDP2 or DDP on the workload: peers.py DIR PEER STEPS, under torchrun.
+
+A fourth argument is JSON that adds to DeepSpeed's zero_optimization.
+"""
 
 import json
 import re
@@ -35,6 +38,7 @@ def deepspeed_engine(workload: Workload, stage: int) -> Any:
     model, config = load_model(workload), workload.deepspeed_config(stage)
     # The default buckets are 500 million elements, several times this model.
     config["zero_optimization"] |= {"reduce_bucket_size": 5e7, "allgather_bucket_size": 5e7}
+    config["zero_optimization"] |= json.loads(sys.argv[4]) if len(sys.argv) > 4 else {}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **OPTIMIZER)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 

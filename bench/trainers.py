@@ -60,8 +60,13 @@ def run_zerod(workload: Workload, stage: int, steps: int, *flags: str) -> Result
 
 
 def run_peer(workload: Workload, peer: str, steps: int) -> Result:
+    return run_script(workload, workload.peer_command("peers.py", peer, str(steps)))
+
+
+def run_script(workload: Workload, command: list[str]) -> Result:
+    """`command` runs peers.py."""
     start = time.time()
-    run(workload.peer_command("peers.py", peer, str(steps)))
+    run(command)
     report = json.loads((workload.dir / "peer.json").read_text())
     return Result(report["steps"], report["peak_rss_bytes"], report["steps"][0]["end"] - start)
 
