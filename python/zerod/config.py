@@ -1,9 +1,11 @@
 """A DeepSpeed config: the keys that concern only Python, and the rest for the engine."""
 
 import copy
+import functools
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +53,19 @@ class Config:
     def __init__(self, source: Source, workers: int) -> None:
         self.values = read(source)
         self._rest = copy.deepcopy(self.values)
+        # As in DeepSpeed, it stands for the default here. TRL leaves it so for a reference model.
+        zero = self._rest.get("zero_optimization")
+        if isinstance(zero, dict):
+            self._rest["zero_optimization"] = {k: v for k, v in zero.items() if v != "auto"}
         for key in [key for key in self._rest if "." in key]:
             del self._rest[key]
             process.say("top-level keys with a '.' have no effect, as in DeepSpeed")
         if self._rest.get("steps_per_print") == math.inf:
             del self._rest["steps_per_print"]
 
+        # It is checked only if it is used. To evaluate, the Trainer gives one of 0 steps.
+        self.scheduler: dict[str, Any] | None = self._take("scheduler")
+        self.torch_optimizer = self._take_torch_optimizer()
         self.casts_inputs = self._flag("fp16.auto_cast")
         self.drops_last = self._flag("dataloader_drop_last")
         self.counts_micro_steps = self._flag("managed_gradient_accumulation", default=True)
@@ -78,10 +87,17 @@ class Config:
         self._check(workers)
 
     def without_optimizer(self) -> str:
-        rest = {
-            key: value for key, value in self._rest.items() if key not in ("optimizer", "scheduler")
-        }
+        rest = {key: value for key, value in self._rest.items() if key != "optimizer"}
         return json.dumps(rest, default=_plain)
+
+    def _take_torch_optimizer(self) -> Callable[[Any], torch.optim.Optimizer] | None:
+        """The config may name any of torch.optim, besides those that the fused kernel has."""
+        section = self._rest.get("optimizer")
+        name = str(section.get("type")) if isinstance(section, dict) else ""
+        kind = getattr(torch.optim, name, None)
+        if not isinstance(kind, type) or name.lower() in _C.UpdateKind.__members__:
+            return None
+        return functools.partial(kind, **self._take("optimizer").get("params") or {})
 
     def _take(self, path: str) -> Any:
         section, _, key = path.rpartition(".")

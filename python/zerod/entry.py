@@ -26,7 +26,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 def _choose_optimizer(
     model: nn.Module, config: Config, given: Any, params: Iterable[Any] | None
 ) -> Optimizer | None:
-    if given is not None and config.parsed.optimizer:
+    if given is not None and (config.parsed.optimizer or config.torch_optimizer):
         process.say("the config's optimizer has no effect, since initialize() was given one")
     if isinstance(given, EngineOptimizer):
         raise _C.UsageError(
@@ -38,9 +38,11 @@ def _choose_optimizer(
     if given is not None:
         made: Optimizer = given(listed)
         return made
-    if config.parsed.optimizer and any(getattr(item, "requires_grad", True) for item in listed):
-        return optimizers.from_config(config.parsed.optimizer, listed)
-    return None
+    if not any(getattr(item, "requires_grad", True) for item in listed):
+        return None
+    if config.torch_optimizer:
+        return config.torch_optimizer(listed)
+    return config.parsed.optimizer and optimizers.from_config(config.parsed.optimizer, listed)
 
 
 def initialize(
@@ -83,14 +85,12 @@ def initialize(
     utils.mark_leaves(model, settings.leaf_modules)
 
     basic = _choose_optimizer(model, settings, optimizer, model_parameters)
+    if lr_scheduler is not None and settings.scheduler:
+        process.say("the config's scheduler has no effect, since initialize() was given one")
+    elif settings.scheduler and basic:
+        lr_scheduler = lr_schedules.from_config(settings.scheduler, basic)
     engine = Engine(model, settings, basic, units)
-    section = settings.values.get("scheduler")
-    if lr_scheduler is not None:
-        if section:
-            process.say("the config's scheduler has no effect, since initialize() was given one")
-        engine.lr_scheduler = lr_scheduler(basic) if callable(lr_scheduler) else lr_scheduler
-    elif section and basic:
-        engine.lr_scheduler = lr_schedules.from_config(section, basic)
+    engine.lr_scheduler = lr_scheduler(basic) if callable(lr_scheduler) else lr_scheduler
     engine.collate_fn = collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from zerod import _C
 
@@ -104,6 +104,16 @@ SCHEDULES = {
 VALID_LR_SCHEDULES = list(SCHEDULES)
 
 
-def from_config(section: dict[str, Any], optimizer: Optimizer) -> Schedule:
-    by_name = {name.lower(): kind for name, kind in SCHEDULES.items()}
-    return by_name[section["type"].lower()](optimizer, **section.get("params") or {})
+def from_config(section: dict[str, Any], optimizer: Optimizer) -> Any:
+    """It may name one of torch.optim.lr_scheduler too."""
+    kinds = vars(lr_scheduler) | SCHEDULES
+    name = str(section.get("type"))
+    kind = {key.lower(): value for key, value in kinds.items()}.get(name.lower())
+    if not isinstance(kind, type):
+        raise _C.UsageError(
+            f"scheduler.type = {name!r} must be one of {', '.join(SCHEDULES)}, or of PyTorch's"
+        )
+    try:
+        return kind(optimizer, **section.get("params") or {})
+    except (TypeError, ValueError) as error:
+        raise _C.UsageError(f"the config's scheduler: {error}") from None

@@ -309,6 +309,8 @@ def test_a_copy_of_the_module_is_a_plain_one(stage):
         ({"data_types": {"buffer_dtype": "int8"}}, "must be fp32"),
         ({"sparse_attention": {"mode": "fixed"}}, "sparse_attention"),
         ({"zero": {"leaf_module": {"klasses": []}}}, "no key klasses"),
+        ({"scheduler": {"type": "Warmup"}}, "scheduler.type = 'Warmup' must be"),
+        ({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 0}}}, "total_num"),
         ({"units": ["Blok"]}, "no module that matches 'Blok'"),
     ],
 )

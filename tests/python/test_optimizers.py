@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support import Net, adamw, assert_alike, config, ranks, start, train, trained_plainly
+from support import Net, adamw, assert_alike, batch, config, ranks, start, train, trained_plainly
 from torch import optim
 
 import zerod
@@ -112,3 +112,26 @@ def test_the_configs_optimizer_and_schedule(from_ops):
     engine, _, _, scheduler = zerod.initialize(model=model, optimizer=given, config=settings)
     assert_alike(train(engine, 5).module, reference)
     assert scheduler.get_last_lr() == engine.get_lr() == [0.03]
+
+
+@ranks()
+def test_the_config_may_name_pytorchs_optimizer_and_schedule():
+    def halve(model, optimizer, step):
+        optimizer.param_groups[0]["lr"] = 0.01 / 2**step
+
+    model, params = Net(), {"lr": 0.01, "eps": 1e-3}
+    rmsprop = functools.partial(optim.RMSprop, **params)
+    reference = trained_plainly(model, optimizer=rmsprop, after_backward=halve)
+    settings = config(3, scheduler={"type": "ExponentialLR", "params": {"gamma": 0.5}})
+    settings["optimizer"] = {"type": "RMSprop", "params": params}
+    assert_alike(train(zerod.initialize(model=model, config=settings)[0]).module, reference)
+
+
+@ranks()
+def test_a_frozen_engine_takes_the_half_resolved_config_that_frameworks_give_it():
+    model = Net()
+    expected = model(batch(0, 0))
+    scheduler = {"type": "WarmupDecayLR", "params": {"total_num_steps": 0, "warmup_max_lr": "auto"}}
+    zero = {"stage3_param_persistence_threshold": "auto", "stage3_prefetch_bucket_size": "auto"}
+    engine = start(model, 3, optimizer=None, scheduler=scheduler, zero=zero)
+    assert torch.equal(engine(batch(0, 0)), expected)
