@@ -1,6 +1,7 @@
 """ZeRO for any torch.nn.Module, with DeepSpeed's names. docs/python.md is the guide."""
 
 import pkgutil
+import sys
 
 import torch
 
@@ -35,6 +36,9 @@ from zerod.program import Dataset, Program
 
 __version__ = _C.version
 DeepSpeedEngine = Engine
+# In DeepSpeed these are modules, so they can be imported from.
+sys.modules.update({f"zerod.ops.{name}": vars(ops)[name] for name in ("adagrad", "adam", "lion")})
+sys.modules["zerod.utils.zero_to_fp32"] = utils.zero_to_fp32
 
 __all__ = [
     "CallError",

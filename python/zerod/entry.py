@@ -42,7 +42,8 @@ def _choose_optimizer(
         return None
     if config.torch_optimizer:
         return config.torch_optimizer(listed)
-    return config.parsed.optimizer and optimizers.from_config(config.parsed.optimizer, listed)
+    update = config.parsed.optimizer
+    return optimizers.from_config(update, listed) if update else None
 
 
 def initialize(

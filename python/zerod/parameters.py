@@ -112,7 +112,7 @@ class Stage3Attributes:
     @property
     def ds_tensor(self: Any) -> Tensor:
         """This rank's share. With an engine it is a copy, and ranks' shares differ in size."""
-        record = self._zerod_record()
+        record: Record = self._zerod_record()
         if record.owner:
             return engine_of(self).get_piece(self, "value").to(self.dtype)
         if record.shard is not None:

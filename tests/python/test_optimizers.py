@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import Net, adamw, assert_alike, batch, config, ranks, start, train, trained_plainly
 from torch import optim
+from zerod.ops.adam import DeepSpeedCPUAdam
 
 import zerod
 
@@ -108,7 +109,7 @@ def test_the_configs_optimizer_and_schedule(from_ops):
     settings = config(2, scheduler={"type": "WarmupLR", "params": warmup})
     if not from_ops:
         settings["optimizer"] = {"type": "Adam", "params": params}
-    given = zerod.ops.adam.DeepSpeedCPUAdam(model.parameters(), **params) if from_ops else None
+    given = DeepSpeedCPUAdam(model.parameters(), **params) if from_ops else None
     engine, _, _, scheduler = zerod.initialize(model=model, optimizer=given, config=settings)
     assert_alike(train(engine, 5).module, reference)
     assert scheduler.get_last_lr() == engine.get_lr() == [0.03]
