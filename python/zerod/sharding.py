@@ -14,7 +14,7 @@ from zerod import _C, parameters
 from zerod.config import DTYPES
 from zerod.layers import Fp8Linear, forward_in_engine
 from zerod.tensors import map_tensors, tensors_in
-from zerod.units import ROOT, Selector, Units
+from zerod.units import ROOT, Selector, Units, takes_hooks
 from zerod.zero import outside_construction
 
 
@@ -24,6 +24,7 @@ class _Hook:
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self.function = function
 
+    @torch._disable_dynamo  # A model that is compiled as a whole leaves its graph here.
     def __call__(self, *args: object) -> Any:
         return self.function and self.function(*args)
 
@@ -219,7 +220,7 @@ class Sharding:
 
     def _add_hooks(self) -> None:
         sharded = {parameter for parameter in self._names if self.engine.is_sharded(parameter)}
-        for module in self._units.of_module:
+        for module in filter(takes_hooks, self._units.of_module):
             # Any part of a unit may be called from outside it, as an encoder is to generate.
             if module in self._units.heads or not sharded.isdisjoint(module.parameters()):
                 self._undo.enter_context(

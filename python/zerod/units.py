@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from zerod import _C
@@ -38,6 +39,10 @@ def select(model: nn.Module, selectors: Sequence[Selector]) -> list[nn.Module]:
 def is_leaf(module: nn.Module) -> bool:
     """Whether the user has said that no unit may lie inside it."""
     return bool(vars(module).get("_z3_leaf"))
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
 
 
 def _size(module: nn.Module, recurse: bool = True) -> int:
@@ -84,7 +89,7 @@ class Units:
         for selector in selectors or ():
             if not select(model, [selector]):
                 raise _C.UsageError(f"units: the model has no module that matches {selector!r}")
-        self._chosen = chosen
+        self._chosen = set(filter(takes_hooks, chosen))
         self.names = ["the root unit"]
         self.heads = {model: ROOT}  # The module that each unit is.
         self.of_module: dict[nn.Module, set[int]] = {}

@@ -335,3 +335,15 @@ def test_compiled_units_train_alike(stage):
     engine = start(model, stage)
     engine.compile(backend="aot_eager")
     assert_alike(train(engine).module, reference)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+@pytest.mark.parametrize("way", ["script", pytest.param("compile", marks=pytest.mark.slow)])
+@ranks()
+def test_a_model_may_come_compiled(way):
+    model = Net()
+    reference = trained_plainly(model)
+    if way == "script":
+        model.blocks[1] = torch.jit.script(model.blocks[1])
+    train(start(model if way == "script" else torch.compile(model, backend="aot_eager"), 3))
+    assert_alike(model, reference)
