@@ -15,7 +15,7 @@ def folder_of(package: str) -> Path:
             f"{sys.executable} has no {package}. zerod is built for the PyTorch that it finds: "
             "install torch 2.10 or later first, and give pip --no-build-isolation"
         )
-    return Path(spec.submodule_search_locations[0])
+    return Path(spec.submodule_search_locations[0]).resolve()
 
 
 def describe() -> dict[str, str]:
@@ -24,12 +24,15 @@ def describe() -> dict[str, str]:
     version = runpy.run_path(str(torch / "version.py"))
     # It must be the pybind11 that PyTorch was built with. A wheel has it, and conda depends on it.
     has_pybind11 = (torch / "include" / "pybind11").is_dir()
+    # In conda-forge's package it is a link, and LibTorch is in the environment's own folders.
+    library = (torch / "lib" / "libtorch_python.so").resolve()
     return {
         "python_include": sysconfig.get_path("include"),
         "pybind11_include": str((torch if has_pybind11 else folder_of("pybind11")) / "include"),
-        "prefix": sys.base_prefix,
+        "prefix": str(Path(sys.base_prefix).resolve()),
         "torch": str(torch),
-        "torch_python": str(torch / "lib" / "libtorch_python.so"),
+        "libtorch": str(library.parents[1]),
+        "torch_python": str(library),
         "torch_version": version["__version__"],
         "cuda": version["cuda"] or "",
         "suffix": sysconfig.get_config_var("EXT_SUFFIX"),
