@@ -1,9 +1,11 @@
 """What the engines of one process share: its device, its peers, and perhaps a coordinator."""
 
+import contextlib
 import functools
 import itertools
 import os
 import sys
+from pathlib import Path
 from typing import TextIO
 
 import torch
@@ -42,6 +44,18 @@ def confine(*also_readable: str) -> None:
     if _C.confine_for_exec([*readable, *sys.modules["zerod"].__path__]):
         os.environ["TMPDIR"] = "/dev/shm"
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    if "ZEROD_CONFINED" in os.environ:
+        _remove_stale_openmp_files()
+        os.register_at_fork(before=_remove_stale_openmp_files)
+
+
+def _remove_stale_openmp_files() -> None:
+    """See host/openmp.h. If a killed process has left one under a new child's id, LLVM's OpenMP
+    reads that child's memory map. A confined rank's child may not, and would abort."""
+    for file in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_[0-9]*_{os.getuid()}"):
+        if not os.path.exists(f"/proc/{file.name.split('_')[-2]}"):
+            with contextlib.suppress(OSError):
+                file.unlink()
 
 
 @functools.cache

@@ -150,11 +150,20 @@ def test_torchrun_runs_it_with_no_coordinator(undisturbed, tmp_path):
 
 
 CONFINED = """
-import pathlib, runpy, sys, tempfile, torch
+import os, pathlib, runpy, sys, tempfile, threading, torch
 try:
     pathlib.Path(sys.argv.pop()).read_text()
 except PermissionError:
     print("it is confined")
+# As if killed processes with the next ids had left OpenMP's files.
+torch.distributed.init_process_group("gloo")
+thread = threading.Thread()
+thread.start()
+ids = range(thread.native_id, thread.native_id + 200)
+stale = [pathlib.Path(f"/dev/shm/__KMP_REGISTERED_LIB_{i}_{os.getuid()}") for i in ids]
+for file in stale if torch.distributed.get_rank() == 0 else ():
+    file.write_bytes(b"0x1000-cafe-libomp.so".ljust(1024, bytes(1)))
+torch.distributed.barrier()
 assert len(list(torch.utils.data.DataLoader(torch.ones(4), num_workers=1, timeout=60))) == 4
 tempfile.TemporaryFile()
 runpy.run_path("resuming.py")
