@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from zerod import _C, checkpoints, comm, optimizers, process
 from zerod.config import Config
 from zerod.engine_optimizer import EngineOptimizer
-from zerod.sharding import Sharding, state_of
+from zerod.sharding import Sharding, state_of, weak_hook
 from zerod.tensors import map_tensors, tensors_in
 from zerod.units import Selector
 
@@ -59,7 +58,7 @@ class Engine(nn.Module):
 
         self.basic_optimizer = self.client_optimizer = optimizer
         groups = [list(group["params"]) for group in optimizer.param_groups] if optimizer else []
-        self._is_fused = bool(optimizer and optimizers.fused_updates(optimizer))
+        self._is_fused = False
         self._sharding = Sharding(
             module,
             world,
@@ -71,7 +70,7 @@ class Engine(nn.Module):
         )
         self.optimizer: Any = EngineOptimizer(self, optimizer) if optimizer else None
         if optimizer:
-            self._sharding.watch_results(self._watch_backward)
+            self._sharding.add_forward_hook(weak_hook(self._watch_backward))
         # A unit's backward must run on the thread of its forward, whoever starts it.
         torch.autograd.set_multithreading_enabled(False)
 
@@ -82,6 +81,7 @@ class Engine(nn.Module):
         for group in groups:
             blueprint.add_group(group, 1, None)
         if updates := optimizers.fused_updates(self.basic_optimizer):
+            self._is_fused = True
             blueprint.use_fused(updates[0])
         else:
             blueprint.use_python(optimizers.PieceUpdate(self.basic_optimizer))
@@ -119,16 +119,11 @@ class Engine(nn.Module):
                 scopes.enter_context(torch.autocast(self.device.type, config.autocast_dtype))
             return self.module(*inputs, **kwargs)
 
-    def _watch_backward(self, result: Any) -> None:
+    def _watch_backward(self, module: nn.Module, args: object, result: Any) -> None:
         if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             return
         self._loss = None
-        notice = weakref.WeakMethod(self._notice_backward)
-
-        def on_gradient(gradient: Tensor) -> None:
-            if method := notice():
-                method()
-
+        on_gradient = weak_hook(self._notice_backward)
         for output in tensors_in(result):
             if output.grad_fn is not None:
                 output.register_hook(on_gradient)
@@ -141,7 +136,7 @@ class Engine(nn.Module):
     def _ends_step(self) -> bool:
         return self._synchronises and self.is_gradient_accumulation_boundary()
 
-    def _notice_backward(self) -> None:
+    def _notice_backward(self, gradient: Tensor) -> None:
         """Makes a micro-step of a backward that a tensor or another engine has begun."""
         native = self._native
         if native.in_micro_step or not _C.backward_accumulates():

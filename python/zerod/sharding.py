@@ -60,6 +60,17 @@ class _Frame:
     calls: list[tuple[int, _C.UnitCall]]  # That end with the module's, each with its unit.
 
 
+def weak_hook(method: Callable[..., None]) -> Callable[..., None]:
+    """Calls `method`, and does not keep its owner alive."""
+    weak = weakref.WeakMethod(method)
+
+    def hook(*args: object) -> None:
+        if alive := weak():
+            alive(*args)
+
+    return hook
+
+
 def _replace(value: Any, tensors: dict[Tensor, Tensor]) -> Any:
     return map_tensors(lambda tensor: tensors.get(tensor, tensor), value)
 
@@ -120,15 +131,9 @@ class Sharding:
     def has(self, tensor: Tensor) -> bool:
         return tensor in self._names
 
-    def watch_results(self, method: Callable[[Any], None]) -> None:
-        """Has `method` see what each call of the module returns, and does not keep its owner."""
-        weak = weakref.WeakMethod(method)
-
-        def show(module: nn.Module, args: object, result: Any) -> None:
-            if alive := weak():
-                alive(result)
-
-        self._undo.enter_context(self.module.register_forward_hook(_Hook(show)))
+    def add_forward_hook(self, hook: Callable[..., None]) -> None:
+        """To the module, until release()."""
+        self._undo.enter_context(self.module.register_forward_hook(_Hook(hook)))
 
     def compile(self, options: dict[str, Any]) -> None:
         """Compiles what each unit with no other inside it does between its hooks."""
