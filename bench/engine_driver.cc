@@ -47,7 +47,8 @@ Engine<CausalLm> MakeEngine(const World& world, const Json& task, const File& we
     out.copy_(Read(weights, task.at("offsets").at(name).get<int64_t>() + offset, out.sizes(),
                    at::kBFloat16));
   };
-  return {model, world, task.at("config").dump(), {.initializer = initializer}};
+  return {
+      model, world, task.at("config").dump(), {.initializer = initializer, .overlap_gather = true}};
 }
 
 // `rows` is this rank's micro-batch.

@@ -1,5 +1,6 @@
 #include "core/bucket_plan.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -8,12 +9,13 @@ namespace {
 
 BucketKind KindOf(const BucketMember& member, const TrainConfig& config) {
   const ZeroConfig& zero = config.zero;
-  BucketKind kind{.trained = member.trained};
+  BucketKind kind{.trained = member.trained, .narrow = member.narrow};
   kind.sharded = zero.stage == 3 && member.numel > zero.persistence_threshold;
   kind.persistent = zero.stage == 3 && !kind.sharded;
   kind.offloaded = kind.sharded && zero.offload_param;
+  kind.in_group = kind.sharded && !kind.offloaded && zero.shard_size > 0;
   const bool can_be_fp32 =
-      config.precision == Precision::kFp32 || (kind.sharded && !kind.offloaded);
+      config.precision == Precision::kFp32 || (kind.sharded && !kind.offloaded && !kind.in_group);
   kind.weights_are_master = kind.trained && can_be_fp32 && kind.offloaded == zero.offload_optimizer;
   return kind;
 }
@@ -33,7 +35,11 @@ std::vector<PlannedBucket> PlanBuckets(std::span<const BucketMember> members,
   }
   std::vector<PlannedBucket> buckets;
   buckets.reserve(alike.size());
-  for (auto& [key, bucket] : alike) buckets.push_back(std::move(bucket));
+  for (auto& [key, bucket] : alike) {
+    // Neighbouring matrices can be one in a product, and what decays alike is one in an update.
+    std::ranges::stable_partition(bucket.members, [&](size_t i) { return members[i].is_matrix; });
+    buckets.push_back(std::move(bucket));
+  }
   return buckets;
 }
 

@@ -21,6 +21,8 @@ struct BucketMember {
   int64_t numel = 0;
   std::set<int> units;  // Those that use the parameter.
   bool trained = false;
+  bool is_matrix = false;  // Or of more dimensions.
+  bool narrow = false;     // Frozen, and held in 16 bits although the engine computes in fp32.
 };
 
 struct BucketKind {
@@ -28,6 +30,8 @@ struct BucketKind {
   bool sharded = false;     // The weights are, so they are gathered for each use.
   bool persistent = false;  // At stage 3: all parameters that are too small to shard.
   bool offloaded = false;   // The weights' shard is in host memory.
+  bool in_group = false;    // That shard is the shard group's part, which the replicas all hold.
+  bool narrow = false;
   // The weights are held in fp32 beside the optimizer, and so are the master weights too. A sharded
   // bucket's are then rounded by each gather.
   bool weights_are_master = false;
@@ -37,7 +41,7 @@ struct BucketKind {
 
 struct PlannedBucket {
   BucketKind kind;
-  std::vector<size_t> members;  // By index, in order.
+  std::vector<size_t> members;  // By index: the matrices in order, and then the rest.
   std::set<int> units;
 };
 
@@ -48,6 +52,12 @@ std::vector<PlannedBucket> PlanBuckets(std::span<const BucketMember> members,
 // until the step's last.
 inline bool ReducesEachMicroStep(const TrainConfig& config) {
   return config.reproducible || config.zero.stage >= 2;
+}
+
+// Whether a shard group first adds up its own gradients, for the whole step. That changes the order
+// of the sum.
+inline bool ReducesInGroups(const TrainConfig& config) {
+  return config.zero.shard_size > 0 && !config.reproducible;
 }
 
 }  // namespace zerod

@@ -5,8 +5,8 @@ add_subdirectory(kernels)
 zerod_library(zerod_engine HEADERS torch
   SOURCES comm/backend_transport.cc comm/communicator.cc comm/connect.cc comm/environment.cc
     comm/gloo_transport.cc comm/host_transport.cc comm/neighbours.cc comm/shared_memory.cc
-    comm/staged_transport.cc comm/world.cc device/device.cc device/streams.cc device/tensor_heap.cc
-    kernels/products.cc nn/fp8.cc nn/fused.cc nn/linear.cc nn/lora.cc nn/packed_attention.cc
+    comm/staged_transport.cc comm/tree_reduction.cc comm/world.cc device/device.cc device/streams.cc device/tensor_heap.cc
+    nn/fp8.cc nn/fused.cc nn/linear.cc nn/linear_function.cc nn/lora.cc nn/packed_attention.cc
     nn/recompute.cc nn/recomputed_input.cc nn/tiled_linear.cc state/checkpoint_folder.cc
     state/state_save.cc torch_compat/autograd.cc torch_compat/c10d.cc torch_compat/functorch.cc
     torch_compat/hidden_parameter.cc torch_compat/skip_init.cc zero/bucket.cc zero/buffer_pool.cc

@@ -55,7 +55,7 @@ absl::Status ReadPrecision(FlatJson& values, TrainConfig& config) {
   return ReadLossScale(fp16, config.loss_scale);
 }
 
-void ReadZero(FlatJson& values, TrainConfig& config) {
+void ReadZero(FlatJson& values, int workers, TrainConfig& config) {
   ConfigSection section(values, "zero_optimization");
   ZeroConfig& zero = config.zero;
   zero.stage = static_cast<int>(section.Whole("stage", 0));
@@ -80,6 +80,15 @@ void ReadZero(FlatJson& values, TrainConfig& config) {
   zero.prefetch = section.Whole("stage3_prefetch_bucket_size", 50'000'000) > 0;
   zero.persistence_threshold =
       section.Whole("stage3_param_persistence_threshold", zero.persistence_threshold);
+  const JsonLeaf* shard_size = section.Find("mics_shard_size");
+  if (shard_size == nullptr || shard_size->whole() <= 0 || shard_size->whole() >= workers) return;
+  // Not an error, since a job goes on with the workers that it has left.
+  if (workers % shard_size->whole() == 0) {
+    zero.shard_size = static_cast<int>(shard_size->whole());
+  } else {
+    config.warnings.push_back(absl::StrCat(section.Describe("mics_shard_size"), " does not divide ",
+                                           workers, " workers, so they are all one shard group"));
+  }
 }
 
 // It stores no default, since where the events go is no part of a job.
@@ -184,7 +193,7 @@ absl::StatusOr<TrainConfig> InterpretConfig(FlatJson& values, int workers) {
   ZEROD_RETURN_IF_ERROR(ReadSchedule(values, config));
   ZEROD_RETURN_IF_ERROR(ReadPrecision(values, config));
   ZEROD_RETURN_IF_ERROR(ReadOwnSettings(values, config));
-  ReadZero(values, config);
+  ReadZero(values, workers, config);
   config.tensorboard = ReadTensorBoard(values);
   return config;
 }

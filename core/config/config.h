@@ -103,6 +103,7 @@ struct ZeroConfig {
   bool prefetch = true;  // False if stage3_prefetch_bucket_size is 0.
   // At stage 3, a parameter of at most this many elements stays unsharded on every rank.
   int64_t persistence_threshold = 100000;
+  int shard_size = 0;  // See core/mesh.h. It divides the number of ranks.
 };
 
 struct Fp8Config {

@@ -135,6 +135,8 @@ void AddPrecisionAndMemoryKeys(Table& t) {
              "0 is no prefetch. Any other size prefetches by whole units.");
   t.Honoured("stage3_param_persistence_threshold", Size(), "1e5",
              "A parameter of at most this many elements stays unsharded on every rank.");
+  t.Honoured("mics_shard_size", Whole(-1, 0x1p31), "-1",
+             "The ranks in a [shard group](engine.md#hybrid-sharding). Below 1, all of them.");
   t.In("activation_checkpointing");
   t.Honoured("cpu_checkpointing", Flag(), "false",
              "Recomputation keeps its saved inputs in host memory.");
@@ -223,10 +225,8 @@ void AddKeysWithNoEffect(Table& t) {
       "stage3_model_persistence_threshold stage3_module_granularity_threshold leaf_module.* "
       "memory_efficient_linear",
       "a unit is gathered for its use, and released after it");
-  t.NoEffect(
-      "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather "
-      "zeropp_loco_param.*",
-      "shards span all of a job's ranks, and are sent as they are");
+  t.NoEffect("zero_hpz_partition_size mics_hierarchical_params_gather zeropp_loco_param.*",
+             "mics_shard_size alone groups the ranks, and shards are sent as they are");
   t.NoEffect("zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
              "weights and gradients are held and sent unquantized", "false");
   t.NoEffect(

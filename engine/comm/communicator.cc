@@ -3,12 +3,13 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cstring>
+#include <array>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "core/seed.h"
 #include "engine/check.h"
+#include "engine/comm/tree_reduction.h"
 #include "engine/torch_compat/plain_ops.h"
 #include "zerod/error.h"
 
@@ -16,7 +17,25 @@ namespace zerod {
 namespace {
 
 constexpr int kAnnouncementTag = 0;
-constexpr int64_t kAnnouncementBytes = 256;
+
+// What the lowest of some ranks wants to do, and then the lowest that wants something else. If
+// there is none, both are the same.
+struct Wish {
+  int64_t rank;
+  uint64_t hash;  // Of the collective's number and of its whole text.
+  char text[240];
+};
+using Wishes = std::array<Wish, 2>;
+
+Wishes& WishesIn(const at::Tensor& bytes) { return *static_cast<Wishes*>(bytes.data_ptr()); }
+
+void MergeWishes(const at::Tensor& own, const at::Tensor& other) {
+  std::array all = {WishesIn(own)[0], WishesIn(own)[1], WishesIn(other)[0], WishesIn(other)[1]};
+  std::ranges::sort(all, {}, &Wish::rank);
+  const auto differs =
+      std::ranges::find_if(all, [&](const Wish& wish) { return wish.hash != all[0].hash; });
+  WishesIn(own) = {all[0], differs == all.end() ? all[0] : *differs};
+}
 
 at::Tensor Part(const at::Tensor& unsharded, int index, int parts) {
   const int64_t length = unsharded.numel() / parts;
@@ -37,31 +56,42 @@ Communicator::Communicator(std::unique_ptr<Transport> host, std::unique_ptr<Tran
                            std::shared_ptr<Streams> streams)
     : host_(std::move(host)),
       device_(std::move(device)),
-      streams_(streams ? std::move(streams) : std::make_shared<Streams>(of_device().device())) {}
+      streams_(streams ? std::move(streams) : std::make_shared<Streams>(of_device().device())),
+      all_(Mesh(size(), 0).Owners()) {}
 
-Collective Communicator::AllGather(std::string_view label, const at::Tensor& unsharded) {
+Collective Communicator::AllGather(std::string_view label, const at::Tensor& unsharded,
+                                   const Group& group) {
+  if (group.size() == 1) return {};
   return Start(label, unsharded, [&](Transport& transport, int tag) {
-    if (std::unique_ptr<Transfer> native = transport.StartAllGather(unsharded)) return native;
+    const Group& members = group.empty() ? all_ : group;
+    if (members == all_) {
+      if (std::unique_ptr<Transfer> native = transport.StartAllGather(unsharded)) return native;
+    }
+    const auto parts = static_cast<int>(members.size());
+    const at::Tensor own = Part(unsharded, PlaceIn(members, rank()), parts);
     std::vector<Message> sends;
     std::vector<Message> receives;
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank()) continue;
-      sends.push_back({peer, Part(unsharded, rank(), size())});
-      receives.push_back({peer, Part(unsharded, peer, size())});
+    for (int i = 0; i < parts; ++i) {
+      if (members[i] == rank()) continue;
+      sends.push_back({members[i], own});
+      receives.push_back({members[i], Part(unsharded, i, parts)});
     }
     return transport.Start(std::move(sends), std::move(receives), tag);
   });
 }
 
 Collective Communicator::AllToAll(std::string_view label, const at::Tensor& rows,
-                                  const at::Tensor& received) {
+                                  const at::Tensor& received, const Group& group) {
+  if (group.size() == 1) return {};
   return Start(label, rows, [&](Transport& transport, int tag) {
+    const Group& members = group.empty() ? all_ : group;
+    const auto others = static_cast<int>(members.size()) - 1;
     std::vector<Message> sends;
     std::vector<Message> receives;
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank()) continue;
-      sends.push_back({peer, rows[peer]});
-      receives.push_back({peer, Part(received, peer < rank() ? peer : peer - 1, size() - 1)});
+    for (int i = 0; i <= others; ++i) {
+      if (members[i] == rank()) continue;
+      receives.push_back({members[i], Part(received, static_cast<int>(sends.size()), others)});
+      sends.push_back({members[i], rows[i]});
     }
     return transport.Start(std::move(sends), std::move(receives), tag);
   });
@@ -93,6 +123,15 @@ at::Tensor Communicator::GatherCopies(std::string_view label, const at::Tensor& 
   copies[rank()].copy_(tensor);
   AllGather(label, copies).Wait();
   return copies.to(tensor.device());
+}
+
+void Communicator::TakeMaximum(std::string_view label, const at::Tensor& tensor) {
+  const auto raise = [](at::Tensor value, const at::Tensor& other) {
+    at::maximum_out(value, value, other);
+  };
+  Start(label, tensor, [&](Transport& transport, int tag) {
+    return StartTreeReduction(transport, tensor, raise, tag);
+  }).Wait();
 }
 
 std::vector<std::string> Communicator::GatherStrings(std::string_view label,
@@ -141,20 +180,11 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
   const int64_t number = started_;
   const std::string full = c10::str(label, " (", tensor.numel(), " of ", tensor.dtype(),
                                     on_host ? ")" : ", on the device)");
-  // A hash of the whole text follows as much of it as fits.
   const uint64_t hash = DeriveSeed(0, full, {number});
-  const at::Tensor texts = at::zeros({size(), kAnnouncementBytes}, at::kByte);
-  char* own = Chars(texts[rank()]);
-  full.copy(own, kAnnouncementBytes - sizeof(hash) - 1);
-  std::memcpy(own + kAnnouncementBytes - sizeof(hash), &hash, sizeof(hash));
-
-  std::vector<Message> text_sends;
-  std::vector<Message> text_receives;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer == rank()) continue;
-    text_sends.push_back({peer, texts[rank()]});
-    text_receives.push_back({peer, texts[peer]});
-  }
+  Wish wish{rank(), hash};
+  full.copy(wish.text, sizeof(wish.text) - 1);
+  const at::Tensor wishes = at::empty(sizeof(Wishes), at::kByte);
+  WishesIn(wishes) = {wish, wish};
 
   collective.communicator_ = this;
   collective.number_ = number;
@@ -162,8 +192,7 @@ Collective Communicator::Start(std::string_view label, const at::Tensor& tensor,
   collective.start_ = absl::Now();
   try {
     unchecked_.push_back(
-        {number, texts,
-         host_->Start(std::move(text_sends), std::move(text_receives), kAnnouncementTag)});
+        {number, wishes, StartTreeReduction(*host_, wishes, MergeWishes, kAnnouncementTag)});
     if (!on_host) RequireAgreementUpTo(number);
     const int tag = static_cast<int>(hash >> 33) | 1;
     collective.transfer_ =
@@ -202,26 +231,23 @@ bool Communicator::RecordFailure(const Error& error) {
 }
 
 void Communicator::RequireAgreementUpTo(int64_t number) {
+  const PlainOps plain;
   try {
-    for (; !unchecked_.empty() && unchecked_.front().number <= number; unchecked_.pop_front()) {
-      unchecked_.front().transfer->Wait();
-      RequireAgreement(unchecked_.front());
+    while (!unchecked_.empty() && unchecked_.front().number <= number) {
+      const Announcement announcement = std::move(unchecked_.front());
+      unchecked_.pop_front();
+      announcement.transfer->Wait();
+      const auto& [first, other] = WishesIn(announcement.wishes);
+      if (first.hash == other.hash) continue;
+      throw Error(
+          c10::str("the ranks disagree on collective ", announcement.number, ": rank ", first.rank,
+                   " wants to ", first.text, ", and rank ", other.rank, " wants to ", other.text,
+                   ". All must make the same collective calls in the same order; at stage 3 "
+                   "that includes running a unit."));
     }
   } catch (const Error& error) {
     RecordFailure(error);
     throw;
-  }
-}
-
-void Communicator::RequireAgreement(const Announcement& announcement) const {
-  const char* first = Chars(announcement.texts);
-  for (int peer = 1; peer < size(); ++peer) {
-    const char* other = first + peer * kAnnouncementBytes;
-    if (std::memcmp(first, other, kAnnouncementBytes) == 0) continue;
-    throw Error(c10::str("the ranks disagree on collective ", announcement.number,
-                         ": rank 0 wants to ", first, ", and rank ", peer, " wants to ", other,
-                         ". All must make the same collective calls in the same order; at stage 3 "
-                         "that includes running a unit."));
   }
 }
 

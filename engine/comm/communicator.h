@@ -1,10 +1,10 @@
 // Collectives over a Transport for host memory, and perhaps another for a GPU's.
 //
-// Ranks that disagree: each collective has a number and a label, which every rank sends to every
-// other ahead of the data. Waiting compares them, so a disagreement is an error that names both
-// operations. The data's tag is a hash of the two, so data never lands in the wrong operation. A
-// GPU's transport has no tags, so there they are compared before the data starts. For that the host
-// waits for the other hosts, and not for a device.
+// Ranks that disagree: each collective has a number and a label, which the ranks compare along a
+// tree, ahead of the data. Waiting ends the comparison, so a disagreement is an error on every rank
+// that names both operations. The data's tag is a hash of the two, so data never lands in the wrong
+// operation. A GPU's transport has no tags, so there they are compared before the data starts. For
+// that the host waits for the other hosts, and not for a device.
 
 #ifndef ZEROD_ENGINE_COMM_COMMUNICATOR_H_
 #define ZEROD_ENGINE_COMM_COMMUNICATOR_H_
@@ -24,6 +24,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "core/mesh.h"
 #include "engine/comm/timeline.h"
 #include "engine/comm/transport.h"
 #include "engine/device/streams.h"
@@ -90,11 +91,16 @@ class Communicator {
   // A new number, from 1, with which one user of this communicator tells its labels from another's.
   int NewUser() { return ++users_; }
 
-  // `unsharded` is size() equal parts, and this rank's is already in its place.
-  Collective AllGather(std::string_view label, const at::Tensor& unsharded);
-  // Sends row r of `rows`, which may lie apart, to rank r. `received` gets the size() - 1 rows that
-  // are meant for this rank, in rank order; its own stays where it is.
-  Collective AllToAll(std::string_view label, const at::Tensor& rows, const at::Tensor& received);
+  // In these two, every rank takes part, each in its own `group`, and all groups have one size. An
+  // empty one is all ranks in their order.
+  //
+  // `unsharded` has an equal part for each member, and this rank's is already in its place.
+  Collective AllGather(std::string_view label, const at::Tensor& unsharded,
+                       const Group& group = {});
+  // Sends row i of `rows`, which may lie apart, to member i. `received` gets the rows that the
+  // other members have for this rank, in their order; its own stays where it is.
+  Collective AllToAll(std::string_view label, const at::Tensor& rows, const at::Tensor& received,
+                      const Group& group = {});
   // Leaves in this rank's part of `unsharded` the sum of all ranks' such parts, in any order and in
   // the tensor's own precision. Only a transport that gains by it has one.
   bool has_reduce_scatter() const { return size() > 1 && of_device().has_reduce_scatter(); }
@@ -103,16 +109,21 @@ class Communicator {
 
   // These wait. The first returns the ranks' tensors, stacked.
   at::Tensor GatherCopies(std::string_view label, const at::Tensor& tensor);
+  // Of a small tensor in host memory, in place.
+  void TakeMaximum(std::string_view label, const at::Tensor& tensor);
   std::vector<std::string> GatherStrings(std::string_view label, std::string_view text);
   // The lowest rank's error, with its name, or OK.
   absl::Status FirstError(std::string_view label, const absl::Status& status);
+  // Ends the comparison of all collectives that have started. One rank can then wait for them
+  // while the others do something else.
+  void RequireAgreement() { RequireAgreementUpTo(started_); }
 
  private:
   friend class Collective;
 
   struct Announcement {
     int64_t number;
-    at::Tensor texts;  // A row for each rank.
+    at::Tensor wishes;
     std::unique_ptr<Transfer> transfer;
   };
 
@@ -125,11 +136,11 @@ class Communicator {
   // peer was lost, the device's transfers are aborted.
   bool RecordFailure(const Error& error);
   void RequireAgreementUpTo(int64_t number);
-  void RequireAgreement(const Announcement& announcement) const;
 
   std::unique_ptr<Transport> host_;
   std::unique_ptr<Transport> device_;  // Null on a CPU.
   std::shared_ptr<Streams> streams_;
+  Group all_;
   int users_ = 0;
   bool lost_peer_ = false;
   std::atomic<int64_t> started_ = 0;

@@ -2,14 +2,14 @@ find_package(hwy CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 zerod_library(zerod_vector_loops HEADERS none
-  SOURCES cpu/layer_loops.cc cpu/vector_loops.cc
+  SOURCES cpu/layer_loops.cc cpu/product_loops.cc cpu/vector_loops.cc
   DEPS hwy::hwy)
 # Each file includes itself, once for each instruction set.
 set_target_properties(zerod_vector_loops PROPERTIES UNITY_BUILD OFF)
 
 zerod_library(zerod_kernels HEADERS none
-  SOURCES backends.cc kernels.cc layer_kernels.cc cpu/backend.cc
-  DEPS zerod_core zerod_vector_loops libtorch)
+  SOURCES attention.cc backends.cc kernels.cc layer_kernels.cc products.cc cpu/backend.cc
+  DEPS zerod_core zerod_host zerod_vector_loops libtorch)
 target_link_libraries(zerod_kernels PRIVATE OpenMP::OpenMP_CXX)
 
 if(ZEROD_CUDA_KERNELS)

@@ -13,6 +13,8 @@ namespace zerod::kernels {
 // What a `void*` points to.
 enum class Element { kFp32, kBf16, kFp16 };
 
+constexpr int64_t BytesOf(Element type) { return type == Element::kFp32 ? 4 : 2; }
+
 struct SumArrays {
   static constexpr int kMostSources = 64;
 
@@ -28,13 +30,15 @@ struct SumArrays {
 
 struct SquareArrays {
   int64_t numel;
-  const float* values;
+  Element type;
+  const void* values;
   uint64_t* words;
 };
 
 struct UpdateArrays {
   int64_t numel;
-  const float* gradient;
+  Element gradient_type;
+  const void* gradient;
   float* master;
   float* first;
   float* second;
@@ -54,8 +58,8 @@ struct LogitArrays {
 };
 
 struct Fp8Arrays {
-  // All start as 0.
-  struct Results {
+  // All start as 0. cuBLAS wants a scale to be aligned.
+  struct alignas(16) Results {
     float inverse_scale;
     float maximum;
     float own_maximum;  // Room for a first pass, when there is no past maximum.
@@ -65,7 +69,7 @@ struct Fp8Arrays {
   int64_t rows;
   int64_t columns;
   const void* source;
-  const float* past_maximum;
+  float past_maximum;
   bool e4m3;
   void* values;         // Bytes or floats, as the backend says. Bytes may be null.
   uint8_t* transposed;  // [columns, padded_rows]. May be null.
@@ -73,7 +77,7 @@ struct Fp8Arrays {
   Results* results;
 };
 
-// In the next two, a kernel runs backward if there is a `gradient`, and `output` gets the input's.
+// In the next two, a kernel runs backward if there is a `gradient`.
 
 struct NormArrays {
   Element type;
@@ -82,9 +86,11 @@ struct NormArrays {
   bool centred;
   const void* input;
   const void* weight;
-  void* output;
+  const void* addend;  // May be null. Forward adds it to the input, and backward to the output.
+  void* output;        // In backward, the input's gradient.
   float* moments;
   // Forward.
+  void* sum;         // If there is an addend.
   const void* bias;  // If `centred`.
   float eps;
   // Backward.
@@ -95,13 +101,14 @@ struct NormArrays {
 
 struct ActivationArrays {
   Element type;
-  int64_t numel;
+  int64_t rows;
+  int64_t width;  // Of the output.
   SigmoidUnit unit;
+  bool gated;
   const void* input;
-  const void* factor;  // May be null.
-  void* output;
+  void* output;  // May be null in backward.
   const void* gradient;
-  void* factor_gradient;
+  void* input_gradient;
 };
 
 struct RotationArrays {
@@ -110,9 +117,11 @@ struct RotationArrays {
   int64_t heads;
   int64_t width;
   const void* input;
+  int64_t input_stride;  // From one token to the next.
   const float* cos_sin;
   float direction;  // 1 or -1.
   void* output;
+  int64_t output_stride;
 };
 
 // Group g is of the terms places[starts[g]] to places[starts[g + 1] - 1], and goes to rows[g].

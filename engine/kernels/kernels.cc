@@ -13,6 +13,8 @@
 namespace zerod::kernels {
 namespace {
 
+constexpr int64_t kFp8Findings = sizeof(Fp8Arrays::Results) / sizeof(float);
+
 int64_t FlatSize(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.numel() % kBlock == 0, tensor.numel(), " elements are not whole blocks");
   return tensor.numel();
@@ -55,7 +57,8 @@ std::optional<NonFinite> ReadFault(int64_t fault) {
 void AddSquares(const at::Tensor& values, const at::Tensor& squares) {
   TORCH_CHECK(squares.defined());
   const Call call(values);
-  call->AddSquares({FlatSize(values), call.Floats(values, values.numel()),
+  call->AddSquares({FlatSize(values), TypeOf(values),
+                    call.Data(values, values.scalar_type(), values.numel()),
                     static_cast<uint64_t*>(call.Data(squares, at::kLong, kSquareWords))});
 }
 
@@ -79,13 +82,15 @@ void Update(const UpdateRule& rule, const UpdateTensors& tensors) {
   const Call call(tensors.master);
   const int64_t numel = FlatSize(tensors.master);
   const at::Tensor& typed = tensors.weights.defined() ? tensors.weights : tensors.master;
-  call->Update(rule, {.numel = numel,
-                      .gradient = call.Floats(tensors.gradient, numel),
-                      .master = call.Floats(tensors.master, numel),
-                      .first = call.Floats(tensors.first_moment, numel),
-                      .second = call.Floats(tensors.second_moment, numel),
-                      .weights = call.Data(tensors.weights, typed.scalar_type(), numel),
-                      .weights_type = TypeOf(typed)});
+  call->Update(rule,
+               {.numel = numel,
+                .gradient_type = TypeOf(tensors.gradient),
+                .gradient = call.Data(tensors.gradient, tensors.gradient.scalar_type(), numel),
+                .master = call.Floats(tensors.master, numel),
+                .first = call.Floats(tensors.first_moment, numel),
+                .second = call.Floats(tensors.second_moment, numel),
+                .weights = call.Data(tensors.weights, typed.scalar_type(), numel),
+                .weights_type = TypeOf(typed)});
 }
 
 at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
@@ -107,19 +112,20 @@ at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
   return losses;
 }
 
-RoundedToFp8 RoundToFp8(const at::Tensor& matrix, const at::Tensor& past_maximum,
-                        at::ScalarType fp8_type, Fp8Layouts layouts) {
+at::Tensor NewFp8Findings(int64_t casts, at::Device device) {
+  return at::zeros({casts, kFp8Findings}, at::device(device).dtype(at::kFloat));
+}
+
+RoundedToFp8 RoundToFp8(const at::Tensor& matrix, float past_maximum, at::ScalarType fp8_type,
+                        Fp8Layouts layouts, const at::Tensor& findings) {
   TORCH_CHECK(fp8_type == at::kFloat8_e4m3fn || fp8_type == at::kFloat8_e5m2);
-  TORCH_CHECK(matrix.dim() == 2 && past_maximum.defined());
+  TORCH_CHECK(matrix.dim() == 2);
   const Call call(matrix);
   if (!call->PacksFp8()) layouts = {};
   const at::ScalarType type = call->PacksFp8() ? fp8_type : at::kFloat;
   const int64_t columns = matrix.size(1);
   const int64_t padded_rows = DivideUp(matrix.size(0), kFp8Alignment) * kFp8Alignment;
-  // Scales begin an allocation, since cuBLAS wants them aligned.
-  constexpr int64_t kResults = sizeof(Fp8Arrays::Results) / sizeof(float);
-  const at::Tensor results = at::zeros(kResults, matrix.options().dtype(at::kFloat));
-  RoundedToFp8 rounded{.inverse_scale = results.select(0, 0), .maximum = results.select(0, 1)};
+  RoundedToFp8 rounded{.inverse_scale = findings.select(0, 0), .maximum = Fp8Maxima(findings)};
   const at::TensorOptions options = matrix.options().dtype(type);
   if (layouts.values) rounded.values = at::empty(matrix.sizes(), options);
   if (layouts.transposed) rounded.transposed = at::empty({columns, padded_rows}, options);
@@ -128,13 +134,13 @@ RoundedToFp8 RoundToFp8(const at::Tensor& matrix, const at::Tensor& past_maximum
        .rows = matrix.size(0),
        .columns = columns,
        .source = call.Data(matrix, matrix.scalar_type(), matrix.numel()),
-       .past_maximum = call.Floats(past_maximum, 1),
+       .past_maximum = past_maximum,
        .e4m3 = fp8_type == at::kFloat8_e4m3fn,
        .values = call.Data(rounded.values, type, matrix.numel()),
        .transposed =
            static_cast<uint8_t*>(call.Data(rounded.transposed, type, columns * padded_rows)),
        .padded_rows = padded_rows,
-       .results = static_cast<Fp8Arrays::Results*>(call.Data(results, at::kFloat, kResults))});
+       .results = static_cast<Fp8Arrays::Results*>(call.Data(findings, at::kFloat, kFp8Findings))});
   return rounded;
 }
 

@@ -37,7 +37,7 @@ struct NonFinite {
 // From a `fault` tensor's value.
 std::optional<NonFinite> ReadFault(int64_t fault);
 
-// Adds the squares of `values` (fp32) to `squares`, which is kSquareWords int64s that start as 0:
+// Adds the squares of `values` to `squares`, which is kSquareWords int64s that start as 0:
 // each block in doubles in a fixed order, and the blocks exactly. An Inf or NaN makes the sum
 // non-finite, so this is the finite check too.
 void AddSquares(const at::Tensor& values, const at::Tensor& squares);
@@ -46,7 +46,7 @@ void AddSquares(const at::Tensor& values, const at::Tensor& squares);
 ExactSum ReadSquares(const at::Tensor& squares);
 
 struct UpdateTensors {
-  at::Tensor gradient;
+  at::Tensor gradient;  // Of any floating type.
   at::Tensor master;
   at::Tensor first_moment;   // Or SGD's momentum. Undefined if the rule has none.
   at::Tensor second_moment;  // Undefined if the rule has none.
@@ -79,10 +79,15 @@ struct RoundedToFp8 {
 };
 
 // Rounds a contiguous matrix of any size to E4M3 or E5M2, with saturation. It is first scaled so
-// that `past_maximum` (one fp32), or its own maximum if that is 0, becomes the type's largest
-// number.
-RoundedToFp8 RoundToFp8(const at::Tensor& matrix, const at::Tensor& past_maximum,
-                        at::ScalarType fp8_type, Fp8Layouts layouts = {});
+// that `past_maximum`, or its own maximum if that is 0, becomes the type's largest number.
+// `findings` is a row of NewFp8Findings(), of which the two scalars are views.
+RoundedToFp8 RoundToFp8(const at::Tensor& matrix, float past_maximum, at::ScalarType fp8_type,
+                        Fp8Layouts layouts, const at::Tensor& findings);
+
+// With a row for each of so many casts, so that one launch clears them all.
+at::Tensor NewFp8Findings(int64_t casts, at::Device device);
+// The maximum of each row, or of the one.
+inline at::Tensor Fp8Maxima(const at::Tensor& findings) { return findings.select(-1, 1); }
 
 }  // namespace zerod::kernels
 

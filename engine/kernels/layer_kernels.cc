@@ -18,8 +18,9 @@ int64_t CountRows(const at::Tensor& input) {
   return input.numel() / input.size(-1);
 }
 
-NormArrays NormArraysOf(const Call& call, const at::Tensor& input, const at::Tensor& weight,
-                        const at::Tensor& output, const at::Tensor& moments, bool centred) {
+NormArrays NormArraysOf(const Call& call, const at::Tensor& input, const at::Tensor& addend,
+                        const at::Tensor& weight, const at::Tensor& output,
+                        const at::Tensor& moments, bool centred) {
   const at::ScalarType type = input.scalar_type();
   return {.type = TypeOf(input),
           .rows = CountRows(input),
@@ -27,84 +28,96 @@ NormArrays NormArraysOf(const Call& call, const at::Tensor& input, const at::Ten
           .centred = centred,
           .input = call.Data(input, type, input.numel()),
           .weight = call.Data(weight, type, input.size(-1)),
+          .addend = call.Data(addend, type, input.numel()),
           .output = call.Data(output, type, input.numel()),
           .moments = call.Floats(moments, CountRows(input) * 2)};
 }
 
-void RunActivation(SigmoidUnit unit, const at::Tensor& input, const at::Tensor& factor,
-                   const at::Tensor& gradient, const ActivationGradients& outputs) {
+void RunActivation(SigmoidUnit unit, bool gated, const at::Tensor& input, const at::Tensor& output,
+                   const at::Tensor& gradient, const at::Tensor& input_gradient) {
+  TORCH_CHECK(!gated || input.size(-1) % 2 == 0);
   const Call call(input);
-  const auto data = [&](const at::Tensor& tensor) {
-    return call.Data(tensor, input.scalar_type(), input.numel());
-  };
+  const at::ScalarType type = input.scalar_type();
+  const int64_t rows = CountRows(input);
+  const int64_t width = input.size(-1) / (gated ? 2 : 1);
   call->Activate({.type = TypeOf(input),
-                  .numel = input.numel(),
+                  .rows = rows,
+                  .width = width,
                   .unit = unit,
-                  .input = data(input),
-                  .factor = data(factor),
-                  .output = data(outputs.input),
-                  .gradient = data(gradient),
-                  .factor_gradient = data(outputs.factor)});
+                  .gated = gated,
+                  .input = call.Data(input, type, input.numel()),
+                  .output = call.Data(output, type, rows * width),
+                  .gradient = call.Data(gradient, type, rows * width),
+                  .input_gradient = call.Data(input_gradient, type, input.numel())});
 }
 
 }  // namespace
 
-Normalized Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                     float eps) {
+Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at::Tensor& weight,
+                     const at::Tensor& bias, float eps) {
   const Call call(input);
   Normalized result{at::empty_like(input),
-                    at::empty({CountRows(input), 2}, input.options().dtype(at::kFloat))};
+                    at::empty({CountRows(input), 2}, input.options().dtype(at::kFloat)),
+                    addend.defined() ? at::empty_like(input) : input};
   NormArrays arrays =
-      NormArraysOf(call, input, weight, result.output, result.moments, bias.defined());
+      NormArraysOf(call, input, addend, weight, result.output, result.moments, bias.defined());
+  arrays.sum = addend.defined() ? result.sum.data_ptr() : nullptr;
   arrays.bias = call.Data(bias, input.scalar_type(), arrays.width);
   arrays.eps = eps;
   call->Normalize(arrays);
   return result;
 }
 
-NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& input,
-                                const at::Tensor& weight, const at::Tensor& moments,
-                                bool has_bias) {
-  const Call call(input);
-  const at::Tensor input_gradient = at::empty_like(input);
-  NormArrays arrays = NormArraysOf(call, input, weight, input_gradient, moments, has_bias);
+NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& sum_gradient,
+                                const at::Tensor& sum, const at::Tensor& weight,
+                                const at::Tensor& moments, bool has_bias) {
+  const Call call(sum);
+  const at::Tensor input_gradient = at::empty_like(sum);
+  NormArrays arrays =
+      NormArraysOf(call, sum, sum_gradient, weight, input_gradient, moments, has_bias);
   const at::Tensor parts =
       at::empty({call->NormParts(arrays.rows), 2, arrays.width}, moments.options());
-  const at::Tensor sums = at::empty({has_bias ? 2 : 1, arrays.width}, input.options());
-  arrays.gradient = call.Data(gradient, input.scalar_type(), input.numel());
+  const at::Tensor sums = at::empty({has_bias ? 2 : 1, arrays.width}, sum.options());
+  arrays.gradient = call.Data(gradient, sum.scalar_type(), sum.numel());
   arrays.parts = call.Floats(parts, parts.numel());
   arrays.sums = sums.data_ptr();
   call->NormalizeBackward(arrays);
   return {input_gradient, sums.select(0, 0), has_bias ? sums.select(0, 1) : at::Tensor()};
 }
 
-at::Tensor Activate(SigmoidUnit unit, const at::Tensor& input, const at::Tensor& factor) {
-  at::Tensor output = at::empty_like(input);
-  RunActivation(unit, input, factor, {}, {output});
+at::Tensor Activate(SigmoidUnit unit, bool gated, const at::Tensor& input) {
+  std::vector<int64_t> shape = input.sizes().vec();
+  if (gated) shape.back() /= 2;
+  at::Tensor output = at::empty(shape, input.options());
+  RunActivation(unit, gated, input, output, {}, {});
   return output;
 }
 
-ActivationGradients ActivateBackward(SigmoidUnit unit, const at::Tensor& gradient,
-                                     const at::Tensor& input, const at::Tensor& factor) {
-  ActivationGradients result{at::empty_like(input),
-                             factor.defined() ? at::empty_like(input) : at::Tensor()};
-  RunActivation(unit, input, factor, gradient, result);
-  return result;
+at::Tensor ActivateBackward(SigmoidUnit unit, bool gated, const at::Tensor& gradient,
+                            const at::Tensor& input, const at::Tensor& output) {
+  at::Tensor input_gradient = at::empty_like(input);
+  RunActivation(unit, gated, input, output, gradient, input_gradient);
+  return input_gradient;
 }
 
-at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin, bool inverse) {
-  TORCH_CHECK(heads.dim() == 3 && heads.size(2) % 2 == 0);
+void Rotate(const at::Tensor& output, const at::Tensor& heads, const at::Tensor& cos_sin,
+            bool inverse) {
+  TORCH_CHECK(heads.dim() == 3 && heads.size(2) % 2 == 0 && output.sizes() == heads.sizes());
+  if (heads.numel() == 0) return;
   const Call call(heads);
-  at::Tensor output = at::empty_like(heads);
+  const auto data = [&](const at::Tensor& tensor) {
+    return call.Data(tensor.select(0, 0), heads.scalar_type(), heads.size(1) * heads.size(2));
+  };
   call->Rotate({.type = TypeOf(heads),
                 .tokens = heads.size(0),
                 .heads = heads.size(1),
                 .width = heads.size(2),
-                .input = call.Data(heads, heads.scalar_type(), heads.numel()),
+                .input = data(heads),
+                .input_stride = heads.stride(0),
                 .cos_sin = call.Floats(cos_sin, heads.size(0) * heads.size(2)),
                 .direction = inverse ? -1.0f : 1.0f,
-                .output = output.data_ptr()});
-  return output;
+                .output = data(output),
+                .output_stride = output.stride(0)});
 }
 
 void AddRows(const at::Tensor& table, const at::Tensor& terms, std::span<const int64_t> rows,

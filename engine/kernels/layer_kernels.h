@@ -17,11 +17,13 @@ namespace zerod::kernels {
 struct Normalized {
   at::Tensor output;
   at::Tensor moments;  // For backward: each row's mean and inverse deviation, in fp32.
+  at::Tensor sum;      // What was normalized.
 };
 
-// Over the last dimension: LayerNorm with a bias, and RMSNorm with none.
-Normalized Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                     float eps);
+// Over the last dimension: LayerNorm with a bias, and RMSNorm with none. `addend`, if defined, is
+// added to the input first.
+Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at::Tensor& weight,
+                     const at::Tensor& bias, float eps);
 
 struct NormGradients {
   at::Tensor input;
@@ -29,24 +31,23 @@ struct NormGradients {
   at::Tensor bias;
 };
 
-NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& input,
-                                const at::Tensor& weight, const at::Tensor& moments, bool has_bias);
+// `sum_gradient`, if defined, is what the sum's other users give it.
+NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& sum_gradient,
+                                const at::Tensor& sum, const at::Tensor& weight,
+                                const at::Tensor& moments, bool has_bias);
 
-// unit(input), times `factor` if that is defined.
-at::Tensor Activate(SigmoidUnit unit, const at::Tensor& input, const at::Tensor& factor);
+// unit(input). If `gated`, it is unit(the first half of each row) times the second half.
+at::Tensor Activate(SigmoidUnit unit, bool gated, const at::Tensor& input);
 
-struct ActivationGradients {
-  at::Tensor input;
-  at::Tensor factor;
-};
+// Returns the input's gradient. `output`, if defined, gets what Activate() gave.
+at::Tensor ActivateBackward(SigmoidUnit unit, bool gated, const at::Tensor& gradient,
+                            const at::Tensor& input, const at::Tensor& output);
 
-ActivationGradients ActivateBackward(SigmoidUnit unit, const at::Tensor& gradient,
-                                     const at::Tensor& input, const at::Tensor& factor);
-
-// Rotates element i of each head with element i + width / 2. `heads` is [tokens, heads, width], and
-// `cos_sin` is fp32 [tokens, width]: a token's cosines, and then its sines. Backward is the
-// inverse.
-at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin, bool inverse);
+// Rotates element i of each head with element i + width / 2. `heads` and `output` are [tokens,
+// heads, width], may have gaps between tokens, and may be the same. `cos_sin` is fp32 [tokens,
+// width]: a token's cosines, and then its sines. Backward is the inverse.
+void Rotate(const at::Tensor& output, const at::Tensor& heads, const at::Tensor& cos_sin,
+            bool inverse);
 
 // An embedding's gradient: adds terms[i] to table[rows[i]], unless that is `skipped_row`. A row's
 // terms are summed in their order, and it is rounded once, to the same bits on any device.

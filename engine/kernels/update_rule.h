@@ -26,6 +26,8 @@ struct UpdateRule {
   // Lion steps by the sign of this blend of the old first moment and the gradient.
   float blend_keep = 0;
   float blend_take = 1;
+
+  bool operator==(const UpdateRule&) const = default;
 };
 
 }  // namespace zerod::kernels

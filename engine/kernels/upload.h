@@ -14,7 +14,7 @@ namespace zerod::kernels {
 template <typename T>
 at::Tensor Upload(std::span<const T> values, at::Device device) {
   const at::Tensor staged = at::empty(
-      std::ssize(values), at::dtype(c10::CppTypeToScalarType<T>()).pinned_memory(device.is_cuda()));
+      std::ssize(values), at::dtype(c10::CppTypeToScalarType<T>()).pinned_memory(!device.is_cpu()));
   std::ranges::copy(values, staged.mutable_data_ptr<T>());
   return staged.to(device, staged.scalar_type(), /*non_blocking=*/true);
 }

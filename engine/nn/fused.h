@@ -1,27 +1,41 @@
-// Fused layers for autograd; engine/kernels/layer_kernels.h describes the first three. They keep no
-// intermediate result for backward, and have no second derivative.
+// Fused layers for autograd; engine/kernels/layer_kernels.h and attention.h describe them. They
+// keep no intermediate result for backward, and have no second derivative.
 
 #ifndef ZEROD_ENGINE_NN_FUSED_H_
 #define ZEROD_ENGINE_NN_FUSED_H_
 
 #include <ATen/core/Tensor.h>
 
-#include <optional>
+#include <cstdint>
 
+#include "engine/kernels/attention.h"
 #include "engine/kernels/sigmoid_unit.h"
 
 namespace zerod::fused {
 
-at::Tensor Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                     double eps);
-at::Tensor Activate(kernels::SigmoidUnit unit, const at::Tensor& input, const at::Tensor& factor);
-at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin);
+struct Normalized {
+  at::Tensor output;
+  // input + addend. Use it even if there is no addend: backward then adds its gradient to the
+  // output's in the same pass.
+  at::Tensor sum;
+};
 
-// A CPU's flash attention in fp32, on 16-bit tensors of [examples, heads, tokens, width]. `mask` is
-// true where a query may look; with none, it is causal.
-at::Tensor WidenedAttention(const at::Tensor& queries, const at::Tensor& keys,
-                            const at::Tensor& values, const std::optional<at::Tensor>& mask,
-                            double scale);
+// `addend` and `bias` may be undefined.
+Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at::Tensor& weight,
+                     const at::Tensor& bias, double eps);
+
+// If the result is forgotten, it comes back: see recomputed_input.h.
+at::Tensor Activate(kernels::SigmoidUnit unit, bool gated, const at::Tensor& input);
+
+at::Tensor Rotate(const at::Tensor& heads, const at::Tensor& cos_sin);
+// Splits [tokens, heads, width] into views of its queries, keys and values, and rotates the first
+// two in place. So `heads` must have no other user.
+kernels::AttentionInputs SplitAndRotate(const at::Tensor& heads, int64_t key_heads,
+                                        const at::Tensor& cos_sin);
+
+// On a CPU.
+at::Tensor Attend(const kernels::AttentionInputs& inputs,
+                  const kernels::AttentionSettings& settings);
 
 }  // namespace zerod::fused
 

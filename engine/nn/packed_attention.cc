@@ -23,7 +23,7 @@ at::Tensor Padded(const at::Tensor& heads) {
 }  // namespace
 
 bool CanPackAttention(const at::Tensor& queries) {
-  return queries.is_cuda() && queries.element_size() == 2 && queries.size(2) <= kWidest;
+  return !queries.is_cpu() && queries.element_size() == 2 && queries.size(2) <= kWidest;
 }
 
 at::Tensor PackedAttention(const at::Tensor& queries, const at::Tensor& keys,

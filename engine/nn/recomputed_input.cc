@@ -1,47 +1,50 @@
-// Whatever autograd saves of the input shares its storage. So that storage gives up its memory
-// after forward, and takes over the new result's when backward reaches the first of the layers.
+// Whatever autograd saves of the input shares its storage. So that storage holds a recipe in place
+// of its memory, and later takes over the new result's.
 
 #include "engine/nn/recomputed_input.h"
 
-#include <memory>
 #include <utility>
-
-#include "engine/torch_compat/autograd.h"
+#include <vector>
 
 namespace zerod {
 namespace {
 
 struct Recipe {
-  void Recompute() {
-    const std::function<at::Tensor()> once = std::exchange(make, nullptr);
-    if (const auto saved = storage.lock(); saved && once) {
-      const at::NoGradGuard no_grad;
-      saved->set_data_ptr_noswap(once().storage().set_data_ptr({}));
-    }
+  static void Delete(void* recipe) { delete static_cast<Recipe*>(recipe); }
+  static Recipe* Of(const at::Tensor& input) {
+    return input.has_storage() ? input.storage().data_ptr().cast_context<Recipe>(&Delete) : nullptr;
   }
 
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Gone if no layer saved it.
-  std::function<at::Tensor()> make;                   // Null once it has been used.
+  std::function<at::Tensor()> make;
+  bool comes_back;
+  std::vector<std::function<void()>> waiting;
 };
 
 }  // namespace
 
-std::vector<at::Tensor> ApplyToRecomputed(std::function<at::Tensor()> make,
-                                          const std::vector<LinearImpl*>& layers) {
-  const at::Tensor input = make();
-  std::vector<at::Tensor> outputs;
-  outputs.reserve(layers.size());
-  for (LinearImpl* layer : layers) outputs.push_back(layer->forward(input));
-  // A recomputation's backward follows at once, so there it would save nothing.
-  if (InBackward()) return outputs;
+void Forget(const at::Tensor& input, std::function<at::Tensor()> make, bool comes_back) {
+  input.storage().set_data_ptr_noswap(
+      {nullptr, new Recipe{std::move(make), comes_back}, &Recipe::Delete, input.device()});
+}
 
-  const auto recipe =
-      std::make_shared<Recipe>(input.storage().getWeakStorageImpl(), std::move(make));
-  for (const at::Tensor& output : outputs) {
-    if (output.grad_fn()) CallBeforeNode(*output.grad_fn(), [recipe] { recipe->Recompute(); });
+void WhenRestored(const at::Tensor& input, bool may_wait, std::function<void()> use) {
+  if (Recipe* const recipe = Recipe::Of(input)) {
+    if (may_wait && recipe->comes_back) return recipe->waiting.push_back(std::move(use));
+    const at::NoGradGuard no_grad;
+    Restore(input, recipe->make());
   }
-  input.storage().set_data_ptr_noswap({nullptr, input.device()});
-  return outputs;
+  use();
+}
+
+bool IsAwaited(const at::Tensor& input) {
+  const Recipe* const recipe = Recipe::Of(input);
+  return recipe != nullptr && !recipe->waiting.empty();
+}
+
+void Restore(const at::Tensor& input, const at::Tensor& values) {
+  const std::vector<std::function<void()>> waiting = std::move(Recipe::Of(input)->waiting);
+  input.storage().set_data_ptr_noswap(values.storage().set_data_ptr({}));
+  for (const std::function<void()>& use : waiting) use();
 }
 
 }  // namespace zerod

@@ -6,17 +6,24 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
-#include <vector>
-
-#include "zerod/linear.h"
 
 namespace zerod {
 
-// Applies each layer to the result of `make`, and keeps that result out of memory until backward
-// needs it, when `make` runs again. It suits a norm or an activation: one cheap pass, whose own
-// input is kept anyway. `make` must return a new tensor, with the same bits each time.
-std::vector<at::Tensor> ApplyToRecomputed(std::function<at::Tensor()> make,
-                                          const std::vector<LinearImpl*>& layers);
+// Frees the memory of `input`, which nothing but zerod's linear layers may read from now on. It
+// suits the result of a norm or an activation: one cheap pass, whose own input is kept anyway.
+// `make` returns the same values in a new tensor.
+//
+// With `comes_back`, the backward of what made `input` calls Restore(), having written the values
+// in a pass that it makes anyway. The layers' weights then get their gradients after that.
+void Forget(const at::Tensor& input, std::function<at::Tensor()> make, bool comes_back = false);
+
+// For a layer's backward, and for any tensor. Calls `use` once `input` has its values. Only if it
+// `may_wait` can that be after this call.
+void WhenRestored(const at::Tensor& input, bool may_wait, std::function<void()> use);
+
+bool IsAwaited(const at::Tensor& input);
+// Gives the memory of `values` to a forgotten `input`.
+void Restore(const at::Tensor& input, const at::Tensor& values);
 
 }  // namespace zerod
 

@@ -6,37 +6,16 @@
 
 #include <ATen/ATen.h>
 
-#include <optional>
 #include <tuple>
 
 #include "engine/torch_compat/version.h"
 
 namespace zerod {
 
-// Of two FP8 matrices, each with a scale for all its elements.
-inline at::Tensor ScaledProduct(const at::Tensor& left, const at::Tensor& right,
-                                const at::Tensor& left_scale, const at::Tensor& right_scale,
-                                at::ScalarType type) {
-  return at::_scaled_mm(left, right, left_scale, right_scale, {}, {}, type);
-}
-
-// Causal if there is no `mask`. Returns the output, and each query's log-sum-exp.
-inline std::tuple<at::Tensor, at::Tensor> CpuFlashAttention(const at::Tensor& queries,
-                                                            const at::Tensor& keys,
-                                                            const at::Tensor& values,
-                                                            const std::optional<at::Tensor>& mask,
-                                                            double scale) {
-  return at::_scaled_dot_product_flash_attention_for_cpu(queries, keys, values, 0,
-                                                         /*is_causal=*/!mask, mask, scale);
-}
-
-// Returns the gradients of the queries, keys and values.
-inline std::tuple<at::Tensor, at::Tensor, at::Tensor> CpuFlashAttentionBackward(
-    const at::Tensor& gradient, const at::Tensor& queries, const at::Tensor& keys,
-    const at::Tensor& values, const at::Tensor& output, const at::Tensor& log_sums,
-    const std::optional<at::Tensor>& mask, double scale) {
-  return at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      gradient, queries, keys, values, output, log_sums, 0, /*is_causal=*/!mask, mask, scale);
+// Of two FP8 matrices, each with a scale for all its elements. Returns `out`.
+inline at::Tensor ScaledProduct(at::Tensor out, const at::Tensor& left, const at::Tensor& right,
+                                const at::Tensor& left_scale, const at::Tensor& right_scale) {
+  return at::_scaled_mm_out(out, left, right, left_scale, right_scale, {}, {}, out.scalar_type());
 }
 
 // On a GPU: causal attention within each example. `starts` has their first tokens, and the end.

@@ -29,8 +29,18 @@ Bucket::~Bucket() {
   if (kind_.sharded && pinned()) SetVisible(false);
 }
 
+Range Bucket::shard() const {
+  return layout_.Shard(resources_.mesh.ShardOf(resources_.communicator.rank()));
+}
+
+Range Bucket::group_shard() const {
+  return {layout_.Shard(resources_.mesh.ShardOf(resources_.replicas.front())).begin,
+          layout_.Shard(resources_.mesh.ShardOf(resources_.replicas.back())).end};
+}
+
 Range Bucket::OwnedBy(int rank) const {
-  return resources_.zero.stage == 0 ? layout_.unsharded() : layout_.Shard(rank);
+  return resources_.zero.stage == 0 ? layout_.unsharded()
+                                    : layout_.Shard(resources_.mesh.ShardOf(rank));
 }
 
 const std::string& Bucket::NameAt(int64_t index) const {
@@ -40,14 +50,17 @@ const std::string& Bucket::NameAt(int64_t index) const {
 }
 
 void Bucket::Load(const Source& source) {
-  const at::ScalarType dtype = resources_.dtype;
   BufferPool& pool = kind_.offloaded ? resources_.host : resources_.device;
   if (kind_.sharded) {
     storage_ = EmptyStorage(resources_.communicator.device());
-    owned_weights_ = pool.Allocate(owned().size(), kind_.weights_are_master ? at::kFloat : dtype);
+    const Range held = kind_.in_group ? group_shard() : owned();
+    shard_ = (kind_.in_group ? resources_.outgoing : pool)
+                 .Allocate(held.size(), kind_.weights_are_master ? at::kFloat : dtype());
+    owned_weights_ = Slice(shard_, held, owned());
   } else {
     const bool is_sent = kind_.trained && resources_.zero.stage > 0;
-    unsharded_ = (is_sent ? resources_.outgoing : pool).Allocate(layout_.unsharded().size(), dtype);
+    unsharded_ =
+        (is_sent ? resources_.outgoing : pool).Allocate(layout_.unsharded().size(), dtype());
     storage_ = unsharded_.storage();
     owned_weights_ = Slice(unsharded_, layout_.unsharded(), owned());
   }
@@ -94,8 +107,8 @@ bool Bucket::IsUntouched(const Parameter& parameter) const {
 
 bool Bucket::AdoptWrite(Parameter& parameter) {
   const at::Tensor& tensor = parameter.tensor;
-  if (kind_.sharded || tensor.sizes() != parameter.shape ||
-      tensor.scalar_type() != resources_.dtype || tensor.device() != unsharded_.device()) {
+  if (kind_.sharded || tensor.sizes() != parameter.shape || tensor.scalar_type() != dtype() ||
+      tensor.device() != unsharded_.device()) {
     return false;
   }
   const at::Tensor weights = Slice(unsharded_, layout_.unsharded(), parameter.range);
@@ -111,7 +124,7 @@ void Bucket::TakeWeights(const Parameter& parameter, const at::Tensor& weights) 
   if (part.empty()) return;
   const at::Tensor piece = Piece(parameter, values_);
   const at::Tensor own = Slice(weights.flatten(), parameter.range, part).to(piece.device());
-  piece.copy_(at::where(piece.to(resources_.dtype) == own, piece, own));
+  piece.copy_(at::where(piece.to(dtype()) == own, piece, own));
 }
 
 void Bucket::EmptyWhileSharded() {
@@ -121,8 +134,8 @@ void Bucket::EmptyWhileSharded() {
 }
 
 void Bucket::Lend(Parameter& parameter) {
-  const at::Tensor copy = at::empty(
-      parameter.shape, at::device(resources_.communicator.device()).dtype(resources_.dtype));
+  const at::Tensor copy =
+      at::empty(parameter.shape, at::device(resources_.communicator.device()).dtype(dtype()));
   if (!kind_.sharded || pinned()) {
     copy.copy_(parameter.tensor);
   } else {
@@ -142,7 +155,7 @@ void Bucket::TakeBack(Parameter& parameter) {
 
 void Bucket::Prefetch() {
   if (unsharded_.defined() || std::ranges::all_of(parameters_, &Parameter::lent)) return;
-  unsharded_ = resources_.outgoing.Borrow(layout_.unsharded().size(), resources_.dtype,
+  unsharded_ = resources_.outgoing.Borrow(layout_.unsharded().size(), dtype(),
                                           {Stream::kGather, Stream::kCompute});
   StartGather();
 }
@@ -177,7 +190,7 @@ void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& wri
   }
   if (!staging_.defined()) {
     resources_.last_staging = staging_ = resources_.optimizer_pool().Borrow(
-        owned().size(), resources_.dtype, {Stream::kCompute, Stream::kCopy});
+        owned().size(), dtype(), {Stream::kCompute, Stream::kCopy});
   }
   const at::Tensor staged = Slice(staging_, owned(), part);
   write(staged);
@@ -204,11 +217,16 @@ void Bucket::Publish() {
   written_ = resources_.streams.Record(
       values_.device() == owned_weights_.device() ? Stream::kCompute : Stream::kCopy);
   staging_.reset();
+  if (kind_.in_group) {
+    resources_.streams.Await(Stream::kGather, written_);
+    const c10::OptionalStreamGuard on_gather = resources_.streams.Use(Stream::kGather);
+    GatherFromReplicas(shard_);
+  }
   if (unsharded_.defined() && resources_.zero.stage > 0) StartGather();
 }
 
 void Bucket::AwaitWeights(Streams::Place place) {
-  gather_.Wait();
+  FinishGather();
   resources_.streams.Await(Stream::kCompute, std::exchange(own_part_arrived_, nullptr), place);
 }
 
@@ -217,10 +235,19 @@ void Bucket::StartGather() {
   streams.Await(Stream::kGather, written_);
   const c10::OptionalStreamGuard on_gather = streams.Use(Stream::kGather);
   if (kind_.sharded) {
-    Slice(unsharded_, layout_.unsharded(), owned()).copy_(owned_weights_, /*non_blocking=*/true);
+    Slice(unsharded_, layout_.unsharded(), kind_.in_group ? group_shard() : owned())
+        .copy_(shard_, /*non_blocking=*/true);
   }
   own_part_arrived_ = streams.Record(Stream::kGather);
-  gather_ = resources_.communicator.AllGather("gather the weights of " + name_, unsharded_);
+  if (!kind_.in_group) GatherFromReplicas(Slice(unsharded_, layout_.unsharded(), group_shard()));
+  gather_ = resources_.communicator.AllGather("gather the weights of " + name_, unsharded_,
+                                              resources_.shard_group);
+}
+
+void Bucket::GatherFromReplicas(const at::Tensor& group_shard) {
+  resources_.communicator
+      .AllGather("gather the replicas' weights of " + name_, group_shard, resources_.replicas)
+      .Wait();
 }
 
 void Bucket::SetVisible(bool visible) {
@@ -240,8 +267,8 @@ void Bucket::SetVisible(bool visible) {
 
 void Bucket::Point(const Parameter& parameter, bool visible) {
   const PlainOps plain;
-  if (!visible) return PointAt(parameter.tensor, no_memory_, resources_.dtype, {0}, 0);
-  PointAt(parameter.tensor, storage_, resources_.dtype, parameter.shape, parameter.range.begin);
+  if (!visible) return PointAt(parameter.tensor, no_memory_, dtype(), {0}, 0);
+  PointAt(parameter.tensor, storage_, dtype(), parameter.shape, parameter.range.begin);
 }
 
 }  // namespace zerod

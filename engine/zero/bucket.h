@@ -4,7 +4,9 @@
 // Its tensors, each flat and in the bucket's coordinates:
 //   unsharded  all the weights, in the engine's precision. The parameters are views into it.
 //   shard      this rank's part of them, if the weights are sharded (stage 3). With no offload, the
-//              master serves as the shard, and each gather rounds it.
+//              master serves as the shard, and each gather rounds it. With hybrid sharding
+//              it is the rank's part within its shard group, which each update gathers from the
+//              replicas.
 //   master     the owned range in fp32: the shard from stage 1 on, and everything at stage 0. In
 //              fp32 and without offload it is the weights' own memory. A frozen bucket has none.
 //
@@ -25,6 +27,7 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -57,6 +60,10 @@ struct Resources {
   Communicator& communicator;
   ZeroConfig zero;
   at::ScalarType dtype;
+  std::optional<at::ScalarType> frozen_matrix_type;
+  Mesh mesh{communicator.size(), zero.shard_size};
+  Group shard_group = mesh.ShardGroup(communicator.rank());
+  Group replicas = mesh.Replicas(communicator.rank());
   Streams& streams = *communicator.streams();
   BufferPool device{communicator.streams(), communicator.device()};
   // Also on the device, for what is sent to other ranks.
@@ -101,6 +108,12 @@ class Bucket {
   bool pinned() const { return pins_ > 0; }
   const c10::Storage& storage() const { return storage_; }
   const ShardLayout& layout() const { return layout_; }
+  at::ScalarType dtype() const {
+    return kind_.narrow ? resources_.frozen_matrix_type.value() : resources_.dtype;
+  }
+  // This rank's share of the work, even at stage 0; and that of all its replicas together.
+  Range shard() const;
+  Range group_shard() const;
   Range OwnedBy(int rank) const;
   Range owned() const { return OwnedBy(resources_.communicator.rank()); }
   // The name of the parameter that has this element, or the bucket's own for its padding.
@@ -140,6 +153,8 @@ class Bucket {
   void Write(Range part, const std::function<void(const at::Tensor& weights)>& write);
   void Publish();
   void AwaitWeights(Streams::Place place = Streams::Place::current());
+  // The least that must come before values() change, if AwaitWeights() was left to the next Pin().
+  void FinishGather() { gather_.Wait(); }
   // All three, for values() that are already changed.
   void Republish();
 
@@ -149,6 +164,7 @@ class Bucket {
 
  private:
   void StartGather();
+  void GatherFromReplicas(const at::Tensor& group_shard);
   void Gather();
   void SetVisible(bool visible);
   void Point(const Parameter& parameter, bool visible);
@@ -167,7 +183,8 @@ class Bucket {
   int pins_ = 0;
   c10::Storage no_memory_;  // Set if sharded parameters are empty, and then theirs.
 
-  at::Tensor owned_weights_;  // The shard, or a range of `unsharded_`.
+  at::Tensor shard_;
+  at::Tensor owned_weights_;  // A range of that, or of `unsharded_`.
   Event written_;             // Of `owned_weights_`.
   at::Tensor values_;
   at::Tensor staging_;  // New weights beside `values_`, on their way to another kind of memory.

@@ -42,10 +42,12 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
                        const EngineOptions& options, const OptimizerMaker& make_optimizer)
     : world_(std::move(world)),
       config_(ValueOrThrow(ParseConfig(config, world_.size()))),
-      resources_{world_.communicator(), config_.zero, TypeOf(config_.precision)},
+      resources_{world_.communicator(), config_.zero, TypeOf(config_.precision),
+                 options.frozen_matrix_type},
       model_(resources_, description, config_, make_optimizer || Trains(config_, options)),
       trackers_(description.trackers),
       adopts_writes_(description.deepspeed_parameters),
+      overlaps_gather_(options.overlap_gather),
       coordinator_(options.coordinator) {
   const PlainOps plain;
   resources_.streams.RequireCompute();
@@ -55,6 +57,10 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
                 "there is an optimizer, but no parameter of the module requires a gradient");
   ZEROD_REQUIRE(!config_.fp8.enabled || !trackers_.empty(),
                 "the config has fp8.enabled, but the module has no zerod::Fp8Linear");
+  ZEROD_REQUIRE(!options.frozen_matrix_type || (config_.precision == Precision::kFp32 &&
+                                                (options.frozen_matrix_type == at::kBFloat16 ||
+                                                 options.frozen_matrix_type == at::kHalf)),
+                "frozen_matrix_type must be bf16 or fp16, and is for an engine in fp32");
   std::vector<ParameterGroup> groups = model_.AssignGroups(options);
   const std::vector<std::string> configs =
       resources_.communicator.GatherStrings("create an engine", config);
@@ -101,8 +107,13 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
 EngineCore::~EngineCore() {
   try {
     resources_.streams.AwaitAll();
+    if (overlaps_gather_ && std::uncaught_exceptions() == 0) {
+      for (Bucket* bucket : model_.trained_buckets()) bucket->FinishGather();
+    }
   } catch (const c10::Error& error) {
     std::cerr << "zerod: " << error.what_without_backtrace() << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << "zerod: " << error.what() << '\n';
   }
 }
 
@@ -233,18 +244,36 @@ void EngineCore::ShareWeights(const Parameter& parameter, int root) {
                 at::IntArrayRef(parameter.shape), ", and cannot be given the shape ",
                 tensor.sizes());
   const at::Tensor weights =
-      at::empty(parameter.shape, at::device(world_.device()).dtype(resources_.dtype)).copy_(tensor);
+      at::empty(parameter.shape, at::device(world_.device()).dtype(parameter.bucket->dtype()))
+          .copy_(tensor);
   resources_.communicator.Broadcast("set " + parameter.name, weights.view(-1), root).Wait();
   parameter.bucket->TakeWeights(parameter, weights);
 }
 
 void EngineCore::CollectAmax(bool counts) {
-  step_.amax.resize(trackers_.size());
-  for (size_t i = 0; i < trackers_.size(); ++i) {
-    const at::Tensor amax =
-        trackers_[i]->TakeMaxima().to(at::device(world_.device()), /*non_blocking=*/true);
-    if (!step_.amax[i].defined()) step_.amax[i] = at::zeros_like(amax);
-    if (counts) step_.amax[i] = at::maximum(step_.amax[i], amax);
+  if (trackers_.empty()) return;
+  std::vector<at::Tensor> parts;
+  amax_lengths_.clear();
+  for (MaximaTracker* tracker : trackers_) {
+    parts.push_back(tracker->TakeMaxima().to(at::device(world_.device()), /*non_blocking=*/true));
+    amax_lengths_.push_back(parts.back().numel());
+  }
+  const at::Tensor amax = at::cat(parts);
+  if (!step_.amax.defined()) step_.amax = at::zeros_like(amax);
+  if (counts) step_.amax = at::maximum(step_.amax, amax);
+}
+
+void EngineCore::EndTrackersStep(const at::Tensor& amax, const StepDecision& decision) {
+  const bool apply = decision.action == StepDecision::Action::kApply;
+  const at::Tensor on_device =
+      apply && !std::ranges::all_of(trackers_, &MaximaTracker::WantsMaximaOnHost)
+          ? amax.to(step_.amax.options(), /*non_blocking=*/true)
+          : at::Tensor();
+  int64_t next = 0;
+  for (size_t i = 0; i < trackers_.size(); next += amax_lengths_[i++]) {
+    const at::Tensor& all = trackers_[i]->WantsMaximaOnHost() ? amax : on_device;
+    trackers_[i]->EndStep(apply ? all.narrow(0, next, amax_lengths_[i]) : at::Tensor(),
+                          decision.next.loss_scale.scale / decision.loss_scale);
   }
 }
 
@@ -275,12 +304,13 @@ StepResult EngineCore::EndStep(std::optional<double> own_lr) {
   const absl::Time update_start = absl::Now();
   const bool apply = decision.action == StepDecision::Action::kApply;
   const double lr = apply ? optimizer_->Step(decision, *reducer_) : decision.lr;
-  for (Bucket* bucket : model_.trained_buckets()) bucket->AwaitWeights();
-  timeline().Record(Timeline::Kind::kCompute, "update", update_start);
-  for (size_t i = 0; i < trackers_.size(); ++i) {
-    trackers_[i]->EndStep(apply ? step_.amax[i] : at::Tensor(),
-                          decision.next.loss_scale.scale / decision.loss_scale);
+  if (overlaps_gather_) {
+    resources_.communicator.RequireAgreement();
+  } else {
+    for (Bucket* bucket : model_.trained_buckets()) bucket->AwaitWeights();
   }
+  timeline().Record(Timeline::Kind::kCompute, "update", update_start);
+  EndTrackersStep(readings.amax, decision);
   reducer_->EndStep(decision.action == StepDecision::Action::kSkipOverflow);
   step_ = {};
   state_->set_step_state(decision.next);
@@ -303,7 +333,7 @@ EngineCore::Readings EngineCore::ReadDevice() {
   };
   Readings readings;
   for (const auto& [loss, divisor] : step_.losses) readings.losses.push_back(fetch(loss));
-  if (!step_.amax.empty()) readings.amax = fetch(at::cat(step_.amax));
+  if (step_.amax.defined()) readings.amax = fetch(step_.amax);
   const GradientReducer::Findings findings = reducer_->Measure();
   readings.findings = {fetch(findings.squares), fetch(findings.faults)};
   resources_.streams.AwaitOnHost(resources_.streams.Record(Stream::kCompute));
@@ -320,20 +350,14 @@ void EngineCore::ShareUseAndAmax(const at::Tensor& amax) {
   const std::string label =
       c10::str("end step ", step_state().step + 1,
                step_.targets ? c10::str(" of ", *step_.targets, " targets") : std::string());
-  const at::Tensor shared = resources_.communicator.GatherCopies(label, at::cat(parts)).amax(0);
+  const at::Tensor shared = at::cat(parts);
+  resources_.communicator.TakeMaximum(label, shared);
 
   int64_t next = 0;
   for (Parameter& parameter : model_.parameters()) {
     parameter.used = shared.const_data_ptr<float>()[next++] != 0;
   }
-  if (!amax.defined()) return;
-  const at::Tensor on_device =
-      amax.copy_(shared.slice(0, next)).to(step_.amax[0].options(), /*non_blocking=*/true);
-  next = 0;
-  for (at::Tensor& own : step_.amax) {
-    own = on_device.narrow(0, next, own.numel());
-    next += own.numel();
-  }
+  if (amax.defined()) amax.copy_(shared.slice(0, next));
 }
 
 StepReport EngineCore::MakeReport(const Readings& readings) const {

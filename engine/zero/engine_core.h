@@ -106,14 +106,14 @@ class EngineCore {
     std::optional<int64_t> targets;
     std::vector<Loss> losses;  // Of this rank's micro-batches.
     int64_t tokens = 0;
-    std::vector<at::Tensor> amax;  // By tracker.
+    at::Tensor amax;  // All trackers' together, if there are any.
     std::set<std::string> poisoned;
   };
 
   // All that the host needs of a step, in its own memory.
   struct Readings {
     std::vector<at::Tensor> losses;
-    at::Tensor amax;  // All trackers' together, if there are any.
+    at::Tensor amax;
     GradientReducer::Findings findings;
   };
 
@@ -122,6 +122,7 @@ class EngineCore {
   int BusyRanks() const;
   uint64_t NextSeed();
   void CollectAmax(bool counts);
+  void EndTrackersStep(const at::Tensor& amax, const StepDecision& decision);
   Readings ReadDevice();
   void ShareUseAndAmax(const at::Tensor& amax);
   StepReport MakeReport(const Readings& readings) const;
@@ -132,7 +133,9 @@ class EngineCore {
   Resources resources_;
   ShardedModel model_;
   std::vector<MaximaTracker*> trackers_;
+  std::vector<int64_t> amax_lengths_;
   bool adopts_writes_;
+  bool overlaps_gather_;
   std::shared_ptr<internal::Scheduler> scheduler_;
   std::shared_ptr<GradientReducer> reducer_;
   std::unique_ptr<Optimizer> optimizer_;  // Null in a frozen engine.

@@ -43,7 +43,7 @@ StateView EngineState::View() const {
     tensors.push_back({parameter.name, parameter.aliases, parameter.shape,
                        bucket.trained() ? kParameter : kFrozenParameter, state.scalars});
     // At stage 0 every rank has it all, and they still share the writing.
-    const Range part = parameter.range.Within(bucket.layout().Shard(world_.rank()));
+    const Range part = parameter.range.Within(bucket.shard());
     for (const auto& [slot, owned] : state.slots) {
       add_slot(slot, part.begin - parameter.range.begin,
                part.empty() ? owned.narrow(0, 0, 0) : Slice(owned, OwnedPart(parameter), part));
@@ -78,6 +78,7 @@ std::unique_ptr<StateSave> EngineState::StartSave(std::unique_ptr<StateSink> sin
 }
 
 void EngineState::Reclaim() {
+  for (Bucket* bucket : model_.trained_buckets()) bucket->FinishGather();
   if (!released_.valid()) return;
   const absl::Time start = absl::Now();
   std::exchange(released_, {}).wait();

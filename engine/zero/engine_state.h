@@ -42,7 +42,7 @@ class EngineState {
 
   StateView View() const;
   // The save may still be copying the state when this returns. Whatever changes the state calls
-  // Reclaim() first, which waits for that.
+  // Reclaim() first, which waits for that, and for weights that are still being sent.
   std::unique_ptr<StateSave> StartSave(std::unique_ptr<StateSink> sink, SaveRequest request);
   void Reclaim();
   // The time that Reclaim() has waited since the last call.

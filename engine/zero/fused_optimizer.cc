@@ -85,14 +85,9 @@ class FusedOptimizer : public Optimizer {
   double Step(const StepDecision& decision, const GradientReducer& gradients) override {
     for (Bucket* bucket : buckets_) {
       const Moments& moments = moments_.at(bucket);
-      const at::Tensor& sum = gradients.sum(*bucket);
-      for (const Parameter* parameter : bucket->parameters()) {
-        if (!parameter->used) continue;
-        const UpdateRule rule =
-            MakeRule(settings_(parameter->group, decision), decision, ++updates_[parameter]);
-        ZEROD_REQUIRE(rule.kind == KindOf(config_), "the optimizer of ", parameter->name,
-                      " has come to need other state than it began with");
-        const Range part = parameter->range.Padded().Within(bucket->owned());
+      const at::Tensor& sum = gradients.SumInAnyType(*bucket);
+      for (const auto& [range, rule] : PlanUpdates(*bucket, decision)) {
+        const Range part = range.Within(bucket->owned());
         const auto slice = [&](const at::Tensor& owned) {
           return owned.defined() ? Slice(owned, bucket->owned(), part) : owned;
         };
@@ -138,6 +133,26 @@ class FusedOptimizer : public Optimizer {
   }
 
  private:
+  // Neighbours that have the same rule are one update. It counts the updates.
+  std::vector<std::pair<Range, UpdateRule>> PlanUpdates(const Bucket& bucket,
+                                                        const StepDecision& decision) {
+    std::vector<std::pair<Range, UpdateRule>> runs;
+    for (const Parameter* parameter : bucket.parameters()) {
+      if (!parameter->used) continue;
+      const UpdateRule rule =
+          MakeRule(settings_(parameter->group, decision), decision, ++updates_[parameter]);
+      ZEROD_REQUIRE(rule.kind == KindOf(config_), "the optimizer of ", parameter->name,
+                    " has come to need other state than it began with");
+      const Range range = parameter->range.Padded();
+      if (!runs.empty() && runs.back().first.end == range.begin && runs.back().second == rule) {
+        runs.back().first.end = range.end;
+      } else {
+        runs.emplace_back(range, rule);
+      }
+    }
+    return runs;
+  }
+
   std::vector<std::string> SlotNames() const {
     if (KindOf(config_) == UpdateRule::Kind::kAdam) return {"exp_avg", "exp_avg_sq"};
     if (KindOf(config_) == UpdateRule::Kind::kMomentum) return {"momentum_buffer"};

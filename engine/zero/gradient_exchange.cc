@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -13,10 +14,10 @@ namespace zerod {
 namespace {
 
 // The usual bucket goes in one piece, so that all of it overlaps the next one's backward.
-int64_t LargestTile(std::vector<Bucket*> buckets) {
-  const auto shard = [](const Bucket* bucket) { return bucket->layout().Shard(0).size(); };
-  std::ranges::sort(buckets, {}, shard);
-  return std::max(kReductionTile, shard(buckets[buckets.size() / 2]));
+int64_t LargestTile(std::vector<Bucket*> buckets, Range (Bucket::*part)() const) {
+  const auto size = [part](const Bucket* bucket) { return (bucket->*part)().size(); };
+  std::ranges::sort(buckets, {}, size);
+  return std::max(kReductionTile, size(buckets[buckets.size() / 2]));
 }
 
 // At least one, of whole blocks and nearly equal, so that they take turns with one buffer.
@@ -34,29 +35,35 @@ std::vector<Range> Tiles(Range shard, int64_t largest) {
 }  // namespace
 
 GradientExchange::GradientExchange(Resources& resources, const std::vector<Bucket*>& buckets,
-                                   bool reproducible)
+                                   Group group, Range (Bucket::*part)() const, bool may_scatter)
     : resources_(resources),
-      may_scatter_(!reproducible && resources.communicator.has_reduce_scatter()),
+      group_(std::move(group)),
+      by_rank_(group_.size()),
+      may_scatter_(may_scatter && resources.communicator.has_reduce_scatter()),
       scatters_(may_scatter_) {
-  const int64_t largest = LargestTile(buckets);
+  std::iota(by_rank_.begin(), by_rank_.end(), 0);
+  std::ranges::sort(by_rank_, {}, [this](int place) { return group_[place]; });
+  const int64_t largest = LargestTile(buckets, part);
   int64_t tiles = 0;
   for (const Bucket* bucket : buckets) {
     Route& route = routes_[bucket];
-    route = {Tiles(bucket->layout().Shard(resources.communicator.rank()), largest), tiles};
+    route = {Tiles((bucket->*part)(), largest), tiles};
     tiles += std::ssize(route.tiles);
   }
   faults_ = at::zeros(tiles, at::device(resources.communicator.device()).dtype(at::kLong));
 }
 
-void GradientExchange::Start(const Bucket& bucket, const at::Tensor& unsharded, int ranks,
+void GradientExchange::Start(const Bucket& bucket, const at::Tensor& gradients, int ranks,
                              const at::Tensor& sum, bool overwrite) {
   Communicator& communicator = resources_.communicator;
   Streams& streams = resources_.streams;
   const int rank = communicator.rank();
+  const int own = PlaceIn(group_, rank);
+  const int64_t others = std::ssize(group_) - 1;
   const std::string label = "reduce the gradients of " + bucket.name();
-  const Range shard = bucket.layout().Shard(rank);
-  const at::Tensor shards = unsharded.view({communicator.size(), shard.size()});
   Route& route = routes_.at(&bucket);
+  const Range shard{route.tiles.front().begin, route.tiles.back().end};
+  const at::Tensor shards = gradients.view({others + 1, shard.size()});
 
   // First, so that the last bucket is added while this one is still being computed.
   Finish();
@@ -66,7 +73,7 @@ void GradientExchange::Start(const Bucket& bucket, const at::Tensor& unsharded, 
     Finish();
     const Range tile = route.tiles[i];
     const at::Tensor rows = shards.narrow(1, tile.begin - shard.begin, tile.size());
-    Reduction reduction{&route, Slice(sum, bucket.owned(), tile), {}, overwrite};
+    Reduction reduction{&route, Slice(sum, shard, tile), {}, overwrite};
     if (scatters_) {
       // A ring rounds its sum at each rank: in bf16, that is an error of 0.9% over 64 of them.
       const at::Tensor terms =
@@ -76,17 +83,17 @@ void GradientExchange::Start(const Bucket& bucket, const at::Tensor& unsharded, 
       reduction.terms = {terms[rank]};
       reduction.collective = communicator.ReduceScatter(label, terms);
     } else {
-      const at::Tensor received =
-          resources_.device
-              .Borrow(tile.size() * (communicator.size() - 1), unsharded.scalar_type(),
-                      {Stream::kReduce, Stream::kReduce})
-              .view({communicator.size() - 1, tile.size()});
-      for (int peer = 0; peer < ranks; ++peer) {
-        reduction.terms.push_back(peer == rank ? rows[rank]
-                                               : received[peer - (peer > rank ? 1 : 0)]);
+      const at::Tensor received = resources_.device
+                                      .Borrow(tile.size() * others, gradients.scalar_type(),
+                                              {Stream::kReduce, Stream::kReduce})
+                                      .view({others, tile.size()});
+      for (const int place : by_rank_) {
+        if (group_[place] >= ranks) break;
+        reduction.terms.push_back(place == own ? rows[own]
+                                               : received[place - (place > own ? 1 : 0)]);
       }
       reduction.fault = faults_.narrow(0, route.first_fault + i, 1);
-      reduction.collective = communicator.AllToAll(label, rows, received);
+      reduction.collective = communicator.AllToAll(label, rows, received, group_);
     }
     in_flight_ = std::move(reduction);
   }
@@ -98,7 +105,11 @@ void GradientExchange::Finish() {
   Reduction reduction = *std::exchange(in_flight_, std::nullopt);
   reduction.collective.Wait();
   if (reduction.sum.device() != faults_.device()) return AddToOffloaded(reduction);
-  kernels::AddInOrder(reduction.sum, reduction.terms, reduction.overwrite, reduction.fault);
+  if (!reduction.terms.empty()) {
+    kernels::AddInOrder(reduction.sum, reduction.terms, reduction.overwrite, reduction.fault);
+  } else if (reduction.overwrite) {
+    reduction.sum.zero_();  // The whole group is idle.
+  }
   reduction.route->summed = resources_.streams.Record(Stream::kReduce);
 }
 
@@ -123,8 +134,11 @@ void GradientExchange::Share(const std::vector<std::pair<const Bucket*, at::Tens
   std::vector<Collective> gathers;
   gathers.reserve(sums.size());
   for (const auto& [bucket, sum] : sums) {
-    gathers.push_back(
-        resources_.communicator.AllGather("share the gradients of " + bucket->name(), sum));
+    const std::string label = "share the gradients of " + bucket->name();
+    resources_.communicator
+        .AllGather(label, Slice(sum, bucket->owned(), bucket->group_shard()), resources_.replicas)
+        .Wait();
+    gathers.push_back(resources_.communicator.AllGather(label, sum, resources_.shard_group));
   }
   for (Collective& gather : gathers) gather.Wait();
   const Event shared = resources_.streams.Record(Stream::kReduce);
@@ -137,7 +151,7 @@ std::optional<GradientFault> GradientExchange::FindFault(const Bucket& bucket,
   const int64_t* fault = faults.const_data_ptr<int64_t>() + route.first_fault;
   for (const Range tile : route.tiles) {
     if (const std::optional<kernels::NonFinite> bad = kernels::ReadFault(*fault++)) {
-      return GradientFault{bad->source, bucket.NameAt(tile.begin + bad->index)};
+      return GradientFault{group_[by_rank_[bad->source]], bucket.NameAt(tile.begin + bad->index)};
     }
   }
   return std::nullopt;

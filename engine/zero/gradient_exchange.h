@@ -1,4 +1,4 @@
-// Sends unsharded gradients to their owners, which add them to their sums.
+// Sends gradients to the members of a group, each of which adds its own part to its sum.
 //
 // A reduction is an all-to-all and then a sum in rank order, which is micro-batch order. An outsize
 // bucket, such as an embedding, goes a tile of each shard at a time. One tile is in flight.
@@ -24,11 +24,13 @@ namespace zerod {
 
 class GradientExchange {
  public:
-  GradientExchange(Resources& resources, const std::vector<Bucket*>& buckets, bool reproducible);
+  // `part` gives what this rank adds up of a bucket. The other members' parts lie around it.
+  GradientExchange(Resources& resources, const std::vector<Bucket*>& buckets, Group group,
+                   Range (Bucket::*part)() const, bool may_scatter);
 
-  // Collective. Adds the `unsharded` of the ranks below `ranks` to `sum`, which holds the owned
-  // range. It follows what kCompute has been given.
-  void Start(const Bucket& bucket, const at::Tensor& unsharded, int ranks, const at::Tensor& sum,
+  // Collective. `gradients` is all the members' parts. Adds those of the ranks below `ranks` to
+  // `sum`, which holds this rank's. It follows what kCompute has been given.
+  void Start(const Bucket& bucket, const at::Tensor& gradients, int ranks, const at::Tensor& sum,
              bool overwrite);
   void Finish();
   // Collective. For stage 0: gives each rank the others' shards of finished sums.
@@ -46,7 +48,7 @@ class GradientExchange {
 
  private:
   struct Route {
-    std::vector<Range> tiles;  // Of this rank's shard.
+    std::vector<Range> tiles;  // Of this rank's part.
     int64_t first_fault = 0;   // `faults_` has a place for each tile.
     Event summed;
   };
@@ -63,6 +65,8 @@ class GradientExchange {
   void AddToOffloaded(const Reduction& reduction);
 
   Resources& resources_;
+  Group group_;
+  std::vector<int> by_rank_;  // The places in `group_`.
   std::unordered_map<const Bucket*, Route> routes_;
   std::optional<Reduction> in_flight_;
   at::Tensor faults_;

@@ -58,29 +58,46 @@ std::pair<std::shared_ptr<GradientReducer>, Parameter*> FindReducer(const at::Te
 bool IsCollected(const at::Tensor& parameter) { return FindReducer(parameter).first != nullptr; }
 
 std::optional<GradientBuffer> ClaimGradientBuffer(const at::Tensor& parameter) {
-  const auto [reducer, found] = FindReducer(parameter);
-  // autograd::grad() returns its gradients.
-  if (!reducer || !reducer->in_micro_step() || reducer->factor() != 1 || HasGradHooks(parameter) ||
-      BackwardWantsSomeInputs()) {
-    return std::nullopt;
+  return ClaimJointGradientBuffer(parameter);
+}
+
+std::optional<GradientBuffer> ClaimJointGradientBuffer(at::TensorList parameters) {
+  std::vector<Parameter*> all;
+  std::shared_ptr<GradientReducer> reducer;
+  for (const at::Tensor& parameter : parameters) {
+    std::tie(reducer, all.emplace_back()) = FindReducer(parameter);
+    // autograd::grad() returns its gradients.
+    if (!reducer || !reducer->in_micro_step() || reducer->factor() != 1 ||
+        HasGradHooks(parameter) || BackwardWantsSomeInputs()) {
+      return std::nullopt;
+    }
   }
   const PlainOps plain;
-  return reducer->Claim(*found);
+  return all.size() == 1 ? reducer->Claim(*all[0]) : reducer->ClaimJointly(all);
 }
 
 GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buckets,
                                  const TrainConfig& config, bool frees_early)
     : resources_(resources),
       order_(std::move(buckets)),
-      exchange_(resources, order_, config.reproducible),
+      exchange_(resources, order_,
+                ReducesInGroups(config) ? resources.replicas : resources.mesh.Owners(),
+                &Bucket::shard, !config.reproducible && !resources.mesh.hybrid()),
       reproducible_(config.reproducible),
       each_micro_step_(ReducesEachMicroStep(config)),
       sums_are_transient_(resources.zero.stage >= 2 && !resources.zero.offload_optimizer &&
                           AllocatorKeepsMemory(resources.communicator.device())),
       frees_early_(frees_early) {
+  if (ReducesInGroups(config)) {
+    in_group_.emplace(resources, order_, resources.shard_group, &Bucket::group_shard,
+                      /*may_scatter=*/false);
+  }
   for (const Bucket* bucket : order_) {
     Gradients& gradients = gradients_[bucket];
     const Range unsharded = bucket->layout().unsharded();
+    if (in_group_) {
+      gradients.group = resources.outgoing.Allocate(bucket->group_shard().size(), at::kFloat);
+    }
     if (sums_are_transient_) continue;
     if (!each_micro_step_)
       gradients.local = resources.outgoing.Allocate(unsharded.size(), at::kFloat);
@@ -95,12 +112,21 @@ bool GradientReducer::IsSummedLocally(const Bucket& bucket) const {
   return !each_micro_step_ && !gradients_.at(&bucket).has_sum;
 }
 
+bool GradientReducer::IsSole(const Bucket& bucket) const {
+  return sums_are_transient_ && resources_.communicator.size() == 1 && is_last_micro_step_ &&
+         !gradients_.at(&bucket).has_sum;
+}
+
 at::Tensor GradientReducer::NewBuffer(const Bucket& bucket) {
+  if (IsSole(bucket)) {
+    return at::empty(bucket.owned().size(),
+                     at::device(resources_.communicator.device()).dtype(resources_.dtype));
+  }
   // Memory to send from serves no activation. For a large bucket, a CPU saves more by copying each
   // tile there than the copies cost.
   const bool is_copied = frees_early_ && sums_are_transient_ &&
                          resources_.communicator.device().is_cpu() &&
-                         Shard(bucket).size() > 2 * kReductionTile;
+                         bucket.shard().size() > 2 * kReductionTile;
   BufferPool& pool = each_micro_step_ && !is_copied ? resources_.outgoing : resources_.device;
   return pool.Borrow(bucket.layout().unsharded().size(), resources_.dtype,
                      {.last = IsSummedLocally(bucket) ? Stream::kCompute : Stream::kReduce});
@@ -161,6 +187,27 @@ GradientBuffer GradientReducer::Claim(Parameter& parameter) {
           gradients.in_current.insert(&parameter).second};
 }
 
+std::optional<GradientBuffer> GradientReducer::ClaimJointly(
+    std::span<Parameter* const> parameters) {
+  const Parameter& first = *parameters.front();
+  const auto is_empty = [&](const Parameter* parameter) {
+    return !gradients_.at(parameter->bucket).in_current.contains(parameter);
+  };
+  Range all{first.range.begin, first.range.begin};
+  for (const Parameter* parameter : parameters) {
+    if (parameter->bucket != first.bucket || parameter->range.begin != all.end ||
+        is_empty(parameter) != is_empty(&first)) {
+      return std::nullopt;
+    }
+    all.end = parameter->range.end;
+  }
+  const bool was_empty = is_empty(&first);
+  for (Parameter* parameter : parameters) Claim(*parameter);
+  const at::Tensor flat =
+      Slice(gradients_.at(first.bucket).current, first.bucket->layout().unsharded(), all);
+  return GradientBuffer{flat.view({-1, first.shape.back()}), was_empty};
+}
+
 void GradientReducer::ReduceUsedAfter(int64_t tick) {
   while (reduced_ < order_.size() && order_[reduced_]->first_use > tick) {
     StartReduction(*order_[reduced_++]);
@@ -169,7 +216,13 @@ void GradientReducer::ReduceUsedAfter(int64_t tick) {
 
 void GradientReducer::EndMicroStep() {
   while (reduced_ < order_.size()) StartReduction(*order_[reduced_++]);
+  if (in_group_) {
+    // A late gradient would begin a group's sum anew.
+    FinishInGroup();
+    exchange_.Finish();
+  }
   ReduceLateGradients();
+  if (in_group_) FinishInGroup();
   exchange_.Finish();
   if (is_last_micro_step_ && resources_.zero.stage == 0) {
     std::vector<std::pair<const Bucket*, at::Tensor>> sums;
@@ -186,9 +239,9 @@ void GradientReducer::ReduceLateGradients() {
   std::vector<uint8_t> own;
   own.reserve(order_.size());
   for (const Bucket* bucket : order_) own.push_back(gradients_.at(bucket).current.defined());
-  at::Tensor late = at::tensor(own);
+  const at::Tensor late = at::tensor(own);
   if (each_micro_step_ || is_last_micro_step_) {
-    late = resources_.communicator.GatherCopies("end a backward", late).amax(0);
+    resources_.communicator.TakeMaximum("end a backward", late);
   }
   for (size_t i = 0; i < order_.size(); ++i) {
     if (late.const_data_ptr<uint8_t>()[i] != 0) StartReduction(*order_[i]);
@@ -219,6 +272,11 @@ void GradientReducer::StartReduction(Bucket& bucket) {
   Communicator& communicator = resources_.communicator;
   Gradients& gradients = gradients_.at(&bucket);
   at::Tensor sent = SealBuffer(bucket);
+  if (IsSole(bucket)) {
+    gradients.sum = sent;
+    gradients.has_sum = true;
+    return;
+  }
   int ranks = busy_ranks_;
   if (IsSummedLocally(bucket)) {
     const bool overwrite = !std::exchange(gradients.has_local, true);
@@ -232,7 +290,15 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     ranks = communicator.size();
   }
 
-  if (!gradients.sum.defined()) {
+  if (in_group_) {
+    FinishInGroup();
+    in_group_->Start(bucket, sent, ranks, gradients.group,
+                     !std::exchange(gradients.has_group, !is_last_micro_step_));
+    if (!is_last_micro_step_) return;
+  }
+  if (gradients.sum.defined()) {
+    gradients.sum = gradients.sum.to(at::kFloat);
+  } else {
     // The step's last buffer would lie idle until the next step, so in fp32 it takes the sum. Not
     // with streams: it would go back with an event of kReduce, while the update still reads it.
     // Others are made on kCompute, whose freed activations the allocator gives to no other stream.
@@ -241,10 +307,30 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     gradients.sum = in_place ? Slice(sent, bucket.layout().unsharded(), bucket.owned())
                              : at::empty(bucket.owned().size(), sent.options().dtype(at::kFloat));
   }
-  exchange_.Start(bucket, sent, ranks, gradients.sum, !std::exchange(gradients.has_sum, true));
+  const bool overwrite = !std::exchange(gradients.has_sum, true);
+  if (in_group_) {
+    crossing_ = {&bucket, overwrite};
+  } else {
+    exchange_.Start(bucket, sent, ranks, ShardOf(bucket, gradients.sum), overwrite);
+  }
+}
+
+void GradientReducer::FinishInGroup() {
+  in_group_.value().Finish();
+  if (const std::optional<Crossing> crossing = std::exchange(crossing_, std::nullopt)) {
+    const Bucket& bucket = *crossing->bucket;
+    const Gradients& gradients = gradients_.at(&bucket);
+    exchange_.Start(bucket, gradients.group, resources_.communicator.size(),
+                    ShardOf(bucket, gradients.sum), crossing->overwrite);
+  }
 }
 
 const at::Tensor& GradientReducer::sum(const Bucket& bucket) const {
+  const PlainOps plain;
+  return gradients_.at(&bucket).sum = SumInAnyType(bucket).to(at::kFloat);
+}
+
+const at::Tensor& GradientReducer::SumInAnyType(const Bucket& bucket) const {
   if (resources_.zero.offload_optimizer) {
     resources_.streams.AwaitOnHost(exchange_.summed(bucket));
   } else {
@@ -258,35 +344,38 @@ GradientReducer::Findings GradientReducer::Measure() const {
   const at::Tensor squares = at::zeros(
       kernels::kSquareWords, gradients_.at(order_.front()).sum.options().dtype(at::kLong));
   for (const Bucket* bucket : order_) {
-    kernels::AddSquares(Slice(sum(*bucket), bucket->owned(), Shard(*bucket)), squares);
+    kernels::AddSquares(ShardOf(*bucket, SumInAnyType(*bucket)), squares);
   }
-  return {squares, exchange_.faults()};
+  return {squares, first_exchange().faults()};
 }
 
 void GradientReducer::Report(const Findings& findings, StepReport& report) const {
   report.squared_norm = kernels::ReadSquares(findings.squares);
-  if (report.squared_norm.finite() || !exchange_.sees_terms()) return;
+  // In a shard group, a rank sees terms that end in a replica's shard.
+  if ((report.squared_norm.finite() && !in_group_) || !exchange_.sees_terms()) return;
   for (const Bucket* bucket : order_) {
-    report.fault = exchange_.FindFault(*bucket, findings.faults);
+    report.fault = first_exchange().FindFault(*bucket, findings.faults);
     if (report.fault) return;
   }
+  if (in_group_) return;
   // With no fault on the way in, a sum itself overflowed, or was set.
   for (const Bucket* bucket : order_) {
-    const at::Tensor finite = Slice(sum(*bucket), bucket->owned(), Shard(*bucket)).isfinite();
+    const at::Tensor finite = ShardOf(*bucket, SumInAnyType(*bucket)).isfinite();
     if (finite.all().item<bool>()) continue;
     const auto index = finite.to(at::kByte).argmin().item<int64_t>();
-    report.fault = {rank(), bucket->NameAt(Shard(*bucket).begin + index)};
+    report.fault = {rank(), bucket->NameAt(bucket->shard().begin + index)};
     return;
   }
 }
 
 void GradientReducer::EndStep(bool overflowed) {
   for (auto& [bucket, gradients] : gradients_) {
-    gradients.has_local = gradients.has_sum = false;
+    gradients.has_local = gradients.has_group = gradients.has_sum = false;
     if (sums_are_transient_) gradients.sum.reset();
     for (Parameter* parameter : bucket->parameters()) parameter->used = false;
   }
   exchange_.EndStep(overflowed);
+  if (in_group_) in_group_->EndStep(overflowed);
   // The next forward can use the memory into which gradients were received, too.
   if (sums_are_transient_) resources_.device.Trim();
 }

@@ -97,9 +97,16 @@ void Scheduler::Visit::Finish(const std::vector<at::Tensor*>& outputs) {
 
   // Its backward follows at once.
   if (rewound_ && scheduler.prefetched_ == kNone) scheduler.prefetched_ = unit_;
-  if (!outermost_ || !scheduler.tracing_ || replay_) return;
+  if (!scheduler.tracing_ || replay_) return;
+  if (!outermost_) {
+    const bool is_last = scheduler.trace_ == scheduler.predicted_ && !scheduler.trace_.empty() &&
+                         scheduler.trace_.back() == unit_;
+    if (is_last && scheduler.options_.prefetch && at::GradMode::is_enabled())
+      scheduler.kept_ = unit_;
+    return;
+  }
   scheduler.predicted_ = scheduler.trace_;
-  scheduler.CancelPrefetch();
+  scheduler.Release(scheduler.prefetched_);
   // Backward begins in the root, so unless that is the whole model, its buffer waits for it.
   if (at::GradMode::is_enabled() && scheduler.units_.size() > 1) scheduler.prefetched_ = kRootUnit;
 }
@@ -167,7 +174,9 @@ void Scheduler::Pin(int unit, int prefetch) {
   const PlainOps plain;
   const bool was_whole = std::ranges::all_of(
       units_[unit], [](const Bucket* bucket) { return !bucket->sharded() || bucket->pinned(); });
-  if (!was_whole && prefetched_ != unit) CancelPrefetch();
+  if (kept_ == unit) kept_ = kNone;
+  if (!was_whole && unit != kRootUnit) Release(kept_);
+  if (!was_whole && prefetched_ != unit) Release(prefetched_);
   for (Bucket* bucket : units_[unit]) bucket->Prefetch();
   for (Bucket* bucket : units_[unit]) bucket->Pin();
   if (prefetched_ == unit) prefetched_ = kNone;
@@ -179,12 +188,12 @@ void Scheduler::Pin(int unit, int prefetch) {
 }
 
 void Scheduler::Unpin(int unit) {
-  for (Bucket* bucket : units_[unit]) bucket->Unpin(unit == prefetched_);
+  for (Bucket* bucket : units_[unit]) bucket->Unpin(unit == prefetched_ || unit == kept_);
 }
 
-void Scheduler::CancelPrefetch() {
-  if (prefetched_ == kNone) return;
-  for (Bucket* bucket : units_[std::exchange(prefetched_, kNone)]) bucket->CancelPrefetch();
+void Scheduler::Release(int& unit) {
+  if (unit == kNone) return;
+  for (Bucket* bucket : units_[std::exchange(unit, kNone)]) bucket->CancelPrefetch();
 }
 
 void Scheduler::WatchOutputs(Call call, uint64_t first_node,
@@ -246,7 +255,8 @@ void Scheduler::EndBackward() {
 
 void Scheduler::Settle() {
   CloseAfter(kBeforeAllCalls);
-  CancelPrefetch();
+  Release(prefetched_);
+  Release(kept_);
   end_is_watched_ = false;
   replayed_node_.reset();
 }

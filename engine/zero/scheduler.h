@@ -91,7 +91,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   int TraceAndPredict(int unit);
   void Pin(int unit, int prefetch);
   void Unpin(int unit);
-  void CancelPrefetch();
+  void Release(int& unit);
   void WatchOutputs(Call call, uint64_t first_node, const std::vector<at::Tensor*>& outputs);
   void Open(const std::shared_ptr<Call>& call);
   void CloseAfter(int64_t tick);
@@ -107,6 +107,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::vector<int> trace_;      // The sharded units that it has run so far.
   std::vector<int> predicted_;  // The last trace.
   int prefetched_ = kNone;
+  int kept_ = kNone;  // A forward's last unit, whose buffers wait for backward.
   int last_watched_ = kNone;
   bool first_uses_are_stale_ = true;
   std::map<int64_t, uint64_t> seeds_to_replay_;  // By tick.

@@ -44,7 +44,10 @@ ShardedModel::ShardedModel(Resources& resources, const ModelDescription& descrip
   for (const auto& [name, tensor, shape, units, aliases, shard] : description.parameters) {
     by_tensor_[tensor.unsafeGetTensorImpl()] =
         &parameters_.emplace_back(Parameter{name, aliases, tensor, shape, shard});
-    members.push_back({ElementsOfShape(shape), units, trains && tensor.requires_grad()});
+    const bool trained = trains && tensor.requires_grad();
+    const bool is_matrix = shape.size() > 1;
+    members.push_back({ElementsOfShape(shape), units, trained, is_matrix,
+                       is_matrix && !trained && resources.frozen_matrix_type});
   }
 
   const int engine = resources.communicator.NewUser();

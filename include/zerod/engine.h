@@ -54,6 +54,13 @@ struct EngineOptions {
   // From Job::coordinator(). The engine then resumes, saves and stops as the job requires. Without
   // one, the ranks decide each step among themselves.
   std::shared_ptr<StepAuthority> coordinator;
+  // Step() returns while the new weights are still arriving, and each unit waits for its own. The
+  // program must then read parameters only inside their units, or through the engine.
+  bool overlap_gather = false;
+  // In fp32, frozen parameters of two or more dimensions are held in this 16-bit type.
+  // zerod::Linear widens them as it multiplies, so nothing is lost if their values came in that
+  // type.
+  std::optional<at::ScalarType> frozen_matrix_type;
 };
 
 struct StepResult {

@@ -3,7 +3,10 @@
 #ifndef ZEROD_FP8_H_
 #define ZEROD_FP8_H_
 
+#include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
+
+#include <vector>
 
 #include "zerod/layer_hooks.h"
 #include "zerod/linear.h"
@@ -31,16 +34,21 @@ class Fp8LinearImpl : public LinearImpl, public MaximaTracker {
 
   at::Tensor TakeMaxima() override;
   void EndStep(const at::Tensor& maxima, double loss_scale_change) override;
+  bool WantsMaximaOnHost() const override { return true; }
 
   const Fp8Options fp8;
   // A buffer: a row a step, the latest first, with the amax of input, weight and gradient.
+  // Once the layer has run, it is in host memory.
   at::Tensor amax_history;
 
  protected:
   at::Tensor Multiply(const at::Tensor& rows) override;
 
  private:
-  at::Tensor maxima_;
+  friend at::Tensor MultiplyInFp8(const std::vector<LinearImpl*>& layers, const at::Tensor& rows,
+                                  const at::Tensor& bias);
+
+  c10::List<at::Tensor> maxima_;  // One tensor, or none. Graphs share the list.
 };
 TORCH_MODULE(Fp8Linear);
 

@@ -30,6 +30,8 @@ class MaximaTracker {
   // `maxima` is undefined if the step was skipped. The next step's gradients will be
   // `loss_scale_change` times as large.
   virtual void EndStep(const at::Tensor& maxima, double loss_scale_change) = 0;
+  // Otherwise EndStep() gets them on the engine's device.
+  virtual bool WantsMaximaOnHost() const { return false; }
 };
 
 }  // namespace zerod

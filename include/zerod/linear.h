@@ -48,7 +48,7 @@ class LinearImpl : public torch::nn::Module {
  protected:
   // The layer on a matrix of rows.
   virtual at::Tensor Multiply(const at::Tensor& rows);
-  // Autocast's type if it is on, and otherwise the weight's.
+  // Autocast's type if it is on, and otherwise that of `rows`.
   at::ScalarType ComputeType(const at::Tensor& rows) const;
 
  private:

@@ -42,7 +42,13 @@ std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> SizeBuckets(
     const ModelSpec& model, const TrainConfig& config, const std::vector<LoraLayer>& adapters) {
   std::vector<BucketMember> members;
   const auto add = [&](const ParameterSpec& parameter, bool trained) {
-    members.push_back({parameter.numel(), {parameter.unit}, trained});
+    const bool is_matrix = parameter.shape.size() > 1;
+    members.push_back({parameter.numel(),
+                       {parameter.unit},
+                       trained,
+                       is_matrix,
+                       is_matrix && !trained && model.has_16_bit_weights &&
+                           config.precision == Precision::kFp32});
   };
   for (const ParameterSpec& parameter : ListParameters(model)) add(parameter, adapters.empty());
   for (const LoraLayer& layer : adapters) {
@@ -65,19 +71,26 @@ std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> SizeBuckets(
   return sizes;
 }
 
+// In a step of one micro-step, each sum is made only when backward has come to it.
+bool HasTransientSums(const TrainConfig& config, double workers) {
+  return config.zero.stage >= 2 && !config.zero.offload_optimizer &&
+         Real(config.batch.micro_batches) <= workers;
+}
+
 // Adds what `Bucket`, `GradientReducer` and the optimizer hold for them.
 void AddBuckets(const BucketKind& kind, bool is_block, AlikeBuckets sizes,
                 const TrainConfig& config, double workers, bool on_gpu, WorkerMemory& memory) {
   const auto [all, largest] = sizes;
   const ZeroConfig& zero = config.zero;
-  const double element = ElementBytes(config.precision);
+  const double element = kind.narrow ? 2 : ElementBytes(config.precision);
   const auto add = [&memory](int64_t& term, double bytes, bool offloaded = false) {
     term = Bytes(Real(term) + bytes);
     if (offloaded) memory.offloaded = Bytes(Real(memory.offloaded) + bytes);
   };
 
   const double held = kind.weights_are_master ? kFp32 : element;
-  add(memory.weights, all * held / (kind.sharded ? workers : 1), kind.offloaded);
+  const double shares = kind.in_group ? zero.shard_size : kind.sharded ? workers : 1;
+  add(memory.weights, all * held / shares, kind.offloaded);
   // The gathered weights of this unit, and of the next.
   if (kind.sharded) add(memory.buffers, largest * element * (is_block && zero.prefetch ? 2 : 1));
   if (!kind.trained) return;
@@ -88,6 +101,9 @@ void AddBuckets(const BucketKind& kind, bool is_block, AlikeBuckets sizes,
       zero.offload_optimizer);
 
   const bool each_micro_step = ReducesEachMicroStep(config);
+  if (HasTransientSums(config, workers) && workers == 1)
+    return add(memory.gradients, all * element);
+  if (ReducesInGroups(config)) add(memory.gradients, all * kFp32 / zero.shard_size);
   if (!each_micro_step) add(memory.gradients, all * kFp32);
   if (each_micro_step || zero.offload_optimizer) {
     add(memory.gradients, owned * kFp32, zero.offload_optimizer);
@@ -106,20 +122,14 @@ void AddBuckets(const BucketKind& kind, bool is_block, AlikeBuckets sizes,
   }
 }
 
-// Activations: the bytes that autograd keeps of one token, in a row of `tokens`.
+// Activations: the bytes that autograd keeps of one token.
 
-double AttentionBytes(const ModelSpec& model, double element, double tokens) {
-  const double width = Real(model.heads * model.head_dim);
-  const double kv_width = Real(model.kv_heads * model.head_dim);
-  // The fused kernel keeps the queries, keys and values, and its output.
-  if (model.attention_dropout == 0) return element * 2 * (width + kv_width);
-  // The plain path works in fp32, and keeps the probabilities, their mask and their product too.
-  return kFp32 * 3 * (width + Real(model.heads) * tokens) + element * width;
-}
-
-double BlockBytes(const ModelSpec& model, double element, double tokens) {
-  // The inputs of the norms and of the activation, and two dropout masks.
-  int64_t kept = model.residual_dropout > 0 ? 2 * model.hidden : 0;
+double BlockBytes(const ModelSpec& model, double element, bool on_gpu) {
+  // Attention's queries, keys, values and output, and two dropout masks.
+  int64_t kept = 2 * (model.heads + model.kv_heads) * model.head_dim +
+                 (model.residual_dropout > 0 ? 2 * model.hidden : 0);
+  if (on_gpu) kept += 2 * model.hidden;  // The norms' outputs.
+  // The inputs of the norms and of the activation.
   for (const BlockLayer& layer : ListBlockLayers(model)) {
     if (layer.role == LayerRole::kQueryNorm) {
       kept += model.heads * layer.out;
@@ -129,10 +139,10 @@ double BlockBytes(const ModelSpec& model, double element, double tokens) {
       kept += layer.out;
     }
   }
-  return AttentionBytes(model, element, tokens) + element * Real(kept);
+  return element * Real(kept);
 }
 
-// The inputs of a block's linear layers, which ApplyToRecomputed() holds for one block at a time.
+// The inputs of a block's linear layers, which backward makes again for one block at a time.
 double RecomputedBytes(const ModelSpec& model, double element) {
   return element * Real(2 * model.hidden + model.intermediate);
 }
@@ -148,12 +158,12 @@ double AdapterBytes(const std::vector<LoraLayer>& adapters, const LoraConfig& lo
 }
 
 double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
-                       const std::vector<LoraLayer>& adapters, double tokens) {
+                       const std::vector<LoraLayer>& adapters, double tokens, bool on_gpu) {
   const double element = ElementBytes(config.precision);
   const double layers = Real(model.layers);
   const double stream = element * Real(model.hidden);
   const double block =
-      BlockBytes(model, element, tokens) + AdapterBytes(adapters, config.lora, element) / layers;
+      BlockBytes(model, element, on_gpu) + AdapterBytes(adapters, config.lora, element) / layers;
   const double kept = config.recompute ? layers * stream + block : layers * block;
   // Of the block whose backward is running.
   const double gradients = block + RecomputedBytes(model, element);
@@ -162,27 +172,19 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
   return all_tokens * (kept + gradients) + logits;
 }
 
-// A GPU's fused attention has dropout, and keeps no mask.
-ModelSpec AsComputed(ModelSpec model, bool on_gpu) {
-  if (on_gpu) model.attention_dropout = 0;
-  return model;
-}
-
 }  // namespace
 
 WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, int workers,
                             int64_t tokens, bool on_gpu) {
   const std::vector<LoraLayer> adapters = ListLoraLayers(model, config.lora).value();
-  WorkerMemory memory{.program = kLibraryBytes + Bytes(kRankHeapBytes),
-                      .activations = Bytes(ActivationBytes(AsComputed(model, on_gpu), config,
-                                                           adapters, Real(tokens)))};
+  WorkerMemory memory{
+      .program = kLibraryBytes + Bytes(kRankHeapBytes),
+      .activations = Bytes(ActivationBytes(model, config, adapters, Real(tokens), on_gpu))};
   for (const auto& [key, sizes] : SizeBuckets(model, config, adapters)) {
     AddBuckets(key.second, key.first == UnitKind::kBlock, sizes, config, workers, on_gpu, memory);
   }
-  // In a step of one micro-step, each sum is made in the place of activations that backward has
-  // freed, but about a third of that is in gaps too small for one.
-  const ZeroConfig& zero = config.zero;
-  if (zero.stage >= 2 && !zero.offload_optimizer && config.batch.micro_batches <= workers) {
+  // They take the place of activations, but about a third of that is in gaps too small for one.
+  if (HasTransientSums(config, workers)) {
     memory.gradients -= std::min(memory.gradients, memory.activations / 3 * 2);
   }
   return memory;
@@ -190,8 +192,8 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
 
 int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens,
                                bool on_gpu) {
-  return Bytes(BlockBytes(AsComputed(model, on_gpu), ElementBytes(precision), Real(tokens)) *
-               Real(model.layers) * Real(tokens));
+  return Bytes(BlockBytes(model, ElementBytes(precision), on_gpu) * Real(model.layers) *
+               Real(tokens));
 }
 
 }  // namespace zerod

@@ -122,6 +122,12 @@ absl::StatusOr<FoundModel> FindJobModel(const TrainOptions& options,
   model.files_dir = model.dir;
   ZEROD_ASSIGN_OR_RETURN(model.files, ReadModelFiles(model.dir));
   ZEROD_ASSIGN_OR_RETURN(model.spec, ReadModelSpec(model.dir));
+  // Those of a hub's model may not be here yet, and the plan then errs on the safe side.
+  if (const auto weights = ModelWeights::Open(model.dir, model.spec); weights.ok()) {
+    model.spec.has_16_bit_weights =
+        !options.from_scratch &&
+        weights->precision().value_or(Precision::kFp32) != Precision::kFp32;
+  }
   return model;
 }
 

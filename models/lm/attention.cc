@@ -25,17 +25,13 @@ at::Tensor Attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
   const at::Tensor q = queries.transpose(1, 2);
   // A GPU's kernel for fp32 and for masks needs a key for each query. Given fewer, LibTorch would
   // take its plain path, which holds all the scores.
-  const bool repeats = q.is_cuda() && (mask || q.scalar_type() == at::kFloat);
+  const bool repeats = !q.is_cpu() && (mask || q.scalar_type() == at::kFloat);
   const auto heads = [&](const at::Tensor& tensor) {
     const int64_t times = repeats ? queries.size(2) / tensor.size(2) : 1;
     return (times == 1 ? tensor : tensor.repeat_interleave(times, 2)).transpose(1, 2);
   };
   const at::Tensor k = heads(keys);
   const at::Tensor v = heads(values);
-  // With dropout, LibTorch widens by itself.
-  if (kernels::ShouldWiden(q) && options.dropout == 0) {
-    return fused::WidenedAttention(q, k, v, mask, options.scale).transpose(1, 2);
-  }
   return at::scaled_dot_product_attention(q, k, v, mask, options.dropout, /*is_causal=*/!mask,
                                           options.scale, /*enable_gqa=*/k.size(1) != q.size(1))
       .transpose(1, 2);
@@ -90,6 +86,14 @@ at::Tensor Examples::Positions(at::Device device) const {
 at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
                            const at::Tensor& values, const Examples& examples,
                            const AttentionOptions& options) {
+  // With dropout, LibTorch's attention on a CPU would keep all the scores, three times.
+  if (kernels::HasOwnProduct(queries) || (queries.is_cpu() && options.dropout > 0)) {
+    const int64_t seed =
+        options.dropout > 0 ? *at::empty(1, at::kLong).random_().const_data_ptr<int64_t>() : 0;
+    return fused::Attend({queries, keys, values},
+                         {examples.lengths, options.window, options.scale, options.dropout, seed})
+        .flatten(1);
+  }
   if (CanPackAttention(queries) && !IsPlainBatch(examples, options)) {
     return PackedAttention(queries, keys, values, examples.lengths, options.window, options.scale,
                            options.dropout)

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "engine/nn/fused.h"
+#include "engine/nn/linear_function.h"
 #include "engine/nn/recomputed_input.h"
 #include "zerod/fp8.h"
 #include "zerod/recompute.h"
@@ -30,58 +31,69 @@ Block::Block(const ModelSpec& spec, const ModelOptions& options, int64_t index)
   }
 }
 
-at::Tensor Block::forward(const at::Tensor& x, const Examples& examples,
-                          const at::Tensor& cos_sin) {
+ResidualStream Block::forward(const ResidualStream& x, const Examples& examples,
+                              const at::Tensor& cos_sin) {
   if (!recompute_) return Compute(x, examples, cos_sin);
-  return Recompute([this, examples,
-                    cos_sin](const at::Tensor& input) { return Compute(input, examples, cos_sin); },
-                   x);
+  // Each block then keeps its input, which is better one tensor than two.
+  const auto compute = [this, examples, cos_sin](const at::Tensor& input) {
+    const ResidualStream output = Compute({input}, examples, cos_sin);
+    return output.sum + output.addend;
+  };
+  return {Recompute(compute, x.sum)};
 }
 
-at::Tensor Block::Compute(at::Tensor x, const Examples& examples, const at::Tensor& cos_sin) {
-  x = x + at::dropout(Attend(x, examples, cos_sin), spec_.residual_dropout, is_training());
-  return x + at::dropout(FeedForward(x), spec_.residual_dropout, is_training());
-}
-
-at::Tensor Block::Attend(const at::Tensor& x, const Examples& examples, const at::Tensor& cos_sin) {
+ResidualStream Block::Compute(ResidualStream x, const Examples& examples,
+                              const at::Tensor& cos_sin) {
   using enum LayerRole;
-  std::vector<at::Tensor> qkv = Project(kAttentionNorm, x, {kQkv, kQuery, kKey, kValue});
-  if (qkv.size() == 1) {
-    const int64_t kv_width = spec_.kv_heads * spec_.head_dim;
-    qkv = qkv[0].split_with_sizes({spec_.heads * spec_.head_dim, kv_width, kv_width}, -1);
+  x = AddBranch(kAttentionNorm, x, [&](const at::Tensor& normalized) {
+    const auto [queries, keys, values] = MakeHeads(normalized, cos_sin);
+    const AttentionOptions options{attention_scale_, is_training() ? spec_.attention_dropout : 0,
+                                   window_};
+    return Project(CausalAttention(queries, keys, values, examples, options), {kAttentionOut});
+  });
+  return AddBranch(kMlpNorm, x, [&](const at::Tensor& normalized) {
+    return ActivateAndApply(spec_.activation, linears_.contains(kGate),
+                            Project(normalized, {kGate, kUp}), *linears_.at(kDown));
+  });
+}
+
+ResidualStream Block::AddBranch(LayerRole norm, const ResidualStream& x,
+                                const std::function<at::Tensor(const at::Tensor&)>& branch) {
+  Norm& layer = *norms_.at(norm);
+  const fused::Normalized normalized = layer.forward(x.sum, x.addend);
+  const at::Tensor output = branch(normalized.output);
+  // Beside a CPU's products, a second pass of the norm costs next to nothing.
+  if (output.is_cpu()) {
+    Forget(normalized.output, [&layer, sum = normalized.sum] { return layer.forward(sum).output; });
   }
-  at::Tensor queries = SplitHeads(qkv[0], spec_.heads);
-  at::Tensor keys = SplitHeads(qkv[1], spec_.kv_heads);
-  const at::Tensor values = SplitHeads(qkv[2], spec_.kv_heads);
+  return {normalized.sum, at::dropout(output, spec_.residual_dropout, is_training())};
+}
+
+kernels::AttentionInputs Block::MakeHeads(const at::Tensor& normalized, const at::Tensor& cos_sin) {
+  using enum LayerRole;
+  const auto heads = [&](std::initializer_list<LayerRole> roles) {
+    return Project(normalized, roles).unflatten(-1, {-1, spec_.head_dim});
+  };
   if (spec_.qk_norm) {
-    queries = norms_.at(kQueryNorm)->forward(queries);
-    keys = norms_.at(kKeyNorm)->forward(keys);
+    // A norm needs its input in one piece, so one product would cost copies.
+    const auto rotated = [&](LayerRole role, LayerRole norm) {
+      return fused::Rotate(norms_.at(norm)->forward(heads({role})).output, cos_sin);
+    };
+    return {rotated(kQuery, kQueryNorm), rotated(kKey, kKeyNorm), heads({kValue})};
   }
-  if (cos_sin.defined()) {
-    queries = fused::Rotate(queries, cos_sin);
-    keys = fused::Rotate(keys, cos_sin);
-  }
-  const AttentionOptions options{attention_scale_, is_training() ? spec_.attention_dropout : 0,
-                                 window_};
-  return linears_.at(kAttentionOut)
-      ->forward(CausalAttention(queries, keys, values, examples, options));
+  const at::Tensor all = heads({kQkv, kQuery, kKey, kValue});
+  if (cos_sin.defined()) return fused::SplitAndRotate(all, spec_.kv_heads, cos_sin);
+  const std::vector<at::Tensor> parts =
+      all.split_with_sizes({spec_.heads, spec_.kv_heads, spec_.kv_heads}, 1);
+  return {parts[0], parts[1], parts[2]};
 }
 
-at::Tensor Block::FeedForward(const at::Tensor& x) {
-  using enum LayerRole;
-  std::vector<at::Tensor> wide = Project(kMlpNorm, x, {kGate, kUp});
-  wide.resize(2);  // With no gate, the second is undefined.
-  return ApplyToRecomputed([this, wide] { return Activate(spec_.activation, wide[0], wide[1]); },
-                           {linears_.at(kDown).get()})[0];
-}
-
-std::vector<at::Tensor> Block::Project(LayerRole norm, const at::Tensor& x,
-                                       std::initializer_list<LayerRole> roles) {
+at::Tensor Block::Project(const at::Tensor& rows, std::initializer_list<LayerRole> roles) {
   std::vector<LinearImpl*> layers;
   for (const LayerRole role : roles) {
     if (linears_.contains(role)) layers.push_back(linears_.at(role).get());
   }
-  return ApplyToRecomputed([this, norm, x] { return norms_.at(norm)->forward(x); }, layers);
+  return ApplyTogether(layers, rows);
 }
 
 }  // namespace zerod

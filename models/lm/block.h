@@ -6,10 +6,11 @@
 #include <ATen/core/Tensor.h>
 #include <torch/nn/module.h>
 
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <memory>
-#include <vector>
+#include <tuple>
 
 #include "models/lm/causal_lm.h"
 #include "models/lm/layers.h"
@@ -17,20 +18,31 @@
 
 namespace zerod {
 
+// The residual stream is `sum + addend`: a branch's output waits for the next norm, which adds it
+// as it reads. `addend` may be undefined.
+struct ResidualStream {
+  auto tensors() { return std::tie(sum, addend); }
+
+  at::Tensor sum;
+  at::Tensor addend;
+};
+
 class Block : public torch::nn::Module {
  public:
   Block(const ModelSpec& spec, const ModelOptions& options, int64_t index);
 
   // `cos_sin` is for RoPE, and undefined without it.
-  at::Tensor forward(const at::Tensor& x, const Examples& examples, const at::Tensor& cos_sin);
+  ResidualStream forward(const ResidualStream& x, const Examples& examples,
+                         const at::Tensor& cos_sin);
 
  private:
-  at::Tensor Compute(at::Tensor x, const Examples& examples, const at::Tensor& cos_sin);
-  at::Tensor Attend(const at::Tensor& x, const Examples& examples, const at::Tensor& cos_sin);
-  at::Tensor FeedForward(const at::Tensor& x);
-  // Applies those of `roles` that the block has to the normalized `x`.
-  std::vector<at::Tensor> Project(LayerRole norm, const at::Tensor& x,
-                                  std::initializer_list<LayerRole> roles);
+  ResidualStream Compute(ResidualStream x, const Examples& examples, const at::Tensor& cos_sin);
+  // Adds a branch to the stream. `branch` gets the normalized stream, for linear layers alone.
+  ResidualStream AddBranch(LayerRole norm, const ResidualStream& x,
+                           const std::function<at::Tensor(const at::Tensor&)>& branch);
+  kernels::AttentionInputs MakeHeads(const at::Tensor& normalized, const at::Tensor& cos_sin);
+  // The outputs, side by side, of those of `roles` that the block has.
+  at::Tensor Project(const at::Tensor& rows, std::initializer_list<LayerRole> roles);
 
   ModelSpec spec_;
   bool recompute_;

@@ -42,16 +42,16 @@ CausalLm::CausalLm(const ModelSpec& spec, const ModelOptions& options) : spec_(s
 }
 
 at::Tensor CausalLm::Hidden(const at::Tensor& ids, const Examples& examples) {
-  at::Tensor x = ends_.Embed(ids);
+  at::Tensor x = ends_.Embed(ids).to(norm_->dtype());  // A frozen table may be narrower.
   at::Tensor cos_sin;
   if (positions_) {
     x = x + positions_->forward(examples.Positions(at::kCPU));
   } else {
     cos_sin = RopeCosSin(spec_, examples.Positions(x.device()));
   }
-  x = at::dropout(x, spec_.embedding_dropout, is_training());
-  for (const auto& block : blocks_) x = block->forward(x, examples, cos_sin);
-  return norm_->forward(x);
+  ResidualStream stream{at::dropout(x, spec_.embedding_dropout, is_training())};
+  for (const auto& block : blocks_) stream = block->forward(stream, examples, cos_sin);
+  return norm_->forward(stream.sum, stream.addend).output;
 }
 
 ParameterGroup ParametersWithoutDecay(const CausalLm& model) {

@@ -3,7 +3,8 @@
 #include <ATen/ATen.h>
 
 #include "absl/strings/str_split.h"
-#include "engine/nn/fused.h"
+#include "engine/nn/linear_function.h"
+#include "engine/nn/recomputed_input.h"
 
 namespace zerod {
 
@@ -19,17 +20,24 @@ torch::nn::Module& Scope(torch::nn::Module& root, std::string_view path) {
   return *scope;
 }
 
-at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x,
-                    const at::Tensor& factor) {
+at::Tensor ActivateAndApply(ModelSpec::Activation activation, bool gated, const at::Tensor& x,
+                            LinearImpl& layer) {
   using enum ModelSpec::Activation;
-  if (activation == kSilu) return fused::Activate(kernels::kSilu, x, factor);
-  if (activation == kGeluTanh) return fused::Activate(kernels::kGeluTanh, x, factor);
-  const at::Tensor value = activation == kRelu ? at::relu(x) : at::gelu(x);
-  return factor.defined() ? value * factor : value;
-}
-
-at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) {
-  return x.unflatten(-1, {heads, x.size(-1) / heads});
+  const bool is_fused = activation == kSilu || activation == kGeluTanh;
+  const auto activate = [=] {
+    if (is_fused) {
+      return fused::Activate(activation == kSilu ? kernels::kSilu : kernels::kGeluTanh, gated, x);
+    }
+    const std::vector<at::Tensor> halves = gated ? x.chunk(2, -1) : std::vector{x};
+    // Unlike relu(), this keeps its input for backward, and not its result.
+    const at::Tensor value =
+        activation == kRelu ? at::threshold(halves[0], 0, 0) : at::gelu(halves[0]);
+    return gated ? value * halves[1] : value;
+  };
+  const at::Tensor input = activate();
+  at::Tensor output = ApplyTogether({&layer}, input);
+  Forget(input, activate, /*comes_back=*/is_fused);
+  return output;
 }
 
 Norm::Norm(const ModelSpec& spec, int64_t width)
@@ -37,6 +45,8 @@ Norm::Norm(const ModelSpec& spec, int64_t width)
   if (spec.family->layer_norm) bias_ = register_parameter("bias", at::empty(width));
 }
 
-at::Tensor Norm::forward(const at::Tensor& x) { return fused::Normalize(x, weight_, bias_, eps_); }
+fused::Normalized Norm::forward(const at::Tensor& x, const at::Tensor& addend) {
+  return fused::Normalize(x, addend, weight_, bias_, eps_);
+}
 
 }  // namespace zerod

@@ -11,8 +11,10 @@
 #include <string_view>
 #include <utility>
 
+#include "engine/nn/fused.h"
 #include "models/lm/examples.h"
 #include "models/spec/model_spec.h"
+#include "zerod/linear.h"
 
 namespace zerod {
 
@@ -28,12 +30,10 @@ std::shared_ptr<M> Register(torch::nn::Module& root, std::string_view path,
       .register_module(std::string(path.substr(name)), std::move(module));
 }
 
-// Times `factor`, if that is defined.
-at::Tensor Activate(ModelSpec::Activation activation, const at::Tensor& x,
-                    const at::Tensor& factor = {});
-
-// [tokens, heads * width] to [tokens, heads, width].
-at::Tensor SplitHeads(const at::Tensor& x, int64_t heads);
+// The activation of `x`, and then `layer`. If `gated`, the second half of each row of `x` is a
+// factor. The activation is not kept for backward.
+at::Tensor ActivateAndApply(ModelSpec::Activation activation, bool gated, const at::Tensor& x,
+                            LinearImpl& layer);
 
 struct AttentionOptions {
   double scale = 1;
@@ -41,7 +41,8 @@ struct AttentionOptions {
   int64_t window = 0;  // How many tokens a query sees, its own among them. 0: all.
 };
 
-// Takes split heads, and returns them joined. Keys and values may have fewer heads than queries.
+// Takes [tokens, heads, width], and returns [tokens, heads * width]. Keys and values may have fewer
+// heads than queries.
 at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
                            const at::Tensor& values, const Examples& examples,
                            const AttentionOptions& options);
@@ -50,7 +51,9 @@ at::Tensor CausalAttention(const at::Tensor& queries, const at::Tensor& keys,
 class Norm : public torch::nn::Module {
  public:
   Norm(const ModelSpec& spec, int64_t width);
-  at::Tensor forward(const at::Tensor& x);
+  // Of `x`, plus `addend` if that is defined.
+  fused::Normalized forward(const at::Tensor& x, const at::Tensor& addend = {});
+  at::ScalarType dtype() const { return weight_.scalar_type(); }
 
  private:
   double eps_;

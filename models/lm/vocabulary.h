@@ -28,7 +28,9 @@ class Vocabulary : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& ids);
 
   // The output layer.
-  at::Tensor Logits(const at::Tensor& hidden) const { return hidden.matmul(weight_.t()); }
+  at::Tensor Logits(const at::Tensor& hidden) const {
+    return hidden.matmul(weight_.t().to(hidden.dtype()));
+  }
 
   // The output layer and the summed cross-entropy, over the positions whose target is not negative.
   // It takes a chunk of positions at a time, so the full logits never exist.

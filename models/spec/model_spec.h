@@ -52,6 +52,9 @@ struct ModelSpec {
   bool attention_out_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;  // An RMSNorm on each head of the queries and keys.
+
+  // Not from the config. LoRA in fp32 then holds the matrices in that type.
+  bool has_16_bit_weights = false;
 };
 
 // An InvalidArgument error names the key that is wrong, or the option that is not supported.

@@ -10,10 +10,10 @@ endfunction()
 zerod_torch_test(engine_test
   SOURCES comm/comm_test.cc comm/host_transport_test.cc device/device_test.cc
     kernels/kernels_test.cc nn/fp8_test.cc nn/fused_test.cc nn/layers_test.cc nn/lora_test.cc
-    nn/recompute_test.cc nn/recomputed_input_test.cc state/state_io_test.cc
+    nn/recompute_test.cc nn/recomputed_input_test.cc nn/together_test.cc state/state_io_test.cc
     torch_compat/torch_compat_test.cc zero/checkpoint_test.cc zero/engine_access_test.cc
     zero/engine_memory_test.cc zero/engine_misuse_test.cc zero/engine_training_test.cc
-    zero/optimizer_test.cc
+    zero/hybrid_test.cc zero/optimizer_test.cc
   DEPS zerod_models)
 
 add_subdirectory(support/emulator)
@@ -23,5 +23,6 @@ zerod_torch_test(cuda_kernels_test
   DEPS zerod_emulator zerod_kernel_checks)
 
 zerod_torch_test(streams_test
-  SOURCES zero/streams_test.cc support/late_device/device.cc support/late_device/operations.cc
-    support/late_device/ranks.cc)
+  SOURCES count/count_test.cc count/counter.cc zero/streams_test.cc support/late_device/device.cc
+    support/late_device/operations.cc support/late_device/ranks.cc
+  DEPS zerod_emulator zerod_models)

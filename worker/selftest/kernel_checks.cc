@@ -159,15 +159,15 @@ void CheckRoundToFp8(at::Device device, Findings& findings) {
     for (const auto& [fp8, largest] :
          {std::pair(at::kFloat8_e4m3fn, 448), {at::kFloat8_e5m2, 57344}}) {
       // Either maximum gives a scale that is a power of two. The past one makes values saturate.
-      for (const double past : {0.0, 1.75}) {
+      for (const float past : {0.0f, 1.75f}) {
         findings.SetCase(c10::str(TypeName(type), " to ", fp8, ", past maximum ", past));
         const at::Tensor matrix = (at::randn({131, 1002}) * 3).clamp_(-7, 7).to(type);
-        const double scale = largest / (past == 0 ? 7 : past);
+        const double scale = largest / (past == 0 ? 7.0 : past);
         const at::Tensor expected =
             (matrix.to(at::kFloat) * scale).clamp_(-largest, largest).to(fp8).to(at::kFloat);
         const kernels::RoundedToFp8 rounded =
-            kernels::RoundToFp8(matrix.to(device), at::full({}, past, at::kFloat).to(device), fp8,
-                                {.transposed = true});
+            kernels::RoundToFp8(matrix.to(device), past, fp8, {.transposed = true},
+                                kernels::NewFp8Findings(1, device)[0]);
         findings.Equal("the values", rounded.values, expected);
         findings.Equal("the maximum", rounded.maximum, at::scalar_tensor(7));
         findings.Equal("the inverse scale", rounded.inverse_scale, at::scalar_tensor(1 / scale));

@@ -37,14 +37,14 @@ class Comparer {
  public:
   Comparer(at::Device device, Findings& findings) : device_(device), findings_(findings) {}
 
-  // In each type. The output has as many elements as the first input.
+  // In each type.
   void Compare(const Layer& layer, const Layer& reference, const Tensors& inputs,
                double roundings = 1) const {
     for (const at::ScalarType type : kTypes) {
       findings_.SetCase(c10::str(TypeName(type), " ", inputs[0].sizes()));
       Tensors rounded = inputs;
       for (at::Tensor& input : rounded) input = input.to(type);
-      const at::Tensor gradient = at::randn_like(rounded[0]);
+      const at::Tensor gradient = at::randn(reference(inputs).sizes()).to(type);
       const Tensors expected = Differentiate(reference, rounded, gradient, at::kDouble);
       const Tensors actual =
           Differentiate(layer, rounded, gradient, at::device(device_).dtype(type));
@@ -57,7 +57,7 @@ class Comparer {
 
   void LayerNorm() const {
     for (const auto& [rows, width] : Shapes()) {
-      Compare([](const Tensors& t) { return fused::Normalize(t[0], t[1], t[2], 0.1); },
+      Compare([](const Tensors& t) { return fused::Normalize(t[0], {}, t[1], t[2], 0.1).output; },
               [](const Tensors& t) { return at::layer_norm(t[0], t[0].size(1), t[1], t[2], 0.1); },
               {at::randn({rows, width}) * 3 + 1, at::randn(width), at::randn(width)});
     }
@@ -65,16 +65,24 @@ class Comparer {
 
   void RmsNorm() const {
     for (const auto& [rows, width] : Shapes()) {
+      // Small whole numbers, whose sum is exact.
+      const auto whole = [&] { return at::randint(-9, 10, {rows, width}, at::kFloat); };
       Compare(
-          [](const Tensors& t) { return fused::Normalize(t[0], t[1], {}, 0.1); },
-          [](const Tensors& t) { return t[1] * t[0] / (t[0].square().mean(1, true) + 0.1).sqrt(); },
-          {at::randn({rows, width}) * 3 + 1, at::randn(width)});
+          [](const Tensors& t) {
+            const auto [output, sum] = fused::Normalize(t[0], t[2], t[1], {}, 0.1);
+            return at::cat({output, sum});
+          },
+          [](const Tensors& t) {
+            const at::Tensor sum = t[0] + t[2];
+            return at::cat({t[1] * sum / (sum.square().mean(1, true) + 0.1).sqrt(), sum});
+          },
+          {whole(), at::randn(width), whole()});
     }
   }
 
   void Gelu() const {
     for (const auto& [rows, width] : Shapes()) {
-      Compare([](const Tensors& t) { return fused::Activate(kernels::kGeluTanh, t[0], {}); },
+      Compare([](const Tensors& t) { return fused::Activate(kernels::kGeluTanh, false, t[0]); },
               [](const Tensors& t) { return at::gelu(t[0], "tanh"); },
               {at::randn({rows, width}) * 3});
     }
@@ -82,7 +90,7 @@ class Comparer {
 
   void GatedSilu() const {
     for (const auto& [rows, width] : Shapes()) {
-      Compare([](const Tensors& t) { return fused::Activate(kernels::kSilu, t[0], t[1]); },
+      Compare([](const Tensors& t) { return fused::Activate(kernels::kSilu, true, at::cat(t, 1)); },
               [](const Tensors& t) { return at::silu(t[0]) * t[1]; },
               {at::randn({rows, width}) * 3, at::randn({rows, width})});
     }
@@ -94,12 +102,19 @@ class Comparer {
       const at::Tensor cos_sin = at::cat({angles.cos(), angles.sin()}, 1).to(device_);
       const at::Tensor cos = angles.cos().unsqueeze(1);
       const at::Tensor sin = angles.sin().unsqueeze(1);
+      const auto rotate = [&](const at::Tensor& heads) {
+        const Tensors half = heads.chunk(2, -1);
+        return at::cat({half[0] * cos - half[1] * sin, half[1] * cos + half[0] * sin}, -1);
+      };
       Compare([&](const Tensors& t) { return fused::Rotate(t[0], cos_sin); },
-              [&](const Tensors& t) {
-                const Tensors half = t[0].chunk(2, -1);
-                return at::cat({half[0] * cos - half[1] * sin, half[1] * cos + half[0] * sin}, -1);
-              },
-              {at::randn({131, 3, width})});
+              [&](const Tensors& t) { return rotate(t[0]); }, {at::randn({131, 3, width})});
+      Compare(
+          [&](const Tensors& t) {
+            const auto [queries, keys, values] = fused::SplitAndRotate(at::cat(t, 1), 1, cos_sin);
+            return at::cat({queries, keys, values}, 1);
+          },
+          [&](const Tensors& t) { return at::cat({rotate(t[0]), t[1]}, 1); },
+          {at::randn({131, 3, width}), at::randn({131, 1, width})});
     }
   }
 
@@ -122,11 +137,16 @@ class Comparer {
       return weights.matmul(by_head(t[2])).transpose(0, 1).flatten(1);
     };
     // The weights, the output and their gradients are all rounded on the way.
-    Compare([&](const Tensors& t) { return CausalAttention(t[0], t[1], t[2], examples, options); },
-            plain,
-            {at::randn({tokens, kHeads, kWidth}), at::randn({tokens, key_heads, kWidth}),
-             at::randn({tokens, key_heads, kWidth})},
-            8);
+    // Its inputs lie side by side, as a block's do.
+    Compare(
+        [&](const Tensors& t) {
+          const Tensors parts = at::cat(t, 1).split_with_sizes({kHeads, key_heads, key_heads}, 1);
+          return CausalAttention(parts[0], parts[1], parts[2], examples, options);
+        },
+        plain,
+        {at::randn({tokens, kHeads, kWidth}), at::randn({tokens, key_heads, kWidth}),
+         at::randn({tokens, key_heads, kWidth})},
+        8);
   }
 
   // Small whole numbers, whose products and sums are exact in any order and any type.

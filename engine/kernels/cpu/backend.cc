@@ -62,7 +62,7 @@ class CpuBackend : public Backend {
     std::mutex mutex;
     ForBlocks(arrays.numel, [&](Range range) {
       uint64_t words[kSquareWords] = {};
-      cpu::AddSquares(arrays.values, range, words);
+      cpu::AddSquares(arrays, range, words);
       const std::scoped_lock lock(mutex);
       for (int i = 0; i < kSquareWords; ++i) arrays.words[i] += words[i];
     });
@@ -87,7 +87,7 @@ class CpuBackend : public Backend {
   bool PacksFp8() const override { return false; }
 
   void RoundToFp8(const Fp8Arrays& arrays) const override {
-    const float past = *arrays.past_maximum;
+    const float past = arrays.past_maximum;
     const float scale = Fp8Scale(past > 0 ? past : RoundWithScale(arrays, 1), arrays.e4m3);
     const float maximum = RoundWithScale(arrays, scale);
     *arrays.results = {std::isnan(maximum) ? maximum : 1 / scale, maximum};
@@ -114,7 +114,7 @@ class CpuBackend : public Backend {
   }
 
   void Activate(const ActivationArrays& arrays) const override {
-    ForRows(arrays.numel, 1, [&](Range elements) { cpu::Activate(arrays, elements); });
+    ForRows(arrays.rows, arrays.width, [&](Range rows) { cpu::Activate(arrays, rows); });
   }
 
   void Rotate(const RotationArrays& arrays) const override {

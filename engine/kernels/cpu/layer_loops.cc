@@ -18,50 +18,6 @@ namespace {
 
 #include "engine/kernels/cpu/vectors-inl.h"
 
-// One vector's worth of an array, at `index`.
-struct Whole {
-  template <typename T>
-  HWY_INLINE Vector operator()(const T* array) const {
-    return Load(array + index);
-  }
-  template <typename T>
-  HWY_INLINE void operator()(T* array, Vector values) const {
-    Store(values, array + index);
-  }
-  HWY_INLINE static Vector Only(Vector values) { return values; }
-
-  int64_t index;
-};
-
-// The same for an array's last few elements. The other lanes are zero, and are not stored.
-struct Tail {
-  template <typename T>
-  HWY_INLINE Vector operator()(const T* array) const {
-    T lanes[kLanes] = {};
-    std::copy_n(array + index, count, lanes);
-    return Load(lanes);
-  }
-  template <typename T>
-  HWY_INLINE void operator()(T* array, Vector values) const {
-    T lanes[kLanes];
-    Store(values, lanes);
-    std::copy_n(lanes, count, array + index);
-  }
-  HWY_INLINE Vector Only(Vector values) const {
-    return hn::IfThenElseZero(hn::FirstN(Floats(), count), values);
-  }
-
-  int64_t index;
-  int64_t count;
-};
-
-template <typename Function>
-HWY_INLINE void ForVectors(Range range, const Function& function) {
-  int64_t i = range.begin;
-  for (; i + kLanes <= range.end; i += kLanes) function(Whole{i});
-  if (i < range.end) function(Tail{i, range.end - i});
-}
-
 HWY_INLINE Vector All(float value) { return hn::Set(Floats(), value); }
 
 HWY_INLINE Vector Mean(Vector sums, int64_t count) {
@@ -82,8 +38,14 @@ HWY_INLINE Vector Sigmoid(Vector x) {
 template <typename T>
 void NormalizeRow(const NormArrays arrays, int64_t row) {
   const Range columns{0, arrays.width};
-  const T* const input = static_cast<const T*>(arrays.input) + row * arrays.width;
+  const T* input = static_cast<const T*>(arrays.input) + row * arrays.width;
   T* const output = static_cast<T*>(arrays.output) + row * arrays.width;
+  if (arrays.addend != nullptr) {
+    const T* const addend = static_cast<const T*>(arrays.addend) + row * arrays.width;
+    T* const both = static_cast<T*>(arrays.sum) + row * arrays.width;
+    ForVectors(columns, [&](auto at) HWY_ATTR { at(both, at(input) + at(addend)); });
+    input = both;
+  }
   Vector sum = All(0);
   if (arrays.centred) ForVectors(columns, [&](auto at) HWY_ATTR { sum = sum + at(input); });
   const Vector mean = Mean(sum, arrays.width);
@@ -109,6 +71,7 @@ void NormalizeRowBackward(const NormArrays arrays, int64_t row) {
   const T* const gradient = static_cast<const T*>(arrays.gradient) + row * arrays.width;
   const T* const weight = static_cast<const T*>(arrays.weight);
   T* const output = static_cast<T*>(arrays.output) + row * arrays.width;
+  const T* const addend = static_cast<const T*>(arrays.addend);
   float* const bias_sums = arrays.parts + arrays.width;
   const Vector mean = All(arrays.moments[2 * row]);
   const Vector scale = All(arrays.moments[2 * row + 1]);
@@ -125,7 +88,9 @@ void NormalizeRowBackward(const NormArrays arrays, int64_t row) {
   const Vector shift = arrays.centred ? Mean(sum, arrays.width) : All(0);
   const Vector slope = Mean(products, arrays.width) * scale;
   ForVectors(columns, [&](auto at) HWY_ATTR {
-    at(output, NormInputGradient(at(gradient) * at(weight), at(input), mean, scale, shift, slope));
+    const Vector own =
+        NormInputGradient(at(gradient) * at(weight), at(input), mean, scale, shift, slope);
+    at(output, addend == nullptr ? own : own + at(addend + row * arrays.width));
   });
 }
 
@@ -146,30 +111,38 @@ void SumNormPartsOf(const NormArrays arrays, int64_t parts) {
 }
 
 template <typename T>
-void ActivateOf(const ActivationArrays arrays, Range elements) {
-  const T* const factor = static_cast<const T*>(arrays.factor);
+void ActivateOf(const ActivationArrays arrays, Range rows) {
+  const int64_t width = arrays.width;
+  const T* const input = static_cast<const T*>(arrays.input);
   const T* const gradient = static_cast<const T*>(arrays.gradient);
   T* const output = static_cast<T*>(arrays.output);
-  ForVectors(elements, [&](auto at) HWY_ATTR {
-    Vector derivative;
-    const Vector value =
-        ActivateElement(arrays.unit, Splat(), at(static_cast<const T*>(arrays.input)), derivative);
-    Vector result = value;
-    if (gradient != nullptr) {
-      result = at(gradient) * derivative;
-      if (factor != nullptr) at(static_cast<T*>(arrays.factor_gradient), at(gradient) * value);
-    }
-    at(output, factor != nullptr ? result * at(factor) : result);
-  });
+  T* const input_gradient = static_cast<T*>(arrays.input_gradient);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const int64_t start = row * width;
+    const int64_t input_start = arrays.gated ? 2 * start : start;
+    ForVectors({0, width}, [&](auto at) HWY_ATTR {
+      Vector derivative;
+      const Vector value =
+          ActivateElement(arrays.unit, Splat(), at(input + input_start), derivative);
+      const Vector factor = arrays.gated ? at(input + input_start + width) : All(1);
+      if (output != nullptr) at(output + start, value * factor);
+      if (gradient == nullptr) return;
+      at(input_gradient + input_start, at(gradient + start) * derivative * factor);
+      if (arrays.gated) at(input_gradient + input_start + width, at(gradient + start) * value);
+    });
+  }
 }
 
 template <typename T>
 void RotateOf(const RotationArrays arrays, Range tokens) {
   const int64_t half = arrays.width / 2;
   for (int64_t head = tokens.begin * arrays.heads; head < tokens.end * arrays.heads; ++head) {
-    const float* const cos_sin = arrays.cos_sin + head / arrays.heads * arrays.width;
-    const T* const input = static_cast<const T*>(arrays.input) + head * arrays.width;
-    T* const output = static_cast<T*>(arrays.output) + head * arrays.width;
+    const int64_t token = head / arrays.heads;
+    const int64_t offset = head % arrays.heads * arrays.width;
+    const float* const cos_sin = arrays.cos_sin + token * arrays.width;
+    const T* const input =
+        static_cast<const T*>(arrays.input) + token * arrays.input_stride + offset;
+    T* const output = static_cast<T*>(arrays.output) + token * arrays.output_stride + offset;
     ForVectors({0, half}, [&](auto at) HWY_ATTR {
       Vector first = at(input);
       Vector second = at(input + half);
@@ -203,8 +176,8 @@ void SumNormPartsLoop(const NormArrays& arrays, int64_t parts) {
   ZEROD_BY_TYPE(arrays.type, SumNormPartsOf, arrays, parts);
 }
 
-void ActivateLoop(const ActivationArrays& arrays, Range elements) {
-  ZEROD_BY_TYPE(arrays.type, ActivateOf, arrays, elements);
+void ActivateLoop(const ActivationArrays& arrays, Range rows) {
+  ZEROD_BY_TYPE(arrays.type, ActivateOf, arrays, rows);
 }
 
 void RotateLoop(const RotationArrays& arrays, Range tokens) {
@@ -236,8 +209,8 @@ void SumNormParts(const NormArrays& arrays, int64_t parts) {
   HWY_DYNAMIC_DISPATCH(SumNormPartsLoop)(arrays, parts);
 }
 
-void Activate(const ActivationArrays& arrays, Range elements) {
-  HWY_DYNAMIC_DISPATCH(ActivateLoop)(arrays, elements);
+void Activate(const ActivationArrays& arrays, Range rows) {
+  HWY_DYNAMIC_DISPATCH(ActivateLoop)(arrays, rows);
 }
 
 void Rotate(const RotationArrays& arrays, Range tokens) {

@@ -13,7 +13,7 @@ namespace zerod::kernels::cpu {
 // Backward adds to the first of `arrays.parts`.
 void Normalize(const NormArrays& arrays, Range rows);
 void SumNormParts(const NormArrays& arrays, int64_t parts);
-void Activate(const ActivationArrays& arrays, Range elements);
+void Activate(const ActivationArrays& arrays, Range rows);
 void Rotate(const RotationArrays& arrays, Range tokens);
 void AddRows(const RowArrays& arrays, Range groups);
 

@@ -59,6 +59,11 @@ int64_t AddInOrderOf(const SumArrays arrays, Range range) {
   return fault;
 }
 
+template <typename T>
+HWY_INLINE Vector LoadAt(const void* array, int64_t index) {
+  return Load(static_cast<const T*>(array) + index);
+}
+
 template <UpdateRule::Kind kKind, typename T>
 void UpdateOf(const UpdateRule rule, const UpdateArrays arrays, Range range) {
   constexpr bool kHasFirst = UpdateRule::HasFirst(kKind);
@@ -68,7 +73,8 @@ void UpdateOf(const UpdateRule rule, const UpdateArrays arrays, Range range) {
     Vector weight = Load(arrays.master + i);
     Vector first = kHasFirst ? Load(arrays.first + i) : hn::Zero(Floats());
     Vector second = kHasSecond ? Load(arrays.second + i) : hn::Zero(Floats());
-    UpdateElement<kKind>(rule, Splat(), Load(arrays.gradient + i), weight, first, second);
+    const Vector gradient = ZEROD_BY_TYPE(arrays.gradient_type, LoadAt, arrays.gradient, i);
+    UpdateElement<kKind>(rule, Splat(), gradient, weight, first, second);
     Store(weight, arrays.master + i);
     if (kHasFirst) Store(first, arrays.first + i);
     if (kHasSecond) Store(second, arrays.second + i);
@@ -113,16 +119,11 @@ float CrossEntropyOf(const LogitArrays arrays, int64_t row, float* scratch) {
   largest = hn::MaxOfLanes(Floats(), largest);
   const float target_logit = scratch[target] - hn::GetLane(largest);
 
-  // Below this, exp() would be subnormal, which is slow and adds nothing.
-  const Vector floor = hn::Set(Floats(), -80.0f);
   double total = 0;
   for (int64_t block = 0; block < padded; block += 8 * kBlock) {
     Vector sum = hn::Zero(Floats());
     for (int64_t i = block; i < std::min(padded, block + 8 * kBlock); i += kLanes) {
-      const Vector shifted = Load(scratch + i) - largest;
-      Vector power =
-          hn::IfThenZeroElse(hn::Lt(shifted, floor), hn::Exp(Floats(), hn::Max(shifted, floor)));
-      power = hn::IfThenElse(hn::IsNaN(shifted), shifted, power);
+      const Vector power = ExpOrZero(Load(scratch + i) - largest, -80);
       sum = sum + power;
       Store(power, scratch + i);
     }
@@ -166,7 +167,9 @@ int64_t AddInOrderLoop(const SumArrays& arrays, Range range) {
 }
 
 // Eight partial sums, whatever the vector's width.
-void AddSquaresLoop(const float* values, Range range, uint64_t* words) {
+template <typename T>
+void AddSquaresOf(const void* array, Range range, uint64_t* words) {
+  const T* const values = static_cast<const T*>(array);
   const hn::CappedTag<double, 8> doubles;
   const hn::Rebind<float, decltype(doubles)> floats;
   for (int64_t block = range.begin; block < range.end; block += kBlock) {
@@ -174,7 +177,7 @@ void AddSquaresLoop(const float* values, Range range, uint64_t* words) {
     for (size_t lane = 0; lane < 8; lane += hn::Lanes(doubles)) {
       auto part = hn::Zero(doubles);
       for (int64_t i = block; i < block + kBlock; i += 8) {
-        const auto wide = hn::PromoteTo(doubles, hn::LoadU(floats, values + i + lane));
+        const auto wide = hn::PromoteTo(doubles, Load(values + i + lane, floats));
         part = part + wide * wide;
       }
       hn::StoreU(part, doubles, parts + lane);
@@ -183,6 +186,10 @@ void AddSquaresLoop(const float* values, Range range, uint64_t* words) {
                          ((parts[4] + parts[5]) + (parts[6] + parts[7])),
                      words, 1);
   }
+}
+
+void AddSquaresLoop(const SquareArrays& arrays, Range range, uint64_t* words) {
+  ZEROD_BY_TYPE(arrays.type, AddSquaresOf, arrays.values, range, words);
 }
 
 void UpdateLoop(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {
@@ -214,8 +221,8 @@ int64_t AddInOrder(const SumArrays& arrays, Range range) {
   return HWY_DYNAMIC_DISPATCH(AddInOrderLoop)(arrays, range);
 }
 
-void AddSquares(const float* values, Range range, uint64_t* words) {
-  HWY_DYNAMIC_DISPATCH(AddSquaresLoop)(values, range, words);
+void AddSquares(const SquareArrays& arrays, Range range, uint64_t* words) {
+  HWY_DYNAMIC_DISPATCH(AddSquaresLoop)(arrays, range, words);
 }
 
 void Update(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {

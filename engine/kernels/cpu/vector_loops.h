@@ -14,7 +14,7 @@ namespace zerod::kernels::cpu {
 
 // In these three, a Range is of whole blocks. The first returns its fault, or 0.
 int64_t AddInOrder(const SumArrays& arrays, Range range);
-void AddSquares(const float* values, Range range, uint64_t* words);
+void AddSquares(const SquareArrays& arrays, Range range, uint64_t* words);
 void Update(const UpdateRule& rule, const UpdateArrays& arrays, Range range);
 
 // Returns the row's loss. `scratch` has room for classes + kBlock floats.

@@ -23,10 +23,8 @@ __device__ uint32_t Fp8Byte(float value, float scale, bool e4m3) {
   return (bits >> (e4m3 ? 20 : 21)) | (__float_as_uint(value) >> 24 & 0x80);
 }
 
-// Only the device knows whether it is needed.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) OwnMaximumKernel(Fp8Arrays arrays) {
-  if (*arrays.past_maximum > 0) return;
   uint32_t maximum = 0;
   ForPacks<kFullPack<T>>(arrays.rows * arrays.columns, Aligned(arrays.source), OfGrid(),
                          [&]<int N>(Count<N>, int64_t i) {
@@ -50,7 +48,7 @@ static_assert(kFp8Alignment % kPatchRows == 0);
 template <typename T, int N>
 __global__ void __launch_bounds__(kThreads)
     RoundKernel(Fp8Arrays arrays, int64_t across, int64_t tiles) {
-  const float past = *arrays.past_maximum;
+  const float past = arrays.past_maximum;
   const float scale = Fp8Scale(past > 0 ? past : arrays.results->own_maximum, arrays.e4m3);
   uint32_t maximum = 0;
   for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
@@ -94,8 +92,10 @@ __global__ void __launch_bounds__(kThreads)
 void CudaBackend::RoundToFp8(const Fp8Arrays& arrays) const {
   const bool aligned = Aligned(arrays.source, arrays.values);
   ByTypeAndPack(arrays.type, arrays.columns, aligned, [&]<typename T, int N>(T, Count<N>) {
-    Launch("FP8 maximum", queue_, OwnMaximumKernel<T>,
-           std::min(BlocksFor(arrays.rows * arrays.columns, N), kFewBlocks), arrays);
+    if (!(arrays.past_maximum > 0)) {
+      Launch("FP8 maximum", queue_, OwnMaximumKernel<T>,
+             std::min(BlocksFor(arrays.rows * arrays.columns, N), kFewBlocks), arrays);
+    }
     const int64_t across = DivideUp(arrays.columns, kPatchesAcross * N);
     const int64_t tiles = across * DivideUp(arrays.padded_rows, kTileRows);
     // Even an empty matrix has a scale.

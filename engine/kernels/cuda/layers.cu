@@ -8,26 +8,31 @@
 namespace zerod::kernels::cuda {
 namespace {
 
-template <typename T, bool kBackward>
-__global__ void __launch_bounds__(kThreads) ActivateKernel(ActivationArrays arrays, bool aligned) {
-  const bool has_factor = arrays.factor != nullptr;
-  ForPacks<kFullPack<T>>(arrays.numel, aligned, OfGrid(), [&]<int N>(Count<N>, int64_t i) {
-    const auto input = Load<T, N>(arrays.input, i);
-    const auto factor = LoadIf<T, N>(has_factor, arrays.factor, i);
+template <typename T, int N, bool kBackward>
+__global__ void __launch_bounds__(kThreads) ActivateKernel(ActivationArrays arrays) {
+  const Share share = OfGrid();
+  for (int64_t i = share.first * N; i < arrays.rows * arrays.width; i += share.step * N) {
+    const int64_t index = arrays.gated ? i + i / arrays.width * arrays.width : i;
+    const auto input = Load<T, N>(arrays.input, index);
+    const auto factors = LoadIf<T, N>(arrays.gated, arrays.input, index + arrays.width);
     const auto gradient = LoadIf<T, N>(kBackward, arrays.gradient, i);
     float output[N];
+    float input_gradient[N];
     float factor_gradient[N];
 #pragma unroll
     for (int k = 0; k < N; ++k) {
       float derivative;
       const float value = ActivateElement(arrays.unit, Splat<float>(), input[k], derivative);
-      output[k] = kBackward ? gradient[k] * derivative : value;
-      if (has_factor) output[k] *= factor[k];
+      const float factor = arrays.gated ? factors[k] : 1;
+      output[k] = value * factor;
+      input_gradient[k] = gradient[k] * derivative * factor;
       factor_gradient[k] = gradient[k] * value;
     }
-    Store<T>(arrays.output, i, output);
-    if (kBackward && has_factor) Store<T>(arrays.factor_gradient, i, factor_gradient);
-  });
+    if (arrays.output != nullptr) Store<T>(arrays.output, i, output);
+    if (!kBackward) continue;
+    Store<T>(arrays.input_gradient, index, input_gradient);
+    if (arrays.gated) Store<T>(arrays.input_gradient, index + arrays.width, factor_gradient);
+  }
 }
 
 // A thread has a pack in a head's first half, and its partner in the second.
@@ -38,10 +43,11 @@ __global__ void __launch_bounds__(kThreads) RotateKernel(RotationArrays arrays) 
   for (int64_t i = share.first * N; i < arrays.tokens * arrays.heads * half; i += share.step * N) {
     const int64_t head = i / half;
     const int64_t column = i - head * half;
-    const int64_t index = head * arrays.width + column;
-    const int64_t turn = head / arrays.heads * arrays.width + column;
-    const auto low = Load<T, N>(arrays.input, index);
-    const auto high = Load<T, N>(arrays.input, index + half);
+    const int64_t token = head / arrays.heads;
+    const int64_t offset = (head - token * arrays.heads) * arrays.width + column;
+    const int64_t turn = token * arrays.width + column;
+    const auto low = Load<T, N>(arrays.input, token * arrays.input_stride + offset);
+    const auto high = Load<T, N>(arrays.input, token * arrays.input_stride + offset + half);
     const auto cosines = Load<float, N>(arrays.cos_sin, turn);
     const auto sines = Load<float, N>(arrays.cos_sin, turn + half);
     float first[N];
@@ -52,8 +58,8 @@ __global__ void __launch_bounds__(kThreads) RotateKernel(RotationArrays arrays) 
       second[k] = high[k];
       RotatePair(cosines[k], sines[k] * arrays.direction, first[k], second[k]);
     }
-    Store<T>(arrays.output, index, first);
-    Store<T>(arrays.output, index + half, second);
+    Store<T>(arrays.output, token * arrays.output_stride + offset, first);
+    Store<T>(arrays.output, token * arrays.output_stride + offset + half, second);
   }
 }
 
@@ -132,18 +138,18 @@ __global__ void __launch_bounds__(kRowThreads, 2) CrossEntropyKernel(LogitArrays
 }  // namespace
 
 void CudaBackend::Activate(const ActivationArrays& arrays) const {
-  const bool aligned =
-      Aligned(arrays.input, arrays.factor, arrays.output, arrays.gradient, arrays.factor_gradient);
-  ByType(arrays.type, [&]<typename T>(T) {
+  const bool aligned = Aligned(arrays.input, arrays.output, arrays.gradient, arrays.input_gradient);
+  ByTypeAndPack(arrays.type, arrays.width, aligned, [&]<typename T, int N>(T, Count<N>) {
     Launch("activation", queue_,
-           arrays.gradient != nullptr ? ActivateKernel<T, true> : ActivateKernel<T, false>,
-           BlocksFor(arrays.numel, kFullPack<T>), arrays, aligned);
+           arrays.gradient != nullptr ? ActivateKernel<T, N, true> : ActivateKernel<T, N, false>,
+           BlocksFor(arrays.rows * arrays.width, N), arrays);
   });
 }
 
 void CudaBackend::Rotate(const RotationArrays& arrays) const {
   const int64_t half = arrays.width / 2;
-  ByTypeAndPack(arrays.type, half, Aligned(arrays.input, arrays.cos_sin, arrays.output),
+  ByTypeAndPack(arrays.type, half | arrays.input_stride | arrays.output_stride,
+                Aligned(arrays.input, arrays.cos_sin, arrays.output),
                 [&]<typename T, int N>(T, Count<N>) {
                   Launch("rotation", queue_, RotateKernel<T, N>,
                          BlocksFor(arrays.tokens * arrays.heads * half, N), arrays);

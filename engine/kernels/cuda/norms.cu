@@ -14,6 +14,17 @@ int GroupFor(int64_t packs, int each) {
   return static_cast<int>(std::bit_ceil(std::min<uint64_t>(DivideUp(packs, each), kThreads)));
 }
 
+template <typename T, int N>
+__device__ Pack<T, N> LoadSum(const NormArrays& arrays, int64_t index) {
+  const auto input = Load<T, N>(arrays.input, index);
+  if (arrays.addend == nullptr) return input;
+  const auto addend = Load<T, N>(arrays.addend, index);
+  float sum[N];
+#pragma unroll
+  for (int k = 0; k < N; ++k) sum[k] = input[k] + addend[k];
+  return Rounded<T>(sum);
+}
+
 // Only a row's first reading is from memory: the others are from the cache.
 template <typename T, int N>
 __global__ void __launch_bounds__(kThreads, 5) NormalizeKernel(NormArrays arrays, int group) {
@@ -25,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, 5) NormalizeKernel(NormArrays arrays
     const auto for_packs = [&](const auto& function) {
       if (row >= arrays.rows) return;
       for (int64_t column = lane * N; column < arrays.width; column += group * N) {
-        function(Load<T, N>(arrays.input, row * arrays.width + column), column);
+        function(LoadSum<T, N>(arrays, row * arrays.width + column), column);
       }
     };
     float mean = 0;
@@ -51,6 +62,7 @@ __global__ void __launch_bounds__(kThreads, 5) NormalizeKernel(NormArrays arrays
         output[k] = MulAdd(Standardized(input[k], mean, scale), weight[k], bias[k]);
       }
       Store<T>(arrays.output, row * arrays.width + column, output);
+      if (arrays.sum != nullptr) StorePack(arrays.sum, row * arrays.width + column, input);
     });
     if (lane == 0 && row < arrays.rows) {
       arrays.moments[2 * row] = mean;
@@ -141,12 +153,14 @@ __device__ void BackwardTile(const NormArrays& arrays, Backward plan, int64_t pa
       const int64_t column = begin + (offset + p * step);
       if (column >= width) continue;
       const auto weight = Load<T, N>(arrays.weight, column);
+      const auto addend = LoadIf<T, N>(arrays.addend != nullptr, arrays.addend, start + column);
       float output[N];
 #pragma unroll
       for (int k = 0; k < N; ++k) {
         const float input = inputs[p][k];
         const float gradient = gradients[p][k];
-        output[k] = NormInputGradient(gradient * weight[k], input, mean, scale, shift, slope);
+        output[k] =
+            NormInputGradient(gradient * weight[k], input, mean, scale, shift, slope) + addend[k];
         weight_sums[p][k] = MulAdd(gradient, Standardized(input, mean, scale), weight_sums[p][k]);
         bias_sums[p][k] += gradient;
       }
@@ -195,7 +209,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 bool AllAligned(const NormArrays& arrays) {
-  return Aligned(arrays.input, arrays.weight, arrays.output, arrays.bias, arrays.gradient);
+  return Aligned(arrays.input, arrays.weight, arrays.addend, arrays.output, arrays.sum, arrays.bias,
+                 arrays.gradient);
 }
 
 }  // namespace

@@ -101,7 +101,7 @@ __device__ void StorePack(void* array, int64_t index, const Pack<T, N>& pack) {
 }
 
 template <typename T, int N>
-__device__ void Store(void* array, int64_t index, const float (&values)[N]) {
+__device__ Pack<T, N> Rounded(const float (&values)[N]) {
   Pack<T, N> pack;
 #pragma unroll
   for (int i = 0; i < N; i += 2) {
@@ -109,7 +109,12 @@ __device__ void Store(void* array, int64_t index, const float (&values)[N]) {
     pack.elements[i] = pair.x;
     if constexpr (N > 1) pack.elements[i + 1] = pair.y;
   }
-  StorePack(array, index, pack);
+  return pack;
+}
+
+template <typename T, int N>
+__device__ void Store(void* array, int64_t index, const float (&values)[N]) {
+  StorePack(array, index, Rounded<T>(values));
 }
 
 // Calls `function(Count, index)` for a thread's share of an array: packs of N, and then the tail's

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
 // Of the CPU's eight partial sums of a block of elements, each of a pair of threads has four.
 constexpr int kPairs = kThreads / 2;
 
-template <int N>
+template <typename T, int N>
 __global__ void __launch_bounds__(kThreads) AddSquaresKernel(SquareArrays arrays) {
   // A column for each pair. The odd stride keeps a row's readers in different banks.
   constexpr int kStride = kPairs + 1;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) AddSquaresKernel(SquareArrays arrays
     if (begin < arrays.numel) {
 #pragma unroll
       for (int i = 0; i < kBlock / 2; i += N) {
-        const auto values = Load<float, N>(arrays.values, begin + half * 4 + (i / 4 * 8 + i % 4));
+        const auto values = Load<T, N>(arrays.values, begin + half * 4 + (i / 4 * 8 + i % 4));
 #pragma unroll
         for (int k = 0; k < N; ++k) {
           const double wide = values[k];
@@ -92,13 +92,13 @@ __global__ void __launch_bounds__(kThreads) AddSquaresKernel(SquareArrays arrays
   if (total != 0) atomicAdd(reinterpret_cast<Word*>(arrays.words) + threadIdx.x, total);
 }
 
-template <UpdateRule::Kind kKind>
+template <UpdateRule::Kind kKind, typename Gradient>
 __global__ void __launch_bounds__(kThreads, 4)
     UpdateKernel(UpdateRule rule, UpdateArrays arrays, bool aligned) {
   constexpr bool kHasFirst = UpdateRule::HasFirst(kKind);
   constexpr bool kHasSecond = UpdateRule::HasSecond(kKind);
   ForPacks<kFullPack<float>>(arrays.numel, aligned, OfGrid(), [&]<int N>(Count<N>, int64_t i) {
-    const auto gradients = Load<float, N>(arrays.gradient, i);
+    const auto gradients = Load<Gradient, N>(arrays.gradient, i);
     auto master = Load<float, N>(arrays.master, i);
     auto firsts = LoadIf<float, N>(kHasFirst, arrays.first, i);
     auto seconds = LoadIf<float, N>(kHasSecond, arrays.second, i);
@@ -139,9 +139,11 @@ void CudaBackend::AddInOrder(const SumArrays& arrays) const {
 }
 
 void CudaBackend::AddSquares(const SquareArrays& arrays) const {
-  Launch("sum of squares", queue_,
-         Aligned(arrays.values) ? AddSquaresKernel<kFullPack<float>> : AddSquaresKernel<1>,
-         std::min(DivideUp(arrays.numel, kPairs * kBlock), kFewBlocks), arrays);
+  ByType(arrays.type, [&]<typename T>(T) {
+    Launch("sum of squares", queue_,
+           Aligned(arrays.values) ? AddSquaresKernel<T, 4> : AddSquaresKernel<T, 1>,
+           std::min(DivideUp(arrays.numel, kPairs * kBlock), kFewBlocks), arrays);
+  });
 }
 
 void CudaBackend::Update(const UpdateRule& rule, const UpdateArrays& arrays) const {
@@ -150,18 +152,20 @@ void CudaBackend::Update(const UpdateRule& rule, const UpdateArrays& arrays) con
            Aligned(arrays.gradient, arrays.master, arrays.first, arrays.second, arrays.weights));
   };
   using Kind = UpdateRule::Kind;
-  switch (rule.kind) {
-    case Kind::kAdam:
-      return launch(UpdateKernel<Kind::kAdam>);
-    case Kind::kMomentum:
-      return launch(UpdateKernel<Kind::kMomentum>);
-    case Kind::kPlainSgd:
-      return launch(UpdateKernel<Kind::kPlainSgd>);
-    case Kind::kLion:
-      return launch(UpdateKernel<Kind::kLion>);
-    case Kind::kAdagrad:
-      return launch(UpdateKernel<Kind::kAdagrad>);
-  }
+  ByType(arrays.gradient_type, [&]<typename T>(T) {
+    switch (rule.kind) {
+      case Kind::kAdam:
+        return launch(UpdateKernel<Kind::kAdam, T>);
+      case Kind::kMomentum:
+        return launch(UpdateKernel<Kind::kMomentum, T>);
+      case Kind::kPlainSgd:
+        return launch(UpdateKernel<Kind::kPlainSgd, T>);
+      case Kind::kLion:
+        return launch(UpdateKernel<Kind::kLion, T>);
+      case Kind::kAdagrad:
+        return launch(UpdateKernel<Kind::kAdagrad, T>);
+    }
+  });
 }
 
 }  // namespace zerod::kernels::cuda

@@ -61,7 +61,7 @@ TEST(ConfigKeys, EachHasOneEntry) {
 TEST(ConfigKeys, EachHonouredKeyRefusesAWrongTypeOrRange) {
   for (const ConfigKey& key : ConfigKeys()) {
     if (key.fate != Fate::kHonoured) continue;
-    std::vector<std::string> values = {"[1]", "-1", "1e300"};
+    std::vector<std::string> values = {"[1]", key.min == -1 ? "-2" : "-1", "1e300"};
     if (key.type != Type::kText && key.type != Type::kNames) values.emplace_back(R"("text")");
     if (key.type != Type::kNumber) values.emplace_back("1.5");
     if (key.type != Type::kBool) values.emplace_back("true");

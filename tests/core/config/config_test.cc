@@ -95,6 +95,19 @@ TEST(Config, ReadsShardingFp8AndOwnKeysAmidComments) {
   EXPECT_EQ(Must(Parse(R"("zerod": {"seed": 1e3})")).seed, 1000);
 }
 
+TEST(Config, AShardSizeCountsIfItDividesTheWorkers) {
+  const auto parse = [](int workers) {
+    return Must(ParseConfig(
+        R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 1, "zero_optimization": {"mics_shard_size": 4}})",
+        workers));
+  };
+  EXPECT_EQ(parse(8).zero.shard_size, 4);
+  EXPECT_EQ(parse(4).zero.shard_size, 0);
+  EXPECT_TRUE(parse(8).warnings.empty() && parse(3).warnings.empty());
+  EXPECT_EQ(parse(7).zero.shard_size, 0);
+  EXPECT_THAT(parse(7).warnings, testing::ElementsAre(testing::HasSubstr("does not divide 7")));
+}
+
 TEST(Config, OffloadBelowItsStageIsOffWithAWarning) {
   const TrainConfig config =
       Must(Parse(R"("zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}})"));

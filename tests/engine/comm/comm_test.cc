@@ -60,6 +60,22 @@ TEST(World, RanksThatDisagreeAllNameBothOperations) {
   });
 }
 
+TEST(World, ADisagreementOrALossAnywhereInTheTreeReachesEveryRank) {
+  RunOnRanks(7, [](const World& world) {
+    const at::Tensor own = at::eye(7)[world.rank()] * (world.rank() + 1);
+    world.communicator().TakeMaximum("compare", own);
+    EXPECT_TRUE(Near(own, at::arange(1, 8), 0));
+    EXPECT_TRUE(Throws([&] { world.rank() >= 5 ? world.Barrier() : world.AllReduce(at::ones(3)); },
+                       {"rank 0 wants to all-reduce", "rank 5 wants to pass a barrier"}));
+  });
+  RunOnGloo(7, [](const World& world) {
+    world.Barrier();
+    if (world.rank() == 6) return;
+    EXPECT_TRUE(Throws([&] { world.communicator().TakeMaximum("compare", at::ones(1)); },
+                       {"lost contact with rank 6"}));
+  });
+}
+
 TEST(World, TensorsOfDifferentSizesAreADisagreement) {
   RunOnRanks(2, [](const World& world) {
     EXPECT_TRUE(

@@ -15,6 +15,7 @@
 #include <memory>
 #include <optional>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 #include <vector>
 
@@ -188,6 +189,32 @@ std::unique_ptr<Transport> OverStrictBackend(std::unique_ptr<Transport> wire,
                               {.reduce_scatter = true, .patience = patience});
 }
 
+// A CPU's tensors on a transport for a GPU's, with the ranks' agreement on one that has tags.
+class WithTaggedAgreement : public Transport {
+ public:
+  WithTaggedAgreement(std::unique_ptr<Transport> data, std::unique_ptr<Transport> agreement)
+      : data_(std::move(data)), agreement_(std::move(agreement)) {}
+
+  int rank() const override { return data_->rank(); }
+  int size() const override { return data_->size(); }
+  at::Device device() const override { return data_->device(); }
+  std::unique_ptr<Transfer> Start(std::vector<Message> sends, std::vector<Message> receives,
+                                  int tag) override {
+    return (tag == 0 ? agreement_ : data_)->Start(std::move(sends), std::move(receives), tag);
+  }
+  std::unique_ptr<Transfer> StartAllGather(const at::Tensor& unsharded) override {
+    return data_->StartAllGather(unsharded);
+  }
+  bool has_reduce_scatter() const override { return data_->has_reduce_scatter(); }
+  std::unique_ptr<Transfer> StartReduceScatter(const at::Tensor& unsharded) override {
+    return data_->StartReduceScatter(unsharded);
+  }
+
+ private:
+  std::unique_ptr<Transport> data_;
+  std::unique_ptr<Transport> agreement_;
+};
+
 TEST(ChooseDevice, GivesAMachinesRanksItsGpusInTurn) {
   const GpuList two{.gpus = {{}, {}}};
   EXPECT_EQ(ChooseDevice("auto", 1, two).str(), "cuda:1");
@@ -234,7 +261,10 @@ TEST(BackendTransport, CarriesEveryCollectiveAndThenShutsDown) {
   RunWithStore(3, [](const Store& store, const GlooOptions& options) {
     const auto fate = std::make_shared<Fate>();
     {
-      Communicator communicator(OverStrictBackend(ConnectGloo(store, options), fate));
+      std::unique_ptr<Transport> data = OverStrictBackend(ConnectGloo(store, options), fate);
+      Communicator communicator(std::make_unique<WithTaggedAgreement>(
+          std::move(data),
+          ConnectGloo(c10::make_intrusive<c10d::PrefixStore>("tags", store), options)));
       ExpectCollectives(communicator);
       const at::Tensor whole = RowsOf(options.rank, 3, at::kFloat);
       communicator.ReduceScatter("sum", whole).Wait();

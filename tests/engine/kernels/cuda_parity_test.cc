@@ -137,11 +137,15 @@ TEST_P(CudaParity, AddSquaresGivesTheSameBits) {
     const at::Tensor sizes = at::exp2(at::randint(-149, 125, {blocks, 1}, at::kFloat));
     const at::Tensor values = at::randn({blocks, kBlock}) * sizes;
     if (blocks == 127) values[126][127] = NAN;
-    ExpectAsOnCpu({values}, 0, [](const Tensors& t) {
+    const at::Tensor halves =
+        at::randn({blocks, kBlock}).to(blocks == 1 ? at::kHalf : at::kBFloat16);
+    ExpectAsOnCpu({values, halves}, 0, [](const Tensors& t) {
       const at::Tensor squares = Words(t[0], kSquareWords);
       AddSquares(t[0], squares);
       AddSquares(t[0], squares);
-      return Tensors{squares};
+      const at::Tensor of_halves = Words(t[0], kSquareWords);
+      AddSquares(t[1], of_halves);
+      return Tensors{squares, of_halves};
     });
   }
 }
@@ -158,8 +162,9 @@ TEST_P(CudaParity, EveryUpdateGivesTheSameBits) {
       at::Tensor state = at::randn({4, kLength});
       state.slice(1, 0, 300).copy_(AnyFiniteFloats(1200).view({4, 300}) / 4);
       state.slice(1, 300, 310).zero_();
-      ExpectAsOnCpu({state[0], state[1], state[2], state[3].abs(), at::zeros(kLength, type)}, 0,
-                    [&](const Tensors& t) {
+      ExpectAsOnCpu({state[0].to(kind == kLion ? at::kFloat : type), state[1], state[2],
+                     state[3].abs(), at::zeros(kLength, type)},
+                    0, [&](const Tensors& t) {
                       UpdateTensors tensors{t[0], t[1]};
                       if (UpdateRule::HasFirst(kind)) tensors.first_moment = t[2];
                       if (UpdateRule::HasSecond(kind)) tensors.second_moment = t[3];
@@ -172,8 +177,9 @@ TEST_P(CudaParity, EveryUpdateGivesTheSameBits) {
 }
 
 // Both layouts as floats, with the padding that a GPU adds; and the scalars.
-Tensors Round(const at::Tensor& matrix, const at::Tensor& past, at::ScalarType type) {
-  const RoundedToFp8 rounded = RoundToFp8(matrix, past, type, {true, true});
+Tensors Round(const at::Tensor& matrix, float past, at::ScalarType type) {
+  const RoundedToFp8 rounded =
+      RoundToFp8(matrix, past, type, {true, true}, NewFp8Findings(1, matrix.device())[0]);
   const at::Tensor values = rounded.values.to(at::kFloat);
   const at::Tensor transposed = rounded.transposed.defined()
                                     ? rounded.transposed.to(at::kFloat)
@@ -184,21 +190,24 @@ Tensors Round(const at::Tensor& matrix, const at::Tensor& past, at::ScalarType t
 TEST_P(CudaParity, RoundToFp8GivesTheSameNumbersEitherWayRound) {
   const at::Tensor halves = at::arange(-32768, 32768, at::kInt).to(at::kShort).view(at::kHalf);
   for (const at::ScalarType fp8 : {at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
-    const auto round = [&](const Tensors& t) { return Round(t[0], t[1], fp8); };
+    const auto round = [&](float past) {
+      return [=](const Tensors& t) { return Round(t[0], past, fp8); };
+    };
     const float largest = fp8 == at::kFloat8_e4m3fn ? kLargestE4m3 : kLargestE5m2;
-    ExpectAsOnCpu({halves.nan_to_num().view({512, 128}), at::full(1, largest)}, 0, round);
+    ExpectAsOnCpu({halves.nan_to_num().view({512, 128})}, 0, round(largest));
     for (const auto& [type, tolerance] : kTolerances) {
       for (const auto& [rows, columns] : {std::pair(0, 8), {1, 1}, {5, 13}, {259, 72}}) {
         const at::Tensor matrix = at::randn({rows, columns}).to(type);
-        ExpectAsOnCpu({matrix, at::full(1, fp8 == at::kFloat8_e5m2 ? 0.0f : 2.3f)}, 0, round);
+        ExpectAsOnCpu({matrix}, 0, round(fp8 == at::kFloat8_e5m2 ? 0.0f : 2.3f));
       }
     }
   }
   for (const float bad : {INFINITY, NAN}) {
     const at::Tensor matrix = at::randn({300, 8});
     matrix[299][7] = bad;
-    ExpectAsOnCpu({matrix, at::zeros(1)}, 0, [](const Tensors& t) {
-      const RoundedToFp8 rounded = RoundToFp8(t[0], t[1], at::kFloat8_e5m2, {false, true});
+    ExpectAsOnCpu({matrix}, 0, [](const Tensors& t) {
+      const RoundedToFp8 rounded =
+          RoundToFp8(t[0], 0, at::kFloat8_e5m2, {false, true}, NewFp8Findings(1, t[0].device())[0]);
       return Tensors{rounded.maximum, rounded.inverse_scale};
     });
   }
@@ -231,31 +240,38 @@ TEST_P(CudaParity, NormsAgreeAtAnyWidth) {
       if (GetParam().unaligned && width != 64) continue;
       const bool centred = (type == at::kBFloat16) == (rows % 2 == 0) || width == 768;
       const auto random = [&](at::IntArrayRef shape) { return at::randn(shape).to(type); };
-      ExpectAsOnCpu(
-          {random({rows, width}) + 1, random({width}), random({width}), random({rows, width})},
-          tolerance, [&](const Tensors& t) {
-            const Normalized normed = Normalize(t[0], t[1], centred ? t[2] : at::Tensor(), 0.1f);
-            const NormGradients back = NormalizeBackward(t[3], t[0], t[1], normed.moments, centred);
-            return Tensors{normed.output, normed.moments, back.input, back.weight,
-                           centred ? back.bias : back.weight};
-          });
+      ExpectAsOnCpu({random({rows, width}) + 1, random({width}), random({width}),
+                     random({rows, width}), random({rows, width})},
+                    tolerance, [&](const Tensors& t) {
+                      const at::Tensor addend = rows == 37 ? at::Tensor() : t[4];
+                      const Normalized normed =
+                          Normalize(t[0], addend, t[1], centred ? t[2] : at::Tensor(), 0.1f);
+                      const NormGradients back = NormalizeBackward(t[3], addend, normed.sum, t[1],
+                                                                   normed.moments, centred);
+                      return Tensors{normed.output, normed.sum,  normed.moments,
+                                     back.input,    back.weight, centred ? back.bias : back.weight};
+                    });
     }
   }
 }
 
 TEST_P(CudaParity, ActivationsAgree) {
   for (const auto& [type, tolerance] : kTolerances) {
-    for (const int64_t count : {0, 7, 6151}) {
-      const at::Tensor x = (at::randn({3, count}) * 3).to(type);
-      if (count > 0) x[0].slice(0, 0, 4).copy_(at::tensor({-300.0f, 300.0f, NAN, -INFINITY}));
-      ExpectAsOnCpu(x.unbind(), tolerance, [](const Tensors& t) {
-        const ActivationGradients gated = ActivateBackward(kSilu, t[2], t[0], t[1]);
-        Tensors results = {Activate(kGeluTanh, t[0], {}), Activate(kSilu, t[0], t[1]), gated.input,
-                           gated.factor, ActivateBackward(kGeluTanh, t[2], t[0], {}).input};
-        // An input that is not finite may give either Inf or NaN.
-        for (at::Tensor& result : results) result.masked_fill_(result.isinf(), NAN);
-        return results;
-      });
+    for (const auto& [rows, width] : {std::pair(0, 8), {3, 7}, {77, 80}}) {
+      const auto random = [&](int64_t columns) {
+        return (at::randn({rows, columns}) * 3).to(type);
+      };
+      const at::Tensor x = random(2L * width);
+      if (rows > 0) x[0].slice(0, 0, 4).copy_(at::tensor({-300.0f, 300.0f, NAN, -INFINITY}));
+      ExpectAsOnCpu(
+          {x, random(width), random(2L * width), random(width)}, tolerance, [](const Tensors& t) {
+            Tensors results = {Activate(kGeluTanh, false, t[0]), Activate(kSilu, true, t[0]),
+                               ActivateBackward(kSilu, true, t[1], t[0], t[3]), t[3],
+                               ActivateBackward(kGeluTanh, false, t[2], t[0], {})};
+            // An input that is not finite may give either Inf or NaN.
+            for (at::Tensor& result : results) result.masked_fill_(result.isinf(), NAN);
+            return results;
+          });
     }
   }
 }
@@ -265,7 +281,11 @@ TEST_P(CudaParity, RotationsAgree) {
     for (const auto& [tokens, width] : {std::pair(0, 2), {5, 2}, {7, 24}, {67, 64}}) {
       ExpectAsOnCpu({at::randn({tokens, 3, width}).to(type), at::randn({tokens, width})}, tolerance,
                     [](const Tensors& t) {
-                      return Tensors{Rotate(t[0], t[1], false), Rotate(t[0], t[1], true)};
+                      const at::Tensor some = t[0].narrow(1, 1, 2);
+                      const at::Tensor dense = some.new_empty(some.sizes());
+                      Rotate(dense, some, t[1], true);
+                      Rotate(some, some, t[1], false);
+                      return Tensors{dense};
                     });
     }
   }

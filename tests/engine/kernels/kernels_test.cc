@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "engine/kernels/products.h"
 #include "tests/engine/support/ranks.h"
 
 namespace zerod::kernels {
@@ -204,6 +205,67 @@ TEST(Kernels, CrossEntropyDoesNotHideAnOverflow) {
   });
 }
 
+TEST(Kernels, A16BitGradientGivesTheBitsOfItsFp32Copy) {
+  OnEveryTarget(true, [] {
+    const at::Tensor weights = at::randn(kLength);
+    for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+      const at::Tensor narrow = at::randn(kLength).to(type);
+      const at::Tensor wide = narrow.to(at::kFloat);
+      EXPECT_EQ(SumOfSquares({narrow}).Value(), SumOfSquares({wide}).Value());
+      const at::Tensor expected = weights.clone();
+      const UpdateRule rule{.kind = UpdateRule::Kind::kPlainSgd, .step_size = 0.3f};
+      Update(rule, {wide, expected});
+      Update(rule, {narrow, weights});
+      EXPECT_TRUE(weights.equal(expected));
+    }
+    return weights;
+  });
+}
+
+// Small whole numbers, whose sums are exact. A 16-bit result must be rounded once.
+TEST(Kernels, ProductsAreExactInEveryLayoutAndAcrossBlocks) {
+  OnEveryTarget(false, [] {
+    const at::NoGradGuard no_grad;
+    const auto draw = [](int64_t rows, int64_t columns, at::ScalarType type, bool transposed) {
+      const at::Tensor matrix = at::randint(-9, 10, {rows + 1, columns + 3}, type);
+      return (transposed ? matrix.t().contiguous().t() : matrix).slice(0, 1).slice(1, 3);
+    };
+    for (const auto& [type, right_type] : {std::pair(at::kFloat, at::kFloat),
+                                           {at::kFloat, at::kBFloat16},
+                                           {at::kHalf, at::kHalf},
+                                           {at::kBFloat16, at::kBFloat16}}) {
+      if (type == at::kBFloat16 && !HasOwnProduct(at::empty(0, type))) continue;
+      for (const auto& [m, k, n] :
+           {std::array{1070, 5, 35}, {25, 790, 131}, {13, 170, 1030}, {1, 1, 1}, {2, 0, 2}}) {
+        for (const int layouts : {0, 1, 2, 3}) {
+          const at::Tensor left = draw(m, k, type, layouts / 2 == 1);
+          const at::Tensor right = draw(k, n, right_type, layouts % 2 == 1);
+          const at::Tensor exact = at::mm(left.to(at::kDouble), right.to(at::kDouble));
+          const at::Tensor bias = draw(1, n, type, false)[0];
+          EXPECT_TRUE(Multiply(left, right, bias).equal((exact + bias).to(type)));
+          const at::Tensor room = at::full({m, n + 1}, NAN, type);
+          MultiplyInto(room.narrow(1, 0, n), left, right, /*add=*/false);
+          EXPECT_TRUE(room.narrow(1, 0, n).equal(exact.to(type)));
+          EXPECT_TRUE(room.select(1, n).isnan().all().item<bool>());
+        }
+      }
+    }
+    return at::Tensor();
+  });
+}
+
+TEST(Kernels, OwnProductsDoNotDependOnTheThreads) {
+  RunProcesses(1, [](int) {
+    const at::NoGradGuard no_grad;
+    const at::Tensor left = at::randn({301, 500});
+    const at::Tensor right = at::randn({500, 203}).to(at::kBFloat16);
+    const at::Tensor alone = Multiply(left, right);
+    EXPECT_TRUE(Near(alone, at::mm(left.to(at::kDouble), right.to(at::kDouble)), 1e-4));
+    at::set_num_threads(3);
+    EXPECT_TRUE(Multiply(left, right).equal(alone));
+  });
+}
+
 TEST(Kernels, RoundToFp8AgreesWithLibTorchOnEveryHalfPrecisionNumber) {
   OnEveryTarget(false, [] {
     const at::Tensor all = at::arange(-32768, 32768, at::kInt).to(at::kShort).view(at::kHalf);
@@ -212,14 +274,15 @@ TEST(Kernels, RoundToFp8AgreesWithLibTorchOnEveryHalfPrecisionNumber) {
       const float largest = type == at::kFloat8_e4m3fn ? 448 : 57344;
       for (const float past : {largest, largest / 0.3f, 0.0f}) {
         const float scale = largest / (past > 0 ? past : 65504);
-        const RoundedToFp8 rounded = RoundToFp8(finite.unsqueeze(0), Fp32(past), type);
+        const RoundedToFp8 rounded =
+            RoundToFp8(finite.unsqueeze(0), past, type, {}, NewFp8Findings(1, at::kCPU)[0]);
         const at::Tensor scaled = (finite.to(at::kFloat) * scale).clamp(-largest, largest);
         EXPECT_TRUE(rounded.values[0].equal(scaled.to(type).to(at::kFloat)));
         EXPECT_EQ(rounded.maximum.item<float>(), 65504);
         EXPECT_EQ(rounded.inverse_scale.item<float>(), 1 / scale);
         for (const float bad : {INFINITY, NAN}) {
-          const RoundedToFp8 lost =
-              RoundToFp8(at::tensor({1.0f, bad, 2.0f}).unsqueeze(0), Fp32(past), type);
+          const RoundedToFp8 lost = RoundToFp8(at::tensor({1.0f, bad, 2.0f}).unsqueeze(0), past,
+                                               type, {}, NewFp8Findings(1, at::kCPU)[0]);
           EXPECT_TRUE(std::isnan(lost.maximum.item<float>()));
           EXPECT_TRUE(std::isnan(lost.inverse_scale.item<float>()));
         }

@@ -1,4 +1,4 @@
-// The fused layers and the products, against LibTorch's plain operations in doubles.
+// The fused layers, against LibTorch's plain operations in doubles.
 
 #include "engine/nn/fused.h"
 
@@ -10,7 +10,6 @@
 #include <functional>
 #include <vector>
 
-#include "engine/kernels/products.h"
 #include "tests/engine/support/ranks.h"
 
 namespace zerod {
@@ -64,10 +63,10 @@ void ForEachShape(const std::function<void(const at::Tensor&)>& body) {
 TEST(Fused, NormsMatchThePlainOnes) {
   ForEachShape([](const at::Tensor& x) {
     const int64_t width = x.size(1);
-    ExpectLike([](const Tensors& t) { return fused::Normalize(t[0], t[1], t[2], 0.1); },
+    ExpectLike([](const Tensors& t) { return fused::Normalize(t[0], {}, t[1], t[2], 0.1).output; },
                [&](const Tensors& t) { return at::layer_norm(t[0], width, t[1], t[2], 0.1); },
                {x, at::randn(width), at::randn(width)});
-    ExpectLike([](const Tensors& t) { return fused::Normalize(t[0], t[1], {}, 0.1); },
+    ExpectLike([](const Tensors& t) { return fused::Normalize(t[0], {}, t[1], {}, 0.1).output; },
                [&](const Tensors& t) { return at::rms_norm(t[0], width, t[1], 0.1); },
                {x, at::randn(width)});
   });
@@ -77,10 +76,11 @@ TEST(Fused, ActivationsMatchThePlainOnes) {
   ForEachShape([](const at::Tensor& x) {
     x.view(-1)[0] = -300;
     x.view(-1)[1] = 300;
-    ExpectLike([](const Tensors& t) { return fused::Activate(kernels::kGeluTanh, t[0], {}); },
+    ExpectLike([](const Tensors& t) { return fused::Activate(kernels::kGeluTanh, false, t[0]); },
                [](const Tensors& t) { return at::gelu(t[0], "tanh"); }, {x});
-    ExpectLike([](const Tensors& t) { return fused::Activate(kernels::kSilu, t[0], t[1]); },
-               [](const Tensors& t) { return at::silu(t[0]) * t[1]; }, {x, at::randn_like(x)});
+    ExpectLike(
+        [](const Tensors& t) { return fused::Activate(kernels::kSilu, true, at::cat(t, 1)); },
+        [](const Tensors& t) { return at::silu(t[0]) * t[1]; }, {x, at::randn_like(x)});
   });
 }
 
@@ -99,30 +99,56 @@ TEST(Fused, RotationIsMultiplicationByAComplexNumber) {
   });
 }
 
-TEST(Fused, WidenedAttentionMatchesThePlainOneWithFewerKeysAndAMask) {
+// `kept` multiplies the weights, and is [heads, queries, keys].
+at::Tensor PlainAttention(const Tensors& t, const kernels::AttentionSettings& settings,
+                          const at::Tensor& kept) {
+  const at::Tensor example = at::repeat_interleave(at::tensor(settings.lengths));
+  const at::Tensor seen = (example == example.unsqueeze(1))
+                              .tril()
+                              .triu(settings.window == 0 ? -example.size(0) : 1 - settings.window);
+  const auto heads = [&](int i) {
+    return t[i].repeat_interleave(t[0].size(1) / t[i].size(1), 1).transpose(0, 1);
+  };
+  const at::Tensor scores = heads(0).matmul(heads(1).mT()) * settings.scale;
+  return (scores.masked_fill(~seen, -INFINITY).softmax(-1) * kept).matmul(heads(2)).transpose(0, 1);
+}
+
+// With equal scores and each token's own unit vector as its value, the output is the weights.
+at::Tensor KeptByDropout(const kernels::AttentionSettings& settings, int64_t tokens,
+                         int64_t heads) {
+  const at::Tensor zeros = at::zeros({tokens, heads, tokens});
+  const at::Tensor units = at::eye(tokens).unsqueeze(1);
+  return fused::Attend({zeros, zeros.narrow(1, 0, 1), units}, settings).transpose(0, 1) > 0;
+}
+
+TEST(Fused, AttentionMatchesThePlainOneWithFewerKeysAWindowAndDropout) {
   RunProcesses(1, [](int) {
     at::manual_seed(1);
-    const at::Tensor causal = at::ones({37, 37}, at::kBool).tril();
-    for (const std::optional<at::Tensor>& mask : {{}, std::optional(causal.triu(-5))}) {
-      const auto heads = [](int64_t count) {
-        return at::randn({2, 37, count, 8}).transpose(1, 2).to(at::kHalf);
-      };
-      const Tensors inputs = {heads(6), heads(2), heads(2)};
-      const at::Tensor seed = heads(6);
-      const Tensors expected = Differentiate(
-          [&](const Tensors& t) {
-            const at::Tensor scores = t[0].matmul(t[1].repeat_interleave(3, 1).mT()) * 0.3;
-            return scores.masked_fill(~mask.value_or(causal), -INFINITY)
-                .softmax(-1)
-                .matmul(t[2].repeat_interleave(3, 1));
-          },
-          inputs, seed, at::kDouble);
-      const Tensors actual = Differentiate(
-          [&](const Tensors& t) { return fused::WidenedAttention(t[0], t[1], t[2], mask, 0.3); },
-          inputs, seed, at::kHalf);
-      // Backward reads the rounded output, so there is more than one rounding.
-      for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(Near(actual[i], expected[i], 0x1p-9));
+    for (const auto& [window, dropout] : {std::pair(0, 0.0), {1, 0.0}, {0, 0.25}, {41, 0.25}}) {
+      const kernels::AttentionSettings settings{{200, 1, 37}, window, 0.3, dropout, 5};
+      const at::Tensor kept = KeptByDropout(settings, 238, 6).to(at::kDouble) / (1 - dropout);
+      ExpectLike([&](const Tensors& t) { return fused::Attend({t[0], t[1], t[2]}, settings); },
+                 [&](const Tensors& t) { return PlainAttention(t, settings, kept); },
+                 {at::randn({238, 6, 10}), at::randn({238, 2, 10}), at::randn({238, 2, 10})});
     }
+  });
+}
+
+TEST(Fused, AttentionDropsEachWeightByItself) {
+  RunProcesses(1, [](int) {
+    const auto kept = [](int64_t seed, double dropout = 0.25) {
+      // The corner that every one of these queries sees.
+      return KeptByDropout({{400}, 0, 1, dropout, seed}, 400, 2).slice(1, 200).slice(2, 0, 200);
+    };
+    const auto share = [](const at::Tensor& flags) {
+      return flags.to(at::kDouble).mean().item<double>();
+    };
+    const at::Tensor first = kept(1);
+    EXPECT_NEAR(share(first), 0.75, 0.007);
+    for (const at::Tensor& other : {kept(2), first.flip(0), first.roll(1, 1), first.roll(1, 2)}) {
+      EXPECT_NEAR(share(first & other), 0.75 * 0.75, 0.01);
+    }
+    EXPECT_EQ(share(kept(1, 1)), 0);
   });
 }
 
@@ -130,38 +156,16 @@ TEST(Fused, AnInputThatIsNotFiniteStaysSo) {
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
     const at::Tensor x = at::tensor({1.0f, bad, 2.0f});
     for (const Layer& layer : std::vector<Layer>{
-             [](const Tensors& t) { return fused::Activate(kernels::kGeluTanh, t[0], {}); },
-             [](const Tensors& t) { return fused::Activate(kernels::kSilu, t[0], {}); },
-             [](const Tensors& t) { return fused::Normalize(t[0], at::ones(3), {}, 0.1); }}) {
+             [](const Tensors& t) { return fused::Activate(kernels::kGeluTanh, false, t[0]); },
+             [](const Tensors& t) { return fused::Activate(kernels::kSilu, false, t[0]); },
+             [](const Tensors& t) {
+               return fused::Normalize(t[0], {}, at::ones(3), {}, 0.1).output;
+             }}) {
       for (const at::Tensor& result : Differentiate(layer, {x}, at::ones(3), at::kFloat)) {
         EXPECT_FALSE(std::isfinite(result[1].item<float>())) << bad;
       }
     }
   }
-}
-
-TEST(Products, AreRoundedOnceInEveryLayoutAndAcrossTiles) {
-  RunProcesses(1, [](int) {
-    at::manual_seed(1);
-    const at::NoGradGuard no_grad;
-    for (const auto& [type, tolerance] : kTolerances) {
-      for (const auto& [m, k, n] :
-           {std::array{1030, 5, 3}, {3, 2100, 5}, {5, 3, 1030}, {2, 0, 2}}) {
-        const at::Tensor left = (at::randn({k, m}) / 8).to(type).t();
-        const at::Tensor right = at::randn({k, n}).to(type);
-        const at::Tensor bias = at::randn(n).to(type);
-        if (type != at::kFloat && !kernels::ShouldWiden(left)) continue;
-        const at::Tensor exact = at::mm(left.to(at::kDouble), right.to(at::kDouble));
-        EXPECT_TRUE(Near(kernels::Multiply(left, right), exact, tolerance));
-        EXPECT_TRUE(Near(kernels::Multiply(left, right, bias), exact + bias, tolerance));
-        const at::Tensor out = at::full({m, n}, NAN, type);
-        kernels::MultiplyInto(out, left, right, /*add=*/false);
-        EXPECT_TRUE(Near(out, exact, tolerance));
-        kernels::MultiplyInto(out.fill_(2), left, right, /*add=*/true);
-        EXPECT_TRUE(Near(out, exact + 2, tolerance));
-      }
-    }
-  });
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ std::string Settings::Json() const {
        << R"(, "zerod": {"reproducible": )" << reproducible << "}"
        << R"(, "zero_optimization": {"stage": )" << stage
        << R"(, "stage3_param_persistence_threshold": )" << persistence_threshold
-       << R"(, "offload_optimizer": {"device": )" << device(offload_optimizer) << "}"
+       << R"(, "mics_shard_size": )" << shard_size << R"(, "offload_optimizer": {"device": )"
+       << device(offload_optimizer) << "}"
        << R"(, "offload_param": {"device": )" << device(offload_param) << "}}";
   if (!optimizer.empty()) json << R"(, "optimizer": )" << optimizer;
   if (!more.empty()) json << ", " << more;

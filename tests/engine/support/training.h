@@ -31,6 +31,7 @@ struct Settings {
   double clipping = 0.05;
   std::string optimizer = R"({"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0.1}})";
   std::string more;  // Top-level keys.
+  int shard_size = -1;
 
   std::string Json() const;
 };

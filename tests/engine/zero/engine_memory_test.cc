@@ -129,9 +129,9 @@ TEST(EngineMemory, AnOutsizeUnitIsGatheredOnceAMicroStepAndReducedInTiles) {
 
     const int64_t before = world.communicator().progress().collectives;
     RunMicroSteps(engine);
-    // Gathers: the root's, and two of each block. Reductions: three tiles, and the blocks.
-    // Then the ranks agree that no gradient came late.
-    EXPECT_EQ(world.communicator().progress().collectives - before, (1 + 2 * 2) + (3 + 2) + 1);
+    // Gathers: the root's, the first block's two, and the last block's one. Reductions: three
+    // tiles, and the blocks. Then the ranks agree that no gradient came late.
+    EXPECT_EQ(world.communicator().progress().collectives - before, (1 + 2 + 1) + (3 + 2) + 1);
   });
 }
 

@@ -80,7 +80,8 @@ Seen Training(const World& world, const Settings& settings, const EngineOptions&
   Seen seen;
   for (int step = 0; step < 2; ++step) {
     SeeStep(engine, seen);
-    if (settings.stage < 3) seen.push_back(model->parameters().back().detach().clone());
+    if (settings.stage < 3 && !options.overlap_gather)
+      seen.push_back(model->parameters().back().detach().clone());
   }
   SeeWeights(engine, seen);
   return seen;
@@ -211,6 +212,20 @@ std::vector<Case> Cases(const Rank& rank, const TempDir& dir) {
   add("access", true, Access, {.stage = 2, .offload_optimizer = true});
   add("checkpoints", false, checkpoints, {.stage = 3});
   add("checkpoints", false, checkpoints, offloaded);
+  for (const int stage : {0, 3}) {
+    add("training", false, training, {.stage = stage, .precision = kBf16, .shard_size = 1});
+  }
+  add("overlapped", false,
+      [](const World& world, const Settings& s) {
+        return Training(world, s, {.overlap_gather = true});
+      },
+      {.stage = 2, .offload_optimizer = true});
+  add("one micro-step", true,
+      [](const World& world, Settings s) {
+        s.micro_batches = 1;
+        return Access(world, s);
+      },
+      {.stage = 2, .precision = kBf16});
   for (const int stage : {1, 3}) add("dropped", false, Dropped, {.stage = stage});
   add("left unfinished", true, LeftUnfinished, {.stage = 3});
   return cases;

@@ -207,8 +207,12 @@ TEST(FitOnGpus, DropoutInAttentionDoesNotShrinkTheDefaultMicroBatch) {
   ConfigRequest request = OnOneGpu({.batch_size = 64}, 256 * kGiB);
   request.model = Must(ParseModelSpec(R"({"model_type": "gpt2"})"));
   EXPECT_EQ(Resolved(request).batch.rows, 32);
-  request.gpu_host.reset();
-  EXPECT_EQ(Resolved(request).batch.rows, 4);
+  const int64_t on_gpu = EstimateRowActivations(request.model, Precision::kBf16, 1024, true);
+  request.model.attention_dropout = 0;
+  EXPECT_EQ(EstimateRowActivations(request.model, Precision::kBf16, 1024, true), on_gpu);
+  // A CPU does not keep the outputs of a block's two norms.
+  EXPECT_EQ(on_gpu - EstimateRowActivations(request.model, Precision::kBf16, 1024),
+            12 * 2 * 1024 * 768 * 2);
 }
 
 TEST(FitOnGpus, WhatIsOffloadedMustFitTheHost) {

@@ -88,7 +88,7 @@ TEST(ResolveConfig, TheRunIsStepsOrWholeEpochs) {
 
 TEST(ResolveConfig, AReproducibleMicroBatchFollowsTheMemoryAndNothingElse) {
   for (const auto& [memory, shape] :
-       {std::pair{2 * kGiB, Shape(1, 8)}, {4 * kGiB, Shape(2, 4)}, {512 * kGiB, Shape(4, 2)}}) {
+       {std::pair{kGiB / 2, Shape(1, 8)}, {kGiB, Shape(2, 4)}, {512 * kGiB, Shape(4, 2)}}) {
     for (int stage = 0; stage <= 3; ++stage) {
       for (int workers = 1; workers <= 3; ++workers) {
         EXPECT_EQ(

@@ -50,6 +50,15 @@ WeightReader StoredWeights(const BuiltInSpec& job, const ModelSpec& spec) {
   };
 }
 
+// LoRA in fp32 keeps a 16-bit base as its files have it.
+std::optional<at::ScalarType> NarrowBaseType(const BuiltInSpec& job, const TrainConfig& config) {
+  const Precision stored = job.weights_precision.value_or(Precision::kFp32);
+  if (config.lora.rank == 0 || config.precision != Precision::kFp32 || stored == Precision::kFp32) {
+    return std::nullopt;
+  }
+  return stored == Precision::kBf16 ? at::kBFloat16 : at::kHalf;
+}
+
 Initializer InitializerFrom(const WeightReader& read) {
   return [read](const std::string& name, int64_t offset, const at::Tensor& out) {
     ThrowIfError(read(name, offset, {out.data_ptr<float>(), static_cast<size_t>(out.numel())}));
@@ -98,7 +107,9 @@ Engine<CausalLm> LmWorkload::MakeEngine() const {
           job_.config(),
           {.groups = {ParametersWithoutDecay(*model)},
            .initializer = WithNewAdapters(base, adapters_, seed),
-           .coordinator = job_.coordinator()}};
+           .coordinator = job_.coordinator(),
+           .overlap_gather = true,
+           .frozen_matrix_type = NarrowBaseType(inputs_, config_)}};
 }
 
 // It comes after the loading, so that it also finds what changed during that.

@@ -97,6 +97,10 @@ void RunBlock(unsigned threads) {
 }  // namespace
 
 void RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+  if (dry_launches != nullptr) {
+    ++*dry_launches;
+    return;
+  }
   if (blocks == 0 || threads == 0 || threads > kMostThreads || threads % kWarp != 0) {
     throw std::logic_error("a grid must have blocks, of 1 to 32 whole warps");
   }

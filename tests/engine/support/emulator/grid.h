@@ -26,6 +26,8 @@ struct Place {
 inline Place place;
 // Whether blocks, warps and lanes take their turns from last to first.
 inline bool backwards = false;
+// If set, a launch is only counted there.
+inline int64_t* dry_launches = nullptr;
 
 // Throws std::logic_error where a GPU might hang: if only some threads reach a barrier or a
 // shuffle.

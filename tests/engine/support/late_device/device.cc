@@ -18,7 +18,9 @@ namespace zerod::late {
 namespace {
 
 // All ones is a NaN in every floating type.
-void* Poison(void* memory, size_t bytes) { return std::memset(memory, 0xff, bytes); }
+void* Poison(void* memory, size_t bytes) {
+  return dry_run != nullptr ? memory : std::memset(memory, 0xff, bytes);
+}
 
 size_t RoundUp(size_t bytes) { return (bytes / 256 + 1) * 256; }
 

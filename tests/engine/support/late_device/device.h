@@ -8,11 +8,17 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace zerod::late {
 
 inline const at::Device kDevice(at::kPrivateUse1, 0);
+
+// If set, the device computes nothing and touches no memory, and the host reads zeros from it. This
+// is told of each of LibTorch's operations, with the tensors that it reads and then those it
+// writes.
+inline void (*dry_run)(const std::string& name, const std::vector<at::Tensor>& tensors) = nullptr;
 
 // For the whole process and for good, so call it in a child.
 void InstallDevice();

@@ -28,7 +28,7 @@ constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 Point Queue(std::function<void()> work) {
   return Queues::Get().Add(Queues::current, [work = std::move(work)] {
     const PlainOps plain;
-    work();
+    if (dry_run == nullptr) work();
   });
 }
 
@@ -64,6 +64,10 @@ const at::Tensor& Resize(const at::Tensor& tensor, at::IntArrayRef sizes,
 at::Tensor Copy(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   if (to.numel() == 0) return to;
   const Point done = Queue([from = Alias(from), to = Alias(to)] { to.copy_(from); });
+  if (dry_run != nullptr) {
+    dry_run("aten::copy_", {from, to});
+    if (to.is_cpu()) Alias(to).zero_();
+  }
   const at::Tensor& host = from.is_cpu() ? from : to;
   const bool is_plain = from.dtype() == to.dtype() && host.is_contiguous();
   if (host.is_cpu() && !(non_blocking && is_plain && IsPinned(host.const_data_ptr()))) {
@@ -145,6 +149,14 @@ void AnyOperation(const c10::OperatorHandle& op, Stack* stack) {
     }
   }
 
+  if (dry_run != nullptr) {
+    std::vector<at::Tensor> tensors;
+    Replace(op, arguments, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
+    const bool overwrites = schema.arguments().back().is_out() || schema.name() == "aten::zero_" ||
+                            schema.name() == "aten::fill_";
+    if (!overwrites) tensors.insert(tensors.end(), results.begin(), results.end());
+    dry_run(schema.name(), tensors);
+  }
   std::vector<at::Tensor> places;
   if (!in_place || schema.arguments().back().is_out()) {
     std::ranges::transform(results, std::back_inserter(places), Alias);
