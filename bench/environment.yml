@@ -15,3 +15,4 @@ dependencies:
   - pip:
       - deepspeed==0.20.4
       - peft
+      - trl==1.21.0

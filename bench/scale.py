@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from trainers import measure_floor, plan_zerod, run_zerod
+from trainers import plan_zerod, run_zerod
 from workload import Workload, cpu_name
 
 CASES = [("gpt2", 256), ("gpt2", 1024), ("gpt2-1.2b", 256)]
@@ -17,11 +17,10 @@ def measure(workload: Workload, stage: int, steps: int) -> bool:
     workload.write(steps, weights=False)
     _, _, *flags = workload.zerod_command(stage, steps, workload.dir / "out")
     plan = plan_zerod("--from-scratch", *flags)
-    floor = measure_floor(workload)
     result = run_zerod(workload, stage, steps, "--from-scratch")
     seconds = statistics.median(step["seconds"] for step in result.steps[1:])
     print(
-        f"| {plan['parameters'] / 1e6:,.0f}M | {workload.row_tokens} | {seconds:.1f} | {floor:.1f}"
+        f"| {plan['parameters'] / 1e6:,.0f}M | {workload.row_tokens} | {seconds:.1f}"
         f" | {result.peak_rss_bytes / 2**30:.2f} | {plan['bytes_per_worker'] / 2**30:.2f} |",
         flush=True,
     )
@@ -36,8 +35,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"Two workers of one thread, on {cpu_name()}\n")
-    print("| parameters | tokens a row | step, s | floor, s | peak RSS, GiB | plan, GiB |")
-    print("|---|---|---|---|---|---|")
+    print("| parameters | tokens a row | step, s | peak RSS, GiB | plan, GiB |")
+    print("|---|---|---|---|---|")
     within = True
     for name, row_tokens in CASES:
         with tempfile.TemporaryDirectory(prefix="zerod-bench-") as folder:

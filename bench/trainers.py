@@ -71,11 +71,6 @@ def run_script(workload: Workload, command: list[str]) -> Result:
     return Result(report["steps"], report["peak_rss_bytes"], report["steps"][0]["end"] - start)
 
 
-def measure_floor(workload: Workload) -> float:
-    run(workload.peer_command("floor.py"))
-    return float((workload.dir / "peer.json").read_text())
-
-
 def measure_adams(workload: Workload) -> dict[str, float]:
     """The seconds that others take to update one worker's share of the parameters."""
     parameters = sum(file.stat().st_size for file in workload.model.glob("*.safetensors")) // 4

@@ -109,9 +109,9 @@ class Workload:
         return [*launcher, *options, f"--max-restarts={restarts}", *program]
 
 
-def run(command: list[str], quiet: bool = True) -> None:
+def run(command: list[str], quiet: bool = True, threads: int = 1) -> None:
     """Its output goes to standard error: if `quiet`, only after a failure."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "DS_ACCELERATOR": "cpu"}
     os.sync()  # Or the last run's files would be written out during this one.
     environment["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for PyTorch's tensors, as zerod has.
     output = subprocess.PIPE if quiet else sys.stderr.fileno()

@@ -152,6 +152,7 @@ def test_any_part_can_be_called_from_outside():
     model, x = Net(), torch.randn(2, WIDTH)
     reference = copy.deepcopy(model)
     start(model, 3)
+    start(reference, 0)  # Unsharded, and with the same kernel for its products.
     assert torch.equal(model.head(x), reference.head(x))
     assert torch.equal(model.blocks[2].mlp(x), reference.blocks[2].mlp(x))
 
