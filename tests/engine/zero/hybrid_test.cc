@@ -31,6 +31,23 @@ TEST(Hybrid, MatchesAPlainLoopInEveryLayout) {
   });
 }
 
+// The last block's bias gets part of its gradient after its bucket has gone.
+struct UsedEarly : Stack {
+  at::Tensor forward(const at::Tensor& x, int64_t micro_batch) override {
+    return Stack::forward(x * blocks.back()->down->bias.exp(), micro_batch);
+  }
+};
+
+TEST(Hybrid, TakesAGradientThatComesLate) {
+  RunOnRanks(4, [](const World& world) {
+    for (const int stage : {0, 1, 2}) {
+      const Settings settings{.stage = stage, .micro_batches = 8, .shard_size = 2};
+      ExpectSame(Train(world, Maker<UsedEarly>(), settings, 2),
+                 TrainPlainly(Maker<UsedEarly>(), settings, 2), 1e-5);
+    }
+  });
+}
+
 TEST(Hybrid, KeepsTheReproducibleBits) {
   RunOnRanks(4, [](const World& world) {
     Settings base{.precision = kBf16, .micro_batches = 7, .reproducible = true};
