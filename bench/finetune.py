@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 from contest import T_95, speed_ratio, take_turns
-from workload import cpu_name, read_lines, run
+from workload import cpu_name, read_lines, run, torchrun
 
 LORA_RANK = 16
 LEARNING_RATE = 2e-4
@@ -118,11 +118,8 @@ def run_zerod(model: str, data: Path) -> Outcome:
 
 def run_trl(model: str, data: Path, processes: int, settings: dict[str, object]) -> Outcome:
     out = data.with_name("out")
-    launcher = (
-        f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={processes}"
-    )
     script = [str(Path(__file__).with_name("trl_peer.py")), model, str(data), str(out)]
-    command = [sys.executable, *(launcher.split() if processes > 1 else []), *script]
+    command = [*(torchrun(processes) if processes > 1 else [sys.executable]), *script]
     seconds, peak = watch([*command, json.dumps(settings)], out, threads=2 // processes)
     report = json.loads((out / "report.json").read_text())
     return Outcome(seconds, report["seconds"], peak, report["loss"])

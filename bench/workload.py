@@ -103,10 +103,13 @@ class Workload:
         return [os.environ["ZEROD"], "train", "--no-shuffle", *words]
 
     def peer_command(self, script: str, *arguments: str, restarts: int = 0) -> list[str]:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        options = ["--local-addr=127.0.0.1", f"--nproc-per-node={WORKERS}"]
         program = [str(Path(__file__).with_name(script)), str(self.dir), *arguments]
-        return [*launcher, *options, f"--max-restarts={restarts}", *program]
+        return [*torchrun(WORKERS), f"--max-restarts={restarts}", *program]
+
+
+def torchrun(processes: int) -> list[str]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    return [*launcher, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
 
 
 def run(command: list[str], quiet: bool = True, threads: int = 1) -> None:

@@ -27,8 +27,6 @@ class Mesh {
       : shard_size_(shard_size == 0 ? ranks : shard_size), replicas_(ranks / shard_size_) {}
 
   bool hybrid() const { return replicas_ > 1; }
-  int shard_size() const { return shard_size_; }
-  int replicas() const { return replicas_; }
 
   // Which of a buffer's equal shards `rank` owns. Replicas own neighbouring ones.
   int ShardOf(int rank) const { return rank % shard_size_ * replicas_ + rank / shard_size_; }
