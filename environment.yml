@@ -22,6 +22,7 @@ dependencies:
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
   - cli11=2.7.2
+  - yaml-cpp=0.8.0
   - xxhash=0.8.3
   - pcre2=10.47
   - libiconv=1.18

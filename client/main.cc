@@ -1,5 +1,6 @@
 // zerod: the command line.
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <functional>
@@ -15,6 +16,7 @@
 #include "host/flags/flag_types.h"
 #include "host/flags/program_flags.h"
 #include "host/standard_streams.h"
+#include "job/prepare/job_file.h"
 
 namespace zerod {
 namespace {
@@ -23,11 +25,14 @@ class CommandLine final : public Commands {
  public:
   CommandLine() {
     AddProgramFlags(app_, "zerod");
-    app_.get_formatter()->column_width(36);
+    app_.footer(
+        "Example:\n  zerod train --model MODEL --data chats.jsonl --out run\n\n"
+        "`zerod COMMAND --help` lists a command's flags.");
     app_.require_subcommand(0, 1);
 
     group_ = "On this machine";
     AddTrainCommand(*this);
+    AddEvalCommand(*this);
     AddRunCommand(*this);
     AddPlanCommand(*this);
     AddExportCommand(*this);
@@ -52,20 +57,34 @@ class CommandLine final : public Commands {
       return unparsed_[argv[1]](std::vector<std::string>(argv + 2, argv + argc), signals);
     }
     try {
-      app_.parse(argc, argv);
+      app_.parse(ReversedWords(argc, argv));
       if (app_.get_subcommands().empty()) throw CLI::RequiredError("A command, such as train,");
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
-      const auto chosen = app_.get_subcommands();
-      absl::FPrintF(stderr, "zerod: %s. See `zerod %s--help`.\n",
-                    Printable(DescribeParseError(app_, error)),
-                    chosen.empty() ? "" : chosen[0]->get_name() + " ");
+      const std::string why = Printable(DescribeParseError(app_, error));
+      absl::FPrintF(stderr, "zerod: %s%s See `zerod %s--help`.\n", why,
+                    why.ends_with('?') || why.ends_with('.') ? "" : ".",
+                    argc > 1 && runs_.contains(argv[1]) ? std::string(argv[1]) + " " : "");
       return kExitBadInput;
     }
     return runs_.at(app_.get_subcommands()[0]->get_name())(signals);
   }
 
  private:
+  // As CLI11 takes them, with those of a job file.
+  std::vector<std::string> ReversedWords(int argc, char** argv) const {
+    std::vector<std::string> words(argv + std::min(argc, 2), argv + argc);
+    if (argc < 2) return words;
+    if (const CLI::App* command = app_.get_subcommand_no_throw(argv[1])) {
+      absl::StatusOr<std::vector<std::string>> all = WithJobFile(*command, std::move(words));
+      if (!all.ok()) throw CLI::ValidationError(std::string(all.status().message()));
+      words = *std::move(all);
+    }
+    std::ranges::reverse(words);
+    words.emplace_back(argv[1]);
+    return words;
+  }
+
   void AddUnparsed(const std::string& name, const std::string& help, UnparsedRun run) override {
     unparsed_[name] = std::move(run);
     AddCommand(name, help, [this, name](StopSignals& signals) {
@@ -76,7 +95,7 @@ class CommandLine final : public Commands {
   CLI::App& AddCommand(const std::string& name, const std::string& help,
                        std::function<int(StopSignals&)> run) override {
     runs_[name] = std::move(run);
-    return *app_.add_subcommand(name, help)->group(group_);
+    return *app_.add_subcommand(name, help)->group(group_)->footer("");
   }
 
   std::map<std::string, std::function<int(StopSignals&)>> runs_;

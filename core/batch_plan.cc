@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "absl/numeric/int128.h"
 #include "core/seed.h"
 
 namespace zerod {
@@ -28,6 +29,24 @@ uint64_t Permute(uint64_t index, uint64_t size, uint64_t key) {
   return index;
 }
 
+// The part that has the stream's `position`, which becomes a position in that part's own stream.
+// Each part in turn takes its share of what the earlier ones have left.
+size_t FindPart(const std::vector<DataPart>& parts, int64_t& position) {
+  absl::int128 weights = 0;
+  for (const DataPart& part : parts) weights += part.weight;
+  for (size_t i = 0;; weights -= parts[i++].weight) {
+    const auto taken = [&](absl::int128 count) {
+      return static_cast<int64_t>((count * parts[i].weight + weights / 2) / weights);
+    };
+    const int64_t before = taken(position);
+    if (taken(position + 1) > before) {
+      position = before;
+      return i;
+    }
+    position -= before;
+  }
+}
+
 }  // namespace
 
 std::vector<int64_t> BatchPlan::Rows(int64_t step, int64_t micro_batch) const {
@@ -36,9 +55,13 @@ std::vector<int64_t> BatchPlan::Rows(int64_t step, int64_t micro_batch) const {
   const int64_t begin = ((step - 1) * shape.micro_batches + micro_batch) * shape.rows;
   const int64_t end = row_limit ? std::min(begin + shape.rows, *row_limit) : begin + shape.rows;
   for (int64_t position = begin; position < end; ++position) {
-    const int64_t index = position % dataset_rows;
-    const uint64_t key = DeriveSeed(seed, "row order", {position / dataset_rows});
-    rows.push_back(shuffle ? static_cast<int64_t>(Permute(index, dataset_rows, key)) : index);
+    int64_t own = position;
+    const size_t part = parts.empty() ? 0 : FindPart(parts, own);
+    const int64_t size = parts.empty() ? dataset_rows : parts[part].rows;
+    const uint64_t key = DeriveSeed(seed + part, "row order", {own / size});
+    int64_t row = shuffle ? static_cast<int64_t>(Permute(own % size, size, key)) : own % size;
+    for (size_t i = 0; i < part; ++i) row += parts[i].rows;
+    rows.push_back(row);
   }
   return rows;
 }

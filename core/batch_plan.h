@@ -12,6 +12,14 @@
 
 namespace zerod {
 
+// Consecutive rows of the data that come from one source, and their share of the stream.
+struct DataPart {
+  int64_t rows = 0;
+  int64_t weight = 0;
+
+  bool operator==(const DataPart&) const = default;
+};
+
 struct BatchPlan {
   BatchShape shape;
   int64_t dataset_rows = 0;
@@ -19,6 +27,8 @@ struct BatchPlan {
   uint64_t seed = 0;
   // Where the stream ends, if the run is a number of epochs: the last step may be short.
   std::optional<int64_t> row_limit;
+  // If there are any, each has epochs of its own, and they are interleaved evenly by weight.
+  std::vector<DataPart> parts;
 
   // `step` counts from 1, and `micro_batch` from 0. Past `row_limit` there are fewer rows, or none.
   std::vector<int64_t> Rows(int64_t step, int64_t micro_batch) const;

@@ -14,6 +14,14 @@
 namespace zerod {
 namespace {
 
+// A field whose key is left out while it has its type's default, as in earlier releases' jobs.
+template <typename T>
+struct IfSet {
+  T& value;
+};
+template <typename T>
+IfSet(T&) -> IfSet<T>;
+
 // The keys that have no field of their own in v1::JobSpec.
 void VisitOwnKeys(auto& job, const auto& visit) {
   if (auto* built_in = std::get_if<BuiltInSpec>(&job.workload)) {
@@ -24,6 +32,14 @@ void VisitOwnKeys(auto& job, const auto& visit) {
     visit("weights_digest", built_in->weights_digest);
     visit("weights_precision", built_in->weights_precision);
     visit("revision", built_in->revision);
+    visit("vocab", IfSet{built_in->vocab});
+    visit("trained_tokens", IfSet{built_in->trained_tokens});
+    visit("adapter_digest", IfSet{built_in->adapter_digest});
+    visit("omits_base", IfSet{built_in->omits_base});
+    visit("no_merge", IfSet{built_in->no_merge});
+    visit(kTransformersKey, IfSet{built_in->transformers});
+    visit("trust_remote_code", IfSet{built_in->trust_remote_code});
+    visit("peft_config", IfSet{built_in->peft_config});
   }
   if (auto* program = std::get_if<ProgramSpec>(&job.workload)) {
     visit("registered_eval_data", program->eval_data);
@@ -35,6 +51,11 @@ void VisitOwnKeys(auto& job, const auto& visit) {
   visit("fast_bf16", job.fast_bf16);
   visit("fitting_workers", job.fitting_workers);
   visit("most_threads", job.most_threads);
+  visit("data_parts", IfSet{job.data_parts});
+  visit("keep_best", IfSet{job.keep_best});
+  visit("patience", IfSet{job.patience});
+  visit("only_evaluates", IfSet{job.only_evaluates});
+  visit(kEvalFingerprintKey, IfSet{job.eval_fingerprint});
 }
 
 // Those, and the keys that repeat a field so that a checkpoint resumes without the job store.
@@ -64,10 +85,19 @@ KeyText TextOf(const WorkerCounts& value) { return value.Format(); }
 KeyText TextOf(const std::set<int32_t>& value) {
   return value.empty() ? KeyText() : absl::StrJoin(value, " ");
 }
+KeyText TextOf(const std::vector<DataPart>& value) {
+  return absl::StrJoin(value, " ", [](std::string* out, const DataPart& part) {
+    absl::StrAppend(out, part.rows, ":", part.weight);
+  });
+}
 KeyText TextOf(const RowLimit& value) { return value ? TextOf(*value) : kNoRowLimit; }
 template <typename T>
 KeyText TextOf(const std::optional<T>& value) {
   return value ? TextOf(*value) : std::nullopt;
+}
+template <typename T>
+KeyText TextOf(IfSet<T> field) {
+  return field.value == T() ? std::nullopt : TextOf(field.value);
 }
 
 bool FromText(const std::string& text, std::string& value) {
@@ -95,6 +125,15 @@ bool FromText(const std::string& text, std::set<int32_t>& value) {
   }
   return true;
 }
+bool FromText(const std::string& text, std::vector<DataPart>& value) {
+  for (const std::string_view item : absl::StrSplit(text, ' ')) {
+    const std::pair<std::string, std::string> numbers = absl::StrSplit(item, ':');
+    auto& [rows, weight] = value.emplace_back();
+    if (!FromText(numbers.first, rows) || !FromText(numbers.second, weight)) return false;
+    if (rows < 1 || weight < 1) return false;
+  }
+  return true;
+}
 bool FromText(const std::string& text, RowLimit& value) {
   return text == kNoRowLimit || FromText(text, value.emplace());
 }
@@ -102,10 +141,14 @@ template <typename T>
 bool FromText(const std::string& text, std::optional<T>& value) {
   return FromText(text, value.emplace());
 }
+template <typename T>
+bool FromText(const std::string& text, IfSet<T> field) {
+  return FromText(text, field.value);
+}
 
 // A visitor that reads each key that is present, and names the first malformed one in `fault`.
 auto KeyReader(const JobDescription& description, std::string& fault) {
-  return [&description, &fault](const char* key, auto& field) {
+  return [&description, &fault](const char* key, auto&& field) {
     const auto found = description.find(key);
     if (found != description.end() && !FromText(found->second, field) && fault.empty()) fault = key;
   };

@@ -19,6 +19,12 @@ using JobDescription = std::map<std::string, std::string>;
 
 // Ranks add this key to a manifest's copy: the learning rate changes so far. It is not in a spec.
 inline constexpr char kLrJournalKey[] = "lr_journal";
+// Likewise: the best of the evaluations before that step. See core/best_choice.h.
+inline constexpr char kBestKey[] = "best";
+inline constexpr char kEvalFingerprintKey[] = "eval_fingerprint";
+
+// It is there only if BuiltInSpec::transformers is set.
+inline constexpr char kTransformersKey[] = "transformers";
 
 JobDescription DescriptionOf(const JobSpec& job);
 

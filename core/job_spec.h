@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/batch_plan.h"
 #include "core/config/config.h"
 #include "core/worker_counts.h"
 
@@ -18,7 +19,7 @@ namespace zerod {
 // Marks a --model or --data as a name that a rank program has registered, and not a path.
 inline constexpr char kRegisteredPrefix[] = "registered:";
 
-// A Hugging Face model of a built-in architecture, trained on tokenized data.
+// A Hugging Face model, trained on tokenized data.
 struct BuiltInSpec {
   std::string model_dir;
   std::string model_config;  // The text of its config.json.
@@ -34,12 +35,29 @@ struct BuiltInSpec {
   std::optional<Precision> weights_precision;  // Of the stored weights, if they all have one.
   std::optional<std::string> revision;         // --revision, as typed.
 
+  int vocab = 0;  // If added tokens have made it other than the config's.
+  std::set<int32_t>
+      trained_tokens;          // LoRA trains their rows of the embedding and the output layer.
+  std::string adapter_digest;  // Of the adapter that it starts from, which is in `own_files`.
+  bool omits_base = false;     // Checkpoints leave out LoRA's frozen base.
+  bool no_merge = false;       // The result is the adapter alone.
+
+  // transformers' own module is trained, in Python.
+  bool transformers = false;
+  bool trust_remote_code = false;
+  std::string peft_config;  // The adapter_config.json that PEFT is given. Empty: no adapter.
+
   // Where the config and the tokenizer are read.
   const std::string& files_dir() const { return own_files ? *own_files : model_dir; }
   // Whether LoRA's frozen base, as training holds it, is less exact than the one in `model_dir`.
   bool RoundsItsBase(const TrainConfig& config) const {
     return !from_scratch && config.lora.rank > 0 && config.precision != Precision::kFp32 &&
            weights_precision != config.precision;
+  }
+
+  // Whether a job that resumes from a checkpoint still needs the weights in `model_dir`.
+  bool RereadsItsBase(const TrainConfig& config) const {
+    return omits_base || RoundsItsBase(config);
   }
 
   bool operator==(const BuiltInSpec&) const = default;
@@ -76,7 +94,11 @@ struct JobSpec {
   int64_t steps = 0;
   std::optional<int64_t> row_limit;  // See BatchPlan.
   bool shuffle = true;
-  int64_t eval_every = 0;  // Steps between two evaluations. 0: only after the last.
+  std::vector<DataPart> data_parts;  // See BatchPlan.
+  int64_t eval_every = 0;            // Steps between two evaluations. 0: only after the last.
+  bool keep_best = false;            // The result has the weights of the least evaluation loss.
+  int patience = 0;  // It ends after so many evaluations in a row that are no better. 0: never.
+  bool only_evaluates = false;  // It has no `steps`, no optimizer and no result.
 
   // What is written.
   std::string out_dir;
@@ -99,6 +121,7 @@ struct JobSpec {
   // What preparation found. To resume the job, a run must match the first two. It keeps the rest.
   std::string model_fingerprint;
   std::string data_fingerprint;
+  std::string eval_fingerprint;  // With `keep_best`: losses compare only on the same rows.
   int batch_workers = 1;   // The number of workers for which the config's batch keys were read.
   bool fast_bf16 = false;  // Whether the machine's fastest precision, the default, was bf16.
 
@@ -106,6 +129,14 @@ struct JobSpec {
   const BuiltInSpec* built_in() const { return std::get_if<BuiltInSpec>(&workload); }
   const ProgramSpec* program() const { return std::get_if<ProgramSpec>(&workload); }
   const ScriptSpec* script() const { return std::get_if<ScriptSpec>(&workload); }
+
+  bool EvaluatesAfter(int64_t step) const {
+    const bool has_data = built_in() != nullptr
+                              ? !built_in()->eval_cache.empty()
+                              : program() != nullptr && !program()->eval_data.empty();
+    return has_data && (step >= steps || (eval_every > 0 && step % eval_every == 0));
+  }
+  bool merges() const { return built_in() == nullptr || !built_in()->no_merge; }
 
   // A folder, kRegisteredPrefix and a name, or a script.
   std::string model_name() const {

@@ -19,6 +19,8 @@ inline constexpr int kMaxJsonDepth = 32;
 inline constexpr size_t kMaxSettingsBytes = size_t{1} << 20;
 inline constexpr int64_t kMaxSettingsValues = 10'000;
 inline constexpr size_t kMaxSettingsKeyBytes = 256;  // With its sections and their dots.
+// A vocabulary of 262,144 tokens, with its merges, has two million.
+inline constexpr int64_t kMaxTokenizerValues = 8'000'000;
 
 // These errors read on from the document's name.
 

@@ -39,6 +39,15 @@ double CycleDecay(const ScheduleConfig& schedule, double rate, int64_t applied) 
   return 1 + rate * Ratio(applied - schedule.total_steps, schedule.cycle.decay_steps);
 }
 
+double PlainHeight(const ScheduleConfig& schedule, int64_t applied) {
+  if (applied < schedule.warmup_steps) return Ratio(applied + 1, schedule.warmup_steps);
+  if (schedule.decay_steps == 0) return 1;
+  const double left =
+      std::clamp(Ratio(schedule.total_steps - applied, schedule.decay_steps), 0.0, 1.0);
+  if (schedule.kind == ScheduleConfig::Kind::kLinear) return left;
+  return std::pow(std::sin(std::numbers::pi / 2 * left), 2);
+}
+
 // The scale grows at the clean step that follows a full window of them.
 void CountCleanStep(const LossScaleConfig& config, LossScaleState& state) {
   const bool grow = state.clean_steps > 0 && state.clean_steps % config.window == 0;
@@ -145,6 +154,9 @@ void SkipOverflow(const TrainConfig& config, std::span<const StepReport> reports
 double LearningRate(const ScheduleConfig& schedule, int64_t applied) {
   using Kind = ScheduleConfig::Kind;
   if (schedule.kind == Kind::kConstant) return schedule.max_lr;
+  if (schedule.kind == Kind::kLinear || schedule.kind == Kind::kCosine) {
+    return schedule.max_lr * PlainHeight(schedule, applied);
+  }
   if (schedule.kind == Kind::kOneCycle) {
     return std::lerp(schedule.min_lr, schedule.max_lr, CycleHeight(schedule, applied)) /
            CycleDecay(schedule, schedule.cycle.lr_decay, applied);

@@ -6,10 +6,11 @@ find_library(ARROW_LIBRARY arrow REQUIRED)
 find_library(PARQUET_LIBRARY parquet REQUIRED)
 
 zerod_library(zerod_tokenizer
-  SOURCES tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/pattern.cc tokenizer/pipeline.cc
-    tokenizer/tokenizer.cc tokenizer/tokenizer_config.cc tokenizer/tokenizer_json.cc
+  SOURCES tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/foreign_tokenizer.cc
+    tokenizer/pattern.cc tokenizer/pipeline.cc tokenizer/tokenizer.cc
+    tokenizer/tokenizer_config.cc tokenizer/tokenizer_json.cc
     tokenizer/unicode.cc
-  DEPS zerod_files zerod_model_spec absl::flat_hash_map absl::flat_hash_set absl::synchronization
+  DEPS zerod_model_folder absl::flat_hash_map absl::flat_hash_set absl::synchronization
     utf8proc::utf8proc)
 
 zerod_library(zerod_jinja

@@ -3,15 +3,22 @@
 #ifndef ZEROD_DATA_DATA_REQUEST_H_
 #define ZEROD_DATA_DATA_REQUEST_H_
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
+#include "core/seed.h"
 
 namespace zerod {
+
+class Transformers;
 
 enum class DataFormat { kAuto, kText, kJson, kCsv, kTsv, kParquet };
 
@@ -37,6 +44,26 @@ struct DataRequest {
   std::string split;            // Names, with commas between them. Empty: chosen by `held_out`.
   bool held_out = false;        // Of a folder with splits, take the one for evaluation.
   int threads = 1;              // The rows do not depend on it.
+
+  std::vector<std::filesystem::path> more_data;  // Their rows follow, each read as `data` is.
+  // That share of the examples, or of a text's rows, is kept apart: left out, or all that is read.
+  double eval_fraction = 0;
+  bool reads_fraction = false;
+  // If set, it reads a tokenizer or a template that zerod cannot.
+  std::shared_ptr<Transformers> transformers;
+  bool prefers_transformers = false;  // For any tokenizer.
+
+  // One in each run of 1 / `eval_fraction` is kept apart, so any part of the data has its share.
+  bool Takes(int64_t example) const {
+    if (eval_fraction == 0) return true;
+    const auto run = static_cast<int64_t>((static_cast<double>(example) + 0.5) * eval_fraction);
+    const auto start = [this](int64_t number) {
+      return static_cast<int64_t>(std::ceil(static_cast<double>(number) / eval_fraction - 0.5));
+    };
+    const uint64_t length = std::max<int64_t>(start(run + 1) - start(run), 1);
+    const auto chosen = static_cast<int64_t>(DeriveSeed(0, "held out", {run}) % length);
+    return (example == start(run) + chosen) == reads_fraction;
+  }
 };
 
 }  // namespace zerod

@@ -69,7 +69,9 @@ bool BeginsLikeDatasetCard(std::string_view text) {
 }
 
 bool IsDatasetMetadata(const fs::path& name) {
-  return IsOneOf(name.native(),
+  // `datasets` leaves the results of map() and shuffle() beside a dataset that it has loaded.
+  return (name.native().starts_with("cache-") && name.extension() == ".arrow") ||
+         IsOneOf(name.native(),
                  {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"});
 }
 
@@ -118,7 +120,11 @@ absl::StatusOr<Candidate> Examine(const fs::path& path, const DataRequest& reque
       .binary_kind = text->binary_kind()};
   const fs::path name = PlainName(path);
   DataFormat& format = file.source.format;
-  if (file.binary_kind == kParquetKind && format != DataFormat::kText) {
+  // Other binary files begin as Arrow's stream does.
+  const bool is_arrow =
+      file.binary_kind == kArrowKind &&
+      IsOneOf(name.extension().native(), {".arrow", ".arrows", ".feather", ".ipc"});
+  if ((is_arrow || file.binary_kind == kParquetKind) && format != DataFormat::kText) {
     file.binary_kind = "";
     format = DataFormat::kParquet;
   } else if (format == DataFormat::kAuto) {
@@ -273,7 +279,7 @@ absl::StatusOr<std::vector<Source>> ChooseSources(const DataRequest& request, Wa
     const bool is_shard = file.has_rows && request.format == DataFormat::kAuto;
     if (!file.binary_kind.empty() && (alone || is_shard)) {
       return BadData(path.native(), " is ", file.binary_kind,
-                     ". Unpack or convert it to text, JSON Lines, CSV or Parquet");
+                     ". Unpack or convert it to text, JSON Lines, CSV, Parquet or Arrow");
     }
     files.push_back(std::move(file));
   }

@@ -1,5 +1,6 @@
 #include "data/prepare_data.h"
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <string_view>
@@ -9,10 +10,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "data/data_sources.h"
 #include "data/read_rows.h"
+#include "data/readers/bad_data.h"
 #include "data/token_cache_writer.h"
+#include "models/hf/folder_layout.h"
 #include "storage/files.h"
 #include "storage/hasher.h"
 
@@ -25,7 +29,8 @@ namespace fs = std::filesystem;
 constexpr int kRulesVersion = 3;
 constexpr int kFirstReleasedRules = 2;
 // A cache's note is its key, its summary, its end tokens and its warnings, with this between them.
-// Under older rules, only the first two are sure to be there.
+// Under older rules, only the first two are sure to be there. The rows of each of several sources
+// follow the end tokens, after a semicolon.
 constexpr std::string_view kNoteSeparator("\0", 1);
 
 void HashText(std::string_view text, Hasher& hasher) {
@@ -48,6 +53,11 @@ std::set<fs::path> TokenizerFiles(const DataRequest& request) {
                            "chat_template.jinja", "chat_template.json", "config.json"}) {
     files.insert(request.model_dir / name);
   }
+  if (request.prefers_transformers || !IsFile(request.model_dir / "tokenizer.json")) {
+    for (const std::string& name : ListModelFiles(request.model_dir)) {
+      if (HasTokenizer({name})) files.insert(request.model_dir / name);
+    }
+  }
   std::error_code missing;
   files.insert(fs::directory_iterator(request.model_dir / "additional_chat_templates", missing),
                fs::directory_iterator());
@@ -55,11 +65,24 @@ std::set<fs::path> TokenizerFiles(const DataRequest& request) {
   return files;
 }
 
-// Of all that the rows and the warnings depend on. It reads the files rather than trust their
-// times, which takes a small part of what tokenizing them would.
-absl::StatusOr<std::string> CacheKey(const DataRequest& request, const std::vector<Source>& sources,
-                                     const Warnings& warnings, int rules) {
-  Hasher hasher;
+// One of the request's sources.
+struct Part {
+  DataRequest request;
+  std::vector<Source> sources;
+  Warnings warnings;
+};
+
+absl::StatusOr<std::vector<Part>> ChooseParts(const DataRequest& request) {
+  std::vector<Part> parts(1 + request.more_data.size(), Part{request});
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (i > 0) parts[i].request.data = request.more_data[i - 1];
+    ZEROD_ASSIGN_OR_RETURN(parts[i].sources, ChooseSources(parts[i].request, parts[i].warnings));
+  }
+  return parts;
+}
+
+absl::Status HashPart(const Part& part, int rules, Hasher& hasher) {
+  const auto& [request, sources, warnings] = part;
   HashText(absl::StrJoin({int64_t{rules}, request.vocab, request.eos_token.value_or(-1),
                           request.text_row_tokens, request.max_row_tokens,
                           request.example_row_tokens, int64_t{request.pack}},
@@ -68,6 +91,12 @@ absl::StatusOr<std::string> CacheKey(const DataRequest& request, const std::vect
   HashText(absl::StrJoin(request.columns, "\n", absl::PairFormatter("=")), hasher);
   HashText(request.chat_template.native(), hasher);
   if (!request.template_kwargs.empty()) HashText(request.template_kwargs, hasher);
+  if (request.prefers_transformers) HashText("transformers", hasher);
+  if (request.eval_fraction > 0) {
+    HashText(
+        absl::StrCat(ExactText(request.eval_fraction), request.reads_fraction ? " in" : " out"),
+        hasher);
+  }
   HashText(absl::StrJoin(warnings.Lines(0), "\n"), hasher);
   for (const fs::path& file : TokenizerFiles(request)) {
     HashText(file.filename().native(), hasher);
@@ -77,6 +106,14 @@ absl::StatusOr<std::string> CacheKey(const DataRequest& request, const std::vect
     HashText(absl::StrCat(static_cast<int>(source.format), source.path.native()), hasher);
     ZEROD_RETURN_IF_ERROR(HashFile(source.path, hasher));
   }
+  return absl::OkStatus();
+}
+
+// Of all that the rows and the warnings depend on. It reads the files rather than trust their
+// times, which takes a small part of what tokenizing them would.
+absl::StatusOr<std::string> CacheKey(const std::vector<Part>& parts, int rules) {
+  Hasher hasher;
+  for (const Part& part : parts) ZEROD_RETURN_IF_ERROR(HashPart(part, rules, hasher));
   return hasher.Hex();
 }
 
@@ -109,8 +146,12 @@ std::optional<PreparedData> FindReusable(const fs::path& file, std::string_view 
   if (note.size() < 3) return std::nullopt;
   PreparedData prepared{
       .summary = note[1], .warnings{note.begin() + 3, note.end()}, .reused = true};
-  for (const std::string_view token : absl::StrSplit(note[2], ' ')) {
+  const std::pair<std::string_view, std::string_view> numbers = absl::StrSplit(note[2], ';');
+  for (const std::string_view token : absl::StrSplit(numbers.first, ' ')) {
     if (int32_t id = 0; absl::SimpleAtoi(token, &id)) prepared.end_tokens.insert(id);
+  }
+  for (const std::string_view count : absl::StrSplit(numbers.second, ' ')) {
+    if (int64_t rows = 0; absl::SimpleAtoi(count, &rows)) prepared.part_rows.push_back(rows);
   }
   return prepared;
 }
@@ -121,21 +162,20 @@ bool HasRows(const fs::path& file, std::string_view fingerprint) {
 }
 
 // A job that began under older rules could not go on with other rows.
-absl::Status KeepResumedRows(const DataRequest& request, const std::vector<Source>& sources,
-                             const Warnings& warnings, const fs::path& cache_file,
+absl::Status KeepResumedRows(const std::vector<Part>& parts, const fs::path& cache_file,
                              const PrepareOptions& options, PreparedData& prepared) {
   if (HasRows(cache_file, options.resumed_rows) ||
       !HasRows(options.earlier_cache, options.resumed_rows)) {
     return absl::OkStatus();
   }
   for (int rules = kFirstReleasedRules; rules < kRulesVersion; ++rules) {
-    ZEROD_ASSIGN_OR_RETURN(const std::string key, CacheKey(request, sources, warnings, rules));
+    ZEROD_ASSIGN_OR_RETURN(const std::string key, CacheKey(parts, rules));
     const std::vector<std::string> note = NoteOf(options.earlier_cache, key);
     if (note.empty()) continue;
     prepared.summary = note[1];
     prepared.reused = true;
     prepared.warnings = {absl::StrCat(
-        request.data.native(),
+        parts[0].request.data.native(),
         ": the job keeps the rows that an earlier zerod made. This one reads the data otherwise, "
         "as `zerod plan` shows. To train on those rows, use a new --out")};
     return LinkOrCopy(options.earlier_cache, cache_file);
@@ -143,21 +183,33 @@ absl::Status KeepResumedRows(const DataRequest& request, const std::vector<Sourc
   return absl::OkStatus();
 }
 
-absl::StatusOr<PreparedData> Tokenize(const DataRequest& request,
-                                      const std::vector<Source>& sources, const Warnings& warnings,
-                                      const std::string& key, const fs::path& cache_file,
-                                      const PrepareOptions& options) {
+absl::StatusOr<PreparedData> Tokenize(const std::vector<Part>& parts, const std::string& key,
+                                      const fs::path& cache_file, const PrepareOptions& options) {
   ZEROD_ASSIGN_OR_RETURN(TokenCacheWriter writer, TokenCacheWriter::Create(cache_file));
-  ExampleMaker maker(request);
-  ZEROD_ASSIGN_OR_RETURN(ReadTotals totals,
-                         ReadRows(request, sources, warnings, maker,
-                                  {.sink = [&writer](TokenRow row) { return writer.Add(row); },
-                                   .on_progress = options.on_progress}));
-  PreparedData prepared{.summary = totals.Describe(),
-                        .warnings = std::move(totals.warnings),
-                        .end_tokens = std::move(totals.end_tokens)};
+  ExampleMaker maker(parts[0].request);
+  PreparedData prepared;
+  int64_t targets = 0;
+  for (const auto& [request, sources, warnings] : parts) {
+    ZEROD_ASSIGN_OR_RETURN(ReadTotals totals,
+                           ReadRows(request, sources, warnings, maker,
+                                    {.sink = [&writer](TokenRow row) { return writer.Add(row); },
+                                     .on_progress = options.on_progress}));
+    if (parts.size() > 1) {
+      absl::StrAppend(&prepared.summary, "\n  ", request.data.native(), ": ");
+      prepared.part_rows.push_back(totals.rows);
+    }
+    prepared.summary += totals.Describe();
+    std::ranges::move(totals.warnings, std::back_inserter(prepared.warnings));
+    prepared.end_tokens.merge(totals.end_tokens);
+    targets += totals.targets;
+  }
+  if (targets == 0) {
+    return BadData("--eval-fraction ", parts[0].request.eval_fraction,
+                   " holds out nothing to evaluate on. Raise it, or give --eval-data");
+  }
   std::string note = absl::StrCat(key, kNoteSeparator, prepared.summary, kNoteSeparator,
                                   absl::StrJoin(prepared.end_tokens, " "));
+  if (parts.size() > 1) absl::StrAppend(&note, ";", absl::StrJoin(prepared.part_rows, " "));
   for (const std::string& warning : prepared.warnings)
     absl::StrAppend(&note, kNoteSeparator, warning);
   ZEROD_RETURN_IF_ERROR(writer.Finish(note));
@@ -168,20 +220,18 @@ absl::StatusOr<PreparedData> Tokenize(const DataRequest& request,
 
 absl::StatusOr<PreparedData> PrepareData(const DataRequest& request, const fs::path& cache_file,
                                          const PrepareOptions& options) {
-  Warnings warnings;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<Source> sources, ChooseSources(request, warnings));
-  ZEROD_ASSIGN_OR_RETURN(const std::string key,
-                         CacheKey(request, sources, warnings, kRulesVersion));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Part> parts, ChooseParts(request));
+  ZEROD_ASSIGN_OR_RETURN(const std::string key, CacheKey(parts, kRulesVersion));
   std::optional<PreparedData> prepared = FindReusable(options.earlier_cache, key);
   if (prepared) {
     ZEROD_RETURN_IF_ERROR(LinkOrCopy(options.earlier_cache, cache_file));
   } else {
-    ZEROD_ASSIGN_OR_RETURN(prepared,
-                           Tokenize(request, sources, warnings, key, cache_file, options));
-    ZEROD_RETURN_IF_ERROR(
-        KeepResumedRows(request, sources, warnings, cache_file, options, *prepared));
+    ZEROD_ASSIGN_OR_RETURN(prepared, Tokenize(parts, key, cache_file, options));
+    ZEROD_RETURN_IF_ERROR(KeepResumedRows(parts, cache_file, options, *prepared));
   }
-  for (const Source& source : sources) prepared->files.push_back(source.path);
+  for (const Part& part : parts) {
+    for (const Source& source : part.sources) prepared->files.push_back(source.path);
+  }
   return *std::move(prepared);
 }
 

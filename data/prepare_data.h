@@ -16,10 +16,11 @@
 namespace zerod {
 
 struct PreparedData {
-  std::string summary;  // One line on the rows.
+  std::string summary;  // A line on the rows of each source.
   std::vector<std::string> warnings;
   std::vector<std::filesystem::path> files;  // Those that the rows come from.
   std::set<int32_t> end_tokens;              // Those that end the answers.
+  std::vector<int64_t> part_rows;            // Of each source, if there are several.
   bool reused = false;
 };
 

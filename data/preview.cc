@@ -51,9 +51,7 @@ std::string Mark(const Example& example, const absl::StatusOr<Tokenizer>& tokeni
   return text;
 }
 
-}  // namespace
-
-absl::StatusOr<DataPreview> PreviewData(const DataRequest& request) {
+absl::StatusOr<DataPreview> PreviewOne(const DataRequest& request) {
   Warnings warnings;
   ZEROD_ASSIGN_OR_RETURN(const std::vector<Source> sources, ChooseSources(request, warnings));
   Example first;
@@ -80,6 +78,23 @@ absl::StatusOr<DataPreview> PreviewData(const DataRequest& request) {
                      .summary = absl::StrCat(totals.stopped ? "about " : "", totals.Describe()),
                      .marked_row = Mark(first, maker.tokenizer()),
                      .warnings = std::move(totals.warnings)};
+}
+
+}  // namespace
+
+absl::StatusOr<DataPreview> PreviewData(DataRequest request) {
+  ZEROD_ASSIGN_OR_RETURN(DataPreview all, PreviewOne(request));
+  for (const std::filesystem::path& data : request.more_data) {
+    request.data = data;
+    ZEROD_ASSIGN_OR_RETURN(const DataPreview next, PreviewOne(request));
+    all.rows += next.rows;
+    all.tokens += next.tokens;
+    all.longest_row = std::max(all.longest_row, next.longest_row);
+    all.exact &= next.exact;
+    absl::StrAppend(&all.summary, "; ", next.summary);
+    all.warnings.insert(all.warnings.end(), next.warnings.begin(), next.warnings.end());
+  }
+  return all;
 }
 
 }  // namespace zerod

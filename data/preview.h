@@ -26,8 +26,8 @@ struct DataPreview {
   std::vector<std::string> warnings;
 };
 
-// Tokenizes about 1 MiB, and writes nothing.
-absl::StatusOr<DataPreview> PreviewData(const DataRequest& request);
+// Tokenizes about 1 MiB of each source, and writes nothing.
+absl::StatusOr<DataPreview> PreviewData(DataRequest request);
 
 }  // namespace zerod
 

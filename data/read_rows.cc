@@ -72,6 +72,7 @@ class Pipeline {
       Item item{.source = &source};
       ZEROD_ASSIGN_OR_RETURN(const bool more, reader->Next(item.record));
       if (!more) break;
+      if (!request_.Takes(records_seen_++)) continue;
       ++totals_.records;
       ZEROD_RETURN_IF_ERROR(Add(std::move(item), reader->position()));
     }
@@ -159,8 +160,11 @@ class Pipeline {
     }
     if (!totals_.stopped) totals_.part = 1;
     totals_.warnings = warnings_.Lines(totals_.records);
-    if (totals_.targets > 0 || totals_.stopped) return totals_;
+    for (std::string& note : maker_.ListFallbacks()) totals_.warnings.push_back(std::move(note));
+    // Other data may have something to evaluate on.
+    if (totals_.targets > 0 || totals_.stopped || request_.reads_fraction) return totals_;
     std::string message = data;
+    if (request_.eval_fraction > 0) message += ", without its --eval-fraction,";
     if (totals_.rows > 0) {
       message +=
           " has nothing to predict: a row needs a label other than -100 after its first token";
@@ -178,6 +182,7 @@ class Pipeline {
   RowPacker packer_;
   ReadTotals totals_;
   bool has_text_ = false;
+  int64_t records_seen_ = 0;
   int64_t all_bytes_ = 0;
   int64_t earlier_bytes_ = 0;  // Of the files that are done.
   int64_t text_bytes_ = 0;

@@ -9,4 +9,5 @@ endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/cli11.cmake)
 zerod_library(zerod_flags SOURCES flags/completion.cc flags/flag_types.cc flags/program_flags.cc
+    flags/suggestions.cc
   DEPS zerod_cli11 zerod_host)

@@ -53,7 +53,8 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 void BecomeChild(const SubprocessOptions& options, pid_t parent, int output, int log, char** argv,
                  char** envp) {
   // The parent may have died before prctl took effect.
-  if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
+  if (prctl(PR_SET_PDEATHSIG, options.survives_parent ? 0 : SIGKILL) != 0 || getppid() != parent)
+    return;
   if (options.own_process_group && setpgid(0, 0) != 0) return;
   for (const int signal : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE}) std::signal(signal, SIG_DFL);
   for (const int signal : options.ignored_signals) std::signal(signal, SIG_IGN);

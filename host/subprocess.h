@@ -43,6 +43,7 @@ struct SubprocessOptions {
   // Left to the parent: a terminal or a service manager signals a whole process group.
   std::vector<int> ignored_signals;
   bool own_process_group = false;
+  bool survives_parent = false;  // It must then end by itself, as when a pipe closes.
   std::vector<int> descriptors;  // Open in the child too, under the same numbers.
   // Called on another thread. It must not destroy the Subprocess.
   std::function<void(const ExitStatus&)> on_exit;

@@ -10,7 +10,9 @@ dependencies:
   - pip:
       - accelerate==1.16.0
       - lightning==2.6.6
+      - mlflow-skinny==3.19.0
       - peft==0.22.0
       - pytest==9.1.1
       - transformers==5.27.1
       - trl==1.21.0
+      - wandb==0.32.0

@@ -96,6 +96,10 @@ JobDescription DescriptionOf(const v1::JobSpec& proto) {
   return {proto.description().begin(), proto.description().end()};
 }
 
+bool UsesTransformers(const v1::JobSpec& proto) {
+  return proto.description().contains(kTransformersKey);
+}
+
 absl::StatusOr<JobSpec> FromProto(const v1::JobSpec& proto) {
   JobSpec spec;
   if (proto.has_script()) {

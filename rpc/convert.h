@@ -29,6 +29,8 @@ absl::StatusOr<StepReport> FromProto(const v1::StepReport& proto);
 absl::StatusOr<StepDecision> FromProto(const v1::StepDecision& proto);
 
 // As it was submitted, with any keys that this release does not know.
+// Quicker than FromProto().
+bool UsesTransformers(const v1::JobSpec& proto);
 JobDescription DescriptionOf(const v1::JobSpec& proto);
 
 }  // namespace zerod

@@ -20,10 +20,10 @@ extended_environment() {
 }
 cuda_environment() { extended_environment "$ROOT/environment-cuda.yml"; }
 
-# use_device cpu|cuda: sets DEVICE, ENV_FILE, ENV_DIR and BUILD_DIR, for all that follows.
+# use_device cpu|cuda: sets DEVICE, ENV_FILE, ENV_DIR, RUN_ENV_DIR and BUILD_DIR for all that follows.
 use_device() {
   DEVICE=${1%%:*}
-  BUILD_DIR=$ROOT/build/$DEVICE
+  BUILD_DIR=$ROOT/build/$DEVICE RUN_ENV_DIR=$ROOT/build/run-$DEVICE-env
   case $DEVICE in
     cpu) ENV_FILE=$ROOT/environment.yml ENV_DIR=$ROOT/build/env ;;
     cuda)
@@ -151,7 +151,7 @@ ensure_built() {
 
 # Sets ZEROD_PYTHON to a Python that has the package zerod, from this checkout.
 ensure_python() {
-  local file=$ROOT/build/run-$DEVICE-environment.yml dir=$ROOT/build/run-$DEVICE-env wanted packages
+  local file=$ROOT/build/run-$DEVICE-environment.yml dir=$RUN_ENV_DIR wanted packages
   # Its PyTorch must be over the same LibTorch as the build's.
   wanted=$(sed -n 's/^ *- libtorch=/  - pytorch=/p; /^ *- cuda-version=/p' "$ENV_FILE" |
     sed '/^dependencies:/r /dev/stdin' "$ROOT/python/environment.yml")

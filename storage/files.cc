@@ -80,6 +80,12 @@ absl::StatusOr<StagedPath> StagedPath::For(const fs::path& target) {
   return StagedPath(std::move(whole));
 }
 
+absl::StatusOr<StagedPath> StagedPath::Temporary() {
+  std::error_code error;
+  const fs::path dir = fs::temp_directory_path(error);
+  return error ? absl::ErrnoToStatus(error.value(), "cannot use TMPDIR") : For(dir / "zerod");
+}
+
 StagedPath::StagedPath(fs::path target) : target_(std::move(target)) {
   const auto tag = absl::Uniform<uint64_t>(absl::BitGen());
   path_ = target_.parent_path() / absl::StrCat(StagingPrefix(target_), absl::Hex(tag));

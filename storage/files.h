@@ -70,6 +70,8 @@ class StagedPath {
  public:
   // Creates the folders above `target`.
   static absl::StatusOr<StagedPath> For(const std::filesystem::path& target);
+  // One in TMPDIR, which is not to be published.
+  static absl::StatusOr<StagedPath> Temporary();
 
   StagedPath(StagedPath&& other) noexcept
       : target_(std::move(other.target_)), path_(std::exchange(other.path_, {})) {}

@@ -28,13 +28,17 @@ zerod_program(zerod-worker HEADERS rpc
 
 # The library of zerod/job.h and zerod/program.h.
 zerod_library(zerod_job HEADERS torch
-  SOURCES rank/job/job.cc rank/job/job_authority.cc rank/job/parameter_copy.cc rank/job/program.cc
-    rank/job/reporting_authority.cc rank/job/trace_file.cc rank/job/training_loop.cc
+  SOURCES rank/job/best_weights.cc rank/job/job.cc rank/job/job_authority.cc
+    rank/job/parameter_copy.cc rank/job/program.cc rank/job/reporting_authority.cc
+    rank/job/trace_file.cc rank/job/training_loop.cc rank/job/workload.cc
   DEPS zerod_engine zerod_link zerod_model_folder)
 add_library(zerod::job ALIAS zerod_job)
 
+zerod_library(zerod_token_workload HEADERS torch SOURCES rank/trainer/token_workload.cc
+  DEPS zerod_job zerod_token_cache)
+
 zerod_library(zerod_trainer HEADERS torch
   SOURCES rank/trainer/lm_workload.cc rank/trainer/micro_batch.cc rank/trainer/out_of_memory.cc
-  DEPS zerod_job zerod_models zerod_plan zerod_token_cache)
+  DEPS zerod_models zerod_plan zerod_token_workload)
 
 zerod_program(zerod-rank HEADERS torch SOURCES rank/trainer/main.cc DEPS zerod_trainer)

@@ -53,6 +53,7 @@ class Commands {
 
 // On this machine.
 void AddTrainCommand(Commands& commands);
+void AddEvalCommand(Commands& commands);
 void AddRunCommand(Commands& commands);
 void AddPlanCommand(Commands& commands);
 void AddExportCommand(Commands& commands);

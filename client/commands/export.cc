@@ -52,6 +52,9 @@ void AddExportCommand(Commands& commands) {
       ->required();
   AddPrecision(app, "--export-dtype", options.precision,
                "Precision of the exported weights (default: fp32)");
+  app.add_flag("--trust-remote-code", options.trust_remote_code,
+               "Run Python code that came with the model");
+  app.footer("Example:\n  zerod export run --out model --export-dtype bf16");
 }
 
 }  // namespace zerod

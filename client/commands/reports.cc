@@ -56,7 +56,7 @@ absl::Status Jobs(const JobsOptions& options, const Session& session) {
   } else {
     Page table = {Heading({"ID", "NAME", "STATE", "STEP", "LOSS", "WORKERS", "LEFT", "SUBMITTED"})};
     for (const v1::Job& job : jobs) table.push_back(JobRow(job));
-    session.console.Lines(Tabulate(table, "rllrrrrrl"));
+    session.console.Lines(Tabulate(table, "rllrrrrrl", session.console.width()));
   }
   return absl::OkStatus();
 }
@@ -116,7 +116,7 @@ absl::Status Workers(const RemoteOptions& options, const Session& session) {
     Page table = {Heading(
         {"NAME", "HOST", "DEVICE", "STATE", "JOB", "MEMORY", "COMPUTE", "WAITING", "ROOTS"})};
     for (const v1::Worker& worker : workers) table.push_back(WorkerRow(worker));
-    session.console.Lines(Tabulate(table, "llllrrrrl"));
+    session.console.Lines(Tabulate(table, "llllrrrrl", session.console.width()));
     for (const v1::Worker& worker : workers) {
       if (worker.set_aside().empty()) continue;
       session.console.Line(absl::StrCat(worker.id().name(), " is set aside ", worker.set_aside()));

@@ -112,7 +112,8 @@ bool IsBelow(const fs::path& file, const fs::path& top) {
 }
 
 absl::StatusOr<std::vector<Item>> FindItems(const FetchOptions& options, Client& client) {
-  const std::vector<std::string> results = {"model", "adapter", "summary.json", "metrics.jsonl"};
+  const std::vector<std::string> results = {"model", "adapter", "summary.json", "metrics.jsonl",
+                                            "job.json"};
   ZEROD_ASSIGN_OR_RETURN(const v1::Job job, client.Get(options.job_id));
   std::vector<Item> items;
   for (const std::string& name : options.paths.empty() ? results : options.paths) {
@@ -201,7 +202,7 @@ void AddResultCommands(Commands& commands) {
   fetch.app
       .add_option("PATH", fetch.options.paths,
                   "Files or folders to copy from the job's --out (default: model, adapter, "
-                  "summary.json, metrics.jsonl)")
+                  "summary.json, metrics.jsonl, job.json)")
       ->type_name("");
   AddText(fetch.app, "--out", fetch.options.out, "DIR", "Folder on this machine to copy them to")
       ->required();

@@ -19,6 +19,7 @@
 #include "core/job_spec.h"
 #include "core/status_macros.h"
 #include "host/flags/flag_types.h"
+#include "job/prepare/job_file.h"
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/train_flags.h"
 #include "nlohmann/json.hpp"
@@ -60,8 +61,10 @@ std::vector<std::string> GivenFlags(const std::vector<const CLI::Option*>& flags
   std::vector<std::string> words;
   for (const CLI::Option* flag : flags) {
     const std::string type = flag->get_type_name();
-    const bool is_path = type == "PATH" || type == "FILE" || type == "DIR";
     for (const std::string& value : flag->results()) {
+      const bool is_path = type == "DIR|HUB_ID" ? value.starts_with('.') ||
+                                                      value.starts_with('/') || IsDirectory(value)
+                                                : IsPathType(type);
       words.push_back(absl::StrCat(
           flag->get_name(), "=",
           is_path ? PathOrName(value, by_name && flag->get_name() == "--eval-data") : value));
@@ -120,6 +123,8 @@ absl::Status DescribeTraining(const SubmitOptions& options, Client& client,
       return absl::InvalidArgumentError(absl::StrCat("--config ", *train.config, " is empty"));
     }
   }
+  for (const std::string& data : train.more_data)
+    request.add_flags("--data=" + PathOrName(data, by_name));
   for (const std::string& word : GivenFlags(options.forwarded, by_name)) request.add_flags(word);
   ZEROD_ASSIGN_OR_RETURN(*request.mutable_from_checkpoint(),
                          FindCheckpoint(options.from_checkpoint, client));
@@ -162,6 +167,7 @@ absl::Status Submit(const SubmitOptions& options, const Session& session) {
 void AddSubmitCommand(Commands& commands) {
   auto [app, options] =
       AddRemote(commands, "submit", "Queue a job, and print its id", {.json = true}, Submit);
+  AddJobFileFlag(app);
   const size_t others = app.get_options().size();
   AddJobFlags(app, options.train);
   const std::set<std::string> fields = {"--model",  "--data",    "--out",
@@ -179,12 +185,16 @@ void AddSubmitCommand(Commands& commands) {
       ->excludes("--workers");
   AddWhole(app, "--min-workers", options.min_workers, 1,
            "Fewest workers that the job may run on (default: --workers)");
+  app.option_defaults()->group("The job on the cluster");
   AddText(app, "--name", options.name, "TEXT", "Name to show for the job in lists");
   AddText(app, "--from-checkpoint", options.from_checkpoint, "DIR|ID[:TAG]",
           "Continue from a checkpoint: a folder, or a job's newest or tagged one");
   AddText(app, "--request-id", options.request_id, "TEXT",
           "Key that makes retries safe: submitting again with it starts no second job");
-  app.footer("Paths are as the workers see them, except --config, which is read on this machine.");
+  app.footer(
+      "Paths are as the workers see them, but --job and --config are read here.\n\n"
+      "Example:\n  zerod submit --model /shared/base --data /shared/chats.jsonl \\\n    --out "
+      "/shared/run --workers 8");
 }
 
 }  // namespace zerod

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/terminal/news_order.h"
 #include "core/status_macros.h"
+#include "rpc/convert.h"
 
 namespace zerod {
 
@@ -23,6 +24,7 @@ JobRunner::JobRunner(const TrainOptions& options, const OutFolder& out,
       signals_(signals),
       console_(console),
       progress_(console, request_.spec().steps()),
+      trackers_(out.path(), [this](const std::string& line) { console_.Note(line); }),
       position_{.after_step = out.earlier().step()},
       handler_(signals, [this] {
         Interrupt(signals_.urgent() ? absl::CancelledError("") : absl::OkStatus());
@@ -39,7 +41,7 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
                            .gpus = static_cast<int>(options_.gpus.gpus.size()),
                            .rank_program = options_.rank_program,
                            .registered = options_.registered.has_value(),
-                           .runs_scripts = is_script(),
+                           .runs_scripts = is_script() || UsesTransformers(request_.spec()),
                            .lease = options_.lease,
                            .on_note = [this](const std::string& note) { console_.Note(note); },
                            .on_deserted =
@@ -57,7 +59,9 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
   // Not the token itself, since this output often goes to a log that others read.
   ZEROD_ASSIGN_OR_RETURN(const std::string sign_in,
                          out_.GrantViewing(cluster->page_url(), cluster->viewer_token()));
-  progress_.Tell(absl::StrCat("Live page: ", cluster->page_url(), " - to sign in, open ", sign_in));
+  if (!options_.only_evaluates)
+    progress_.Tell(
+        absl::StrCat("Live page: ", cluster->page_url(), " - to sign in, open ", sign_in));
   while (true) {
     // The cluster replaces a coordinator that is lost, or says that it cannot.
     ZEROD_ASSIGN_OR_RETURN(
@@ -78,7 +82,9 @@ absl::StatusOr<v1::JobStatus> JobRunner::Run() {
 absl::Status JobRunner::CompleteReport(const absl::StatusOr<v1::JobStatus>& end) {
   // A watch that broke may have missed steps too.
   const bool behind = !end.ok() || report_is_behind_ || !report_.IsIntact();
-  absl::Status caught_up = behind ? report_.CatchUp(out_.store()) : absl::OkStatus();
+  absl::Status caught_up = behind ? report_.CatchUp(out_.store()) : report_.WriteWaitingLine();
+  trackers_.StartIfWanted();
+  trackers_.Finish();
   if (!end.ok() || end->state() != v1::JOB_STATE_SUCCEEDED) return absl::OkStatus();
   return caught_up.ok() ? report_.WriteSummary(*end) : caught_up;
 }
@@ -125,25 +131,37 @@ absl::StatusOr<std::vector<v1::StepRecord>> JobRunner::ReadSteps(Client& client,
   return end;
 }
 
-absl::Status JobRunner::Take(const v1::WatchJobResponse& news, Client& client,
-                             LocalCluster& cluster) {
-  position_.Advance(news);
+void JobRunner::Report(const v1::WatchJobResponse& news, Client& client) {
   for (const v1::JobEvent& event : news.events()) {
     if (event.kind() == v1::JOB_EVENT_KIND_WENT_BACK && !report_is_behind_) {
       CheckReport(report_.RollBack(event.step()));
+      early_evaluations_.clear();
+    } else if (event.kind() == v1::JOB_EVENT_KIND_EVALUATED && !report_is_behind_) {
+      if (event.step() > report_.steps()) early_evaluations_[event.step()] = event.value();
+      CheckReport(report_.AddEvaluation(event.step(), event.value()));
     }
   }
   const auto history = [&](int64_t after_step) { return ReadSteps(client, after_step); };
-  for (const v1::StepRecord& record : news.steps()) {
-    if (!report_is_behind_) CheckReport(report_.Mend(record.decision().next().step() - 1, history));
+  for (v1::StepRecord record : news.steps()) {
+    const int64_t step = record.decision().next().step();
+    if (const auto early = early_evaluations_.extract(step)) record.set_eval_loss(early.mapped());
+    if (!report_is_behind_) CheckReport(report_.Mend(step - 1, history));
     if (!report_is_behind_) CheckReport(report_.Add(record));
   }
+  trackers_.StartIfWanted();
+}
+
+absl::Status JobRunner::Take(const v1::WatchJobResponse& news, Client& client,
+                             LocalCluster& cluster) {
+  position_.Advance(news);
+  Report(news, client);
   const auto show_event = [this](const v1::JobEvent& event) {
     if (event.kind() == v1::JOB_EVENT_KIND_PAUSED && !pausing_) {
       console_.Line(absl::StrCat("Paused after step ", event.step(), ". `zerod resume ",
                                  position_.job_id, "` goes on, and Ctrl-C ends this command."));
     }
-    progress_.Add(event);
+    if (!options_.only_evaluates || event.kind() != v1::JOB_EVENT_KIND_EVALUATED)
+      progress_.Add(event);
   };
   InOrderOfTime(news, show_event, [this](const v1::StepRecord& record) { progress_.Add(record); });
   if (!news.has_status()) return absl::OkStatus();

@@ -4,6 +4,7 @@
 #define ZEROD_CLIENT_LOCAL_JOB_RUNNER_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "client/terminal/progress.h"
 #include "host/stop_signals.h"
 #include "job/output/job_report.h"
+#include "job/output/trackers.h"
 #include "job/prepare/out_folder.h"
 #include "job/prepare/train_options.h"
 
@@ -43,6 +45,7 @@ class JobRunner {
   absl::Status Attend(Client& client, LocalCluster& cluster);
   absl::Status Take(const v1::WatchJobResponse& news, Client& client, LocalCluster& cluster);
   absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(Client& client, int64_t after_step) const;
+  void Report(const v1::WatchJobResponse& news, Client& client);
   bool Stopped() const;
   bool is_script() const { return request_.spec().has_script(); }
   void CheckReport(const absl::Status& status);
@@ -56,6 +59,8 @@ class JobRunner {
   StopSignals& signals_;
   Console& console_;
   Progress progress_;
+  Trackers trackers_;
+  std::map<int64_t, double> early_evaluations_;  // Of steps that the report has yet to get.
   Client::Place position_;
   v1::JobStatus status_;
   bool pausing_ = false;

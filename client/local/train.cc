@@ -1,7 +1,9 @@
 #include "client/local/train.h"
 
+#include <cmath>
 #include <filesystem>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <utility>
@@ -13,11 +15,13 @@
 #include "core/status_macros.h"
 #include "host/standard_streams.h"
 #include "job/output/job_report.h"
+#include "job/output/trackers.h"
 #include "job/prepare/job_gpus.h"
 #include "job/prepare/out_folder.h"
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/registered_job.h"
 #include "rpc/convert.h"
+#include "storage/files.h"
 
 namespace zerod {
 namespace {
@@ -41,13 +45,18 @@ class TrainCommand {
     }
     if (out_->HoldsResultOf(now)) {
       ZEROD_RETURN_IF_ERROR(out_->CompleteSummary());
-      console_.Line(absl::StrCat("This job has already finished. The model is in ", ModelPath()));
+      console_.Line("This job has already finished. " + WhereTheResultIs());
+      // They may have been down when it ended.
+      Trackers(out_->path(), [this](const std::string& line) {
+        console_.Note(line);
+      }).StartIfWanted();
       out_->NoteUnusedEvalData(prepared_.spec, console_);
       return absl::OkStatus();
     }
     ZEROD_ASSIGN_OR_RETURN(report_, out_->OpenReport());
     ZEROD_RETURN_IF_ERROR(out_->Begin(prepared_.spec, console_));
     ZEROD_RETURN_IF_ERROR(report_->RollBack(earlier.step()));
+    report_->AwaitEvaluationsOf(prepared_.spec);
     ShowPlan();
 
     v1::SubmitJobRequest request;
@@ -58,8 +67,14 @@ class TrainCommand {
     return Conclude(runner_->Run());
   }
 
+  // After Run() has succeeded.
+  const v1::Evaluation& evaluation() const { return evaluation_; }
+
  private:
-  std::string ModelPath() const { return std::filesystem::path(options_.out) / "model"; }
+  std::string WhereTheResultIs() const {
+    const std::filesystem::path name = out_->result(prepared_.spec).filename();
+    return absl::StrCat("The ", name.native(), " is in ", (options_.out / name).native());
+  }
 
   absl::Status Prepare(ConfigRequest config) {
     const StopSignals::Handler leave_nothing(signals_, [this] {
@@ -73,7 +88,7 @@ class TrainCommand {
   }
 
   void ShowPlan() {
-    console_.Line(prepared_.plan);
+    options_.only_evaluates ? console_.Note(prepared_.plan) : console_.Line(prepared_.plan);
     for (const std::string& warning : prepared_.warnings) console_.Note("warning: " + warning);
     const EarlierJob& earlier = out_->earlier();
     if (earlier.step() == 0) return;
@@ -84,16 +99,29 @@ class TrainCommand {
     }
   }
 
+  void ShowResult(const v1::JobStatus& status) {
+    const int64_t steps = status.step_state().step();
+    const int64_t skipped = steps - status.step_state().applied();
+    if (steps < prepared_.spec.steps) {
+      console_.Line(absl::StrCat("Stopped early, after ",
+                                 Counted(prepared_.spec.patience, "evaluation"), " with no gain."));
+    }
+    if (const v1::Evaluation& best = status.result().best(); best.step() > 0) {
+      console_.Line(absl::StrFormat(
+          "The result has the weights of step %d, with the least evaluation loss: %.4f",
+          best.step(), best.loss()));
+    }
+    console_.Line(absl::StrFormat("Done: %s%s, final loss %.4f. %s", Counted(steps, "step"),
+                                  skipped > 0 ? absl::StrCat(" (", skipped, " skipped)") : "",
+                                  report_->final_loss(), WhereTheResultIs()));
+  }
+
   absl::Status Conclude(const absl::StatusOr<v1::JobStatus>& status) {
     RemoveUnfinished(out_->path()).IgnoreError();  // The next run tries again.
     ZEROD_RETURN_IF_ERROR(runner_->CompleteReport(status));
     if (status.ok() && status->state() == v1::JOB_STATE_SUCCEEDED) {
-      const int64_t steps = status->step_state().step();
-      const int64_t skipped = steps - status->step_state().applied();
-      console_.Line(absl::StrFormat("Done: %s%s, final loss %.4f. The model is in %s",
-                                    Counted(steps, "step"),
-                                    skipped > 0 ? absl::StrCat(" (", skipped, " skipped)") : "",
-                                    report_->final_loss(), ModelPath()));
+      evaluation_ = status->evaluation();
+      if (!options_.only_evaluates) ShowResult(*status);
       return absl::OkStatus();
     }
     if (status.ok() && status->state() == v1::JOB_STATE_FAILED) {
@@ -102,6 +130,7 @@ class TrainCommand {
     if (!status.ok() && !absl::IsCancelled(status.status())) {
       return absl::AbortedError(absl::StrCat("the job failed: ", status.status().message()));
     }
+    if (options_.only_evaluates) return absl::CancelledError("stopped");
     const int64_t saved = runner_->status().checkpoint_step();
     const bool cancelled = status.ok() && status->state() == v1::JOB_STATE_CANCELLED;
     return absl::CancelledError(absl::StrCat(
@@ -116,11 +145,32 @@ class TrainCommand {
   std::unique_ptr<OutFolder> out_;
   PreparedJob prepared_;
   std::optional<JobReport> report_;
+  v1::Evaluation evaluation_;
   // Stays to the end, so that a signal cannot cut the clean-up short.
   std::optional<JobRunner> runner_;
 };
 
+absl::Status EvaluateAndShow(EvalOptions options, StopSignals& signals, Console& console) {
+  ZEROD_ASSIGN_OR_RETURN(const StagedPath folder, StagedPath::Temporary());
+  options.job.out = folder.path();
+  TrainCommand command(options.job, signals, console);
+  ZEROD_RETURN_IF_ERROR(command.Run());
+  const double loss = command.evaluation().loss();
+  const int64_t targets = command.evaluation().targets();
+  const nlohmann::ordered_json json = {
+      {"eval_loss", loss}, {"perplexity", std::exp(loss)}, {"targets", targets}};
+  console.Line(options.json
+                   ? json.dump()
+                   : absl::StrFormat("eval_loss %.4f\nperplexity %.2f", loss, std::exp(loss)));
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+int Evaluate(const EvalOptions& options, StopSignals& signals) {
+  Console console(Console::kOwn);
+  return ExitAfterLocalJob(EvaluateAndShow(options, signals, console), signals, console);
+}
 
 int Train(const TrainOptions& options, StopSignals& signals) {
   Console console(Console::kOwn);

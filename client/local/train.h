@@ -15,6 +15,13 @@ namespace zerod {
 // exit status. After a signal to stop it cleans up, and then ends the process by that signal.
 int Train(const TrainOptions& options, StopSignals& signals);
 
+struct EvalOptions {
+  TrainOptions job;
+  bool json = false;
+};
+// Likewise `zerod eval`: a job of no steps, in a temporary folder.
+int Evaluate(const EvalOptions& options, StopSignals& signals);
+
 // That ending, for a command whose processes are gone.
 int ExitAfterLocalJob(const absl::Status& status, StopSignals& signals, Console& console);
 

@@ -86,6 +86,9 @@ Page Facts(const v1::Job& job) {
   if (status.checkpoint_step() > 0) {
     add("checkpoint", absl::StrCat("step ", status.checkpoint_step()));
   }
+  if (const v1::Evaluation& best = status.result().best(); best.step() > 0) {
+    add("best", absl::StrFormat("step %d, with eval loss %.4f", best.step(), best.loss()));
+  }
   add("hash", status.result().weights_hash());
   add("out", OutDir(job));
   return Tabulate(facts, "ll");
@@ -241,6 +244,7 @@ Json StepJson(const v1::StepRecord& record) {
   json["tokens"] = decision.tokens();
   json["seconds"] = record.seconds();
   json["workers"] = record.workers();
+  if (record.has_eval_loss()) json["eval_loss"] = record.eval_loss();
   return json;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -52,6 +53,44 @@ int Fit(std::string& text, int width) {
 
 int Columns(std::string text) { return Fit(text, std::numeric_limits<int>::max()); }
 
+std::vector<int> ColumnWidths(const Page& rows, std::string_view alignment, int width) {
+  constexpr int kNarrowest = 6;
+  std::vector<int> widths(alignment.size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths.at(i), Columns(row[i].text));
+  }
+  const auto with_gap = [](int sum, int next) { return sum + next + 2; };
+  for (int over = std::accumulate(widths.begin(), widths.end() - 1, -2, with_gap); over > width;
+       --over) {
+    int* widest = nullptr;
+    for (size_t i = 0; i + 1 < widths.size(); ++i) {
+      if (alignment[i] == 'l' && widths[i] > (widest != nullptr ? *widest : kNarrowest))
+        widest = &widths[i];
+    }
+    if (widest == nullptr) break;
+    --*widest;
+  }
+  return widths;
+}
+
+// Indented, and broken at spaces where it has any.
+void AddWrapped(Phrase phrase, int width, Page& page) {
+  constexpr int kIndent = 4;
+  Fit(phrase.text, std::numeric_limits<int>::max());
+  while (!phrase.text.empty()) {
+    std::string part = phrase.text;
+    Fit(part, std::max(width - kIndent, 2));
+    if (const size_t space = part.rfind(' ');
+        part.size() < phrase.text.size() && space != std::string::npos) {
+      part.resize(space + 1);
+    }
+    phrase.text.erase(0, part.size());
+    if (part.ends_with(' ')) part.pop_back();
+    page.push_back({{std::string(kIndent, ' ')}, {std::move(part), phrase.style}});
+  }
+}
+
 std::string_view Code(Style style) {
   constexpr std::string_view kCodes[] = {"0", "1", "2", "32", "33", "31"};
   return kCodes[static_cast<int>(style)];
@@ -85,25 +124,34 @@ std::string Render(const Row& row, bool colour, int width) {
   return line;
 }
 
-Page Tabulate(const Page& rows, std::string_view alignment) {
-  std::vector<int> widths(alignment.size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::max(widths.at(i), Columns(row[i].text));
-  }
+Page Tabulate(const Page& rows, std::string_view alignment, int width) {
+  const std::vector<int> widths = ColumnWidths(rows, alignment, width);
   Page page;
-  for (const Row& row : rows) {
-    Row& line = page.emplace_back();
+  for (Row row : rows) {
+    Row line;
+    Phrase below;
     int gap = 0;  // Spaces come only before text, so that no line ends in any.
-    for (size_t i = 0; i < row.size(); ++i) {
-      const int room = widths[i] - Columns(row[i].text);
+    for (size_t i = 0, column = 0; i < row.size();
+         column += widths[i] + (widths[i] > 0 ? 2 : 0), ++i) {
+      std::string& text = row[i].text;
+      if (i + 1 == widths.size() && std::cmp_greater(column + Columns(text), width)) {
+        below = row[i];
+        break;
+      }
+      if (Columns(text) > widths[i]) {
+        Fit(text, widths[i] - 1);
+        text += "…";
+      }
+      const int room = widths[i] - Columns(text);
       if (alignment[i] == 'r') gap += room;
-      if (!row[i].text.empty()) {
+      if (!text.empty()) {
         line.push_back({std::string(std::exchange(gap, 0), ' ')});
         line.push_back(row[i]);
       }
       if (widths[i] > 0) gap += (alignment[i] == 'r' ? 0 : room) + 2;
     }
+    page.push_back(std::move(line));
+    AddWrapped(std::move(below), width, page);
   }
   return page;
 }

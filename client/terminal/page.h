@@ -27,8 +27,10 @@ using Page = std::vector<Row>;
 // One printable line, with no newline, of at most `width` columns.
 std::string Render(const Row& row, bool colour, int width = std::numeric_limits<int>::max());
 
-// Each phrase of `rows` is a cell. `alignment` has a letter a column: l or r.
-Page Tabulate(const Page& rows, std::string_view alignment);
+// Each phrase of `rows` is a cell. `alignment` has a letter a column: l or r. To fit in `width`,
+// long cells of l columns are cut, but for the last column: that goes on lines of its own, whole.
+Page Tabulate(const Page& rows, std::string_view alignment,
+              int width = std::numeric_limits<int>::max());
 // A table's first row.
 Row Heading(const std::vector<std::string>& titles);
 

@@ -115,6 +115,9 @@ absl::Status ReadLora(FlatJson& values, LoraConfig& lora) {
   if (const JsonLeaf* targets = section.Find("target_modules")) {
     for (const JsonLeaf& name : targets->items) lora.target_modules.push_back(name.string);
   }
+  if (const JsonLeaf* modules = section.Find("modules_to_save")) {
+    for (const JsonLeaf& name : modules->items) lora.modules_to_save.push_back(name.string);
+  }
   return absl::OkStatus();
 }
 
@@ -195,6 +198,10 @@ absl::StatusOr<TrainConfig> InterpretConfig(FlatJson& values, int workers) {
   ZEROD_RETURN_IF_ERROR(ReadOwnSettings(values, config));
   ReadZero(values, workers, config);
   config.tensorboard = ReadTensorBoard(values);
+  for (const std::string_view key : {"wandb.enabled", "mlflow.enabled"}) {
+    const JsonLeaf* enabled = FindLeaf(values, key);
+    config.has_trackers |= enabled != nullptr && enabled->is_true();
+  }
   return config;
 }
 

@@ -63,7 +63,18 @@ struct RangeTestConfig {
 };
 
 struct ScheduleConfig {
-  enum class Kind { kConstant, kWarmup, kWarmupDecay, kWarmupCosine, kOneCycle, kRangeTest };
+  enum class Kind {
+    kConstant,
+    // DeepSpeed's.
+    kWarmup,
+    kWarmupDecay,
+    kWarmupCosine,
+    kOneCycle,
+    kRangeTest,
+    // A linear warm-up, and a fall over the last `decay_steps`. No step is at a rate of 0.
+    kLinear,
+    kCosine,
+  };
 
   Kind kind = Kind::kConstant;
   double max_lr = 0;  // The peak, after warm-up. kConstant has no other.
@@ -71,6 +82,7 @@ struct ScheduleConfig {
   double final_lr = 0;
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
+  int64_t decay_steps = 0;
   bool log_warmup = true;
   // Set if the config has no optimizer, and its scheduler (if any) names no learning rate. The
   // values here, and StepDecision::lr, are then factors (`max_lr` is 1) on the learning rate that
@@ -118,6 +130,7 @@ struct LoraConfig {
   double dropout = 0;
   // As in PEFT: "q_proj", "attn.c_proj", "all-linear". Empty: its default for the architecture.
   std::vector<std::string> target_modules;
+  std::vector<std::string> modules_to_save;  // Trained in full. Each is the end of a module's name.
 };
 
 struct TensorBoardConfig {
@@ -143,6 +156,7 @@ struct TrainConfig {
   Fp8Config fp8;
   LoraConfig lora;
   TensorBoardConfig tensorboard;
+  bool has_trackers = false;                   // Weights & Biases or MLflow.
   std::optional<int64_t> worker_memory_bytes;  // To plan for, instead of the machine's.
   bool recompute = false;
   bool cpu_checkpointing = false;

@@ -106,8 +106,11 @@ std::optional<std::string> Requirement(const ConfigKey& key, const JsonLeaf& lea
 std::string_view LikelyChoice(const ConfigKey& key, std::string_view wrong) {
   // Words in the names that transformers and PyTorch give to the same things.
   static constexpr std::pair<std::string_view, std::string_view> kWords[] = {
-      {"cos", "WarmupCosineLR"},  {"linear", "WarmupDecayLR"}, {"polynomial", "WarmupDecayLR"},
-      {"decay", "WarmupDecayLR"}, {"constant", "WarmupLR"},    {"cycl", "OneCycle"}};
+      {"cos", "cosine"},
+      {"stable", "wsd"},
+      {"polynomial", "linear"},
+      {"decay", "linear"},
+      {"cycl", "OneCycle"}};
   for (const std::string_view choice : absl::StrSplit(key.choices, ", ")) {
     if (absl::StrContainsIgnoreCase(wrong, choice)) return choice;
   }

@@ -80,15 +80,20 @@ void AddTrainingKeys(Table& t) {
   t.Honoured("lr_decay initial_accumulator_value", Real(), "0", "Adagrad");
 
   t.In("scheduler");
-  t.Honoured("type", Choice("WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle, LRRangeTest"), "",
-             "See [Schedules](#schedules).");
+  t.Honoured("type",
+             Choice("WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle, LRRangeTest, linear, "
+                    "cosine, constant, wsd"),
+             "", "See [Schedules](#schedules).");
   t.In("scheduler.params");
-  t.Honoured("warmup_num_steps", Steps(0), "1000", "Fewer than 2 are 2.");
+  t.Honoured("warmup_num_steps", Steps(0), "1000",
+             "Fewer than 2 are 2. For `linear`, `cosine`, `constant` and `wsd` it may be 0, which "
+             "is their default.");
   t.Honoured("warmup_type", Choice("log, linear"), "`log`", "Or `linear`");
   t.Honoured("warmup_min_lr", Real(), "0", "`WarmupLR` and `WarmupDecayLR`");
   t.Honoured("warmup_max_lr", Real(), "`lr`", "`WarmupLR`; 1e-3 for `WarmupDecayLR`");
   t.Honoured("total_num_steps", Steps(1), "the run's steps",
-             "`WarmupDecayLR` and `WarmupCosineLR`. The library has no default.");
+             "Where a falling schedule ends. The library has no default.");
+  t.Honoured("decay_num_steps", Steps(1), "a tenth of them", "`wsd`");
   t.Honoured("warmup_min_ratio", Number(0, 1), "0", "`WarmupCosineLR`");
   t.Honoured("cos_min_ratio", Number(0, 1), "1e-4", "`WarmupCosineLR`");
   t.Honoured("cycle_min_lr cycle_max_lr", Real(), "", "Required by `OneCycle`");
@@ -148,6 +153,12 @@ void AddOwnKeys(Table& t) {
   t.Honoured("enabled", Flag(), "false", kEvents);
   t.Honoured("output_path", Of(Type::kText), "", kEvents);
   t.Honoured("job_name", Of(Type::kText), "`DeepSpeedJobName`", kEvents);
+  t.In("");
+  t.Honoured("wandb.enabled mlflow.enabled", Flag(), "false", kEvents);
+  t.Honoured(
+      "wandb.project wandb.group wandb.team mlflow.tracking_uri mlflow.experiment_name "
+      "mlflow.run_name",
+      Of(Type::kText), "", kEvents);
   t.In("zerod");
   t.Honoured("seed", Size(), "42",
              "For row order, dropout and initial weights. In the library, the default holds only "
@@ -166,14 +177,16 @@ void AddOwnKeys(Table& t) {
   t.Honoured("dropout", Of(Type::kFraction), "0", "Dropout on the adapters' inputs");
   t.Honoured("target_modules", Of(Type::kNames), "PEFT's",
              "A list, or a string with commas. `all-linear` is each block's linear layers.");
+  t.Honoured("modules_to_save", Of(Type::kNames), "",
+             "Modules that are trained in full, given likewise");
 }
 
 void AddKeysWithNoEffect(Table& t) {
   t.In("");
   t.NoEffect(
       "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level "
-      "vocabulary_size timers.* flops_profiler.* comms_logger.* wandb.* comet.* csv_monitor.*",
-      "zerod logs each step to metrics.jsonl, and to TensorBoard");
+      "vocabulary_size timers.* flops_profiler.* comms_logger.* comet.* csv_monitor.*",
+      "zerod logs each step to metrics.jsonl, TensorBoard, Weights & Biases and MLflow");
   t.NoEffect(
       "prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather "
       "communication_data_type seq_parallel_communication_data_type "
@@ -306,8 +319,8 @@ const ConfigKey* FirstKeyUnder(std::string_view section) {
 }
 
 bool ShapesTheTraining(std::string_view path) {
-  for (const std::string_view section :
-       {"zero_optimization", "activation_checkpointing", "tensorboard", "tensor_parallel"}) {
+  for (const std::string_view section : {"zero_optimization", "activation_checkpointing",
+                                         "tensorboard", "wandb", "mlflow", "tensor_parallel"}) {
     if (IsUnder(path, section)) return false;
   }
   for (const std::string_view key : {"sequence_parallel_size", "zerod.max_consecutive_skips",

@@ -1,13 +1,13 @@
 #include "core/config/config_names.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "core/config/config_keys.h"
 #include "core/config/config_values.h"
+#include "core/edit_distance.h"
 
 namespace zerod {
 namespace {
@@ -17,23 +17,6 @@ using Kind = JsonLeaf::Kind;
 constexpr std::string_view kZero = "zero_optimization.";
 
 std::string_view LastName(std::string_view path) { return path.substr(path.rfind('.') + 1); }
-
-// Exact up to `limit`, and otherwise only above it.
-size_t EditDistance(std::string_view a, std::string_view b, size_t limit) {
-  if (std::max(a.size(), b.size()) - std::min(a.size(), b.size()) > limit) return limit + 1;
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char c : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (c == b[j - 1] ? 0 : 1);
-      diagonal = row[j];
-      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
-    }
-    if (std::ranges::min(row) > limit) return limit + 1;
-  }
-  return row.back();
-}
 
 std::pair<std::string, JsonLeaf> Rename(const std::string& path, const JsonLeaf& leaf) {
   if (path == "bfloat16" || IsUnder(path, "bfloat16")) {

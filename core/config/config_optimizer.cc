@@ -89,6 +89,21 @@ absl::Status ReadWarmup(ConfigSection& params, std::string_view type, ScheduleCo
   return absl::OkStatus();
 }
 
+// `type` is linear, cosine, constant or wsd.
+absl::Status ReadPlainSchedule(ConfigSection& params, std::string_view type,
+                               ScheduleConfig& schedule) {
+  schedule.kind = type == "cosine" ? Schedule::kCosine : Schedule::kLinear;
+  schedule.warmup_steps = params.Whole("warmup_num_steps", 0);
+  if (type == "constant") return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(Require(params, "total_num_steps", type));
+  schedule.total_steps = params.Whole("total_num_steps", 0);
+  schedule.decay_steps = std::max<int64_t>(schedule.total_steps - schedule.warmup_steps, 0);
+  if (type != "wsd") return absl::OkStatus();
+  schedule.decay_steps = std::min(schedule.decay_steps,
+                                  params.Whole("decay_num_steps", (schedule.total_steps + 9) / 10));
+  return absl::OkStatus();
+}
+
 // The user's own optimizer may have.
 bool HasBetas(const TrainConfig& config) {
   const std::optional<OptimizerConfig>& optimizer = config.optimizer;
@@ -209,8 +224,10 @@ absl::Status ReadSchedule(FlatJson& values, TrainConfig& config) {
     ZEROD_RETURN_IF_ERROR(ReadOneCycle(params, config));
   } else if (type == "LRRangeTest") {
     ReadRangeTest(params, schedule);
-  } else {
+  } else if (type.starts_with("Warmup")) {
     ZEROD_RETURN_IF_ERROR(ReadWarmup(params, type, schedule));
+  } else {
+    ZEROD_RETURN_IF_ERROR(ReadPlainSchedule(params, type, schedule));
   }
   const std::optional<std::string_view> key = SchedulersLrKey(values);
   if (key && config.optimizer && config.optimizer->lr != schedule.max_lr) {

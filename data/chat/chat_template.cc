@@ -6,13 +6,16 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "core/status_macros.h"
 #include "data/chat/answers.h"
 #include "data/chat/messages.h"
 #include "data/chat/template_files.h"
 #include "data/jinja/error.h"
+#include "data/jinja/format.h"
 #include "data/jinja/template.h"
 #include "data/tokenizer/tokenizer_config.h"
+#include "models/hf/transformers.h"
 
 namespace zerod {
 
@@ -54,18 +57,37 @@ std::optional<int32_t> EndTokenOf(const ChatEncoding& chat, const Tokenizer& tok
   return std::nullopt;
 }
 
+absl::StatusOr<jinja::Rendering> RenderThrough(Transformers& transformers, std::string_view source,
+                                               const jinja::Variables& variables) {
+  nlohmann::json texts =
+      nlohmann::json::object();  // As text, objects keep the order of their keys.
+  for (const auto& [name, value] : variables) texts.emplace(name, jinja::ToJson(value, {}));
+  ZEROD_ASSIGN_OR_RETURN(const nlohmann::json reply,
+                         transformers.Call("render", {{"template", source}, {"variables", texts}}));
+  jinja::Rendering rendering{.text = reply.at("text")};
+  for (const nlohmann::json& span : reply.at("generations")) {
+    rendering.generations.push_back({span.at(0), span.at(1)});
+  }
+  return rendering;
+}
+
 }  // namespace
 
 struct ChatTemplate::State {
+  explicit State(Tokenizer tokenizer) : tokenizer(std::move(tokenizer)) {}
+
   Tokenizer tokenizer;
-  TokenizerConfig config;
+  std::map<std::string, std::string> named_tokens;
+  mutable absl::Mutex mutex;
+  std::string why_foreign ABSL_GUARDED_BY(mutex);
   std::optional<LoadedTemplate> usual;
   std::optional<LoadedTemplate> for_tools;
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& model_dir,
                                                 const Tokenizer& tokenizer,
-                                                const std::filesystem::path& file) {
+                                                const std::filesystem::path& file,
+                                                const std::shared_ptr<Transformers>& transformers) {
   std::map<std::string, TemplateSource> sources;
   if (file.empty()) {
     ZEROD_ASSIGN_OR_RETURN(sources, ReadChatTemplates(model_dir));
@@ -78,16 +100,30 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& mod
                                             "chat template. Give one with --chat-template FILE"));
   }
 
-  const auto state = std::make_shared<State>(State{tokenizer});
-  ZEROD_ASSIGN_OR_RETURN(state->config, ReadTokenizerConfig(model_dir));
+  const auto state = std::make_shared<State>(tokenizer);
+  if (const auto* names = tokenizer.foreign_names()) {
+    state->named_tokens = *names;
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(const TokenizerConfig config, ReadTokenizerConfig(model_dir));
+    for (const auto& [name, token] : config.named_tokens) state->named_tokens[name] = token.content;
+  }
   try {
     jinja::Variables special_tokens;
-    for (const auto& [name, token] : state->config.named_tokens) {
-      special_tokens.emplace_back(name, Value::String(token.content));
+    for (const auto& [name, token] : state->named_tokens) {
+      special_tokens.emplace_back(name, Value::String(token));
     }
     for (const auto& [name, source] : sources) {
       if (name != "default" && name != "tool_use") continue;
-      ZEROD_ASSIGN_OR_RETURN(auto compiled, jinja::Template::Compile(source.text, source.origin));
+      const jinja::Template::Fallback fallback = [transformers, text = source.text, &own = *state](
+                                                     const jinja::Variables& variables,
+                                                     std::string_view why) {
+        const absl::MutexLock lock(own.mutex);
+        if (own.why_foreign.empty()) own.why_foreign = why;
+        return RenderThrough(*transformers, text, variables);
+      };
+      ZEROD_ASSIGN_OR_RETURN(
+          auto compiled,
+          jinja::Template::Compile(source.text, source.origin, transformers ? fallback : nullptr));
       (name == "default" ? state->usual : state->for_tools) = LoadedTemplate{
           source.text, {std::make_shared<jinja::Template>(std::move(compiled)), special_tokens}};
     }
@@ -95,6 +131,11 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const std::filesystem::path& mod
     return absl::InvalidArgumentError(absl::StrCat(model_dir.string(), ": ", error.message));
   }
   return ChatTemplate(state);
+}
+
+std::string ChatTemplate::why_foreign() const {
+  const absl::MutexLock lock(state_->mutex);
+  return state_->why_foreign;
 }
 
 absl::StatusOr<ChatEncoding> ChatTemplate::Encode(const nlohmann::ordered_json& messages,

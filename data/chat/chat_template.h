@@ -33,9 +33,11 @@ struct ChatEncoding {
 class ChatTemplate {
  public:
   // Reads the model's template, or `file` (Jinja) in its place. NotFound if the model has none.
-  static absl::StatusOr<ChatTemplate> Load(const std::filesystem::path& model_dir,
-                                           const Tokenizer& tokenizer,
-                                           const std::filesystem::path& file = {});
+  // `transformers`, if set, renders one that uses more of Jinja than zerod has.
+  static absl::StatusOr<ChatTemplate> Load(
+      const std::filesystem::path& model_dir, const Tokenizer& tokenizer,
+      const std::filesystem::path& file = {},
+      const std::shared_ptr<Transformers>& transformers = nullptr);
 
   // `messages` is a list of objects with a `role`, as `apply_chat_template` takes it, and `tools` a
   // list or null. `kwargs` is an object of further variables for the template, or null. A chat
@@ -44,6 +46,9 @@ class ChatTemplate {
                                       const nlohmann::ordered_json& tools,
                                       const nlohmann::ordered_json& kwargs = nullptr,
                                       const LossMask& mask = {}) const;
+
+  // Why transformers has had to render a chat. Empty if it has not.
+  std::string why_foreign() const;
 
  private:
   struct State;

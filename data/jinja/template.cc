@@ -4,6 +4,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "data/jinja/error.h"
 #include "data/jinja/evaluator.h"
@@ -16,6 +17,8 @@ namespace {
 absl::Status ToStatus(std::string_view name, const Error& error) {
   return absl::InvalidArgumentError(absl::StrCat(name, ", line ", error.line, ": ", error.message));
 }
+
+bool IsUnsupported(const Error& error) { return absl::StrContains(error.message, "not supported"); }
 
 bool HasGenerationTag(const Block& block) {
   return std::ranges::any_of(block, [](const Statement& statement) {
@@ -52,7 +55,8 @@ Value Convert(const nlohmann::ordered_json& json, int& depth) {
 
 }  // namespace
 
-absl::StatusOr<Template> Template::Compile(std::string_view source, std::string name) {
+absl::StatusOr<Template> Template::Compile(std::string_view source, std::string name,
+                                           Fallback fallback) {
   if (source.size() > kMaxSourceBytes) {
     return absl::InvalidArgumentError(
         absl::StrCat(name, " is larger than ", kMaxSourceBytes >> 20, " MiB"));
@@ -65,18 +69,24 @@ absl::StatusOr<Template> Template::Compile(std::string_view source, std::string 
   try {
     result.body_ = Parse(source);
   } catch (const Error& error) {
-    return ToStatus(name, error);
+    result.uncompiled_ = ToStatus(name, error);
+    if (!fallback || !IsUnsupported(error)) return result.uncompiled_;
   }
   result.name_ = std::move(name);
-  result.has_generation_tag_ = HasGenerationTag(result.body_);
+  result.fallback_ = std::move(fallback);
+  result.has_generation_tag_ = result.uncompiled_.ok() ? HasGenerationTag(result.body_)
+                                                       : absl::StrContains(source, "endgeneration");
   return result;
 }
 
 absl::StatusOr<Rendering> Template::Render(const Variables& variables) const {
+  if (!uncompiled_.ok()) return fallback_(variables, uncompiled_.message());
   try {
     return Evaluator().Run(body_, variables);
   } catch (const Error& error) {
-    return ToStatus(name_, error);
+    absl::Status status = ToStatus(name_, error);
+    if (fallback_ && IsUnsupported(error)) return fallback_(variables, status.message());
+    return status;
   }
 }
 

@@ -4,6 +4,7 @@
 #ifndef ZEROD_DATA_JINJA_TEMPLATE_H_
 #define ZEROD_DATA_JINJA_TEMPLATE_H_
 
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -34,7 +35,11 @@ struct Rendering {
 // Thread-safe. An error is InvalidArgument and begins with "NAME, line N: ".
 class Template {
  public:
-  static absl::StatusOr<Template> Compile(std::string_view source, std::string name);
+  // Renders a template that uses something else. `why` says what.
+  using Fallback = std::function<absl::StatusOr<Rendering>(const Variables&, std::string_view why)>;
+
+  static absl::StatusOr<Template> Compile(std::string_view source, std::string name,
+                                          Fallback fallback = nullptr);
 
   absl::StatusOr<Rendering> Render(const Variables& variables) const;
 
@@ -44,6 +49,8 @@ class Template {
  private:
   std::string name_;
   Block body_;
+  Fallback fallback_;
+  absl::Status uncompiled_;  // Why `fallback_` must do it all.
   bool has_generation_tag_ = false;
 };
 

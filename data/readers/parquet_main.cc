@@ -1,7 +1,7 @@
 // zerod-parquet FILE COLUMN...
 //
-// Prints the number of rows in a Parquet file, and then each row as a line of JSON, with null for
-// the columns that were not named. A failure is a last line that begins with "!".
+// Prints the number of rows in a Parquet or Arrow file, and then each row as a line of JSON, with
+// null for the columns that were not named. A failure is a last line that begins with "!".
 //
 // It is a program of its own because Arrow loads over a hundred libraries, cloud clients among
 // them. No other program should pay for that, or end when a damaged file crashes the decoder.
@@ -9,6 +9,7 @@
 #include <arrow/array.h>
 #include <arrow/extension_type.h>
 #include <arrow/io/file.h>
+#include <arrow/ipc/reader.h>
 #include <arrow/memory_pool.h>
 #include <arrow/record_batch.h>
 #include <arrow/scalar.h>
@@ -16,6 +17,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <functional>
 #include <iostream>
 #include <memory>
 #include <span>
@@ -162,7 +164,32 @@ std::unique_ptr<parquet::arrow::FileReader> OpenLocalFile(const std::string& pat
       parquet::arrow::FileReader::Make(arrow::system_memory_pool(), std::move(file), properties));
 }
 
-void PrintRows(const std::string& path, std::span<char*> wanted) {
+bool IsWanted(const std::string& column, std::span<char*> wanted) {
+  return std::ranges::any_of(wanted,
+                             [&](char* one) { return absl::EqualsIgnoreCase(one, column); });
+}
+
+// Each line begins with `start`.
+void PrintBatch(const arrow::RecordBatch& batch, std::span<char*> wanted,
+                const std::string& start) {
+  const std::vector<std::shared_ptr<arrow::Array>>& columns = batch.columns();
+  std::string line;
+  for (int64_t row = 0; row < batch.num_rows(); ++row) {
+    line = start;
+    for (int i = 0; i < batch.num_columns(); ++i) {
+      AppendKey(batch.column_name(i), line);
+      if (IsWanted(batch.column_name(i), wanted)) {
+        AppendValue(*columns[i], row, line);
+      } else {
+        line += "null";
+      }
+    }
+    if (line.size() > kMaxRowBytes) throw std::runtime_error(RowTooLarge());
+    std::cout << line << "}\n";
+  }
+}
+
+void PrintParquet(const std::string& path, std::span<char*> wanted) {
   const std::unique_ptr<parquet::arrow::FileReader> reader = OpenLocalFile(path);
   const std::shared_ptr<parquet::FileMetaData> metadata = reader->parquet_reader()->metadata();
   const parquet::SchemaDescriptor& schema = *metadata->schema();
@@ -170,7 +197,7 @@ void PrintRows(const std::string& path, std::span<char*> wanted) {
   std::string unread = "{";
   for (int i = 0; i < schema.num_columns(); ++i) {
     const std::string& name = schema.GetColumnRoot(i)->name();
-    if (std::ranges::any_of(wanted, [&](char* one) { return absl::EqualsIgnoreCase(one, name); })) {
+    if (IsWanted(name, wanted)) {
       leaves.push_back(i);
     } else if (i == 0 || schema.GetColumnRoot(i) != schema.GetColumnRoot(i - 1)) {
       AppendKey(name, unread);
@@ -179,22 +206,42 @@ void PrintRows(const std::string& path, std::span<char*> wanted) {
   }
 
   std::cout << metadata->num_rows() << '\n';
-  std::string line;
   for (int group = 0; group < metadata->num_row_groups(); ++group) {
     const auto batches = ValueOrThrow(reader->GetRecordBatchReader({group}, leaves));
-    while (const std::shared_ptr<arrow::RecordBatch> batch = ValueOrThrow(batches->Next())) {
-      const std::vector<std::shared_ptr<arrow::Array>>& columns = batch->columns();
-      for (int64_t row = 0; row < batch->num_rows(); ++row) {
-        line = unread;
-        for (int i = 0; i < batch->num_columns(); ++i) {
-          AppendKey(batch->column_name(i), line);
-          AppendValue(*columns[i], row, line);
-        }
-        if (line.size() > kMaxRowBytes) throw std::runtime_error(RowTooLarge());
-        std::cout << line << "}\n";
-      }
-    }
+    while (const auto batch = ValueOrThrow(batches->Next())) PrintBatch(*batch, wanted, unread);
   }
+}
+
+// Arrow has a file format with an index, and a stream, which is what `datasets` saves.
+void ReadArrow(const std::string& path, bool has_index,
+               const std::function<void(const arrow::RecordBatch&)>& take) {
+  const auto file = ValueOrThrow(arrow::io::ReadableFile::Open(path));
+  if (has_index) {
+    const auto reader = ValueOrThrow(arrow::ipc::RecordBatchFileReader::Open(file));
+    for (int i = 0; i < reader->num_record_batches(); ++i)
+      take(*ValueOrThrow(reader->ReadRecordBatch(i)));
+    return;
+  }
+  const auto batches = ValueOrThrow(arrow::ipc::RecordBatchStreamReader::Open(file));
+  while (const auto batch = ValueOrThrow(batches->Next())) take(*batch);
+}
+
+void PrintRows(const std::string& path, std::span<char*> wanted) {
+  const std::string signature =
+      ValueOrThrow(ValueOrThrow(arrow::io::ReadableFile::Open(path))->Read(4))->ToString();
+  if (signature != "ARRO" && signature != "\xff\xff\xff\xff") return PrintParquet(path, wanted);
+  const bool has_index = signature == "ARRO";
+  int64_t rows = 0;
+  ReadArrow(path, has_index,
+            [&rows](const arrow::RecordBatch& batch) { rows += batch.num_rows(); });
+  std::cout << rows << '\n';
+  ReadArrow(path, has_index, [wanted](const arrow::RecordBatch& batch) {
+    // Nothing else checks the offsets in it.
+    if (const arrow::Status valid = batch.ValidateFull(); !valid.ok()) {
+      throw std::runtime_error(valid.message());
+    }
+    PrintBatch(batch, wanted, "{");
+  });
 }
 
 }  // namespace

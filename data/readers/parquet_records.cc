@@ -39,7 +39,7 @@ class ParquetRecords final : public RecordReader {
 
  private:
   absl::Status Error(std::string_view why) const {
-    return BadData(place_.In(file_.path()), ": cannot be read as Parquet: ", why);
+    return BadData(place_.In(file_.path()), ": cannot be read as Parquet or Arrow: ", why);
   }
 
   absl::StatusOr<std::string> ReadLine() {

@@ -20,7 +20,7 @@ std::string_view KindBySignature(std::string_view start) {
       {"\x1f\x8b", "a gzip archive"},   {"\x28\xb5\x2f\xfd", "a zstd archive"},
       {"\xfd\x37zXZ", "an xz archive"}, {"BZh91AY&SY", "a bzip2 archive"},
       {"PK\3\4", "a zip archive"},      {"PAR1\x15", kParquetKind},
-      {"ARROW1\0"sv, "an Arrow file"},  {"\xff\xff\xff\xff", "an Arrow file"},
+      {"ARROW1\0"sv, kArrowKind},       {"\xff\xff\xff\xff", kArrowKind},
       {"%PDF-", "a PDF document"},      {"\x89PNG", "a picture"},
       {"\xff\xd8\xff", "a picture"}};
   for (const auto& [signature, kind] : kSignatures) {
@@ -53,6 +53,8 @@ absl::StatusOr<TextReader> TextReader::Open(const std::filesystem::path& path) {
   reader.DetectEncoding(start);
   if (reader.binary_kind_ == kParquetKind && reader.stream_.compressed()) {
     reader.binary_kind_ = "a Parquet file inside an archive";
+  } else if (reader.binary_kind_ == kArrowKind && reader.stream_.compressed()) {
+    reader.binary_kind_ = "an Arrow file inside an archive";
   }
   reader.bytes_.erase(0, reader.offset_);
   if (reader.binary_kind_.empty()) ZEROD_RETURN_IF_ERROR(reader.ReadMore());

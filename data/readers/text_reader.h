@@ -16,6 +16,7 @@
 namespace zerod {
 
 inline constexpr std::string_view kParquetKind = "a Parquet file";
+inline constexpr std::string_view kArrowKind = "an Arrow file";
 
 // Reads a file in UTF-8, UTF-16 or UTF-32, perhaps compressed, as valid UTF-8 with no byte order
 // mark and with "\n" for every kind of line end. It holds a window of the text, which ReadMore()

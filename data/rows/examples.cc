@@ -7,10 +7,12 @@
 #include <utility>
 #include <variant>
 
+#include "absl/strings/match.h"
 #include "core/status_macros.h"
 #include "data/readers/bad_data.h"
 #include "data/rows/row_shapes.h"
 #include "data/token_cache.h"
+#include "models/hf/folder_layout.h"
 
 namespace zerod {
 namespace {
@@ -250,15 +252,41 @@ class ExampleMaker::RowEncoder {
 };
 
 const absl::StatusOr<Tokenizer>& ExampleMaker::tokenizer() {
-  std::call_once(tokenizer_loaded_,
-                 [this] { tokenizer_ = Tokenizer::LoadFolder(request_.model_dir); });
+  std::call_once(tokenizer_loaded_, [this] {
+    const bool may_ask = request_.transformers && HasTokenizer(ListModelFiles(request_.model_dir));
+    const bool prefers = may_ask && request_.prefers_transformers;
+    if (!prefers) tokenizer_ = Tokenizer::LoadFolder(request_.model_dir);
+    // Nobody could read a file that is cut short, or that Git LFS has yet to fetch.
+    const std::string_view why = tokenizer_.status().message();
+    if (tokenizer_.ok() || !may_ask || absl::StrContains(why, "parse error") ||
+        absl::StrContains(why, "Git LFS"))
+      return;
+    if (!prefers) why_foreign_ = why;
+    tokenizer_ = Tokenizer::LoadThrough(request_.transformers, request_.model_dir);
+    if (tokenizer_.ok()) return;
+    tokenizer_ = BadData(why_foreign_, prefers ? "" : ". ",
+                         "transformers cannot load the tokenizer: ", tokenizer_.status().message());
+    why_foreign_.clear();
+  });
   return tokenizer_;
+}
+
+std::vector<std::string> ExampleMaker::ListFallbacks() const {
+  std::vector<std::string> lines;
+  if (!why_foreign_.empty()) {
+    lines.push_back("transformers runs the tokenizer, which is slower: " + why_foreign_);
+  }
+  if (template_.ok() && !template_->why_foreign().empty()) {
+    lines.push_back("transformers renders the chats, which is slower: " + template_->why_foreign());
+  }
+  return lines;
 }
 
 const absl::StatusOr<ChatTemplate>& ExampleMaker::chat_template() {
   std::call_once(template_loaded_, [this] {
     if (tokenizer().ok()) {
-      template_ = ChatTemplate::Load(request_.model_dir, *tokenizer(), request_.chat_template);
+      template_ = ChatTemplate::Load(request_.model_dir, *tokenizer(), request_.chat_template,
+                                     request_.transformers);
     } else {
       template_ = tokenizer().status();
     }

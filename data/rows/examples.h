@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <mutex>
 #include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -55,6 +56,9 @@ class ExampleMaker {
                        const std::filesystem::path& file, ExampleBatch& out);
   absl::Status AddRow(const Record& record, const std::filesystem::path& file, ExampleBatch& out);
 
+  // A line for each thing that transformers has had to do. Call it when no other call is under way.
+  std::vector<std::string> ListFallbacks() const;
+
  private:
   class RowEncoder;
 
@@ -63,6 +67,7 @@ class ExampleMaker {
   const DataRequest& request_;
   std::once_flag tokenizer_loaded_;
   absl::StatusOr<Tokenizer> tokenizer_;
+  std::string why_foreign_;  // Of the tokenizer.
   std::once_flag template_loaded_;
   absl::StatusOr<ChatTemplate> template_;
 };

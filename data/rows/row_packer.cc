@@ -71,7 +71,9 @@ absl::Status RowPacker::AddRunningText(const std::vector<int32_t>& ids) {
 
 absl::Status RowPacker::EndTextRow() {
   // A last row of one token would have nothing to predict.
-  if (text_row_.size() > 1) ZEROD_RETURN_IF_ERROR(sink_({text_row_, text_row_}));
+  if (text_row_.size() > 1 && request_.Takes(text_rows_++)) {
+    ZEROD_RETURN_IF_ERROR(sink_({text_row_, text_row_}));
+  }
   text_row_.clear();
   return absl::OkStatus();
 }

@@ -33,6 +33,7 @@ class RowPacker {
   const DataRequest& request_;
   RowSink sink_;
   std::vector<int32_t> text_row_;  // Runs on from one file into the next.
+  int64_t text_rows_ = 0;
   std::vector<Example> waiting_;
   int64_t waiting_tokens_ = 0;
 };

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "core/status_macros.h"
+#include "data/tokenizer/foreign_tokenizer.h"
 #include "data/tokenizer/pipeline.h"
 #include "data/tokenizer/tokenizer_config.h"
 #include "data/tokenizer/tokenizer_json.h"
@@ -96,9 +97,11 @@ absl::Status EncodePlainAndMark(const PipelineRun& run, std::string_view text, S
 
 class Tokenizer::State {
  public:
-  explicit State(Pipeline pipeline) : pipeline_(std::move(pipeline)) {}
+  explicit State(Pipeline pipeline, std::optional<ForeignTokenizer> foreign = {})
+      : pipeline_(std::move(pipeline)), foreign_(std::move(foreign)) {}
 
   const Pipeline& pipeline() const { return pipeline_; }
+  const ForeignTokenizer* foreign() const { return foreign_ ? &*foreign_ : nullptr; }
 
   // Lends `work` a workspace that no other thread has.
   absl::Status Run(Encoding& out, absl::FunctionRef<absl::Status(PipelineRun)> work) {
@@ -111,6 +114,7 @@ class Tokenizer::State {
 
   absl::Status Encode(std::string_view text, Place place, bool show_seams, Encoding& out) {
     ZEROD_RETURN_IF_ERROR(CheckText(text));
+    if (foreign_) return foreign_->Encode(text, place, {}, out, nullptr);
     return Run(out, [&](PipelineRun run) {
       run.show_seams = show_seams;
       return run.Encode(text, place);
@@ -144,6 +148,7 @@ class Tokenizer::State {
   }
 
   const Pipeline pipeline_;
+  const std::optional<ForeignTokenizer> foreign_;
   absl::Mutex mutex_;
   std::vector<std::unique_ptr<Bpe::Workspace>> idle_ ABSL_GUARDED_BY(mutex_);
 };
@@ -159,6 +164,13 @@ absl::StatusOr<Tokenizer> Tokenizer::LoadFolder(const std::filesystem::path& mod
 absl::StatusOr<Tokenizer> Tokenizer::Load(const std::filesystem::path& file) {
   ZEROD_ASSIGN_OR_RETURN(Pipeline pipeline, ReadTokenizerJson(file, {}));
   return Tokenizer(std::make_shared<State>(std::move(pipeline)));
+}
+
+absl::StatusOr<Tokenizer> Tokenizer::LoadThrough(std::shared_ptr<Transformers> transformers,
+                                                 const std::filesystem::path& model_dir) {
+  ForeignTokenizer foreign{std::move(transformers), model_dir};
+  ZEROD_ASSIGN_OR_RETURN(Pipeline pipeline, foreign.Load());
+  return Tokenizer(std::make_shared<State>(std::move(pipeline), std::move(foreign)));
 }
 
 absl::Status Tokenizer::Encode(std::string_view text, Encoding& out) const {
@@ -179,6 +191,9 @@ absl::Status Tokenizer::EncodeDocument(std::string_view text, Encoding& out) con
 absl::Status Tokenizer::EncodeAndMark(std::string_view text, std::span<const Span> spans,
                                       Encoding& out, std::vector<bool>& marks) const {
   ZEROD_RETURN_IF_ERROR(CheckText(text));
+  if (const auto* foreign = state_->foreign()) {
+    return foreign->Encode(text, Place::kStart, spans, out, &marks);
+  }
   return state_->Run(out, [&](const PipelineRun& run) {
     for (size_t from = 0; from < text.size();) {
       const std::optional<AddedTokens::Match> match = run.pipeline.raw_tokens.Find(text, from);
@@ -214,6 +229,7 @@ absl::StatusOr<size_t> Tokenizer::FindCut(std::string_view text) const {
 }
 
 std::string Tokenizer::Decode(std::span<const int32_t> ids) const {
+  if (const auto* foreign = state_->foreign()) return foreign->Decode(ids);
   const auto& token_bytes = state_->pipeline().token_bytes;
   std::string text;
   for (const int32_t id : ids) {
@@ -234,5 +250,9 @@ const std::vector<int32_t>& Tokenizer::trailing_ids() const {
 std::optional<int32_t> Tokenizer::eos_id() const { return state_->pipeline().eos_id; }
 
 bool Tokenizer::IsAdded(int32_t id) const { return state_->pipeline().added_ids.contains(id); }
+
+const std::map<std::string, std::string>* Tokenizer::foreign_names() const {
+  return state_->foreign() != nullptr ? &state_->foreign()->named_tokens : nullptr;
+}
 
 }  // namespace zerod

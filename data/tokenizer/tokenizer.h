@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -18,6 +19,8 @@
 
 namespace zerod {
 
+class Transformers;
+
 // Thread-safe, and cheap to copy. What it cannot read or encode is InvalidArgument, by name.
 class Tokenizer {
  public:
@@ -25,6 +28,9 @@ class Tokenizer {
   static absl::StatusOr<Tokenizer> LoadFolder(const std::filesystem::path& model_dir);
   // Reads a tokenizer.json alone.
   static absl::StatusOr<Tokenizer> Load(const std::filesystem::path& file);
+  // The folder's AutoTokenizer, of any kind. It is much slower, and works on one thread at a time.
+  static absl::StatusOr<Tokenizer> LoadThrough(std::shared_ptr<Transformers> transformers,
+                                               const std::filesystem::path& model_dir);
 
   // Appends the tokens of `text`, without leading_ids() and trailing_ids().
   absl::Status Encode(std::string_view text, Encoding& out) const;
@@ -52,6 +58,8 @@ class Tokenizer {
   std::optional<int32_t> eos_id() const;
   // Whether `id` is an added token, as the special tokens are.
   bool IsAdded(int32_t id) const;
+  // After LoadThrough(): the special tokens by name, such as "bos_token". Otherwise null.
+  const std::map<std::string, std::string>* foreign_names() const;
 
  private:
   class State;

@@ -18,9 +18,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-// A vocabulary of 262,144 tokens, with its merges, has two million.
-constexpr int64_t kMaxValues = 8'000'000;
-
 struct ClassDefault {
   std::string_view tokenizer_class;
   std::string_view name;
@@ -29,6 +26,10 @@ struct ClassDefault {
 constexpr ClassDefault kClassDefaults[] = {{"GPT2Tokenizer", "bos_token", "<|endoftext|>"},
                                            {"GPT2Tokenizer", "eos_token", "<|endoftext|>"},
                                            {"GPT2Tokenizer", "unk_token", "<|endoftext|>"},
+                                           {"GemmaTokenizer", "bos_token", "<bos>"},
+                                           {"GemmaTokenizer", "eos_token", "<eos>"},
+                                           {"GemmaTokenizer", "pad_token", "<pad>"},
+                                           {"GemmaTokenizer", "unk_token", "<unk>"},
                                            {"LlamaTokenizer", "bos_token", "<s>"},
                                            {"LlamaTokenizer", "eos_token", "</s>"},
                                            {"LlamaTokenizer", "unk_token", "<unk>"},
@@ -99,7 +100,7 @@ absl::Status ReadTokenizerFile(const std::filesystem::path& file,
                                absl::FunctionRef<absl::Status(const Json&)> read) {
   ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
   ZEROD_RETURN_IF_ERROR(RefuseGitLfsPointer(file, text));
-  if (const absl::Status limits = CheckJsonLimits(text, kMaxValues); !limits.ok()) {
+  if (const absl::Status limits = CheckJsonLimits(text, kMaxTokenizerValues); !limits.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(file.string(), " ", limits.message()));
   }
   try {

@@ -29,9 +29,7 @@ constexpr size_t kMaxAddedTokenBytes = 512;
 
 absl::Status Unsupported(std::string_view part) {
   return absl::InvalidArgumentError(absl::StrCat(
-      part,
-      " is not supported: zerod reads byte-level and SentencePiece-style BPE. Tokenize "
-      "the text yourself, and give --data JSON Lines with input_ids"));
+      part, " is not supported: zerod itself reads byte-level and SentencePiece-style BPE"));
 }
 
 absl::Status TooMany(size_t limit, std::string_view what) {
@@ -108,6 +106,7 @@ class Parser {
       ZEROD_RETURN_IF_ERROR(ParseNormalizer(*part));
     }
     for (const Json* part : Stage(root, "pre_tokenizer", "pretokenizers")) {
+      if (config_.tokenizer_class == "GemmaTokenizer") break;  // The class has none.
       ZEROD_RETURN_IF_ERROR(ParsePreTokenizer(*part));
     }
     for (const Json* part : Stage(root, "post_processor", "processors")) {

@@ -97,6 +97,8 @@ struct NormArrays {
   const void* gradient;
   float* parts;  // Room for partial sums: [Backend::NormParts(), 2, width].
   void* sums;    // Gets the weight's gradient, and then the bias's if `centred`.
+  // Both.
+  float weight_offset;  // Is added to each weight, in fp32.
 };
 
 struct ActivationArrays {

@@ -54,7 +54,7 @@ void RunActivation(SigmoidUnit unit, bool gated, const at::Tensor& input, const 
 }  // namespace
 
 Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at::Tensor& weight,
-                     const at::Tensor& bias, float eps) {
+                     const at::Tensor& bias, float eps, float weight_offset) {
   const Call call(input);
   Normalized result{at::empty_like(input),
                     at::empty({CountRows(input), 2}, input.options().dtype(at::kFloat)),
@@ -64,13 +64,14 @@ Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at
   arrays.sum = addend.defined() ? result.sum.data_ptr() : nullptr;
   arrays.bias = call.Data(bias, input.scalar_type(), arrays.width);
   arrays.eps = eps;
+  arrays.weight_offset = weight_offset;
   call->Normalize(arrays);
   return result;
 }
 
 NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& sum_gradient,
                                 const at::Tensor& sum, const at::Tensor& weight,
-                                const at::Tensor& moments, bool has_bias) {
+                                const at::Tensor& moments, bool has_bias, float weight_offset) {
   const Call call(sum);
   const at::Tensor input_gradient = at::empty_like(sum);
   NormArrays arrays =
@@ -81,6 +82,7 @@ NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& su
   arrays.gradient = call.Data(gradient, sum.scalar_type(), sum.numel());
   arrays.parts = call.Floats(parts, parts.numel());
   arrays.sums = sums.data_ptr();
+  arrays.weight_offset = weight_offset;
   call->NormalizeBackward(arrays);
   return {input_gradient, sums.select(0, 0), has_bias ? sums.select(0, 1) : at::Tensor()};
 }

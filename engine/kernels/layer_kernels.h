@@ -23,7 +23,7 @@ struct Normalized {
 // Over the last dimension: LayerNorm with a bias, and RMSNorm with none. `addend`, if defined, is
 // added to the input first.
 Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at::Tensor& weight,
-                     const at::Tensor& bias, float eps);
+                     const at::Tensor& bias, float eps, float weight_offset = 0);
 
 struct NormGradients {
   at::Tensor input;
@@ -34,7 +34,7 @@ struct NormGradients {
 // `sum_gradient`, if defined, is what the sum's other users give it.
 NormGradients NormalizeBackward(const at::Tensor& gradient, const at::Tensor& sum_gradient,
                                 const at::Tensor& sum, const at::Tensor& weight,
-                                const at::Tensor& moments, bool has_bias);
+                                const at::Tensor& moments, bool has_bias, float weight_offset = 0);
 
 // unit(input). If `gated`, it is unit(the first half of each row) times the second half.
 at::Tensor Activate(SigmoidUnit unit, bool gated, const at::Tensor& input);

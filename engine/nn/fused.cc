@@ -27,14 +27,16 @@ at::Tensor Incoming(const at::Tensor& gradient) {
 struct NormFunction : torch::autograd::Function<NormFunction> {
   static variable_list forward(AutogradContext* context, const at::Tensor& input,
                                const std::optional<at::Tensor>& addend, const at::Tensor& weight,
-                               const std::optional<at::Tensor>& bias, double eps) {
-    const auto [output, moments, sum] =
-        kernels::Normalize(input, addend.value_or(at::Tensor()), weight,
-                           bias.value_or(at::Tensor()), static_cast<float>(eps));
+                               const std::optional<at::Tensor>& bias, double eps,
+                               double weight_offset) {
+    const auto [output, moments, sum] = kernels::Normalize(
+        input, addend.value_or(at::Tensor()), weight, bias.value_or(at::Tensor()),
+        static_cast<float>(eps), static_cast<float>(weight_offset));
     context->set_materialize_grads(false);
     context->save_for_backward({sum, weight, moments});
     context->saved_data["has_addend"] = addend.has_value();
     context->saved_data["has_bias"] = bias.has_value();
+    context->saved_data["weight_offset"] = weight_offset;
     return {output, sum};
   }
 
@@ -42,12 +44,14 @@ struct NormFunction : torch::autograd::Function<NormFunction> {
     const variable_list saved = context->get_saved_variables();
     kernels::NormGradients result{gradients[1]};
     if (gradients[0].defined()) {
-      result =
-          kernels::NormalizeBackward(Incoming(gradients[0]), Incoming(gradients[1]), saved[0],
-                                     saved[1], saved[2], context->saved_data["has_bias"].toBool());
+      result = kernels::NormalizeBackward(
+          Incoming(gradients[0]), Incoming(gradients[1]), saved[0], saved[1], saved[2],
+          context->saved_data["has_bias"].toBool(),
+          static_cast<float>(context->saved_data["weight_offset"].toDouble()));
     }
     const bool has_addend = context->saved_data["has_addend"].toBool();
-    return {result.input, has_addend ? result.input : at::Tensor(), result.weight, result.bias, {}};
+    return {
+        result.input, has_addend ? result.input : at::Tensor(), result.weight, result.bias, {}, {}};
   }
 };
 
@@ -145,9 +149,9 @@ struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
 }  // namespace
 
 Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at::Tensor& weight,
-                     const at::Tensor& bias, double eps) {
-  const variable_list results =
-      NormFunction::apply(input.contiguous(), IfDefined(addend), weight, IfDefined(bias), eps);
+                     const at::Tensor& bias, double eps, double weight_offset) {
+  const variable_list results = NormFunction::apply(input.contiguous(), IfDefined(addend), weight,
+                                                    IfDefined(bias), eps, weight_offset);
   return {results[0], results[1]};
 }
 

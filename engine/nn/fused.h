@@ -20,9 +20,9 @@ struct Normalized {
   at::Tensor sum;
 };
 
-// `addend` and `bias` may be undefined.
+// `addend` and `bias` may be undefined. The scale is `weight + weight_offset`.
 Normalized Normalize(const at::Tensor& input, const at::Tensor& addend, const at::Tensor& weight,
-                     const at::Tensor& bias, double eps);
+                     const at::Tensor& bias, double eps, double weight_offset = 0);
 
 // If the result is forgotten, it comes back: see recomputed_input.h.
 at::Tensor Activate(kernels::SigmoidUnit unit, bool gated, const at::Tensor& input);

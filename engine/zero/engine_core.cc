@@ -67,15 +67,20 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   const auto other = std::ranges::find_if(configs, [&](const auto& c) { return c != configs[0]; });
   ZEROD_REQUIRE(other == configs.end(), "ranks 0 and ", other - configs.begin(),
                 " have different configs");
-  just_resumed_ = coordinator_ && coordinator_->Enlist(config);
+  using Resumes = StepAuthority::Resumes;
+  const Resumes resumes = coordinator_ ? coordinator_->Enlist(config) : Resumes::kNothing;
+  just_resumed_ = resumes != Resumes::kNothing;
   if (!coordinator_ && world_.is_global_zero()) {
     for (const std::string& warning : config_.warnings) std::cerr << "zerod: " << warning << '\n';
     if (config_.recompute) {
       std::cerr << "zerod: zerod.recompute is for the built-in models; call zerod::Recompute()\n";
     }
+    if (config_.has_trackers && trains && !description.deepspeed_parameters) {
+      std::cerr << "zerod: wandb and mlflow get metrics only from a job with a coordinator\n";
+    }
   }
 
-  model_.Load(just_resumed_ ? Initializer([](const auto&...) {}) : options.initializer);
+  model_.Load(options.initializer, /*trained=*/!just_resumed_, /*frozen=*/resumes != Resumes::kAll);
   internal::Scheduler::Options scheduling{config_.zero.prefetch, config_.cpu_checkpointing,
                                           world_.device(), &timeline(), description.units};
   if (config_.seed) scheduling.next_seed = [this] { return NextSeed(); };

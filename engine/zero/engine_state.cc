@@ -69,6 +69,12 @@ std::unique_ptr<StateSave> EngineState::StartSave(std::unique_ptr<StateSink> sin
     });
     std::erase_if(view.ranges, [&](const auto& range) { return frozen.contains(range.tensor); });
   }
+  if (!request.with_optimizer) {
+    for (CheckpointTensor& tensor : view.header.tensors) {
+      std::erase_if(tensor.slots, [](const auto& slot) { return slot.first != kValueSlot; });
+    }
+    std::erase_if(view.ranges, [](const auto& range) { return range.slot != kValueSlot; });
+  }
   view.header.job.merge(request.job);
   view.header.user_state = std::move(request.user_state);
   std::promise<void> released;
@@ -85,11 +91,12 @@ void EngineState::Reclaim() {
   reclaim_time_ += absl::Now() - start;
 }
 
-LoadResult EngineState::Load(const StateSource& source, const LoadOptions& options) {
+LoadResult EngineState::Load(const StateSource& source, const LoadOptions& options,
+                             bool needs_frozen) {
   const PlainOps plain;
   const CheckpointHeader& header = source.header();
   StateLoader loader(source, model_, options.weights_only ? nullptr : optimizer_);
-  LoadResult result = loader.Match(options.strict);
+  LoadResult result = loader.Match(options.strict, needs_frozen);
   result.step = header.step_state.step;
   result.user_state = header.user_state;
 

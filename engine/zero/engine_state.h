@@ -25,6 +25,7 @@ struct SaveRequest {
   std::string user_state;
   std::optional<int64_t> max_copy_bytes;  // As in SaveOptions.
   bool with_frozen = true;                // Parameters that are not trained.
+  bool with_optimizer = true;
 };
 
 // Use it between steps. Every call that moves tensors is collective.
@@ -51,7 +52,8 @@ class EngineState {
   void AnticipateSave() { StateSave::Anticipate(world_, View(), *copy_room_); }
 
   // Changes nothing, and throws, if `source` does not fit. LoadOptions::tag plays no part.
-  LoadResult Load(const StateSource& source, const LoadOptions& options);
+  // Unless `needs_frozen`, frozen parameters that it lacks keep their values.
+  LoadResult Load(const StateSource& source, const LoadOptions& options, bool needs_frozen = true);
 
   // Fills `out` with a parameter's elements from `offset` on, from their owners.
   void ReadParameter(const std::string& name, int64_t offset, const at::Tensor& out) const;

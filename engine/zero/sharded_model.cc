@@ -90,10 +90,11 @@ std::vector<ParameterGroup> ShardedModel::AssignGroups(const EngineOptions& opti
   return groups;
 }
 
-void ShardedModel::Load(const Initializer& initializer) {
+void ShardedModel::Load(const Initializer& initializer, bool trained, bool frozen) {
   Communicator& communicator = resources_.communicator;
   for (Bucket& bucket : buckets_) {
     bucket.Load([&](const Parameter& parameter, int64_t offset, const at::Tensor& out) {
+      if (!(bucket.trained() ? trained : frozen)) return;
       if (!initializer) {
         const at::Tensor value =
             parameter.initial_shard.defined()

@@ -26,8 +26,9 @@ class ShardedModel {
   // Sets each Parameter::group. Returns the groups, with one more if a trained parameter is in
   // none.
   std::vector<ParameterGroup> AssignGroups(const EngineOptions& options);
-  // Collective. Gives the parameters and buffers rank 0's values, or the initializer's.
-  void Load(const Initializer& initializer);
+  // Collective. Gives the parameters and buffers rank 0's values, or the initializer's. It
+  // leaves out the parameters that are `trained` or `frozen`, if that is false.
+  void Load(const Initializer& initializer, bool trained, bool frozen);
 
   std::deque<Parameter>& parameters() { return parameters_; }
   const std::vector<ModelDescription::Buffer>& buffers() const { return buffers_; }

@@ -20,7 +20,7 @@ std::string SomeOf(const std::vector<std::string>& names) {
 
 }  // namespace
 
-LoadResult StateLoader::Match(bool strict) {
+LoadResult StateLoader::Match(bool strict, bool needs_frozen) {
   std::map<std::string, const CheckpointTensor*> stored;
   for (const CheckpointTensor& entry : source_.header().tensors) {
     stored[entry.name] = &entry;
@@ -45,6 +45,7 @@ LoadResult StateLoader::Match(bool strict) {
   };
 
   for (const Parameter& parameter : model_.parameters()) {
+    if (!needs_frozen && !parameter.bucket->trained() && !stored.contains(parameter.name)) continue;
     const CheckpointTensor* entry = find(parameter.name, parameter.aliases, parameter.shape);
     if (entry == nullptr) continue;
     parameters_.emplace_back(&parameter, entry);

@@ -21,7 +21,7 @@ class StateLoader {
       : source_(source), model_(model), optimizer_(optimizer) {}
 
   // Pairs the model's tensors with the source's, and throws if they do not fit.
-  LoadResult Match(bool strict);
+  LoadResult Match(bool strict, bool needs_frozen);
   // Collective, and after Match().
   void Load();
 

@@ -14,9 +14,11 @@ class StepAuthority {
  public:
   virtual ~StepAuthority() = default;
 
-  // Throws unless this is the job's only engine and `config` is the job's. Returns whether
-  // OnCreated() will load a checkpoint, so that initial values are not needed.
-  virtual bool Enlist(std::string_view config) = 0;
+  // What OnCreated() will load from a checkpoint, and so needs no initial values.
+  enum class Resumes { kNothing, kTrained, kAll };
+
+  // Throws unless this is the job's only engine and `config` is the job's.
+  virtual Resumes Enlist(std::string_view config) = 0;
   virtual void OnCreated(EngineState& state) = 0;
   // Returns when every rank has reported.
   virtual StepDecision Decide(const StepReport& report) = 0;

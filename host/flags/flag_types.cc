@@ -1,4 +1,5 @@
 #include "host/flags/flag_types.h"
+#include "host/flags/suggestions.h"
 
 #include <cmath>
 #include <vector>
@@ -59,7 +60,13 @@ void AddLeaseFlag(CLI::App& app, absl::Duration& length) {
 std::string DescribeParseError(const CLI::App& app, const CLI::ParseError& error) {
   // A misspelt flag also leaves a required one missing, and is the more useful of the two to name.
   const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
-  return unknown.empty() ? error.what() : "unknown argument '" + unknown[0] + "'";
+  if (unknown.empty()) return error.what();
+  const std::string& word = unknown[0];
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  const CLI::App& command = chosen.empty() ? app : *chosen[0];
+  return absl::StrCat(
+      "unknown argument '", word, "'",
+      word.starts_with('-') ? SuggestFlag(command, word) : SuggestCommand(command, word));
 }
 
 }  // namespace zerod

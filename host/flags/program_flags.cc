@@ -17,6 +17,9 @@ void AppendFlagLine(std::string* out, const FlagInfo& flag) {
 }  // namespace
 
 void AddProgramFlags(CLI::App& app, std::string_view program) {
+  app.get_formatter()->column_width(30);
+  app.get_formatter()->right_column_width(50);
+  app.get_formatter()->enable_footer_formatting(false);
   app.set_version_flag("--version", VersionLine(program), "Print the version and exit");
   const auto list = [&app] {
     // CLI11 prints this error's text, and calls it a success.

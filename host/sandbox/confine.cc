@@ -17,6 +17,7 @@
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
+#include "host/python.h"
 #include "storage/descriptor.h"
 
 namespace zerod {
@@ -174,6 +175,10 @@ absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_reada
   readable.insert(std::begin(kSystemPaths), std::end(kSystemPaths));
   readable.insert(roots.read_only().begin(), roots.read_only().end());
   readable.insert(also_readable.begin(), also_readable.end());
+  const std::string python = Variable(kPythonPathsVariable);
+  for (const std::string_view path : absl::StrSplit(python, ':')) {
+    if (path.starts_with('/')) readable.emplace(path);
+  }
   for (const fs::path& path : readable) ZEROD_RETURN_IF_ERROR(Allow(ruleset, path, kRead));
   for (const fs::path& root : roots.writable()) ZEROD_RETURN_IF_ERROR(Allow(ruleset, root, all));
   ZEROD_RETURN_IF_ERROR(Allow(ruleset, "/dev/null", all));

@@ -21,7 +21,7 @@ inline constexpr char kConfinedVariable[] = "ZEROD_CONFINED";
 
 // From now on the calling thread, and the threads and processes that it starts, can write only
 // below the writable roots. Besides the roots and `also_readable`, they can read only the system's
-// libraries and the few files that describe the machine and its network.
+// libraries, an allowed Python's, and the few files that describe the machine and its network.
 // With kSharedMemory they can also use all of /dev/shm, and with kGpus what CUDA and NCCL open too.
 //
 // Does nothing unless the roots are limited() and KernelCanConfine().

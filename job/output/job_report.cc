@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/config/flat_json.h"
@@ -27,6 +28,12 @@ std::string JsonNumber(double value) {
   std::string text = ExactText(value);
   if (text.find_first_of(".e") == std::string::npos) text += ".0";
   return text;
+}
+
+std::string WithEvalLoss(std::string_view line, double loss) {
+  constexpr std::string_view kKey = R"(, "eval_loss": )";
+  return absl::StrCat(line.substr(0, std::min(line.find(kKey), line.rfind('}'))), kKey,
+                      JsonNumber(loss), "}\n");
 }
 
 struct MetricsLine {
@@ -63,18 +70,24 @@ absl::Status JobReport::Check(bool ok) const {
   return ok ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path_.native());
 }
 
+absl::StatusOr<std::string> JobReport::LineBefore(int64_t end) const {
+  constexpr int64_t kLongestLine = 512;
+  std::string text(std::min(end, kLongestLine), '\0');
+  ZEROD_RETURN_IF_ERROR(Check(pread(fileno(file_.get()), text.data(), text.size(),
+                                    end - std::ssize(text)) == std::ssize(text)));
+  return text.erase(0, std::string_view(text).substr(0, text.size() - 1).rfind('\n') + 1);
+}
+
 // From the end, so that a long history costs nothing.
 absl::Status JobReport::RollBack(int64_t step) {
-  constexpr int64_t kLongestLine = 512;
+  if (steps_ > step) waiting_line_.clear();
+  ZEROD_RETURN_IF_ERROR(WriteWaitingLine());
   const int file = fileno(file_.get());
   int64_t kept = 0;
   steps_ = 0;
   final_loss_ = std::nan("");
   for (int64_t end = lseek(file, 0, SEEK_END); end > 0;) {
-    std::string text(std::min(end, kLongestLine), '\0');
-    ZEROD_RETURN_IF_ERROR(
-        Check(pread(file, text.data(), text.size(), end - std::ssize(text)) == std::ssize(text)));
-    text.erase(0, std::string_view(text).substr(0, text.size() - 1).rfind('\n') + 1);
+    ZEROD_ASSIGN_OR_RETURN(const std::string text, LineBefore(end));
     if (const std::optional<MetricsLine> line = ParseLine(text); line && line->step <= step) {
       kept = std::max(kept, end);
       steps_ = std::max(steps_, line->step);
@@ -134,8 +147,9 @@ absl::Status JobReport::Mend(int64_t step, const History& history) {
 }
 
 absl::Status JobReport::Add(const v1::StepRecord& record) {
+  ZEROD_RETURN_IF_ERROR(WriteWaitingLine());
   const v1::StepDecision& decision = record.decision();
-  const std::string line = absl::StrFormat(
+  waiting_line_ = absl::StrFormat(
       R"({"step": %d, "loss": %s, "lr": %s, "grad_norm": %s, "loss_scale": %s, "skipped": %v, )"
       R"("tokens": %d, "seconds": %s, "workers": %d})"
       "\n",
@@ -143,26 +157,56 @@ absl::Status JobReport::Add(const v1::StepRecord& record) {
       JsonNumber(decision.grad_norm()), JsonNumber(decision.loss_scale()),
       decision.action() != v1::STEP_ACTION_APPLY, decision.tokens(), JsonNumber(record.seconds()),
       record.workers());
-  // Unbuffered, so that nothing of a failed write turns up later.
+  if (record.has_eval_loss()) waiting_line_ = WithEvalLoss(waiting_line_, record.eval_loss());
+  if (record.has_eval_loss() || !job_ || !job_->EvaluatesAfter(decision.next().step())) {
+    ZEROD_RETURN_IF_ERROR(WriteWaitingLine());
+  }
+  steps_ = decision.next().step();
+  if (decision.action() != v1::STEP_ACTION_SKIP_NO_TARGETS) final_loss_ = decision.loss();
+  return absl::OkStatus();
+}
+
+absl::Status JobReport::AddEvaluation(int64_t step, double loss) {
+  if (step != steps_ || step == 0 || !IsIntact()) return absl::OkStatus();
+  if (waiting_line_.empty()) {  // The job stopped between the step and its evaluation.
+    ZEROD_ASSIGN_OR_RETURN(std::string last, LineBefore(bytes_));
+    if (last == WithEvalLoss(last, loss)) return absl::OkStatus();
+    ZEROD_RETURN_IF_ERROR(Check(ftruncate(fileno(file_.get()), bytes_ - std::ssize(last)) == 0));
+    bytes_ -= std::ssize(last);
+    waiting_line_ = std::move(last);
+  }
+  waiting_line_ = WithEvalLoss(waiting_line_, loss);
+  return WriteWaitingLine();
+}
+
+// Unbuffered, so that nothing of a failed write turns up later.
+absl::Status JobReport::WriteWaitingLine() {
+  const std::string line = std::exchange(waiting_line_, "");
   for (std::string_view rest = line; !rest.empty();) {
     const ssize_t written = write(fileno(file_.get()), rest.data(), rest.size());
     ZEROD_RETURN_IF_ERROR(Check(written > 0));
     rest.remove_prefix(written);
   }
   bytes_ += std::ssize(line);
-  steps_ = decision.next().step();
-  if (decision.action() != v1::STEP_ACTION_SKIP_NO_TARGETS) final_loss_ = decision.loss();
   return absl::OkStatus();
 }
 
-absl::Status JobReport::Sync() const { return Check(fsync(fileno(file_.get())) == 0); }
+absl::Status JobReport::Sync() {
+  ZEROD_RETURN_IF_ERROR(WriteWaitingLine());
+  return Check(fsync(fileno(file_.get())) == 0);
+}
 
-absl::Status JobReport::WriteSummary(const v1::JobStatus& status) const {
+absl::Status JobReport::WriteSummary(const v1::JobStatus& status) {
   ZEROD_RETURN_IF_ERROR(Sync());  // A summary vouches for the metrics.
   const v1::StepState& state = status.step_state();
-  const std::string evaluation =
-      status.has_evaluation() ? "\n  \"eval_loss\": " + JsonNumber(status.evaluation().loss()) + ","
-                              : "";
+  const v1::JobResult& result = status.result();
+  std::string evaluation;
+  if (status.has_evaluation()) {
+    const double loss = (result.has_best() ? result.best() : status.evaluation()).loss();
+    absl::StrAppend(&evaluation, "\n  \"eval_loss\": ", JsonNumber(loss), ",");
+  }
+  if (result.has_best())
+    absl::StrAppend(&evaluation, "\n  \"best_step\": ", result.best().step(), ",");
   return WriteFileAtomically(
       path_.parent_path() / kSummaryFile,
       absl::StrFormat(R"({
@@ -176,8 +220,8 @@ absl::Status JobReport::WriteSummary(const v1::JobStatus& status) const {
 )",
                       state.step(), state.step() - state.applied(), status.recoveries(),
                       JsonNumber(final_loss_), evaluation,
-                      JsonLeaf::String(status.result().weights_hash()).text,
-                      absl::StrJoin(status.result().peak_rss_bytes(), ", ")));
+                      JsonLeaf::String(result.weights_hash()).text,
+                      absl::StrJoin(result.peak_rss_bytes(), ", ")));
 }
 
 absl::StatusOr<v1::JobResult> ReadResult(const std::filesystem::path& out_dir) {

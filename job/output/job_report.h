@@ -10,10 +10,13 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/job_spec.h"
 #include "zerod/v1/records.pb.h"
 
 namespace zerod {
@@ -33,8 +36,14 @@ class JobReport {
   // Opens the metrics.jsonl in `out_dir`, or begins one. Then call RollBack() or CatchUp().
   static absl::StatusOr<JobReport> Open(const std::filesystem::path& out_dir);
 
+  // The line of a step after which `job` evaluates will wait for that, or for any other call.
+  void AwaitEvaluationsOf(JobSpec job) { job_ = std::move(job); }
+
   // Steps come in order.
   absl::Status Add(const v1::StepRecord& record);
+  // Does nothing unless `step` is the last one.
+  absl::Status AddEvaluation(int64_t step, double loss);
+  absl::Status WriteWaitingLine();
   // Drops the steps after `step`, and what a crash left of a line.
   absl::Status RollBack(int64_t step);
   // Makes the metrics agree with the store, which no coordinator has open, and syncs them.
@@ -44,9 +53,9 @@ class JobReport {
   // Writes the steps up to `step` anew, unless the file is intact and has got that far. It changes
   // nothing if `history` fails at once.
   absl::Status Mend(int64_t step, const History& history);
-  absl::Status Sync() const;
+  absl::Status Sync();
   // For a job that has succeeded.
-  absl::Status WriteSummary(const v1::JobStatus& status) const;
+  absl::Status WriteSummary(const v1::JobStatus& status);
 
   int64_t steps() const { return steps_; }
   // Of the last step that had a target.
@@ -60,12 +69,15 @@ class JobReport {
   explicit JobReport(std::filesystem::path path) : path_(std::move(path)) {}
 
   absl::Status Check(bool ok) const;
+  absl::StatusOr<std::string> LineBefore(int64_t end) const;
   bool HasItsName() const;
   absl::Status Reopen();
   absl::Status Rewrite(int64_t step, const History& history);
 
   std::filesystem::path path_;
   std::unique_ptr<std::FILE, Closer> file_;
+  std::optional<JobSpec> job_;
+  std::string waiting_line_;
   int64_t bytes_ = 0;
   int64_t steps_ = 0;
   double final_loss_ = 0;

@@ -66,8 +66,13 @@ std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJs
         {"--weight-decay", "optimizer.params.weight_decay", JsonLeaf::Number(*flags.weight_decay)});
   }
   if (flags.warmup_steps) {
-    list.push_back({"--warmup-steps", "scheduler.params.warmup_num_steps",
-                    JsonLeaf::Whole(*flags.warmup_steps)});
+    list.push_back({"--warmup-steps", kWarmupKey, JsonLeaf::Whole(*flags.warmup_steps)});
+  }
+  if (flags.warmup_ratio) {  // It is filled in once the steps are known.
+    list.push_back({"--warmup-ratio", kWarmupKey, JsonLeaf::String("auto")});
+  }
+  if (flags.schedule) {
+    list.push_back({"--schedule", "scheduler.type", JsonLeaf::String(*flags.schedule)});
   }
   if (flags.offload) {
     for (const std::string_view path :
@@ -111,6 +116,10 @@ std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJs
     list.push_back(
         {"--lora-targets", "zerod.lora.target_modules", JsonLeaf::String(*flags.lora_targets)});
   }
+  if (flags.lora_modules_to_save) {
+    list.push_back({"--lora-modules-to-save", "zerod.lora.modules_to_save",
+                    JsonLeaf::String(*flags.lora_modules_to_save)});
+  }
   if (flags.reproducible) {
     list.push_back({"--reproducible", "zerod.reproducible", JsonLeaf::Bool(true)});
   }
@@ -122,6 +131,10 @@ std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJs
 
 absl::Status ApplyOverrides(std::span<const std::string> overrides, const ConfigFlags& flags,
                             FlatJson& values) {
+  std::erase_if(values, [&flags](const auto& entry) {
+    const std::string& path = entry.first;
+    return flags.schedule && IsUnder(path, "scheduler") && path != kWarmupKey && path != kTotalKey;
+  });
   for (const std::string& assignment : overrides) {
     ZEROD_RETURN_IF_ERROR(ApplySet(assignment, values));
   }

@@ -12,6 +12,9 @@
 
 namespace zerod {
 
+inline constexpr std::string_view kWarmupKey = "scheduler.params.warmup_num_steps";
+inline constexpr std::string_view kTotalKey = "scheduler.params.total_num_steps";
+
 // Applies each KEY=VALUE of --set in order, and then the short flags. A value replaces all that was
 // at or under its key.
 absl::Status ApplyOverrides(std::span<const std::string> overrides, const ConfigFlags& flags,

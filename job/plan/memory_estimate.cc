@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,7 @@ namespace {
 
 constexpr double kFp32 = 4;
 constexpr double kRankHeapBytes = 55 << 20;  // With the matrix library's scratch space.
+constexpr double kPythonBytes = 300 << 20;   // With PyTorch, transformers and PEFT imported.
 
 double Real(int64_t n) { return static_cast<double>(n); }
 int64_t Bytes(double n) { return static_cast<int64_t>(std::min(n, 0x1p59)); }
@@ -38,8 +40,8 @@ struct AlikeBuckets {
   double largest = 0;
 };
 
-std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> SizeBuckets(
-    const ModelSpec& model, const TrainConfig& config, const std::vector<LoraLayer>& adapters) {
+std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> SizeBuckets(const ModelSpec& model,
+                                                                    const TrainConfig& config) {
   std::vector<BucketMember> members;
   const auto add = [&](const ParameterSpec& parameter, bool trained) {
     const bool is_matrix = parameter.shape.size() > 1;
@@ -50,11 +52,14 @@ std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> SizeBuckets(
                        is_matrix && !trained && model.has_16_bit_weights &&
                            config.precision == Precision::kFp32});
   };
-  for (const ParameterSpec& parameter : ListParameters(model)) add(parameter, adapters.empty());
-  for (const LoraLayer& layer : adapters) {
-    add(layer.a, true);
-    add(layer.b, true);
+  const bool trains = config.optimizer.has_value();
+  const std::vector<ParameterSpec> adapter = ListAdapterParameters(model, config.lora).value();
+  std::set<std::string> in_adapter;
+  for (const ParameterSpec& parameter : adapter) in_adapter.insert(parameter.name);
+  for (const ParameterSpec& parameter : ListParameters(model)) {
+    if (!in_adapter.contains(parameter.name)) add(parameter, trains && adapter.empty());
   }
+  for (const ParameterSpec& parameter : adapter) add(parameter, trains);
 
   std::map<std::pair<UnitKind, BucketKind>, AlikeBuckets> sizes;
   for (const PlannedBucket& bucket : PlanBuckets(members, config)) {
@@ -125,6 +130,7 @@ void AddBuckets(const BucketKind& kind, bool is_block, AlikeBuckets sizes,
 // Activations: the bytes that autograd keeps of one token.
 
 double BlockBytes(const ModelSpec& model, double element, bool on_gpu) {
+  if (model.outline) return element * Real(model.outline->kept_elements);
   // Attention's queries, keys, values and output, and two dropout masks.
   int64_t kept = 2 * (model.heads + model.kv_heads) * model.head_dim +
                  (model.residual_dropout > 0 ? 2 * model.hidden : 0);
@@ -164,11 +170,16 @@ double ActivationBytes(const ModelSpec& model, const TrainConfig& config,
   const double stream = element * Real(model.hidden);
   const double block =
       BlockBytes(model, element, on_gpu) + AdapterBytes(adapters, config.lora, element) / layers;
-  const double kept = config.recompute ? layers * stream + block : layers * block;
+  const double kept = !config.optimizer  ? 0
+                      : config.recompute ? layers * stream + block
+                                         : layers * block;
   // Of the block whose backward is running.
   const double gradients = block + RecomputedBytes(model, element);
   const double all_tokens = tokens * Real(config.batch.rows);
-  const double logits = element * std::min(Real(kCpuLogitChunk), all_tokens * Real(model.vocab));
+  const double all_logits = all_tokens * Real(model.vocab);
+  // transformers makes them all, and the loss has two copies in fp32.
+  const double logits = model.outline ? (element + 2 * kFp32) * all_logits
+                                      : element * std::min(Real(kCpuLogitChunk), all_logits);
   return all_tokens * (kept + gradients) + logits;
 }
 
@@ -178,9 +189,9 @@ WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, i
                             int64_t tokens, bool on_gpu) {
   const std::vector<LoraLayer> adapters = ListLoraLayers(model, config.lora).value();
   WorkerMemory memory{
-      .program = kLibraryBytes + Bytes(kRankHeapBytes),
+      .program = kLibraryBytes + Bytes(kRankHeapBytes + (model.outline ? kPythonBytes : 0)),
       .activations = Bytes(ActivationBytes(model, config, adapters, Real(tokens), on_gpu))};
-  for (const auto& [key, sizes] : SizeBuckets(model, config, adapters)) {
+  for (const auto& [key, sizes] : SizeBuckets(model, config)) {
     AddBuckets(key.second, key.first == UnitKind::kBlock, sizes, config, workers, on_gpu, memory);
   }
   // They take the place of activations, but about a third of that is in gaps too small for one.

@@ -31,7 +31,8 @@ struct WorkerMemory {
   }
 };
 
-// For rows of `tokens` tokens. The config has an optimizer, and its LoRA targets are the model's.
+// For rows of `tokens` tokens. The config's LoRA targets are the model's. With no optimizer, the
+// model only runs forward.
 WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, int workers,
                             int64_t tokens, bool on_gpu = false);
 

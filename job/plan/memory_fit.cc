@@ -102,9 +102,9 @@ std::optional<std::string> WithFewerWorkers(ConfigRequest request, const TrainCo
 }
 
 std::optional<std::string> WithLora(const ConfigRequest& request, TrainConfig config) {
-  if (config.lora.rank > 0 || request.from_scratch) return std::nullopt;
+  if (config.lora.rank > 0 || request.from_scratch || request.only_evaluates) return std::nullopt;
   config.lora.rank = kSuggestedLoraRank;
-  if (!ListLoraLayers(request.model, config.lora).ok()) return std::nullopt;
+  if (!ListAdapterParameters(request.model, config.lora).ok()) return std::nullopt;
   const std::optional<std::string> flags = FindFlags(request, config);
   if (!flags) return std::nullopt;
   return absl::StrCat(" --lora-rank ", kSuggestedLoraRank, *flags);
@@ -139,7 +139,8 @@ std::string Advise(const ConfigRequest& request, const TrainConfig& config, int6
 
 }  // namespace
 
-MemoryFit MeasureFit(const ConfigRequest& request, const TrainConfig& config) {
+MemoryFit MeasureFit(const ConfigRequest& request, TrainConfig config) {
+  if (request.only_evaluates) config.optimizer.reset();
   if (request.gpu_host) return MeasureGpuFit(request, *request.gpu_host, config);
   MemoryFit fit{EstimateMemory(request.model, config, request.workers, request.longest_row),
                 config.worker_memory_bytes};
@@ -162,7 +163,7 @@ absl::Status FitInMemory(const ConfigRequest& request, OpenChoices open, FlatJso
   const int workers = request.batch_workers.value_or(request.workers);
   FlatJson trial = values;
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig first, InterpretConfig(trial, workers));
-  ZEROD_RETURN_IF_ERROR(ListLoraLayers(request.model, first.lora).status());
+  ZEROD_RETURN_IF_ERROR(ListAdapterParameters(request.model, first.lora).status());
   const MemoryFit at_first = MeasureFit(request, first);
   const int64_t batch = first.batch.rows * first.batch.micro_batches;
   const FlatJson given = values;

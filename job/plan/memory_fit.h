@@ -28,7 +28,7 @@ struct MemoryFit {
 };
 
 // Of `config`, with the request's model, rows, workers and memory.
-MemoryFit MeasureFit(const ConfigRequest& request, const TrainConfig& config);
+MemoryFit MeasureFit(const ConfigRequest& request, TrainConfig config);
 
 // `config` at another stage, with all the offload that the stage has, or none.
 TrainConfig WithLayout(TrainConfig config, int stage, bool offload);

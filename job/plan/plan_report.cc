@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "core/config/config_values.h"
+#include "core/number_text.h"
 #include "job/plan/memory_fit.h"
 #include "models/spec/lora_layout.h"
 #include "nlohmann/json.hpp"
@@ -66,19 +67,17 @@ std::string ShownConfig(const Plan& plan) {
 std::string DescribeLayouts(const Plan& plan) {
   const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / 0x1p30; };
   const ZeroConfig& chosen = plan.resolved.config.zero;
-  std::string table = "  stage  offload";
-  for (const auto& [name, bytes] : Terms({})) absl::StrAppendFormat(&table, "  %7s", name);
-  table += "    total  offloaded  fits";
+  std::string table =
+      " stage  offload  weights  gradients  optimizer  activations  other    total fits";
   for (const auto& [stage, offload, fit] : ListLayouts(plan)) {
     const bool is_chosen =
         stage == chosen.stage && offload == (chosen.offload_optimizer || chosen.offload_param);
-    absl::StrAppendFormat(&table, "\n%c %5d  %7s", is_chosen ? '>' : ' ', stage,
-                          offload ? "yes" : "no");
-    for (const auto& [name, bytes] : Terms(fit.needed)) {
-      absl::StrAppendFormat(&table, "  %*.2f", static_cast<int>(name.size()), gib(bytes));
-    }
-    absl::StrAppendFormat(&table, "  %7.2f  %9.2f  %4s", gib(fit.needed.total()),
-                          gib(fit.needed.offloaded), fit.fits() ? "yes" : "no");
+    const WorkerMemory& needed = fit.needed;
+    absl::StrAppendFormat(
+        &table, "\n%c%5d %8s %8.2f %10.2f %10.2f %12.2f %6.2f %8.2f %4s", is_chosen ? '>' : ' ',
+        stage, offload ? absl::StrFormat("%.2f", gib(needed.offloaded)) : "no", gib(needed.weights),
+        gib(needed.gradients), gib(needed.optimizer), gib(needed.activations),
+        gib(needed.program + needed.buffers), gib(fit.device_bytes()), fit.fits() ? "yes" : "no");
   }
   return table;
 }
@@ -94,33 +93,39 @@ Json ToJson(const MemoryFit& fit) {
 
 }  // namespace
 
-std::string DescribePlan(const Plan& plan) {
+std::string DescribePlan(const Plan& plan, bool with_config) {
   const auto indented = [](std::string_view text) {
     return absl::StrCat("  ", absl::StrReplaceAll(text, {{"\n", "\n  "}}));
   };
   const TrainConfig& config = plan.resolved.config;
-  std::vector<std::string> parts = {"Config:\n" + indented(ShownConfig(plan))};
+  const ConfigRequest& request = plan.request;
+  const MemoryFit fit = MeasureFit(request, config);
+  std::vector<std::string> parts = {
+      absl::StrCat(fit.fits() ? "It fits" : "It does not fit", ". At stage ", config.zero.stage,
+                   ", a worker needs ", FormatGiB(fit.device_bytes()),
+                   fit.available ? " and has " + FormatGiB(*fit.available) : "", ".")};
+  if (fit.on_gpu && fit.needed.offloaded > 0) {
+    absl::StrAppend(&parts[0], "\nIn the host's memory, it needs ", FormatGiB(fit.needed.offloaded),
+                    fit.host_available ? " and has " + FormatGiB(*fit.host_available) : "", ".");
+  }
+  absl::StrAppendFormat(
+      &parts[0],
+      "\nModel: %s, with %d parameters%s\nData:  %s\nRun:   %s of %s of %s, in %s, on %s%s",
+      plan.model, CountParameters(request.model),
+      config.lora.rank > 0 ? absl::StrCat(", frozen, and ", CountTrained(plan), " in adapters")
+                           : "",
+      plan.data, Counted(plan.resolved.steps, "step"),
+      absl::StrCat(config.batch.micro_batches,
+                   config.batch.micro_batches == 1 ? " micro-batch" : " micro-batches"),
+      Counted(config.batch.rows, "row"), PrecisionName(config.precision),
+      Counted(request.workers, "worker"), plan.gpu.empty() ? "" : " (" + plan.gpu + ")");
+  parts.push_back(absl::StrCat("GiB that a worker needs for rows of ", request.longest_row,
+                               " tokens", fit.on_gpu ? " (the total is the GPU's):\n" : ":\n",
+                               DescribeLayouts(plan)));
   if (!plan.marked_row.empty()) {
     parts.push_back("The first row, with its targets marked:\n" + indented(plan.marked_row));
   }
-  parts.push_back(absl::StrFormat(
-      "Model: %s, with %d parameters%s\nData:  %s\nRun:   %d step(s) of %d micro-batch(es) of %d "
-      "row(s), in %s, on %d worker(s)",
-      plan.model, CountParameters(plan.request.model),
-      config.lora.rank > 0 ? absl::StrCat(", frozen, and ", CountTrained(plan), " in adapters")
-                           : "",
-      plan.data, plan.resolved.steps, config.batch.micro_batches, config.batch.rows,
-      PrecisionName(config.precision), plan.request.workers));
-  parts.push_back(absl::StrCat(
-      "GiB that a worker needs for rows of ", plan.request.longest_row,
-      plan.request.gpu_host ? " tokens (the GPU holds the total less what is offloaded):\n"
-                            : " tokens (on a CPU, what is offloaded stays in the same memory):\n",
-      DescribeLayouts(plan)));
-  const MemoryFit fit = MeasureFit(plan.request, config);
-  parts.push_back(absl::StrCat(
-      "At stage ", config.zero.stage, ", a worker needs ", FormatGiB(fit.device_bytes()),
-      fit.available ? absl::StrCat(" and has ", FormatGiB(*fit.available)) : "",
-      fit.fits() ? "." : ": it does not fit."));
+  if (with_config) parts.push_back("Config:\n" + indented(ShownConfig(plan)));
   return absl::StrJoin(parts, "\n\n");
 }
 
@@ -132,6 +137,8 @@ std::string PlanToJson(const Plan& plan) {
                {"trained_parameters", CountTrained(plan)},
                {"workers", plan.request.workers},
                {"device", plan.request.gpu_host ? "cuda" : "cpu"},
+               {"gpu", plan.gpu.empty() ? Json() : Json(plan.gpu)},
+               {"implementation", plan.request.model.outline ? "transformers" : "native"},
                {"steps", plan.resolved.steps},
                {"row_tokens", plan.request.longest_row},
                {"data", plan.data},

@@ -16,11 +16,12 @@ struct Plan {
   ResolvedConfig resolved;
   std::string data;        // A line on the rows.
   std::string marked_row;  // One of them, with its targets marked. May be empty.
+  std::string gpu;         // The name of the card, if it is for one.
   std::vector<std::string> warnings;
 };
 
 // For a person, without the warnings. Neither ends in a newline.
-std::string DescribePlan(const Plan& plan);
+std::string DescribePlan(const Plan& plan, bool with_config);
 std::string PlanToJson(const Plan& plan);
 
 }  // namespace zerod

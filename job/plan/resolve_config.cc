@@ -1,9 +1,12 @@
 #include "job/plan/resolve_config.h"
 
 #include <algorithm>
+#include <cmath>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "core/config/config_values.h"
 #include "core/shard_layout.h"
 #include "core/status_macros.h"
@@ -29,8 +32,6 @@ constexpr int64_t kMemoryPerActivationByte = 8;
 constexpr int64_t kMaxSteps = 100'000'000'000;
 
 constexpr std::string_view kPeakLrKey = "scheduler.params.warmup_max_lr";
-constexpr std::string_view kWarmupKey = "scheduler.params.warmup_num_steps";
-constexpr std::string_view kTotalKey = "scheduler.params.total_num_steps";
 
 bool HasAuto(const FlatJson& values, std::string_view path) {
   const JsonLeaf* leaf = FindLeaf(values, path);
@@ -55,12 +56,52 @@ absl::Status CheckRequest(const ConfigRequest& request) {
     return absl::InvalidArgumentError("give --steps or --epochs, not both");
   }
   if (request.dataset_rows < 1) return absl::InvalidArgumentError("--data has no rows");
-  const int64_t length = request.steps.value_or(request.epochs.value_or(1));
-  const int64_t most =
-      request.steps ? kMaxSteps : std::max<int64_t>(1, kMaxSteps / request.dataset_rows);
-  if (length >= 1 && length <= most) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(request.steps ? "--steps" : "--epochs",
-                                                 " must be from 1 to ", most, ", not ", length));
+  if (const std::optional<double> ratio = request.flags.warmup_ratio;
+      ratio && (*ratio < 0 || *ratio > 1)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--warmup-ratio must be from 0 to 1, not ", *ratio));
+  }
+  if (request.steps) {
+    if (*request.steps >= 1 && *request.steps <= kMaxSteps) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat("--steps must be from 1 to ", kMaxSteps, ", not ", *request.steps));
+  }
+  const double epochs = request.epochs.value_or(1);
+  const int64_t most = std::max<int64_t>(1, kMaxSteps / request.dataset_rows);
+  if (epochs > 0 && epochs <= static_cast<double>(most)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("--epochs must be above 0 and at most ", most, ", not ", epochs));
+}
+
+void FillFromAdapter(const LoraConfig& adapter, FlatJson& values) {
+  FillMissing(values, "zerod.lora.rank", JsonLeaf::Whole(adapter.rank));
+  FillMissing(values, "zerod.lora.alpha", JsonLeaf::Number(adapter.alpha));
+  FillMissing(values, "zerod.lora.dropout", JsonLeaf::Number(adapter.dropout));
+  for (const auto& [path, names] :
+       {std::pair("zerod.lora.target_modules", adapter.target_modules),
+        std::pair("zerod.lora.modules_to_save", adapter.modules_to_save)}) {
+    if (!names.empty()) FillMissing(values, path, JsonLeaf::String(absl::StrJoin(names, ",")));
+  }
+}
+
+absl::Status CheckIsAdapters(const LoraConfig& lora, const LoraConfig& adapter,
+                             const ModelSpec& model) {
+  const auto trained = [&model](const LoraConfig& config) {
+    std::set<std::string> names;
+    for (const ParameterSpec& parameter :
+         ListAdapterParameters(model, config).value_or(std::vector<ParameterSpec>())) {
+      names.insert(parameter.name);
+    }
+    return names;
+  };
+  if (lora.rank == adapter.rank && lora.alpha == adapter.alpha &&
+      trained(lora) == trained(adapter)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("the LoRA settings are not the adapter's, which has rank ", adapter.rank,
+                   ", alpha ", adapter.alpha, " and the targets ",
+                   absl::StrJoin(adapter.target_modules, ","), ". Leave them out"));
 }
 
 // Whether there is a --set scheduler=null. A key that is then set below it leaves no trace of that.
@@ -72,7 +113,7 @@ bool RemovesScheduler(const ConfigRequest& request) {
 }
 
 // What stands in for a missing --config, under the overrides.
-void AddOwnDefaults(FlatJson& values, bool with_scheduler) {
+void AddOwnDefaults(const ConfigFlags& flags, FlatJson& values, bool with_scheduler) {
   const JsonLeaf automatic = JsonLeaf::String("auto");
   FillMissing(values, kStageKey, JsonLeaf::Whole(kDefaultStage));
   for (const std::string_view path : {"fp16.enabled", "bf16.enabled"}) {
@@ -80,7 +121,8 @@ void AddOwnDefaults(FlatJson& values, bool with_scheduler) {
   }
   FillMissing(values, kLrKey, automatic);
   if (!with_scheduler) return;
-  FillMissing(values, "scheduler.type", JsonLeaf::String("WarmupDecayLR"));
+  FillMissing(values, "scheduler.type",
+              JsonLeaf::String(flags.warmup_ratio ? "linear" : "WarmupDecayLR"));
   const std::string& type = FindLeaf(values, "scheduler.type")->string;
   if (!type.starts_with("Warmup")) return;
   FillMissing(values, "scheduler.params.warmup_type", JsonLeaf::String("linear"));
@@ -89,11 +131,14 @@ void AddOwnDefaults(FlatJson& values, bool with_scheduler) {
 }
 
 // What a job needs, and a config may leave to the program that uses it.
-void FillGaps(FlatJson& values) {
+void FillGaps(const ConfigFlags& flags, FlatJson& values) {
   if (!values.contains("optimizer.type")) {
     FillMissing(values, "optimizer.type", JsonLeaf::String("AdamW"));
     FillMissing(values, kLrKey, JsonLeaf::String("auto"));
   }
+  if (flags.warmup_ratio) FillMissing(values, "scheduler.type", JsonLeaf::String("constant"));
+  if (flags.schedule && flags.schedule != "constant")
+    FillMissing(values, kWarmupKey, JsonLeaf::String("auto"));
   const JsonLeaf* warmup =
       values.contains("scheduler.type") ? nullptr : FindLeaf(values, kWarmupKey);
   if (warmup != nullptr && !IsAuto(*warmup) && warmup->number == 0) {
@@ -103,7 +148,9 @@ void FillGaps(FlatJson& values) {
     FillMissing(values, "scheduler.params.warmup_type", JsonLeaf::String("linear"));
   }
   const JsonLeaf* type = FindLeaf(values, "scheduler.type");
-  if (type != nullptr && (type->string == "WarmupDecayLR" || type->string == "WarmupCosineLR")) {
+  constexpr std::string_view kFalling[] = {"WarmupDecayLR", "WarmupCosineLR", "linear", "cosine",
+                                           "wsd"};
+  if (type != nullptr && std::ranges::count(kFalling, type->string) > 0) {
     FillMissing(values, kTotalKey, JsonLeaf::String("auto"));
   }
   FillMissing(values, "zerod.seed", JsonLeaf::Whole(kDefaultSeed));
@@ -222,6 +269,11 @@ void FitSchedule(const ConfigRequest& request, int64_t steps, FlatJson& values) 
   FillAuto(values, kTotalKey, JsonLeaf::Whole(steps));
   const JsonLeaf* total = FindLeaf(values, kTotalKey);
   const int64_t length = total != nullptr ? total->whole() : steps;
+  if (const std::optional<double> ratio =
+          request.flags.warmup_ratio) {  // Rounded as by the Trainer.
+    FillAuto(values, kWarmupKey,
+             JsonLeaf::Whole(std::llround(std::ceil(*ratio * static_cast<double>(length)))));
+  }
   FillAuto(values, kWarmupKey,
            JsonLeaf::Whole(std::max(kShortestWarmup, length / kStepsPerWarmupStep)));
   const JsonLeaf* peak = FindLeaf(values, kPeakLrKey);
@@ -246,7 +298,7 @@ void WarnOfTheRun(const ConfigRequest& request, ResolvedConfig& resolved) {
   }
   using enum ScheduleConfig::Kind;
   const bool warms_up =
-      schedule.kind == kWarmup || schedule.kind == kWarmupDecay || schedule.kind == kWarmupCosine;
+      schedule.kind != kConstant && schedule.kind != kOneCycle && schedule.kind != kRangeTest;
   if (warms_up && schedule.warmup_steps > kShortestWarmup &&
       schedule.warmup_steps >= resolved.steps) {
     resolved.warnings.push_back(absl::StrCat(
@@ -271,6 +323,7 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
   ZEROD_RETURN_IF_ERROR(CheckRequest(request));
   ZEROD_ASSIGN_OR_RETURN(FlatJson values, ReadConfigValues(request.config_text.value_or("{}")));
   ZEROD_RETURN_IF_ERROR(ApplyOverrides(request.overrides, request.flags, values));
+  if (request.adapter) FillFromAdapter(*request.adapter, values);
   ResolvedConfig resolved;
   ZEROD_ASSIGN_OR_RETURN(resolved.warnings, CheckConfigValues(values));
 
@@ -281,9 +334,10 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
                                         !IsReproducible(values) && !request.earlier_batch};
   const bool has_optimizer = values.contains("optimizer.type");
   if (!request.config_text) {
-    AddOwnDefaults(values, values.contains("scheduler.type") || !RemovesScheduler(request));
+    AddOwnDefaults(request.flags, values,
+                   values.contains("scheduler.type") || !RemovesScheduler(request));
   }
-  FillGaps(values);
+  FillGaps(request.flags, values);
   ResolveOptimizer(request, values);
   ResolveBuckets(request.model.hidden, values);
   ResolveBatch(request, ResolvePrecision(request, values), values);
@@ -294,13 +348,16 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
   if (request.steps) {
     resolved.steps = *request.steps;
   } else {
-    resolved.row_limit = request.epochs.value_or(1) * request.dataset_rows;
+    resolved.row_limit = std::max<int64_t>(
+        1, std::llround(request.epochs.value_or(1) * static_cast<double>(request.dataset_rows)));
     resolved.steps = DivideUp(*resolved.row_limit, shape.rows * shape.micro_batches);
   }
   FitSchedule(request, resolved.steps, values);
   ZEROD_RETURN_IF_ERROR(FitInMemory(request, open, values, resolved.warnings));
 
   ZEROD_ASSIGN_OR_RETURN(resolved.config, InterpretConfig(values, BatchWorkers(request)));
+  if (request.adapter)
+    ZEROD_RETURN_IF_ERROR(CheckIsAdapters(resolved.config.lora, *request.adapter, request.model));
   resolved.config_json = WriteJson(values);
   // Overrides, defaults and the dots in keys can take it past a limit that each part was within.
   ZEROD_RETURN_IF_ERROR(ReadConfigValues(resolved.config_json).status());

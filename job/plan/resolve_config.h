@@ -24,6 +24,8 @@ struct ConfigFlags {
   std::optional<int64_t> micro_batch_size;
   std::optional<double> weight_decay;
   std::optional<int64_t> warmup_steps;
+  std::optional<double> warmup_ratio;
+  std::optional<std::string> schedule;  // Replaces the config's, but for its lengths.
   bool reproducible = false;
   bool recompute = false;
   bool offload = false;  // The optimizer's state, and at stage 3 the weights too.
@@ -31,7 +33,8 @@ struct ConfigFlags {
   std::optional<int64_t> lora_rank;
   std::optional<double> lora_alpha;
   std::optional<double> lora_dropout;
-  std::optional<std::string> lora_targets;  // Separated by commas.
+  std::optional<std::string> lora_targets;  // Separated by commas, as are the next.
+  std::optional<std::string> lora_modules_to_save;
 };
 
 struct ConfigRequest {
@@ -43,8 +46,10 @@ struct ConfigRequest {
 
   // At most one of the two. With neither, the run is one epoch.
   std::optional<int64_t> steps;
-  std::optional<int64_t> epochs;
+  std::optional<double> epochs;
   bool from_scratch = false;
+  bool only_evaluates = false;
+  std::optional<LoraConfig> adapter;  // That of --adapter. Only its dropout may be changed.
   int workers = 1;
   // Of a job that is resumed. It keeps its batch wherever the choice is zerod's, and its batch keys
   // may be read for the number of workers that it began with.

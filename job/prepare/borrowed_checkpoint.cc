@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "core/job_description.h"
@@ -21,7 +22,10 @@ constexpr std::string_view kFixedKeys[] = {"optimizer.type", "fp16.", "bf16.", "
 
 bool HaveSameArchitecture(const JobSpec& a, const JobSpec& b) {
   if (a.built_in() == nullptr || b.built_in() == nullptr) return a.model_name() == b.model_name();
-  return a.built_in()->model_config == b.built_in()->model_config;
+  const auto shape = [](const BuiltInSpec& model) {
+    return std::tie(model.model_config, model.transformers, model.vocab, model.trained_tokens);
+  };
+  return shape(*a.built_in()) == shape(*b.built_in());
 }
 
 absl::Status CopyCheckpoint(const fs::path& from, const fs::path& to) {

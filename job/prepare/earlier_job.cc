@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/best_choice.h"
 #include "core/job_description.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
@@ -61,6 +62,10 @@ absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
         return absl::InvalidArgumentError(absl::StrCat(
             "cannot resume from ", checkpoint->dir().native(), ": ", job.status().message()));
       }
+      const BestChoice best =
+          BestChoice::In(header.job, job->eval_fingerprint).value_or(BestChoice());
+      earlier.lost_best =
+          best.step > 0 && !CheckpointRoot(dir.parent_path() / kBestDir).Open(best.tag()).ok();
       earlier.spec = *std::move(job);
       if (const auto journal = header.job.find(kLrJournalKey); journal != header.job.end()) {
         earlier.inheritance.set_lr_journal(journal->second);
@@ -97,7 +102,8 @@ absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::pat
   }
   ZEROD_RETURN_IF_ERROR(ReadCheckpoints(checkpoints, earlier));
   if (!earlier.stored) {
-    earlier.finished = has_summary && earlier.spec && earlier.step() == earlier.spec->steps;
+    earlier.finished = has_summary && earlier.spec &&
+                       (earlier.step() == earlier.spec->steps || earlier.spec->patience > 0);
     return earlier;
   }
   const v1::JobStatus& status = earlier.stored->status();
@@ -144,11 +150,23 @@ std::vector<std::string> EarlierJob::ResumeNotes(const JobSpec& now, int64_t rep
                                  " ended an epoch and was short, so the next epoch passes over ",
                                  Counted(rows, "row"), " that would have filled it"));
   }
+  if (now.keep_best && (lost_best || now.eval_fingerprint != spec->eval_fingerprint)) {
+    notes.push_back(
+        absl::StrCat("warning: the best weights are chosen from step ", step(), " on, since ",
+                     lost_best ? "those in best/ are gone"
+                               : "earlier ones were not kept for this evaluation data"));
+  }
   if (reported < step()) {
     notes.push_back(
         absl::StrCat("warning: ", kMetricsFile, " lacks steps ", reported + 1, " to ", step()));
   }
   return notes;
+}
+
+bool EarlierJob::HasOtherResult(const JobSpec& now) const {
+  return spec &&
+         (now.export_precision != spec->export_precision || now.merges() != spec->merges() ||
+          now.eval_fingerprint != spec->eval_fingerprint || now.patience != spec->patience);
 }
 
 std::optional<std::string> EarlierJob::Obstacle(const JobSpec& now) const {
@@ -170,8 +188,7 @@ std::optional<std::string> EarlierJob::Obstacle(const JobSpec& now) const {
     return absl::StrCat("its job has reached step ", reached, ", and this one would end at step ",
                         now.steps);
   }
-  if (finished && step() == 0 &&
-      (now.steps != spec->steps || now.export_precision != spec->export_precision)) {
+  if (finished && step() == 0 && (now.steps != spec->steps || HasOtherResult(now))) {
     return "its job has finished, and has no checkpoint to continue from";
   }
   return std::nullopt;

@@ -34,6 +34,8 @@ struct EarlierJob {
   // Why the job `now` cannot follow this one, if it cannot. `now` has its config as it would be at
   // this job's length.
   std::optional<std::string> Obstacle(const JobSpec& now) const;
+  // Whether `now` would write something else after the same steps.
+  bool HasOtherResult(const JobSpec& now) const;
   // What to tell whoever resumes it as `now`, and with metrics up to that step.
   std::vector<std::string> ResumeNotes(const JobSpec& now, int64_t reported) const;
 
@@ -41,6 +43,7 @@ struct EarlierJob {
   // What DescribedJob() gives, if it has a checkpoint or has finished.
   std::optional<JobSpec> spec;
   bool finished = false;
+  bool lost_best = false;  // The newest checkpoint's best weights are not there.
   v1::Inheritance inheritance;
   std::vector<Damaged> damaged;
 };

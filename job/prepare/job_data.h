@@ -11,9 +11,9 @@
 
 #include "absl/status/statusor.h"
 #include "data/data_request.h"
+#include "job/prepare/job_model.h"
 #include "job/prepare/observer.h"
 #include "job/prepare/train_options.h"
-#include "models/spec/model_spec.h"
 
 namespace zerod {
 
@@ -21,18 +21,17 @@ namespace zerod {
 absl::Status CheckDataOptions(const TrainOptions& options);
 
 // For --data. Refuses a --seq-len that the model cannot take.
-absl::StatusOr<DataRequest> DataRequestFor(const TrainOptions& options,
-                                           const std::filesystem::path& model_dir,
-                                           const ModelSpec& model);
+absl::StatusOr<DataRequest> DataRequestFor(const TrainOptions& options, const FoundModel& found);
 
 struct JobData {
   std::string summary;  // A line for --data, and one for --eval-data.
   std::vector<std::string> warnings;
   std::set<int32_t> end_tokens;  // Those that end the answers in --data.
+  std::vector<DataPart> parts;   // With --data-weights.
 };
 
-// Writes `token_cache` and, with --eval-data, EvalCacheOf() it. Takes over `earlier_cache` and its
-// companion where nothing has changed. `resumed_rows` is as in PrepareOptions.
+// Writes `token_cache` and, if the job evaluates, EvalCacheOf() it. Takes over `earlier_cache` and
+// its companion where nothing has changed. `resumed_rows` is as in PrepareOptions.
 absl::StatusOr<JobData> PrepareJobData(const TrainOptions& options, const DataRequest& request,
                                        const std::filesystem::path& token_cache,
                                        const std::filesystem::path& earlier_cache,

@@ -17,8 +17,8 @@ std::string Change(std::string_view what, std::string_view before, std::string_v
 
 const char* OnOff(bool on) { return on ? "on" : "off"; }
 
-bool IsFromScratch(const JobSpec& job) {
-  return job.built_in() != nullptr && job.built_in()->from_scratch;
+BuiltInSpec ModelOf(const JobSpec& job) {
+  return job.built_in() != nullptr ? *job.built_in() : BuiltInSpec();
 }
 
 }  // namespace
@@ -50,9 +50,20 @@ bool HaveSameModel(const JobSpec& a, const JobSpec& b) {
 
 std::vector<std::string> JobDifferences(const JobSpec& before, const JobSpec& now) {
   std::vector<std::string> differences;
-  if (IsFromScratch(before) != IsFromScratch(now)) {
+  const BuiltInSpec was = ModelOf(before);
+  const BuiltInSpec is = ModelOf(now);
+  const auto whose = [](const BuiltInSpec& model) {
+    return model.transformers ? "transformers" : "native";
+  };
+  if (was.adapter_digest != is.adapter_digest)
+    differences.emplace_back("it starts from another --adapter");
+  if (was.from_scratch != is.from_scratch) {
     differences.push_back(
-        Change("--from-scratch", OnOff(IsFromScratch(before)), OnOff(IsFromScratch(now))));
+        Change("--from-scratch", OnOff(was.from_scratch), OnOff(is.from_scratch)));
+  } else if (was.transformers != is.transformers) {
+    differences.push_back(Change("--implementation", whose(was), whose(is)));
+  } else if (was.trained_tokens != is.trained_tokens) {
+    differences.emplace_back("it has other --add-tokens");
   } else if (!HaveSameModel(before, now)) {
     differences.push_back(before.model_name() == now.model_name()
                               ? absl::StrCat("the model in ", now.model_name(), " has changed")
@@ -60,6 +71,8 @@ std::vector<std::string> JobDifferences(const JobSpec& before, const JobSpec& no
   }
   if (before.data_fingerprint != now.data_fingerprint) {
     differences.emplace_back("the rows of data differ (--data, --seq-len or the tokenizer)");
+  } else if (before.data_parts != now.data_parts) {
+    differences.emplace_back("it has other --data-weights");
   }
   if (before.shuffle != now.shuffle) {
     differences.push_back(Change("--no-shuffle", OnOff(!before.shuffle), OnOff(!now.shuffle)));

@@ -10,16 +10,21 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "core/best_choice.h"
+#include "core/json_limits.h"
 #include "core/number_text.h"
 #include "core/one_line.h"
 #include "core/status_macros.h"
 #include "data/token_cache.h"
 #include "job/output/job_report.h"
 #include "job/output/run_id.h"
+#include "job/output/trackers.h"
 #include "job/prepare/job_data.h"
+#include "job/prepare/job_file.h"
 #include "job/prepare/out_needs.h"
 #include "models/hf/folder_layout.h"
 #include "rpc/conventions.h"
+#include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/descriptor.h"
 #include "storage/files.h"
@@ -51,8 +56,8 @@ absl::Status MoveAside(const fs::path& dir, Observer& observer) {
   fs::path aside = dir.native() + ".old";
   for (int i = 2; Exists(aside); ++i) aside = absl::StrCat(dir.native(), ".old", i);
   ZEROD_RETURN_IF_ERROR(Rename(dir, aside));
-  observer.Note(
-      absl::StrCat("moved the earlier ", dir.filename().native(), "/ to ", aside.native()));
+  observer.Note(absl::StrCat("moved the earlier ", dir.filename().native(),
+                             IsDirectory(aside) ? "/ to " : " to ", aside.native()));
   return absl::OkStatus();
 }
 
@@ -81,6 +86,7 @@ absl::Status RemoveUnfinished(const fs::path& out_dir) {
     ZEROD_ASSIGN_OR_RETURN(const StagedPath staged, StagedPath::For(result));
     staged.RemoveAbandoned();
   }
+  ZEROD_RETURN_IF_ERROR(CheckpointRoot(out_dir / kBestDir).Sweep());
   return CheckpointRoot(out_dir / "checkpoints").Sweep();
 }
 
@@ -167,7 +173,8 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
   bool got_to_the_end = earlier_.spec.has_value();
   if (const std::optional<v1::Job>& job = earlier_.stored) {
     got_to_the_end = job->status().step_state().step() == job->spec().steps() ||
-                     job->status().fault().step() > job->spec().steps();
+                     job->status().fault().step() > job->spec().steps() ||
+                     FromProto(job->spec()).value_or(JobSpec()).patience > 0;
   }
   if (!Exists(model()) || got_to_the_end) return absl::OkStatus();
   if (earlier_.step() == 0) return refuse("model");
@@ -178,12 +185,12 @@ absl::Status OutFolder::CheckIsOurs(bool was_marked) const {
 bool OutFolder::HoldsResultOf(const JobSpec& now) const {
   const std::optional<JobSpec>& before = earlier_.spec;
   return earlier_.finished && before && now.steps == before->steps &&
-         now.export_precision == before->export_precision && IsDirectory(model());
+         !earlier_.HasOtherResult(now) && IsDirectory(result(now));
 }
 
 absl::Status OutFolder::CompleteSummary() const {
   if (!earlier_.stored || IsFile(path_ / kSummaryFile)) return absl::OkStatus();
-  ZEROD_ASSIGN_OR_RETURN(const JobReport report, OpenReport());
+  ZEROD_ASSIGN_OR_RETURN(JobReport report, OpenReport());
   return report.WriteSummary(earlier_.stored->status());
 }
 
@@ -209,6 +216,10 @@ absl::StatusOr<JobReport> OutFolder::OpenReport() const {
 
 absl::Status OutFolder::MoveResultsAside(Observer& observer) const {
   if (Exists(model())) ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
+  if (Exists(path_ / kJobFile) &&
+      !IsRecordOfJob(ReadFile(path_ / kJobFile, kMaxSettingsBytes).value_or(""))) {
+    ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kJobFile, observer));
+  }
   if (Exists(path_ / kAdapterDir / kAdapterWeightsFile)) {
     ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kAdapterDir, observer));
   }
@@ -220,7 +231,7 @@ absl::Status OutFolder::MoveResultsAside(Observer& observer) const {
   if (const std::optional<v1::Job>& job = earlier_.stored; job && earlier_.step() == 0) {
     observer.Note(absl::StrCat(
         "the job in ", name_,
-        earlier_.finished ? " finished, but its model/ is gone"
+        earlier_.finished ? " finished, but its result is gone"
                           : absl::StrCat(" ended after ", job->status().step_state().step(), " of ",
                                          Counted(job->spec().steps(), "step"), " with no result"),
         ". It has no checkpoint, so this one starts from step 1."));
@@ -241,6 +252,10 @@ absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
   for (const fs::path& path : {path_ / kSummaryFile, access_file(), store() / "CURRENT", store()}) {
     ZEROD_RETURN_IF_ERROR(Remove(path));
   }
+  // A job that begins anew is a new run to the trackers.
+  ZEROD_RETURN_IF_ERROR(Remove(path_ / (earlier_.step() == 0 ? kTrackersDir : kTrackerSettings)));
+  if (Exists(scratch() / kJobFile))
+    ZEROD_RETURN_IF_ERROR(Rename(scratch() / kJobFile, path_ / kJobFile));
   // By renames, since a part of the folder would pass for all of it.
   if (Exists(model_files())) ZEROD_RETURN_IF_ERROR(Rename(model_files(), scratch() / "replaced"));
   if (Exists(new_model_files())) ZEROD_RETURN_IF_ERROR(Rename(new_model_files(), model_files()));

@@ -14,6 +14,7 @@
 #include "job/output/job_report.h"
 #include "job/prepare/earlier_job.h"
 #include "job/prepare/observer.h"
+#include "models/hf/folder_layout.h"
 #include "rpc/endpoint.h"
 #include "storage/file_lock.h"
 
@@ -36,12 +37,16 @@ class OutFolder {
 
   const std::filesystem::path& path() const { return path_; }  // Absolute.
   std::filesystem::path model() const { return path_ / "model"; }
+  std::filesystem::path result(const JobSpec& job) const {
+    return job.merges() ? model() : path_ / kAdapterDir;
+  }
   std::filesystem::path logs() const { return path_ / "logs"; }
   std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
   std::filesystem::path store() const { return state() / "db"; }
   std::filesystem::path tokens() const { return state() / "tokens"; }
   std::filesystem::path model_files() const { return state() / "model_files"; }
-  // Where those two go until Begin().
+  // Where those two, and job.json, go until Begin().
+  std::filesystem::path scratch() const { return state() / "preparing"; }
   std::filesystem::path new_tokens() const { return scratch() / "tokens"; }
   std::filesystem::path new_model_files() const { return scratch() / "model_files"; }
 
@@ -75,7 +80,6 @@ class OutFolder {
   OutFolder() = default;
 
   std::filesystem::path state() const { return path_ / "state"; }
-  std::filesystem::path scratch() const { return state() / "preparing"; }
   std::filesystem::path lock_file() const { return path_ / kLockFile; }
   std::filesystem::path access_file() const { return state() / "coordinator.env"; }
   std::filesystem::path viewer_token_file() const { return state() / "viewer.token"; }

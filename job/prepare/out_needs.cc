@@ -27,10 +27,15 @@ absl::Status Needed(std::string_view ability, const absl::Status& status) {
 }
 
 // The values and the optimizer's state, each once: what a lone rank holds with no ZeRO.
-int64_t CheckpointBytes(const ModelSpec& model, TrainConfig config) {
+int64_t CheckpointBytes(const ModelSpec& model, TrainConfig config, bool omits_base) {
   config.zero = {};
   const WorkerMemory held = EstimateMemory(model, config, /*workers=*/1, /*tokens=*/1);
-  const bool only_masters = config.precision != Precision::kFp32 && config.lora.rank == 0;
+  const bool has_masters = config.precision != Precision::kFp32;
+  if (omits_base) {
+    return held.optimizer +
+           (has_masters ? 0 : 4 * CountAdapterParameters(model, config.lora).value_or(0));
+  }
+  const bool only_masters = has_masters && config.lora.rank == 0;
   return held.optimizer + (only_masters ? 0 : held.weights);
 }
 
@@ -68,9 +73,13 @@ absl::Status CheckFreeSpace(const OutFolder& out, const JobSpec& job, const Mode
   if (unknown || space.capacity == 0) return absl::OkStatus();  // As on some FUSE mounts.
   const auto free = static_cast<int64_t>(std::min<uintmax_t>(space.available, INT64_MAX));
   const bool fp32 = job.export_precision == Precision::kFp32;
-  const int64_t result = CountParameters(model) * (fp32 ? 4 : 2) +
-                         CountAdapterParameters(model, config.lora).value_or(0) * 4;
-  const int64_t checkpoint = HasOwnDiskForCheckpoints(out) ? 0 : CheckpointBytes(model, config);
+  const int64_t adapter = CountAdapterParameters(model, config.lora).value_or(0);
+  const int64_t best = !job.keep_best ? 0 : adapter > 0 ? adapter : CountParameters(model);
+  const int64_t result =
+      (job.merges() ? CountParameters(model) * (fp32 ? 4 : 2) : 0) + (adapter + best) * 4;
+  const int64_t checkpoint = HasOwnDiskForCheckpoints(out)
+                                 ? 0
+                                 : CheckpointBytes(model, config, job.built_in()->omits_base);
   const std::string sizes =
       absl::StrCat("it has ", ShortCount(free), "B free, but the result takes ", ShortCount(result),
                    "B", fp32 ? " (half with --export-dtype bf16)" : "", " and each checkpoint ",

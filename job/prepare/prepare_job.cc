@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstring>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -17,12 +18,16 @@
 #include "data/tokenizer/unicode.h"
 #include "host/host.h"
 #include "host/python.h"
+#include "host/subprocess.h"
 #include "job/output/run_id.h"
 #include "job/prepare/job_data.h"
+#include "job/prepare/job_file.h"
 #include "job/prepare/job_gpus.h"
 #include "job/prepare/job_model.h"
+#include "job/prepare/job_weights.h"
 #include "job/prepare/out_needs.h"
 #include "job/prepare/registered_job.h"
+#include "models/hf/export_adapter.h"
 #include "models/spec/lora_layout.h"
 #include "storage/files.h"
 
@@ -55,13 +60,47 @@ std::string DescribePlan(const TrainOptions& options, const JobSpec& job, const 
       data.tokens() == data.rows() * data.longest_row() ? "" : "about ", tokens);
 }
 
+// What follows for `workload` from its resolved config.
+absl::Status SettleAdapter(const TrainOptions& options, const FoundModel& found,
+                           const TrainConfig& config, BuiltInSpec& workload) {
+  const bool has_lora = config.lora.rank > 0;
+  if (options.no_merge && (!has_lora || options.from_scratch)) {
+    return absl::InvalidArgumentError(
+        "--no-merge needs --lora-rank or --adapter, and a base model with weights");
+  }
+  workload.omits_base = has_lora && !options.from_scratch;
+  workload.no_merge = options.no_merge || (found.adapter && found.adapter->is_prompt);
+  if (!workload.transformers) return absl::OkStatus();
+  if (config.fp8.enabled) {
+    return absl::InvalidArgumentError(
+        "fp8.enabled is for the built-in models, and transformers runs this one");
+  }
+  if (!has_lora) return absl::OkStatus();
+  const std::string base = options.from_scratch ? "" : workload.model_dir;
+  if (found.adapter) {
+    nlohmann::json peft = nlohmann::json::parse(WithBase(found.adapter->config, base));
+    if (peft.contains("lora_dropout")) peft["lora_dropout"] = config.lora.dropout;
+    workload.peft_config = peft.dump(2) + "\n";
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(const Adapter adapter, Adapter::Of(found.spec, config.lora));
+    workload.peft_config = PeftConfig(found.spec, adapter, base);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<PreparedJob> PrepareBuiltInJob(const TrainOptions& options, ConfigRequest request,
                                               const std::optional<JobSpec>& earlier,
                                               const OutFolder& out, Observer& observer,
                                               std::optional<int> least_workers) {
-  ZEROD_ASSIGN_OR_RETURN(FoundModel found, FindJobModel(options, earlier, observer));
+  ZEROD_ASSIGN_OR_RETURN(FoundModel found, FindJobModel(options, earlier, out.scratch(), observer));
   const ModelSpec& model = request.model = found.spec;
-  ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, found.dir, model));
+  if (found.adapter) request.adapter = found.adapter->lora;
+  if (model.outline && options.rank_program != SiblingProgram("zerod-rank") &&
+      !options.workers_on_host) {
+    return absl::InvalidArgumentError(
+        "--rank-program is not used for a model that transformers runs");
+  }
+  ZEROD_ASSIGN_OR_RETURN(DataRequest data_request, DataRequestFor(options, found));
 
   request.longest_row = data_request.text_row_tokens;
   ZEROD_RETURN_IF_ERROR(CheckWithoutData(earlier, request));
@@ -81,26 +120,38 @@ absl::StatusOr<PreparedJob> PrepareBuiltInJob(const TrainOptions& options, Confi
   job.warnings = read.warnings;
   ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(out.new_tokens()));
   job.spec.data_fingerprint = data.fingerprint();
+  job.spec.data_parts = read.parts;
+  if (options.keep_best || options.patience) {
+    ZEROD_ASSIGN_OR_RETURN(const TokenCache held_out,
+                           TokenCache::Open(EvalCacheOf(out.new_tokens())));
+    job.spec.eval_fingerprint = held_out.fingerprint();
+  }
 
   request.dataset_rows = data.rows();
   request.longest_row = data.longest_row();
   workload.token_cache = out.tokens();
-  if (options.eval_data) workload.eval_cache = EvalCacheOf(out.tokens());
+  if (options.evaluates()) workload.eval_cache = EvalCacheOf(out.tokens());
+  if (options.only_evaluates) workload.eval_cache = out.tokens();
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
                          ResolveJob(options, request, earlier, job, least_workers));
-  if (!out.HoldsResultOf(job.spec)) {
+  ZEROD_RETURN_IF_ERROR(SettleAdapter(options, found, config, workload));
+  if (!out.HoldsResultOf(job.spec) && !options.only_evaluates) {
     ZEROD_RETURN_IF_ERROR(CheckFreeSpace(out, job.spec, model, config, job.warnings));
   }
   job.spec.fitting_workers = FittingWorkers(options, request, config);
-  job.plan = DescribePlan(options, job.spec, config, model, data);
+  job.plan = options.only_evaluates ? absl::StrCat("Evaluating ", options.model, " in ",
+                                                   PrecisionName(config.precision))
+                                    : DescribePlan(options, job.spec, config, model, data);
+  if (model.outline) absl::StrAppend(&job.plan, "\n", DescribeImplementation(found));
   absl::StrAppend(&job.plan, "\n", read.summary);
   return job;
 }
 
 }  // namespace
 
-// With a stream, so that the config may come from a pipe.
-absl::StatusOr<std::string> ReadConfig(const std::string& path) {
+// With a stream, so that it may be a pipe.
+absl::StatusOr<std::string> ReadSettings(std::string_view flag, const std::string& path,
+                                         std::string_view kind) {
   constexpr size_t kLargest = 1 << 20;
   std::string text(kLargest + 1, '\0');
   std::ifstream stream(path, std::ios::binary);
@@ -108,12 +159,17 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path) {
   if (!stream.is_open() || stream.bad()) {
     const char* why = std::strerror(errno);
     return absl::InvalidArgumentError(
-        absl::StrCat("--config ", path, ": ", why, ". Name a DeepSpeed JSON file."));
+        absl::StrCat(flag, " ", path, ": ", why, ". Name ", kind, "."));
   }
   text.resize(stream.gcount());
   if (text.size() <= kLargest) return text;
   return absl::InvalidArgumentError(
-      absl::StrCat("--config ", path, " is over 1 MiB. Name a DeepSpeed JSON file."));
+      absl::StrCat(flag, " ", path, " is over 1 MiB. Name ", kind, "."));
+}
+
+absl::StatusOr<std::string> ReadConfig(const std::string& path) {
+  if (path.starts_with('{') && !IsFile(path)) return path;
+  return ReadSettings("--config", path, "a DeepSpeed JSON file");
 }
 
 absl::Status BlameInput(const absl::Status& status) {
@@ -124,6 +180,12 @@ absl::Status BlameInput(const absl::Status& status) {
 
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
   if (!options.registered) ZEROD_RETURN_IF_ERROR(CheckDataOptions(options));
+  for (const auto& [given, flag] : {std::pair(options.eval_every.has_value(), "--eval-every"),
+                                    std::pair(options.keep_best, "--keep-best"),
+                                    std::pair(options.patience.has_value(), "--patience")}) {
+    if (!given || options.evaluates()) continue;
+    return absl::InvalidArgumentError(absl::StrCat(flag, " needs --eval-data or --eval-fraction"));
+  }
   const Host host = InspectHost();
   ConfigRequest request;
   if (options.config) {
@@ -140,6 +202,7 @@ absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
   request.steps = options.steps;
   request.epochs = options.epochs;
   request.from_scratch = options.from_scratch;
+  request.only_evaluates = options.only_evaluates;
   request.workers = options.workers.value_or(std::min(host.cores, 2));
   request.fastest_precision = host.fastest_precision;
   request.device_memory_bytes = host.memory_bytes;
@@ -160,6 +223,8 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
   job.spec.out_dir = out.path();
   // A job that finds its result there shares it with the one that wrote it.
   job.spec.run_id = out.HoldsResultOf(job.spec) ? ReadRunId(out.path()) : NewRunId();
+  std::ranges::move(CompareWithRecord(options, job.spec), std::back_inserter(job.warnings));
+  ZEROD_RETURN_IF_ERROR(WriteNewFile(out.scratch() / kJobFile, RecordJob(options, job.spec)));
   return job;
 }
 

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "core/job_spec.h"
@@ -16,7 +17,10 @@
 
 namespace zerod {
 
-// The text of the file that --config names.
+// The text of the small file that `flag` names, which should be `kind`.
+absl::StatusOr<std::string> ReadSettings(std::string_view flag, const std::string& path,
+                                         std::string_view kind);
+// The text of the file that --config names, or its value if that is a JSON object.
 absl::StatusOr<std::string> ReadConfig(const std::string& path);
 
 // Whose fault an error of a preparation is. Only InvalidArgument means that the input was wrong.

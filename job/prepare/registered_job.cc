@@ -45,6 +45,14 @@ absl::Status RefuseWhatIsBuiltIn(const TrainOptions& options, const TrainConfig&
   const std::pair<bool, const char*> settings[] = {
       {options.revision.has_value(), "--revision"},
       {options.from_scratch, "--from-scratch"},
+      {options.implementation != TrainOptions::Implementation::kAuto, "--implementation"},
+      {options.trust_remote_code, "--trust-remote-code"},
+      {!options.adapter.empty(), "--adapter"},
+      {!options.add_tokens.empty(), "--add-tokens"},
+      {options.no_merge, "--no-merge"},
+      {!options.more_data.empty(), "a second --data"},
+      {!options.data_weights.empty(), "--data-weights"},
+      {options.eval_fraction.has_value(), "--eval-fraction"},
       {options.seq_len.has_value(), "--seq-len"},
       {options.no_packing, "--no-packing"},
       {options.data_format != DataFormat::kAuto, "--data-format"},
@@ -61,8 +69,7 @@ absl::Status RefuseWhatIsBuiltIn(const TrainOptions& options, const TrainConfig&
     return absl::InvalidArgumentError(absl::StrCat(name, " is for the built-in models. For ",
                                                    options.model, ", its own code decides that."));
   }
-  if (!options.eval_every || options.eval_data) return absl::OkStatus();
-  return absl::InvalidArgumentError("--eval-every needs --eval-data");
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -106,6 +113,7 @@ absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, Co
   spec.workload = names;
   spec.model_fingerprint = spec.model_name();
   spec.data_fingerprint = fingerprint;
+  if (options.keep_best || options.patience) spec.eval_fingerprint = names.eval_data;
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
                          ResolveJob(options, std::move(request), earlier, job));
   ZEROD_RETURN_IF_ERROR(RefuseWhatIsBuiltIn(options, config));

@@ -1,6 +1,7 @@
 #include "job/prepare/resolve_job.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <system_error>
@@ -10,6 +11,7 @@
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "host/host.h"
+#include "host/python.h"
 #include "job/plan/memory_fit.h"
 #include "job/prepare/job_data.h"
 
@@ -75,7 +77,7 @@ absl::Status CheckWithoutData(const std::optional<JobSpec>& earlier, ConfigReque
   // A long run, but never too long for any --epochs that some data would allow.
   constexpr int64_t kRowsInAll = 1 << 20;
   request.dataset_rows =
-      kRowsInAll / std::clamp<int64_t>(request.epochs.value_or(1), 1, kRowsInAll);
+      kRowsInAll / std::llround(std::clamp<double>(request.epochs.value_or(1), 1, kRowsInAll));
   ZEROD_ASSIGN_OR_RETURN(const ResolvedConfig resolved, ResolveLike(earlier, request));
   ConfigRequest shortest = request;
   shortest.longest_row = 1;
@@ -90,13 +92,21 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
   ZEROD_ASSIGN_OR_RETURN(ResolvedConfig resolved, ResolveLike(earlier, request));
   ZEROD_RETURN_IF_ERROR(RequireFit(request, resolved.config));
   if (least_workers) ZEROD_RETURN_IF_ERROR(FitOnFewer(*least_workers, request, resolved));
-  job.warnings.insert(job.warnings.end(), resolved.warnings.begin(), resolved.warnings.end());
+  if (!options.only_evaluates)
+    std::ranges::copy(resolved.warnings, std::back_inserter(job.warnings));
+  if (resolved.config.has_trackers && !MayRunPython()) {
+    job.warnings.push_back(
+        absl::StrCat("wandb and mlflow get no metrics from here: ", kPythonIsNotAllowed));
+  }
   if (!options.gpus.why_none.empty()) {
     job.warnings.push_back("training on CPUs, since " + options.gpus.why_none);
   }
   JobSpec& spec = job.spec;
   spec.config_json = std::move(resolved.config_json);
-  spec.steps = resolved.steps;
+  spec.only_evaluates = options.only_evaluates;
+  spec.steps = options.only_evaluates ? 0 : resolved.steps;
+  spec.keep_best = options.keep_best || options.patience;
+  spec.patience = options.patience.value_or(0);
   spec.row_limit = resolved.row_limit;
   spec.shuffle = !options.no_shuffle;
   spec.export_precision = options.export_precision;

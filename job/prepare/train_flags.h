@@ -5,6 +5,7 @@
 #define ZEROD_JOB_PREPARE_TRAIN_FLAGS_H_
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,6 +20,12 @@ namespace zerod {
 // Every member of `options` but those of the local processes: `lease` and `rank_program`. A flag
 // whose value is a path has the type PATH, FILE or DIR, so that `submit` makes it absolute.
 void AddJobFlags(CLI::App& app, TrainOptions& options);
+// Those that `zerod eval` has.
+void AddEvalFlags(CLI::App& app, TrainOptions& options);
+
+inline bool IsPathType(std::string_view type) {
+  return type == "PATH" || type == "FILE" || type == "DIR";
+}
 
 // `words` are those flags, --model, --data and --out among them. Errors are InvalidArgument.
 absl::StatusOr<TrainOptions> ParseJobFlags(const std::vector<std::string>& words);

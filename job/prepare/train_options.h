@@ -29,9 +29,19 @@ struct TrainOptions {
     std::string fingerprint;
   };
 
+  enum class Implementation { kAuto, kNative, kTransformers };
+
+  bool evaluates() const { return eval_data || eval_fraction; }
+
   std::string model;
   std::optional<std::string> revision;
+  Implementation implementation = Implementation::kAuto;
+  bool trust_remote_code = false;
+  std::string adapter;
+  std::vector<std::string> add_tokens;
   std::string data;
+  std::vector<std::string> more_data;  // Each further --data.
+  std::vector<double> data_weights;
   std::string out;
   std::optional<std::string> config;
   std::vector<std::string> overrides;
@@ -40,7 +50,7 @@ struct TrainOptions {
   std::optional<int> threads;
   std::string device = "auto";
   std::optional<int64_t> steps;
-  std::optional<int64_t> epochs;
+  std::optional<double> epochs;
   std::optional<int64_t> seq_len;
   bool no_shuffle = false;
   bool no_packing = false;
@@ -52,7 +62,12 @@ struct TrainOptions {
   std::optional<std::string> eval_data;
   std::string eval_split;
   std::optional<int64_t> eval_every;
+  std::optional<double> eval_fraction;
+  bool keep_best = false;
+  std::optional<int> patience;
+  bool only_evaluates = false;  // On `data`.
   bool from_scratch = false;
+  bool no_merge = false;
   Precision export_precision = Precision::kFp32;
   std::optional<int64_t> checkpoint_every;
   std::optional<double> checkpoint_seconds;
@@ -64,6 +79,15 @@ struct TrainOptions {
   std::optional<Registered> registered;
   GpuList gpus;  // From FindGpus(). None: the job runs on CPUs.
   Lease lease;
+
+  // For job.json: the flags that were given, but for those that only change the config.
+  struct Given {
+    std::string name;
+    std::string type;  // As --help shows it. Empty if it takes no value.
+    std::vector<std::string> values;
+  };
+  std::vector<Given> given;
+  std::string recorded;  // That part of the job.json that --job names, as JSON.
 };
 
 }  // namespace zerod

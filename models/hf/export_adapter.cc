@@ -8,10 +8,13 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "core/shard_layout.h"
 #include "core/status_macros.h"
 #include "models/hf/folder_layout.h"
 #include "storage/files.h"
-#include "storage/safetensors.h"
 
 namespace zerod {
 namespace {
@@ -35,12 +38,20 @@ std::vector<float> Transposed(const std::vector<float>& matrix, const std::vecto
 class Merger {
  public:
   Merger(const ModelSpec& spec, Adapter adapter, WeightReader base)
-      : in_out_(spec.family->transposed), adapter_(std::move(adapter)), base_(std::move(base)) {
+      : in_out_(spec.family->transposed),
+        tokens_(spec.trained_tokens),
+        adapter_(std::move(adapter)),
+        base_(std::move(base)) {
     for (const LoraLayer& layer : adapter_.layers) by_weight_[layer.name + ".weight"] = layer;
+    for (const ParameterSpec& parameter : adapter_.parameters) own_[parameter.name] = parameter;
   }
 
   absl::Status operator()(const std::string& name, int64_t offset, std::span<float> out) {
+    if (own_.contains(name)) return adapter_.read(name, offset, out);
     ZEROD_RETURN_IF_ERROR(base_(name, offset, out));
+    const auto rows = own_.find(absl::StrCat(absl::StripSuffix(name, ".weight"), kTokenRows));
+    if (rows != own_.end())
+      return ReplaceRows(rows->second, {offset, offset + std::ssize(out)}, out);
     const auto found = by_weight_.find(name);
     if (found == by_weight_.end()) return absl::OkStatus();
     if (loaded_ != found->second.name) ZEROD_RETURN_IF_ERROR(Load(found->second));
@@ -55,6 +66,19 @@ class Merger {
   }
 
  private:
+  absl::Status ReplaceRows(const ParameterSpec& rows, Range wanted, std::span<float> out) const {
+    const int64_t width = rows.shape[1];
+    int64_t row = 0;
+    for (const int64_t token : tokens_) {
+      const Range part = Range{token * width, (token + 1) * width}.Within(wanted);
+      const int64_t from = part.begin + (row++ - token) * width;
+      if (part.empty()) continue;
+      ZEROD_RETURN_IF_ERROR(
+          adapter_.read(rows.name, from, out.subspan(part.begin - wanted.begin, part.size())));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Load(const LoraLayer& layer) {
     ZEROD_ASSIGN_OR_RETURN(std::vector<float> a, ReadWhole(adapter_, layer.a));
     ZEROD_ASSIGN_OR_RETURN(std::vector<float> b, ReadWhole(adapter_, layer.b));
@@ -84,9 +108,11 @@ class Merger {
   }
 
   bool in_out_;
+  std::set<int32_t> tokens_;
   Adapter adapter_;
   WeightReader base_;
   std::map<std::string, LoraLayer> by_weight_;
+  std::map<std::string, ParameterSpec> own_;
   // The weight of the layer `loaded_` changes by a multiple of left_ × right_.
   std::string loaded_;
   std::vector<float> left_;
@@ -94,33 +120,17 @@ class Merger {
   std::vector<float> change_;
 };
 
-// Short names if they select exactly the adapter's layers, since servers know only those.
-std::vector<std::string> TargetModules(const ModelSpec& spec, const Adapter& adapter) {
-  std::vector<std::string> names;
-  std::set<std::string> ends;
-  for (const LoraLayer& layer : adapter.layers) {
-    names.push_back(layer.name);
-    ends.insert(layer.name.substr(layer.name.rfind('.') + 1));
-  }
-  const LoraConfig brief{.rank = 1, .target_modules = {ends.begin(), ends.end()}};
-  const absl::StatusOr<std::vector<LoraLayer>> selected = ListLoraLayers(spec, brief);
-  return selected.ok() && selected->size() == names.size() ? brief.target_modules : names;
+// A tied table that is trained in full, or else null. PEFT has a copy of it for the output layer.
+const ParameterSpec* SavedTiedTable(const ModelSpec& spec, const Adapter& adapter) {
+  const auto found =
+      std::ranges::find(adapter.parameters, TokenTables(spec)[0] + ".weight", &ParameterSpec::name);
+  return spec.tied_head && found != adapter.parameters.end() ? &*found : nullptr;
 }
 
-std::string AdapterConfig(const ModelSpec& spec, const Adapter& adapter, const fs::path& base_dir) {
-  const LoraConfig& lora = adapter.config;
-  nlohmann::json config = {{"peft_type", "LORA"},
-                           {"task_type", "CAUSAL_LM"},
-                           {"base_model_name_or_path", base_dir.string()},
-                           {"r", lora.rank},
-                           {"lora_alpha", lora.alpha},
-                           {"lora_dropout", lora.dropout},
-                           {"target_modules", TargetModules(spec, adapter)},
-                           {"fan_in_fan_out", spec.family->transposed},
-                           {"bias", "none"},
-                           {"inference_mode", true}};
-  if (lora.alpha == std::floor(lora.alpha)) config["lora_alpha"] = static_cast<int64_t>(lora.alpha);
-  if (base_dir.empty()) config["base_model_name_or_path"] = nullptr;
+std::string Dump(nlohmann::json config, const fs::path& base_dir) {
+  config["base_model_name_or_path"] =
+      base_dir.empty() ? nlohmann::json() : nlohmann::json(base_dir);
+  config.erase("revision");
   // A model in the hub's cache goes by its id, which means something on other machines too.
   if (const std::optional<HubSnapshot> snapshot = HubSnapshot::At(base_dir)) {
     config["base_model_name_or_path"] = snapshot->id;
@@ -129,40 +139,96 @@ std::string AdapterConfig(const ModelSpec& spec, const Adapter& adapter, const f
   return config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
-absl::Status StreamFactors(const Adapter& adapter, File* copy) {
-  for (const LoraLayer& layer : adapter.layers) {
-    for (const ParameterSpec* factor : {&layer.a, &layer.b}) {
-      ZEROD_ASSIGN_OR_RETURN(const std::vector<float> values, ReadWhole(adapter, *factor));
-      if (copy != nullptr) ZEROD_RETURN_IF_ERROR(copy->Append(AsBytes(std::span(values))));
-    }
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
+
+absl::StatusOr<Adapter> Adapter::Of(const ModelSpec& spec, const LoraConfig& config,
+                                    WeightReader read) {
+  Adapter adapter{.config = config, .read = std::move(read)};
+  ZEROD_ASSIGN_OR_RETURN(adapter.layers, ListLoraLayers(spec, config));
+  ZEROD_ASSIGN_OR_RETURN(adapter.parameters, ListAdapterParameters(spec, config));
+  return adapter;
+}
 
 WeightReader MergeAdapter(const ModelSpec& spec, Adapter adapter, WeightReader base) {
   return Merger(spec, std::move(adapter), std::move(base));
 }
 
-absl::Status ExportAdapter(const ModelSpec& spec, const Adapter& adapter, const fs::path& base_dir,
-                           const fs::path& dir) {
-  std::vector<StoredTensor> tensors;
-  for (const LoraLayer& layer : adapter.layers) {
-    for (const ParameterSpec* factor : {&layer.a, &layer.b}) {
-      tensors.push_back({"base_model.model." + factor->name, "F32", factor->shape});
-    }
-  }
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(dir / kAdapterWeightsFile));
-  ZEROD_ASSIGN_OR_RETURN(File file, File::Create(staged.path()));
-  ZEROD_RETURN_IF_ERROR(file.Append(EncodeSafetensorsHeader(tensors)));
-  ZEROD_RETURN_IF_ERROR(StreamFactors(adapter, &file));
-  ZEROD_RETURN_IF_ERROR(file.Sync());
-  ZEROD_RETURN_IF_ERROR(staged.Publish());
-  staged.RemoveAbandoned();
-  return WriteFileAtomically(dir / kAdapterConfigFile, AdapterConfig(spec, adapter, base_dir));
+std::vector<std::string> BriefTargets(const ModelSpec& spec, std::vector<std::string> layers) {
+  std::set<std::string> ends;
+  for (const std::string& layer : layers) ends.insert(layer.substr(layer.rfind('.') + 1));
+  const LoraConfig brief{.rank = 1, .target_modules = {ends.begin(), ends.end()}};
+  const absl::StatusOr<std::vector<LoraLayer>> selected = ListLoraLayers(spec, brief);
+  return selected.ok() && selected->size() == layers.size() ? brief.target_modules : layers;
 }
 
-absl::Status ReadThroughAdapter(const Adapter& adapter) { return StreamFactors(adapter, nullptr); }
+std::string PeftConfig(const ModelSpec& spec, const Adapter& adapter, const fs::path& base_dir) {
+  const LoraConfig& lora = adapter.config;
+  std::vector<std::string> layers;
+  for (const LoraLayer& layer : adapter.layers) layers.push_back(layer.name);
+  nlohmann::json config = {{"peft_type", "LORA"},
+                           {"task_type", "CAUSAL_LM"},
+                           {"r", lora.rank},
+                           {"lora_alpha", lora.alpha},
+                           {"lora_dropout", lora.dropout},
+                           {"target_modules", BriefTargets(spec, std::move(layers))},
+                           {"fan_in_fan_out", !spec.outline && spec.family->transposed},
+                           {"bias", "none"},
+                           {"inference_mode", true}};
+  if (lora.alpha == std::floor(lora.alpha)) config["lora_alpha"] = static_cast<int64_t>(lora.alpha);
+  std::set<std::string> saved;
+  nlohmann::json tokens;
+  for (const ParameterSpec& parameter : adapter.parameters) {
+    std::string_view name = parameter.name;
+    if (absl::ConsumeSuffix(&name, kTokenRows)) {
+      // For a plain list, PEFT ties the output layer's rows to the embedding's.
+      (spec.tied_head ? tokens : tokens[name]) = spec.trained_tokens;
+    } else if (!absl::StrContains(name, ".lora_")) {
+      saved.emplace(name.substr(0, name.rfind('.')));
+    }
+  }
+  if (SavedTiedTable(spec, adapter) != nullptr) {
+    saved.insert(HeadName(spec));
+    config["ensure_weight_tying"] = true;
+  }
+  if (!saved.empty()) config["modules_to_save"] = saved;
+  if (!tokens.is_null()) config["trainable_token_indices"] = tokens;
+  return Dump(std::move(config), base_dir);
+}
+
+std::string WithBase(std::string_view peft_config, const fs::path& base_dir) {
+  return Dump(nlohmann::json::parse(peft_config, nullptr, /*allow_exceptions=*/true,
+                                    /*ignore_comments=*/true),
+              base_dir);
+}
+
+absl::StatusOr<std::string> ExportAdapter(const ModelSpec& spec, const Adapter& adapter,
+                                          const fs::path& base_dir,
+                                          const std::map<std::string, std::string>& files,
+                                          const fs::path& dir) {
+  std::vector<ParameterSpec> tensors;
+  std::map<std::string, std::string> sources;
+  const auto add = [&](const std::string& name, const ParameterSpec& source) {
+    tensors.push_back({absl::StrCat(kPeftPrefix, name), source.shape});
+    sources[tensors.back().name] = source.name;
+  };
+  for (const ParameterSpec& parameter : adapter.parameters) add(parameter.name, parameter);
+  if (const ParameterSpec* tied = SavedTiedTable(spec, adapter))
+    add(HeadName(spec) + ".weight", *tied);
+  const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
+    return adapter.read(sources.at(name), offset, out);
+  };
+  if (dir.empty()) return HashTensors(tensors, read);
+  ZEROD_ASSIGN_OR_RETURN(std::string hash,
+                         ExportTensorFile(tensors, read, dir / kAdapterWeightsFile));
+  ZEROD_RETURN_IF_ERROR(CompleteAdapter(PeftConfig(spec, adapter, base_dir), files, dir));
+  return hash;
+}
+
+absl::Status CompleteAdapter(std::string_view peft_config,
+                             const std::map<std::string, std::string>& files, const fs::path& dir) {
+  // With a config.json, transformers would look for the base's weights here.
+  ZEROD_RETURN_IF_ERROR(WriteModelFiles(WithoutConfig(files), dir));
+  return WriteFileAtomically(dir / kAdapterConfigFile, peft_config);
+}
 
 }  // namespace zerod

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <iterator>
 #include <map>
 #include <set>
 #include <utility>
@@ -13,11 +13,12 @@
 #include "absl/strings/str_join.h"
 #include "core/job_description.h"
 #include "core/status_macros.h"
+#include "models/hf/added_tokens.h"
+#include "models/hf/base_weights.h"
 #include "models/hf/export_adapter.h"
+#include "models/hf/export_transformers.h"
 #include "models/hf/folder_layout.h"
 #include "models/hf/job_files.h"
-#include "models/hf/model_folder.h"
-#include "models/hf/weights_digest.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/files.h"
@@ -47,37 +48,45 @@ absl::StatusOr<Adapter> FindAdapter(const Checkpoint& checkpoint, const ModelSpe
   if (std::ranges::none_of(checkpoint.header().tensors, is_factor)) return Adapter();
   const absl::StatusOr<TrainConfig> config = ParseConfig(checkpoint.header().config_json, 1);
   if (!config.ok()) return CannotExport(checkpoint, config.status().message());
-  ZEROD_ASSIGN_OR_RETURN(std::vector<LoraLayer> layers, ListLoraLayers(spec, config->lora));
-  return Adapter{config->lora, std::move(layers), read};
+  return Adapter::Of(spec, config->lora, read);
 }
 
-// A job in 16 bits saves its frozen base as it held it. This reads the values that those were
-// rounded from, and is FailedPrecondition if they are not to be had.
-absl::StatusOr<WeightReader> UnroundedBase(const BuiltInSpec& job, const ModelSpec& spec,
-                                           const WeightReader& rounded,
-                                           const ExportOptions& options) {
-  const fs::path dir = job.model_dir;
-  absl::Status gone =
-      absl::FailedPreconditionError(absl::StrCat("the base model is no longer in ", dir.string()));
-  if (!options.may_read(dir)) {
-    return absl::FailedPreconditionError(absl::StrCat(dir.string(), " may not be read"));
+// `read` is from ReadBase(), for a built-in model. FailedPrecondition unless the folder may be
+// read, and has the weights that the job began with.
+absl::Status RequireBase(const BuiltInSpec& job, const ModelSpec& stored, const WeightReader& read,
+                         const ExportOptions& options) {
+  if (!options.may_read(job.model_dir)) {
+    return absl::FailedPreconditionError(absl::StrCat(job.model_dir, " may not be read"));
   }
-  const absl::StatusOr<ModelWeights> weights = ModelWeights::Open(dir, spec);
-  if (!weights.ok()) return gone;
-  if (job.weights_digest) {
-    return CheckingDigest(spec, std::bind_front(&ModelWeights::Read, *weights), *job.weights_digest,
-                          gone);
-  }
+  if (!job.weights_digest || CheckBase(job, stored, read).ok()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("the base model is no longer in ", job.model_dir));
+}
+
+absl::Status LacksBase(const Checkpoint& checkpoint, const absl::Status& why) {
+  return CannotExport(checkpoint, absl::StrCat("it has only the adapter, and ", why.message()));
+}
+
+// The base in the model's folder. A checkpoint has none, or has it as training held it, `rounded`.
+// FailedPrecondition if it is not to be had.
+absl::StatusOr<WeightReader> OriginalBase(const BuiltInSpec& job, const WeightReader& rounded,
+                                          const ExportOptions& options) {
+  const ModelSpec stored = ParseModelSpec(job.model_config).value();  // It has been parsed before.
+  WeightReader base = options.may_read(job.model_dir) ? ReadBase(job, stored) : nullptr;
+  ZEROD_RETURN_IF_ERROR(RequireBase(job, stored, base, options));
+  if (job.weights_digest) return base;
   // Release 0.1 stored no digest.
-  return WeightReader([weights = *weights, rounded, gone](const std::string& name, int64_t offset,
-                                                          std::span<float> out) -> absl::Status {
+  return WeightReader([base, rounded, dir = job.model_dir](const std::string& name, int64_t offset,
+                                                           std::span<float> out) -> absl::Status {
     std::vector<float> saved(out.size());
     ZEROD_RETURN_IF_ERROR(rounded(name, offset, saved));
-    ZEROD_RETURN_IF_ERROR(weights.Read(name, offset, out));
     const auto rounds_to = [](float exact, float half) {
       return std::abs(exact - half) <= std::abs(exact) * 0x1p-8F + 0x1p-25F;
     };
-    return std::ranges::equal(out, saved, rounds_to) ? absl::OkStatus() : gone;
+    if (base(name, offset, out).ok() && std::ranges::equal(out, saved, rounds_to)) {
+      return absl::OkStatus();
+    }
+    return absl::FailedPreconditionError(absl::StrCat("the base model is no longer in ", dir));
   });
 }
 
@@ -90,10 +99,11 @@ absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const Bui
                        options.out, options.max_file_bytes);
   };
   // FindAdapter() has parsed it before.
-  if (job.RoundsItsBase(ParseConfig(checkpoint.header().config_json, 1).value())) {
-    const absl::StatusOr<WeightReader> base = UnroundedBase(job, spec, adapter.read, options);
+  if (job.RereadsItsBase(ParseConfig(checkpoint.header().config_json, 1).value())) {
+    const absl::StatusOr<WeightReader> base = OriginalBase(job, adapter.read, options);
     absl::StatusOr<std::string> hash = base.ok() ? write(*base) : base.status();
     if (!absl::IsFailedPrecondition(hash.status())) return hash;
+    if (job.omits_base) return LacksBase(checkpoint, hash.status());
     options.warn(
         absl::StrCat(hash.status().message(),
                      ", so the adapter is merged into the checkpoint's 16-bit copy of it"));
@@ -102,11 +112,9 @@ absl::StatusOr<std::string> ExportMerged(const Checkpoint& checkpoint, const Bui
 }
 
 absl::Status CheckParameters(const Checkpoint& checkpoint, const ModelSpec& spec,
-                             const Adapter& adapter) {
-  std::vector<ParameterSpec> parameters = ListParameters(spec);
-  for (const LoraLayer& layer : adapter.layers) {
-    parameters.insert(parameters.end(), {layer.a, layer.b});
-  }
+                             const Adapter& adapter, bool omits_base) {
+  std::vector<ParameterSpec> parameters = adapter.parameters;
+  if (!omits_base) std::ranges::copy(ListParameters(spec), std::back_inserter(parameters));
   std::set<const CheckpointTensor*> exported;
   for (const ParameterSpec& parameter : parameters) {
     const CheckpointTensor* tensor = checkpoint.Find(parameter.name);
@@ -125,54 +133,68 @@ absl::Status CheckParameters(const Checkpoint& checkpoint, const ModelSpec& spec
   return absl::OkStatus();
 }
 
-// Of a model that a rank program has registered.
-absl::StatusOr<ExportedCheckpoint> ExportPlain(const Checkpoint& checkpoint,
-                                               const ExportOptions& options) {
+std::vector<ParameterSpec> ListFloats(const Checkpoint& checkpoint) {
   std::vector<ParameterSpec> tensors;
   for (const CheckpointTensor& tensor : checkpoint.header().tensors) {
     const auto value = tensor.slots.find(kValueSlot);
     if (value != tensor.slots.end() && IsFloatDtype(value->second))
       tensors.push_back({tensor.name, tensor.shape});
   }
-  const WeightReader read = ValuesOf(checkpoint, options);
-  ZEROD_ASSIGN_OR_RETURN(std::string hash,
-                         ExportTensors(tensors, read, options.precision, options.out));
-  return ExportedCheckpoint{checkpoint.dir(), checkpoint.header().step_state.step, std::move(hash)};
+  return tensors;
 }
 
 absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
                                              const ExportOptions& options) {
   const WorkloadSpec workload = DescribedWorkload(checkpoint.header().job);
   const auto* job = std::get_if<BuiltInSpec>(&workload);
-  if (job == nullptr) return ExportPlain(checkpoint, options);
+  const WeightReader read = ValuesOf(checkpoint, options);
+  ExportedCheckpoint result{checkpoint.dir(), checkpoint.header().step_state.step};
+  if (job == nullptr) {  // A rank program has registered the model.
+    ZEROD_ASSIGN_OR_RETURN(result.weights_hash, ExportTensors(ListFloats(checkpoint), read,
+                                                              options.precision, options.out));
+    return result;
+  }
   if (job->model_config.empty()) {
     return CannotExport(checkpoint,
                         "it has no Hugging Face config, since a program saved it with a model of "
                         "its own. Load it in that program");
   }
-  const absl::StatusOr<ModelSpec> spec = ParseModelSpec(job->model_config);
-  if (!spec.ok()) return CannotExport(checkpoint, spec.status().message());
   ZEROD_ASSIGN_OR_RETURN(auto files, checkpoint.ReadModelFiles());
   files = WithJobsChatSettings(std::move(files), *job);
   files[std::string(kConfigFile)] = job->model_config;
+  if (job->transformers) {
+    if (job->trust_remote_code && !options.trust_remote_code) {
+      return CannotExport(checkpoint,
+                          "it has code of the model's own. To run that, add --trust-remote-code");
+    }
+    if (job->omits_base) {
+      const absl::Status base = RequireBase(*job, {}, nullptr, options);
+      if (!base.ok()) return LacksBase(checkpoint, base);
+    }
+    if (!job->peft_config.empty()) result.adapter = options.out / kAdapterDir;
+    ZEROD_ASSIGN_OR_RETURN(
+        result.weights_hash,
+        ExportThroughTransformers(*job, files, ListFloats(checkpoint), read, options.precision,
+                                  {options.out, result.adapter}));
+    return result;
+  }
 
-  const WeightReader read = ValuesOf(checkpoint, options);
-  ZEROD_ASSIGN_OR_RETURN(const Adapter adapter, FindAdapter(checkpoint, *spec, read));
-  ZEROD_RETURN_IF_ERROR(CheckParameters(checkpoint, *spec, adapter));
-
-  ExportedCheckpoint result{checkpoint.dir(), checkpoint.header().step_state.step};
+  const absl::StatusOr<ModelSpec> stored = ParseModelSpec(job->model_config);
+  if (!stored.ok()) return CannotExport(checkpoint, stored.status().message());
+  const ModelSpec spec = WithJobsTokens(*stored, *job);
+  ZEROD_ASSIGN_OR_RETURN(const Adapter adapter, FindAdapter(checkpoint, spec, read));
+  ZEROD_RETURN_IF_ERROR(CheckParameters(checkpoint, spec, adapter, job->omits_base));
   if (adapter.layers.empty()) {
-    ZEROD_ASSIGN_OR_RETURN(result.weights_hash, ExportModel(*spec, read, files, options.precision,
+    ZEROD_ASSIGN_OR_RETURN(result.weights_hash, ExportModel(spec, read, files, options.precision,
                                                             options.out, options.max_file_bytes));
   } else {
     ZEROD_ASSIGN_OR_RETURN(result.weights_hash,
-                           ExportMerged(checkpoint, *job, *spec, adapter, files, options));
+                           ExportMerged(checkpoint, *job, spec, adapter, files, options));
     result.adapter = options.out / kAdapterDir;
     const std::string base = job->from_scratch ? "" : job->model_dir;
-    ZEROD_RETURN_IF_ERROR(ExportAdapter(*spec, adapter, base, result.adapter));
+    ZEROD_RETURN_IF_ERROR(ExportAdapter(spec, adapter, base, files, result.adapter).status());
   }
-  if (!files.contains("tokenizer.json") && !files.contains("tokenizer.model") &&
-      !files.contains("vocab.json")) {
+  if (std::ranges::none_of(files, [](const auto& file) { return HasTokenizer({file.first}); })) {
     options.warn(
         absl::StrCat(checkpoint.dir().string(), " has no tokenizer, so the export has none"));
   }

@@ -21,6 +21,7 @@ struct ExportOptions {
   std::filesystem::path out;
   Precision precision = Precision::kFp32;
   int64_t max_file_bytes = kDefaultMaxFileBytes;
+  bool trust_remote_code = false;
   // Hears of each checkpoint that is passed over, and of a missing tokenizer or base model.
   std::function<void(std::string_view)> warn = [](std::string_view) {};
   // Asked every few MiB. True ends the export with Cancelled.

@@ -64,6 +64,14 @@ absl::Status StreamWeights(std::span<const StoredTensor> tensors, const WeightRe
   return absl::OkStatus();
 }
 
+absl::Status WriteFile(std::span<const StoredTensor> tensors, const WeightReader& read,
+                       Hasher& hasher, const fs::path& path) {
+  ZEROD_ASSIGN_OR_RETURN(File file, File::Create(path));
+  ZEROD_RETURN_IF_ERROR(file.Append(EncodeSafetensorsHeader(tensors)));
+  ZEROD_RETURN_IF_ERROR(StreamWeights(tensors, read, hasher, &file));
+  return file.Sync();
+}
+
 // Writes one file, or several and their index, and returns the hash.
 absl::StatusOr<std::string> WriteWeights(std::span<const StoredTensor> tensors,
                                          const WeightReader& read, int64_t max_file_bytes,
@@ -90,10 +98,7 @@ absl::StatusOr<std::string> WriteWeights(std::span<const StoredTensor> tensors,
                                                 : absl::StrFormat("model-%05d-of-%05d.safetensors",
                                                                   i + 1, groups.size());
     for (const StoredTensor& tensor : groups[i]) index["weight_map"][tensor.name] = name;
-    ZEROD_ASSIGN_OR_RETURN(File file, File::Create(dir / name));
-    ZEROD_RETURN_IF_ERROR(file.Append(EncodeSafetensorsHeader(groups[i])));
-    ZEROD_RETURN_IF_ERROR(StreamWeights(groups[i], read, hasher, &file));
-    ZEROD_RETURN_IF_ERROR(file.Sync());
+    ZEROD_RETURN_IF_ERROR(WriteFile(groups[i], read, hasher, dir / name));
   }
   if (groups.size() > 1) {
     ZEROD_RETURN_IF_ERROR(WriteNewFile(dir / kWeightsIndexFile, index.dump(2) + "\n"));
@@ -112,6 +117,7 @@ absl::Status WriteConfig(const ModelSpec& spec, const SourceFiles& files, Precis
   }
   config["dtype"] = NamesOf(precision).torch;
   config["torch_dtype"] = NamesOf(precision).torch;  // The key's name before transformers 4.56.
+  config["vocab_size"] = spec.vocab;
   // Inference servers choose their code by this key, and the source may have been a base model.
   config["architectures"] = nlohmann::json::array({spec.architecture});
   return WriteNewFile(dir / kConfigFile, config.dump(2) + "\n");
@@ -145,18 +151,6 @@ absl::Status KeepOtherFiles(const fs::path& old_dir, const fs::path& new_dir) {
   return absl::OkStatus();
 }
 
-// Stages a folder with what is to be kept of the one that it replaces.
-absl::StatusOr<StagedPath> StageFolder(const fs::path& dir) try {
-  const fs::path target = fs::weakly_canonical(dir);  // A link goes on pointing at the model.
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(target));
-  ZEROD_RETURN_IF_ERROR(CreateDirectories(staged.path()));
-  ZEROD_RETURN_IF_ERROR(KeepOtherFiles(target, staged.path()));
-  return staged;
-} catch (const fs::filesystem_error& error) {
-  return absl::ErrnoToStatus(error.code().value(), absl::StrCat("cannot export to ", dir.string(),
-                                                                ", at ", error.path1().string()));
-}
-
 absl::StatusOr<std::string> Complete(StagedPath& staged, std::span<const StoredTensor> tensors,
                                      const WeightReader& read, int64_t max_file_bytes) {
   ZEROD_ASSIGN_OR_RETURN(std::string hash,
@@ -167,6 +161,17 @@ absl::StatusOr<std::string> Complete(StagedPath& staged, std::span<const StoredT
 }
 
 }  // namespace
+
+absl::StatusOr<StagedPath> StageModelFolder(const fs::path& dir) try {
+  const fs::path target = fs::weakly_canonical(dir);  // A link goes on pointing at the model.
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(target));
+  ZEROD_RETURN_IF_ERROR(CreateDirectories(staged.path()));
+  ZEROD_RETURN_IF_ERROR(KeepOtherFiles(target, staged.path()));
+  return staged;
+} catch (const fs::filesystem_error& error) {
+  return absl::ErrnoToStatus(error.code().value(), absl::StrCat("cannot export to ", dir.string(),
+                                                                ", at ", error.path1().string()));
+}
 
 absl::StatusOr<std::string> HashWeights(const ModelSpec& spec, const WeightReader& read) {
   return HashTensors(ListParameters(spec), read);
@@ -190,12 +195,9 @@ absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReade
 absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReader& read,
                                         const SourceFiles& source_files, Precision precision,
                                         const fs::path& dir, int64_t max_file_bytes) {
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageFolder(dir));
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageModelFolder(dir));
   ZEROD_RETURN_IF_ERROR(WriteConfig(spec, source_files, precision, staged.path()));
-  for (const auto& [name, content] : source_files) {
-    if (name == kConfigFile) continue;
-    ZEROD_RETURN_IF_ERROR(WriteFileAtomically(staged.path() / name, content));
-  }
+  ZEROD_RETURN_IF_ERROR(WriteModelFiles(WithoutConfig(source_files), staged.path()));
   // If another export has removed this folder as abandoned, those writes have made it anew.
   if (!IsFile(staged.path() / kConfigFile)) {
     return absl::AbortedError(
@@ -207,8 +209,19 @@ absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReade
 absl::StatusOr<std::string> ExportTensors(std::span<const ParameterSpec> tensors,
                                           const WeightReader& read, Precision precision,
                                           const fs::path& dir) {
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageFolder(dir));
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageModelFolder(dir));
   return Complete(staged, TensorsByName(tensors, precision), read, kDefaultMaxFileBytes);
+}
+
+absl::StatusOr<std::string> ExportTensorFile(std::span<const ParameterSpec> tensors,
+                                             const WeightReader& read, const fs::path& path) {
+  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(path));
+  Hasher hasher;
+  ZEROD_RETURN_IF_ERROR(
+      WriteFile(TensorsByName(tensors, Precision::kFp32), read, hasher, staged.path()));
+  ZEROD_RETURN_IF_ERROR(staged.Publish());
+  staged.RemoveAbandoned();
+  return hasher.Hex();
 }
 
 }  // namespace zerod

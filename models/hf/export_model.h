@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "core/config/config.h"
 #include "models/spec/model_spec.h"
+#include "storage/files.h"
 
 namespace zerod {
 
@@ -40,12 +41,19 @@ absl::StatusOr<std::string> ExportModel(const ModelSpec& spec, const WeightReade
                                         Precision precision, const std::filesystem::path& dir,
                                         int64_t max_file_bytes = kDefaultMaxFileBytes);
 
+// An empty folder to publish as `dir`, but for the files of the user's own that `dir` has.
+absl::StatusOr<StagedPath> StageModelFolder(const std::filesystem::path& dir);
+
 // The two for a model that is not built in: its folder has only the weights.
 absl::StatusOr<std::string> HashTensors(std::span<const ParameterSpec> tensors,
                                         const WeightReader& read);
 absl::StatusOr<std::string> ExportTensors(std::span<const ParameterSpec> tensors,
                                           const WeightReader& read, Precision precision,
                                           const std::filesystem::path& dir);
+// The same as a single file, in fp32.
+absl::StatusOr<std::string> ExportTensorFile(std::span<const ParameterSpec> tensors,
+                                             const WeightReader& read,
+                                             const std::filesystem::path& path);
 
 }  // namespace zerod
 

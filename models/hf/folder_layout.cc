@@ -48,6 +48,18 @@ absl::StatusOr<std::vector<std::string>> ReadIndex(const fs::path& file) {
 std::vector<std::string> ListModelFiles(const fs::path& dir) {
   std::vector<std::string> names(std::begin(kCompanionFiles), std::end(kCompanionFiles));
   names.emplace_back(kConfigFile);
+  names.insert(names.end(), {"preprocessor_config.json", "processor_config.json"});
+  const bool has_tokenizer = IsFile(dir / "tokenizer.json");
+  const bool has_code =
+      absl::StrContains(ReadFile(dir / kConfigFile, kMaxSettingsBytes).value_or(""), "auto_map");
+  for (const fs::path name : FileSystem::Real().List(dir).value_or(std::vector<std::string>())) {
+    const bool is_vocabulary = name == "vocab.txt" || name == "tekken.json" ||
+                               name.extension() == ".tiktoken" ||
+                               (name.extension() == ".model" && name != "tokenizer.model");
+    if ((is_vocabulary && !has_tokenizer) || (has_code && name.extension() == ".py")) {
+      names.push_back(name);
+    }
+  }
   if (const auto templates = FileSystem::Real().List(dir / kChatTemplatesDir); templates.ok()) {
     for (const std::string& name : *templates) {
       names.push_back(absl::StrCat(kChatTemplatesDir, "/", name));
@@ -64,6 +76,20 @@ absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(const fs::path
     ZEROD_ASSIGN_OR_RETURN(files[name], ReadFile(dir / name));
   }
   return files;
+}
+
+bool HasTokenizer(const std::vector<std::string>& names) {
+  return std::ranges::any_of(names, [](std::string_view name) {
+    return name == "tokenizer.json" || name == "tekken.json" || name.starts_with("vocab.") ||
+           name.ends_with(".model") || name.ends_with(".tiktoken");
+  });
+}
+
+absl::Status WriteModelFiles(const std::map<std::string, std::string>& files, const fs::path& dir) {
+  for (const auto& [name, content] : files) {
+    ZEROD_RETURN_IF_ERROR(WriteFileAtomically(dir / name, content));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<std::string>> ListWeightFiles(const fs::path& dir) {
@@ -83,14 +109,6 @@ absl::StatusOr<std::vector<std::string>> ListWeightFiles(const fs::path& dir) {
   return absl::InvalidArgumentError(
       absl::StrCat(dir.string(), " has no weights: neither ", kWeightsFile, " nor ",
                    kWeightsIndexFile, ". To start from random weights, pass --from-scratch"));
-}
-
-absl::Status AdapterIsRefused(std::string_view model) {
-  return absl::InvalidArgumentError(absl::StrCat(
-      model, " is a PEFT adapter or holds one (", kAdapterConfigFile,
-      "). zerod cannot apply it, so its tuning would be lost. Give --model the merged model: a "
-      "zerod job writes that to model/, and PEFT makes it with merge_and_unload(). To train "
-      "without the adapter, give --model the base model alone"));
 }
 
 absl::Status RefuseGguf(std::string_view model, const std::vector<std::string>& files) {

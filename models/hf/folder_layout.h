@@ -36,18 +36,27 @@ inline constexpr std::string_view kCompanionFiles[] = {"added_tokens.json",
                                                        "vocab.json"};
 inline constexpr std::string_view kChatTemplatesDir = "additional_chat_templates";
 
-// Those of the config and the files above that `dir` has, relative to it.
+// Those of the config and the files above that `dir` has, relative to it, and those that only
+// transformers reads: other tokenizers' files, processors' settings, and the model's own code.
 std::vector<std::string> ListModelFiles(const std::filesystem::path& dir);
+
+// Whether there is a vocabulary, of any kind, among those `names`.
+bool HasTokenizer(const std::vector<std::string>& names);
 
 // The content of each of ListModelFiles(), by name.
 absl::StatusOr<std::map<std::string, std::string>> ReadModelFiles(const std::filesystem::path& dir);
+
+absl::Status WriteModelFiles(const std::map<std::string, std::string>& files,
+                             const std::filesystem::path& dir);
+inline std::map<std::string, std::string> WithoutConfig(std::map<std::string, std::string> files) {
+  files.erase(std::string(kConfigFile));
+  return files;
+}
 
 // The names of the files that hold the weights: the single file or, failing that, those in the
 // index, which need not exist. A folder with neither is InvalidArgument.
 absl::StatusOr<std::vector<std::string>> ListWeightFiles(const std::filesystem::path& dir);
 
-// The error for a folder or a repository `model` that has PEFT's config.
-absl::Status AdapterIsRefused(std::string_view model);
 // InvalidArgument if there is a GGUF file among the `files` of a `model` with no other weights.
 absl::Status RefuseGguf(std::string_view model, const std::vector<std::string>& files);
 

@@ -17,7 +17,6 @@
 #include "models/hf/folder_layout.h"
 #include "models/hf/hub_client.h"
 #include "models/hf/hub_settings.h"
-#include "models/hf/model_folder.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -67,7 +66,11 @@ class CachedRepo {
   std::optional<fs::path> Find(bool with_weights) const {
     if (commit_.empty()) return std::nullopt;
     fs::path dir = snapshot();
-    if (!IsFile(dir / kConfigFile)) return std::nullopt;
+    if (IsFile(dir / kAdapterConfigFile) && !Knows(kAdapterWeightsFile)) return std::nullopt;
+    if (!IsFile(dir / kConfigFile)) {
+      return IsFile(dir / kAdapterConfigFile) && Knows(kConfigFile) ? std::optional(dir)
+                                                                    : std::nullopt;
+    }
     if (!with_weights) return dir;
     const absl::StatusOr<std::vector<std::string>> names = ListWeightFiles(dir);
     const auto is_there = [&](const std::string& name) { return IsFile(dir / name); };
@@ -81,17 +84,25 @@ class CachedRepo {
   // Downloads what is missing of the revision's commit. With a `fallback` in the cache, it does not
   // wait for a hub that is down.
   absl::StatusOr<fs::path> Update(bool with_weights, bool fallback) {
-    const absl::StatusOr<RemoteFile> config =
+    absl::StatusOr<RemoteFile> config =
         client_.Describe(id_, revision_, kConfigFile, /*retry=*/!fallback);
-    if (absl::IsNotFound(config.status()) && !(fallback && IsCommit(revision_))) {
-      ZEROD_RETURN_IF_ERROR(ExplainMissingConfig());
+    if (absl::IsNotFound(config.status())) {
+      const std::string code = client_.Header("X-Error-Code");
+      if (auto adapter = client_.Describe(id_, revision_, kAdapterConfigFile, /*retry=*/false);
+          adapter.ok()) {
+        config = std::move(adapter);
+      } else if (!(fallback && IsCommit(revision_))) {
+        ZEROD_RETURN_IF_ERROR(ExplainMissingConfig(code));
+      }
     }
     ZEROD_RETURN_IF_ERROR(config.status());
     commit_ = config->commit;
-    if (!IsFile(snapshot() / kConfigFile)) ZEROD_RETURN_IF_ERROR(Store(*config));
-    // Refuse a model that zerod cannot train before spending gigabytes on it.
-    ZEROD_RETURN_IF_ERROR(ReadModelSpec(snapshot()).status());
+    if (!IsFile(snapshot() / config->name)) ZEROD_RETURN_IF_ERROR(Store(*config));
+    ZEROD_RETURN_IF_ERROR(FetchIfThere(kConfigFile));  // An adapter's cache notes that it has none.
     if (!KnowsSmallFiles()) ZEROD_RETURN_IF_ERROR(FetchSmallFiles());
+    if (IsFile(snapshot() / kAdapterConfigFile)) {
+      ZEROD_RETURN_IF_ERROR(FetchIfThere(kAdapterWeightsFile));
+    }
     if (with_weights) ZEROD_RETURN_IF_ERROR(FetchWeights());
     // Writing only on a change lets a read-only cache work.
     if (revision_ != commit_ && ReadFile(ref()).value_or("") != commit_) {
@@ -113,14 +124,10 @@ class CachedRepo {
   }
 
   // OK if the 404 may as well mean that there is no such repository.
-  absl::Status ExplainMissingConfig() {
-    const std::string code = client_.Header("X-Error-Code");
+  absl::Status ExplainMissingConfig(std::string_view code) {
     if (code == "RevisionNotFound") {
       return absl::InvalidArgumentError(
           absl::StrCat(id_, " has no branch, tag or commit '", revision_, "'. Check --revision"));
-    }
-    if (client_.Describe(id_, revision_, kAdapterConfigFile, /*retry=*/false).ok()) {
-      return AdapterIsRefused(id_);
     }
     ZEROD_RETURN_IF_ERROR(RefuseGgufRepository());
     if (code != "EntryNotFound") return absl::OkStatus();

@@ -31,6 +31,7 @@ bool IsHubId(std::string_view id);
 
 // Returns the absolute folder for `--model`: the folder itself, or a hub model's snapshot in
 // huggingface_hub's cache, after downloading what is missing. A wrong name is InvalidArgument.
+// Without `with_weights` it may be a PEFT adapter too, whose own weights always come along.
 absl::StatusOr<std::filesystem::path> LocateModel(std::string_view dir_or_hub_id, bool with_weights,
                                                   const DownloadProgress& progress,
                                                   const HubOptions& options = {});

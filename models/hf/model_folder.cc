@@ -21,6 +21,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kHead[] = "lm_head.weight";
+constexpr std::pair<const char*, Precision> kPrecisions[] = {
+    {"F32", Precision::kFp32}, {"BF16", Precision::kBf16}, {"F16", Precision::kFp16}};
 
 struct Location {
   std::shared_ptr<const File> file;
@@ -109,7 +111,6 @@ absl::Status CheckTensor(const Location& location, const ParameterSpec& paramete
 absl::StatusOr<ModelSpec> ReadModelSpec(const fs::path& dir) {
   const fs::path file = dir / kConfigFile;
   if (!IsFile(file)) {
-    if (IsFile(dir / kAdapterConfigFile)) return AdapterIsRefused(dir.native());
     ZEROD_RETURN_IF_ERROR(RefuseGguf(
         dir.native(), FileSystem::Real().List(dir).value_or(std::vector<std::string>())));
     return absl::InvalidArgumentError(
@@ -122,6 +123,22 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const fs::path& dir) {
   // The message begins with the name of the file.
   return absl::Status(spec.status().code(),
                       absl::StrCat(dir.string(), "/", spec.status().message()));
+}
+
+absl::StatusOr<std::optional<Precision>> ReadMainPrecision(const fs::path& dir) {
+  ZEROD_ASSIGN_OR_RETURN(const Locations locations, LocateTensors(dir, ModelSpec()));
+  std::map<std::string, int64_t> elements;
+  for (const auto& [name, location] : locations) {
+    if (IsFloatDtype(location.tensor.dtype))
+      elements[location.tensor.dtype] += location.tensor.numel();
+  }
+  for (const auto& [dtype, precision] : kPrecisions) {
+    const auto is_rarer = [most = elements[dtype]](const auto& other) {
+      return other.second <= most;
+    };
+    if (std::ranges::all_of(elements, is_rarer)) return precision;
+  }
+  return std::nullopt;
 }
 
 struct ModelWeights::Index {
@@ -156,9 +173,7 @@ absl::StatusOr<ModelWeights> ModelWeights::Open(const fs::path& dir, const Model
 }
 
 std::optional<Precision> ModelWeights::precision() const {
-  for (const auto& [dtype, precision] : {std::pair{"F32", Precision::kFp32},
-                                         {"BF16", Precision::kBf16},
-                                         {"F16", Precision::kFp16}}) {
+  for (const auto& [dtype, precision] : kPrecisions) {
     const auto has_it = [type = dtype](const auto& entry) {
       return entry.second.tensor.dtype == type;
     };

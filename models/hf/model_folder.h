@@ -19,6 +19,9 @@ namespace zerod {
 
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& dir);
 
+// That of most of the weights in `dir`, whatever model they are of.
+absl::StatusOr<std::optional<Precision>> ReadMainPrecision(const std::filesystem::path& dir);
+
 // The weights in a folder's safetensors files, one or several.
 class ModelWeights {
  public:

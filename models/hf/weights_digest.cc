@@ -1,13 +1,11 @@
 #include "models/hf/weights_digest.h"
 
 #include <algorithm>
-#include <map>
-#include <memory>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "models/hf/folder_layout.h"
 #include "storage/files.h"
 #include "storage/hasher.h"
 
@@ -41,26 +39,25 @@ absl::StatusOr<uint64_t> DigestWeights(const ModelSpec& spec, const WeightReader
   return sum;
 }
 
-WeightReader CheckingDigest(const ModelSpec& spec, WeightReader read, std::string digest,
-                            absl::Status mismatch) {
-  struct Pass {
-    std::map<std::string, int64_t> unread;  // Each parameter's size.
-    Hasher hasher;
-    uint64_t sum = 0;
-  };
-  const auto pass = std::make_shared<Pass>();
-  for (const ParameterSpec& parameter : ListParameters(spec)) {
-    pass->unread[parameter.name] = parameter.numel();
+absl::StatusOr<uint64_t> DigestWeightFiles(const std::filesystem::path& dir, int part, int parts) {
+  constexpr int64_t kBytesInATerm = int64_t{64} << 20;
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListWeightFiles(dir));
+  uint64_t sum = 0;
+  int64_t terms = 0;
+  for (const std::string& name : names) {
+    ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(dir / name));
+    for (int64_t begin = 0; begin < file.size(); begin += kBytesInATerm) {
+      if (terms++ % parts != part) continue;
+      Hasher hasher;
+      ZEROD_RETURN_IF_ERROR(file.ReadPieces(begin, std::min(begin + kBytesInATerm, file.size()),
+                                            [&hasher](std::string_view piece) {
+                                              hasher.Add(piece);
+                                              return absl::OkStatus();
+                                            }));
+      sum += DigestTerm(absl::StrCat(name, " ", begin), hasher);
+    }
   }
-  return [pass, read = std::move(read), digest = std::move(digest), mismatch = std::move(mismatch)](
-             const std::string& name, int64_t offset, std::span<float> out) -> absl::Status {
-    ZEROD_RETURN_IF_ERROR(read(name, offset, out));
-    pass->hasher.Add(AsBytes(out));
-    if (offset + std::ssize(out) < pass->unread.at(name)) return absl::OkStatus();
-    pass->sum += DigestTerm(name, std::exchange(pass->hasher, Hasher()));
-    pass->unread.erase(name);
-    return !pass->unread.empty() || absl::StrCat(pass->sum) == digest ? absl::OkStatus() : mismatch;
-  };
+  return sum;
 }
 
 }  // namespace zerod

@@ -16,10 +16,8 @@ namespace zerod {
 absl::StatusOr<uint64_t> DigestWeights(const ModelSpec& spec, const WeightReader& read, int part,
                                        int parts);
 
-// `read`, for one pass that reads each parameter from its start to its end, as an export does. The
-// last call returns `mismatch` unless the values had that digest.
-WeightReader CheckingDigest(const ModelSpec& spec, WeightReader read, std::string digest,
-                            absl::Status mismatch);
+// The same for a model that is not built in. It is of the bytes of the files in `dir`.
+absl::StatusOr<uint64_t> DigestWeightFiles(const std::filesystem::path& dir, int part, int parts);
 
 }  // namespace zerod
 

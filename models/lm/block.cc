@@ -14,7 +14,10 @@ namespace zerod {
 
 Block::Block(const ModelSpec& spec, const ModelOptions& options, int64_t index)
     : spec_(spec), recompute_(options.recompute), window_(spec.windows[index]) {
-  if (spec.scale_attention) attention_scale_ /= std::sqrt(spec.head_dim);
+  if (spec.scale_attention) {
+    attention_scale_ /=
+        spec.attention_width > 0 ? std::sqrt(spec.attention_width) : std::sqrt(spec.head_dim);
+  }
   if (spec.scale_attention_by_layer) attention_scale_ /= static_cast<double>(index + 1);
 
   const WeightLayout layout = spec.family->transposed ? WeightLayout::kInOut : WeightLayout::kOutIn;
@@ -45,23 +48,24 @@ ResidualStream Block::forward(const ResidualStream& x, const Examples& examples,
 ResidualStream Block::Compute(ResidualStream x, const Examples& examples,
                               const at::Tensor& cos_sin) {
   using enum LayerRole;
-  x = AddBranch(kAttentionNorm, x, [&](const at::Tensor& normalized) {
+  x = AddBranch(kAttentionNorm, kAttentionOutNorm, x, [&](const at::Tensor& normalized) {
     const auto [queries, keys, values] = MakeHeads(normalized, cos_sin);
     const AttentionOptions options{attention_scale_, is_training() ? spec_.attention_dropout : 0,
                                    window_};
     return Project(CausalAttention(queries, keys, values, examples, options), {kAttentionOut});
   });
-  return AddBranch(kMlpNorm, x, [&](const at::Tensor& normalized) {
+  return AddBranch(kMlpNorm, kMlpOutNorm, x, [&](const at::Tensor& normalized) {
     return ActivateAndApply(spec_.activation, linears_.contains(kGate),
                             Project(normalized, {kGate, kUp}), *linears_.at(kDown));
   });
 }
 
-ResidualStream Block::AddBranch(LayerRole norm, const ResidualStream& x,
+ResidualStream Block::AddBranch(LayerRole norm, LayerRole out_norm, const ResidualStream& x,
                                 const std::function<at::Tensor(const at::Tensor&)>& branch) {
   Norm& layer = *norms_.at(norm);
   const fused::Normalized normalized = layer.forward(x.sum, x.addend);
-  const at::Tensor output = branch(normalized.output);
+  at::Tensor output = branch(normalized.output);
+  if (norms_.contains(out_norm)) output = norms_.at(out_norm)->forward(output).output;
   // Beside a CPU's products, a second pass of the norm costs next to nothing.
   if (output.is_cpu()) {
     Forget(normalized.output, [&layer, sum = normalized.sum] { return layer.forward(sum).output; });

@@ -38,7 +38,7 @@ class Block : public torch::nn::Module {
  private:
   ResidualStream Compute(ResidualStream x, const Examples& examples, const at::Tensor& cos_sin);
   // Adds a branch to the stream. `branch` gets the normalized stream, for linear layers alone.
-  ResidualStream AddBranch(LayerRole norm, const ResidualStream& x,
+  ResidualStream AddBranch(LayerRole norm, LayerRole out_norm, const ResidualStream& x,
                            const std::function<at::Tensor(const at::Tensor&)>& branch);
   kernels::AttentionInputs MakeHeads(const at::Tensor& normalized, const at::Tensor& cos_sin);
   // The outputs, side by side, of those of `roles` that the block has.

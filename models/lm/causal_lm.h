@@ -9,6 +9,8 @@
 
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "models/lm/examples.h"
@@ -23,6 +25,8 @@ namespace zerod {
 struct ModelOptions {
   bool recompute = false;         // Each block.
   std::optional<Fp8Options> fp8;  // For the blocks' linear layers.
+  // Those of TokenTables() in which the rows of the spec's trained tokens are a parameter apart.
+  std::set<std::string> token_rows;
 };
 
 class Block;

@@ -41,12 +41,14 @@ at::Tensor ActivateAndApply(ModelSpec::Activation activation, bool gated, const 
 }
 
 Norm::Norm(const ModelSpec& spec, int64_t width)
-    : eps_(spec.norm_eps), weight_(register_parameter("weight", at::empty(width))) {
+    : eps_(spec.norm_eps),
+      offset_(spec.family->norm_offset),
+      weight_(register_parameter("weight", at::empty(width))) {
   if (spec.family->layer_norm) bias_ = register_parameter("bias", at::empty(width));
 }
 
 fused::Normalized Norm::forward(const at::Tensor& x, const at::Tensor& addend) {
-  return fused::Normalize(x, addend, weight_, bias_, eps_);
+  return fused::Normalize(x, addend, weight_, bias_, eps_, offset_);
 }
 
 }  // namespace zerod

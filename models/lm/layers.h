@@ -57,6 +57,7 @@ class Norm : public torch::nn::Module {
 
  private:
   double eps_;
+  double offset_;
   at::Tensor weight_;
   at::Tensor bias_;
 };

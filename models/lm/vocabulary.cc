@@ -14,6 +14,7 @@
 #include "engine/kernels/layer_kernels.h"
 #include "engine/kernels/products.h"
 #include "engine/kernels/upload.h"
+#include "models/lm/layers.h"
 #include "zerod/layer_hooks.h"
 
 namespace zerod {
@@ -83,10 +84,16 @@ at::Tensor Part(const at::Tensor& tensor, int64_t dimension, Range part) {
   return tensor.narrow(dimension, part.begin, part.size());
 }
 
+// Rows that replace some of a table's. Both tensors are undefined if there are none.
+struct OwnRows {
+  at::Tensor ids;
+  at::Tensor rows;
+};
+
 // Calls `use(chunk's positions, their hidden states, their logits)` after the cross-entropy, and
 // returns the summed loss.
 template <typename Function>
-at::Tensor ForEachChunk(const at::Tensor& hidden, const at::Tensor& weight,
+at::Tensor ForEachChunk(const at::Tensor& hidden, const at::Tensor& weight, const OwnRows& own,
                         std::span<const int64_t> targets, Chunking chunking,
                         const at::Tensor& gradient_scale, const Function& use) {
   const int64_t tokens = weight.size(0);
@@ -113,6 +120,7 @@ at::Tensor ForEachChunk(const at::Tensor& hidden, const at::Tensor& weight,
     ForEachPart(tokens, chunking, [&](Range part) {
       kernels::MultiplyInto(Part(logits, 1, part), rows, Part(weight, 0, part).t(), /*add=*/false);
     });
+    if (own.rows.defined()) logits.index_copy_(1, own.ids, rows.mm(own.rows.t()));
     loss += kernels::CrossEntropy(logits, uploaded.narrow(0, count + begin, size), gradient_scale)
                 .sum(at::kDouble);
     use(std::span(chosen).subspan(begin, size), rows, logits);
@@ -122,10 +130,12 @@ at::Tensor ForEachChunk(const at::Tensor& hidden, const at::Tensor& weight,
 
 struct LateLoss : torch::autograd::Function<LateLoss> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& hidden,
-                            const at::Tensor& weight, const at::Tensor& targets,
-                            Chunking chunking) {
+                            const at::Tensor& weight, const at::Tensor& targets, Chunking chunking,
+                            const std::optional<at::Tensor>& own_ids,
+                            const std::optional<at::Tensor>& own_rows) {
     at::Tensor loss = hidden.new_full({}, std::numeric_limits<float>::quiet_NaN(), at::kFloat);
-    context->save_for_backward({hidden, weight, targets});
+    context->save_for_backward(
+        {hidden, weight, targets, own_ids.value_or(at::Tensor()), own_rows.value_or(at::Tensor())});
     context->saved_data["loss"] = loss.tensor_data();
     context->saved_data["elements"] = chunking.elements;
     context->saved_data["alignment"] = chunking.alignment;
@@ -138,13 +148,21 @@ struct LateLoss : torch::autograd::Function<LateLoss> {
     const at::Tensor hidden_gradient = at::zeros(saved[0].sizes(), saved[0].options());
     std::optional<GradientTarget> target;
     if (context->needs_input_grad(1)) target.emplace(weight);
+    const OwnRows own{saved[3], saved[4]};
+    const at::Tensor own_gradient = own.rows.defined() ? at::zeros_like(own.rows) : at::Tensor();
 
     const Chunking chunking{context->saved_data["elements"].toInt(),
                             context->saved_data["alignment"].toInt()};
     const auto use = [&](std::span<const int64_t> positions, const at::Tensor& rows,
                          const at::Tensor& logit_gradient) {
       const at::Tensor rows_gradient = at::empty_like(rows);
-      bool add = false;
+      bool add = own.rows.defined();
+      if (add) {
+        const at::Tensor columns = logit_gradient.index_select(1, own.ids);
+        logit_gradient.index_fill_(1, own.ids, 0);
+        kernels::MultiplyInto(rows_gradient, columns, own.rows, /*add=*/false);
+        kernels::MultiplyInto(own_gradient, columns.t(), rows, /*add=*/true);
+      }
       ForEachPart(weight.size(0), chunking, [&](Range part) {
         const at::Tensor columns = Part(logit_gradient, 1, part);
         kernels::MultiplyInto(rows_gradient, columns, Part(weight, 0, part),
@@ -157,19 +175,42 @@ struct LateLoss : torch::autograd::Function<LateLoss> {
       kernels::AddRows(hidden_gradient, rows_gradient, positions, /*skipped_row=*/-1);
     };
     context->saved_data["loss"].toTensor().copy_(
-        ForEachChunk(saved[0], weight, Numbers(saved[2]), chunking, gradients[0], use));
+        ForEachChunk(saved[0], weight, own, Numbers(saved[2]), chunking, gradients[0], use));
     if (target && target->buffer.is_empty) target->buffer.tensor.zero_();
-    return {hidden_gradient, target ? target->for_autograd : at::Tensor(), {}, {}};
+    return {hidden_gradient, target ? target->for_autograd : at::Tensor(), {}, {}, {},
+            own_gradient};
   }
 };
 
 }  // namespace
 
-Vocabulary::Vocabulary(int64_t tokens, int64_t width, std::optional<int64_t> padding)
-    : weight_(register_parameter("weight", at::empty({tokens, width}))), padding_(padding) {}
+Vocabulary::Vocabulary(int64_t tokens, int64_t width, std::optional<int64_t> padding,
+                       const std::set<int32_t>& own_rows)
+    : weight_(register_parameter("weight", at::empty({tokens, width}))),
+      padding_(padding),
+      own_ids_(own_rows.begin(), own_rows.end()) {
+  if (own_ids_.empty()) return;
+  own_rows_ =
+      Scope(*this, "token_adapter")
+          .register_parameter("trainable_tokens_delta", at::empty({std::ssize(own_ids_), width}));
+}
 
 at::Tensor Vocabulary::forward(const at::Tensor& ids) {
-  return Lookup::apply(weight_, OnHost(ids), padding_.value_or(-1));
+  const at::Tensor on_host = OnHost(ids);
+  at::Tensor rows = Lookup::apply(weight_, on_host, padding_.value_or(-1));
+  if (own_ids_.empty()) return rows;
+  const at::Tensor own = at::tensor(own_ids_);
+  const at::Tensor places = at::searchsorted(own, on_host).clamp_max(own.numel() - 1);
+  const at::Tensor is_own = own.take(places).eq(on_host).to(at::kLong);
+  return at::where(kernels::Upload(Numbers(is_own), rows.device()).view_as(ids).unsqueeze(-1) != 0,
+                   Lookup::apply(own_rows_, places, -1), rows);
+}
+
+at::Tensor Vocabulary::Logits(const at::Tensor& hidden) const {
+  at::Tensor logits = hidden.matmul(weight_.t().to(hidden.dtype()));
+  if (own_ids_.empty()) return logits;
+  return logits.index_copy(-1, kernels::Upload<int64_t>(own_ids_, hidden.device()),
+                           hidden.matmul(own_rows_.t()));
 }
 
 at::Tensor Vocabulary::NextTokenLoss(const at::Tensor& hidden, const at::Tensor& targets) {
@@ -182,22 +223,34 @@ at::Tensor Vocabulary::NextTokenLoss(const at::Tensor& hidden, const at::Tensor&
                 " classes");
   }
   const Chunking chunks = chunking.value_or(rows.is_cpu() ? kOnCpu : kOnGpu);
+  OwnRows own;
+  if (!own_ids_.empty()) own = {kernels::Upload<int64_t>(own_ids_, rows.device()), own_rows_};
   if (at::GradMode::is_enabled() && (rows.requires_grad() || weight_.requires_grad())) {
-    return LateLoss::apply(rows, weight_, on_host, chunks);
+    const auto if_any = [](const at::Tensor& tensor) {
+      return tensor.defined() ? std::optional(tensor) : std::nullopt;
+    };
+    return LateLoss::apply(rows, weight_, on_host, chunks, if_any(own.ids), if_any(own.rows));
   }
-  return ForEachChunk(rows, weight_, Numbers(on_host), chunks, {}, [](const auto&...) {})
+  return ForEachChunk(rows, weight_, own, Numbers(on_host), chunks, {}, [](const auto&...) {})
       .to(at::kFloat);
 }
 
-TokenEnds::TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const ModelSpec& spec) {
+TokenEnds::TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const ModelSpec& spec,
+                     const std::set<std::string>& token_rows) {
+  const auto own_rows = [&](size_t table) {
+    return token_rows.contains(TokenTables(spec)[table]) ? spec.trained_tokens
+                                                         : std::set<int32_t>();
+  };
   if (spec.tied_head) {
     tied_ = body.register_module(
         spec.family->embedding,
-        std::make_shared<Vocabulary>(spec.vocab, spec.hidden, spec.padding_row));
+        std::make_shared<Vocabulary>(spec.vocab, spec.hidden, spec.padding_row, own_rows(0)));
   } else {
     embedding_ = body.register_module(
-        spec.family->embedding, MakeUnit<Vocabulary>(spec.vocab, spec.hidden, spec.padding_row));
-    head_ = model.register_module("lm_head", MakeUnit<Vocabulary>(spec.vocab, spec.hidden));
+        spec.family->embedding,
+        MakeUnit<Vocabulary>(spec.vocab, spec.hidden, spec.padding_row, own_rows(0)));
+    head_ = model.register_module(
+        HeadName(spec), MakeUnit<Vocabulary>(spec.vocab, spec.hidden, std::nullopt, own_rows(1)));
   }
 }
 

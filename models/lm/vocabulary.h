@@ -9,7 +9,9 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "models/spec/model_spec.h"
 #include "zerod/unit.h"
@@ -21,16 +23,16 @@ namespace zerod {
 class Vocabulary : public torch::nn::Module {
  public:
   // Looking up `padding` gives its row no gradient.
-  Vocabulary(int64_t tokens, int64_t width, std::optional<int64_t> padding = std::nullopt);
+  // The rows of `own_rows` come from a small parameter of their own, which can be trained alone.
+  Vocabulary(int64_t tokens, int64_t width, std::optional<int64_t> padding = std::nullopt,
+             const std::set<int32_t>& own_rows = {});
 
   // The lookup. Keep `ids`, and the targets below, on the host even if the table is on a GPU: they
   // are checked and sorted there, and fetching them would wait for the device.
   at::Tensor forward(const at::Tensor& ids);
 
   // The output layer.
-  at::Tensor Logits(const at::Tensor& hidden) const {
-    return hidden.matmul(weight_.t().to(hidden.dtype()));
-  }
+  at::Tensor Logits(const at::Tensor& hidden) const;
 
   // The output layer and the summed cross-entropy, over the positions whose target is not negative.
   // It takes a chunk of positions at a time, so the full logits never exist.
@@ -50,6 +52,8 @@ class Vocabulary : public torch::nn::Module {
  private:
   at::Tensor weight_;
   std::optional<int64_t> padding_;
+  std::vector<int64_t> own_ids_;  // Rising.
+  at::Tensor own_rows_;           // Undefined if there are none.
 };
 
 // A model's embedding and its output layer. Apart, each is a unit. Tied, the table is in the root
@@ -58,7 +62,8 @@ class TokenEnds {
  public:
   TokenEnds() = default;
   // Registers the embedding in `body`, and an untied output layer in `model`.
-  TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const ModelSpec& spec);
+  TokenEnds(torch::nn::Module& model, torch::nn::Module& body, const ModelSpec& spec,
+            const std::set<std::string>& token_rows);
 
   at::Tensor Embed(const at::Tensor& ids) const;
   at::Tensor Logits(const at::Tensor& hidden) const;

@@ -46,6 +46,28 @@ std::span<const Architecture> Architectures() {
                        {kMlpNorm, "post_attention_layernorm"}},
              .lora_targets = {"q_proj", "v_proj"}});
 
+  static const absl::NoDestructor<Family> gemma(
+      Family{.body = "model",
+             .embedding = "embed_tokens",
+             .blocks = "layers",
+             .final_norm = "norm",
+             .block = {{kQuery, "self_attn.q_proj"},
+                       {kKey, "self_attn.k_proj"},
+                       {kValue, "self_attn.v_proj"},
+                       {kAttentionOut, "self_attn.o_proj"},
+                       {kQueryNorm, "self_attn.q_norm"},
+                       {kKeyNorm, "self_attn.k_norm"},
+                       {kGate, "mlp.gate_proj"},
+                       {kUp, "mlp.up_proj"},
+                       {kDown, "mlp.down_proj"},
+                       {kAttentionNorm, "input_layernorm"},
+                       {kAttentionOutNorm, "post_attention_layernorm"},
+                       {kMlpNorm, "pre_feedforward_layernorm"},
+                       {kMlpOutNorm, "post_feedforward_layernorm"}},
+             .lora_targets = {"q_proj", "v_proj"},
+             .norm_offset = 1,
+             .scaled_embedding = true});
+
   static const Architecture kTable[] = {
       {"gpt2", "GPT2LMHeadModel", "GPT2Model", *gpt2, ReadGpt2, "GPT2Tokenizer"},
       {"llama", "LlamaForCausalLM", "LlamaModel", *llama,
@@ -92,6 +114,7 @@ std::span<const Architecture> Architectures() {
                     .qk_norm = true});
        },
        "Qwen2Tokenizer"},
+      {"gemma3_text", "Gemma3ForCausalLM", "Gemma3TextModel", *gemma, ReadGemma3, "GemmaTokenizer"},
   };
   return kTable;
 }

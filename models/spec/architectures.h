@@ -24,10 +24,12 @@ enum class LayerRole {
   kQueryNorm,  // These two are there if ModelSpec::qk_norm says so.
   kKeyNorm,
   kAttentionOut,
+  kAttentionOutNorm,  // Optional, like kMlpOutNorm: on a branch's output, before it is added.
   kMlpNorm,
   kGate,  // Optional.
   kUp,
   kDown,
+  kMlpOutNorm,
 };
 
 // The structure that related architectures share, with transformers' names for its modules.
@@ -48,6 +50,8 @@ struct Family {
   bool transposed = false;                // A linear layer's weight is [in, out].
   // Layers that add to the residual stream start smaller, by the root of their number.
   bool scaled_init = false;
+  double norm_offset = 0;         // A norm's scale is its weight plus this.
+  bool scaled_embedding = false;  // By the root of its width.
 };
 
 struct Architecture {

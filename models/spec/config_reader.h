@@ -41,6 +41,13 @@ class ModelConfigReader {
                      " ", problem)));
   }
 
+  // For what is valid, and only not built in. That is Unimplemented.
+  void Lack(std::string_view key, std::string_view why) {
+    const bool is_first = status_.ok();
+    Fail(key, absl::StrCat("is not supported: ", why));
+    if (is_first) status_ = absl::UnimplementedError(status_.message());
+  }
+
   int64_t Size(std::string_view key, int64_t fallback, int64_t max = kMaxWidth) {
     const JsonLeaf* leaf = Find(key);
     if (leaf == nullptr) return fallback;

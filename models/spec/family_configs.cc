@@ -20,7 +20,7 @@ Activation ReadActivation(ModelConfigReader& in, std::string_view key, Activatio
   if (name == "gelu") return Activation::kGelu;
   if (name == "relu") return Activation::kRelu;
   if (name == "silu" || name == "swish") return Activation::kSilu;
-  in.Fail(key, "is not supported: zerod has gelu, gelu_new, relu and silu");
+  in.Lack(key, "zerod has gelu, gelu_new, relu and silu");
   return fallback;
 }
 
@@ -36,7 +36,7 @@ void ApplyLayerTypes(ModelConfigReader& in, int64_t window, ModelSpec& spec) {
     const std::string& type = types->items[layer].string;
     const bool slides = type == "sliding_attention";
     if (!slides && type != "full_attention") {
-      in.Fail("layer_types", "is not supported: zerod has full_attention and sliding_attention");
+      in.Lack("layer_types", "zerod has full_attention and sliding_attention");
     } else if (slides && window == 0) {
       in.Fail("layer_types", "has sliding_attention, but the config turns on no sliding_window");
     }
@@ -52,8 +52,13 @@ void ReadWindows(ModelConfigReader& in, LlamaVariant::Windows kind, ModelSpec& s
   const bool is_on = !is_null && (!upper || in.Flag("use_sliding_window", false));
   const int64_t window = is_on ? in.Size("sliding_window", 4096, kMaxPositions) : 0;
   const double first = upper ? in.Number("max_window_layers", 28) : 0;
+  // The last of so many layers sees all tokens.
+  const int64_t period = kind == LlamaVariant::Windows::kInterleaved
+                             ? in.Size("sliding_window_pattern", 6)
+                             : kMaxLayers + 1;
   for (int64_t layer = 0; layer < spec.layers; ++layer) {
-    if (static_cast<double>(layer) >= first) spec.windows[layer] = window;
+    if (static_cast<double>(layer) >= first && (layer + 1) % period != 0)
+      spec.windows[layer] = window;
   }
   ApplyLayerTypes(in, window, spec);
 }
@@ -98,10 +103,10 @@ void ReadGpt2(ModelConfigReader& in, ModelSpec& spec) {
 void ReadLlama(ModelConfigReader& in, ModelSpec& spec, const LlamaVariant& variant) {
   spec.vocab = in.Size("vocab_size", variant.vocab);
   spec.max_positions = in.Size("max_position_embeddings", variant.max_positions, kMaxPositions);
-  spec.hidden = in.Size("hidden_size", 4096);
+  spec.hidden = in.Size("hidden_size", variant.hidden);
   spec.intermediate = in.Size("intermediate_size", variant.intermediate);
-  spec.layers = in.Size("num_hidden_layers", 32, kMaxLayers);
-  spec.heads = in.Size("num_attention_heads", 32);
+  spec.layers = in.Size("num_hidden_layers", variant.layers, kMaxLayers);
+  spec.heads = in.Size("num_attention_heads", variant.heads);
   // A null means one for each query head, whatever the default.
   spec.kv_heads = in.Size("num_key_value_heads", in.HasKey("num_key_value_heads")
                                                      ? spec.heads
@@ -120,16 +125,20 @@ void ReadLlama(ModelConfigReader& in, ModelSpec& spec, const LlamaVariant& varia
   if (spec.head_dim % 2 != 0) {
     in.Fail("head_dim", absl::StrCat("must be even for the rotary embedding, not ", spec.head_dim));
   }
-  spec.activation = ReadActivation(in, "hidden_act", Activation::kSilu);
+  spec.activation = ReadActivation(in, variant.activation_key, variant.activation);
   spec.norm_eps = in.Number("rms_norm_eps", 1e-6);
-  spec.tied_head = in.Flag("tie_word_embeddings", false);
+  spec.tied_head = in.Flag("tie_word_embeddings", variant.tied_head);
   spec.attention_dropout = in.Dropout("attention_dropout", 0);
-  ReadRope(in, spec);
+  if (variant.windows == LlamaVariant::Windows::kInterleaved) {
+    ReadTwoRopes(in, spec);
+  } else {
+    ReadRope(in, spec);
+  }
   ReadWindows(in, variant.windows, spec);
   ReadBiases(in, variant.biases, spec);
   spec.qk_norm = variant.qk_norm;
   spec.eos_token = in.Token("eos_token_id", variant.eos_token);
-  spec.pad_token = in.Token("pad_token_id", std::nullopt);
+  spec.pad_token = in.Token("pad_token_id", variant.pad_token);
   if (!spec.pad_token) return;
   // It is an index of torch.nn.Embedding's, where -1 is the last row.
   if (*spec.pad_token < 0) *spec.pad_token += spec.vocab;
@@ -137,6 +146,33 @@ void ReadLlama(ModelConfigReader& in, ModelSpec& spec, const LlamaVariant& varia
     in.Fail("pad_token_id", absl::StrCat("is outside the vocabulary of ", spec.vocab));
   }
   spec.padding_row = spec.pad_token;
+}
+
+void ReadGemma3(ModelConfigReader& in, ModelSpec& spec) {
+  ReadLlama(in, spec,
+            {.vocab = 262208,
+             .intermediate = 9216,
+             .max_positions = 131072,
+             .hidden = 2304,
+             .layers = 26,
+             .heads = 8,
+             .kv_heads = 4,
+             .head_dim = 256,
+             .eos_token = 1,
+             .pad_token = 0,
+             .tied_head = true,
+             .activation_key = "hidden_activation",
+             .activation = Activation::kGeluTanh,
+             .biases = LlamaVariant::Biases::kAttentionByKey,
+             .windows = LlamaVariant::Windows::kInterleaved,
+             .qk_norm = true});
+  spec.attention_width = in.Positive("query_pre_attn_scalar", 256);
+  for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping"}) {
+    if (in.Find(key) != nullptr) in.Lack(key, "zerod caps no logits");
+  }
+  if (in.Flag("use_bidirectional_attention", false)) {
+    in.Fail("use_bidirectional_attention", "is not supported: attention is causal");
+  }
 }
 
 }  // namespace zerod

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "core/config/flat_json.h"
 #include "core/status_macros.h"
 #include "models/spec/config_reader.h"
@@ -32,8 +33,8 @@ const Architecture* ReadArchitecture(ModelConfigReader& in) {
     const bool is_last = &architecture == &Architectures().back();
     absl::StrAppend(&known, known.empty() ? "" : is_last ? " and " : ", ", architecture.model_type);
   }
-  in.Fail("model_type", absl::StrCat(type != nullptr ? "is not supported" : "is missing",
-                                     ": zerod trains ", known));
+  if (type == nullptr) in.Fail("model_type", "is missing: zerod has " + known + " built in");
+  in.Lack("model_type", "zerod has " + known + " built in");
   return nullptr;
 }
 
@@ -42,15 +43,13 @@ void RefuseSharedOptions(ModelConfigReader& in) {
     in.Fail("add_cross_attention", "is not supported: zerod's models have no encoder");
   }
   if (!in.Flag("is_causal", true)) in.Fail("is_causal", "is not supported: attention is causal");
-  for (const auto& [section, problem] :
-       {std::pair{"quantization_config", "is not supported: use the model before quantizing"},
-        std::pair{"quantization", "is not supported: use the model before quantizing"},
-        std::pair{"pruned_heads", "is not supported: use the model before pruning"},
-        std::pair{"auto_map",
-                  "is not supported: zerod cannot run a model's own Python code. If transformers "
-                  "loads the model without trust_remote_code, remove the key"}}) {
-    if (in.HasSection(section)) in.Fail(section, problem);
+  for (const char* section : {"quantization_config", "quantization"}) {
+    if (in.HasSection(section)) in.Lack(section, "use the model before quantizing");
   }
+  if (in.HasSection("pruned_heads")) {
+    in.Fail("pruned_heads", "is not supported: use the model before pruning");
+  }
+  if (in.HasSection("auto_map")) in.Lack("auto_map", "it names the model's own Python code");
 }
 
 }  // namespace
@@ -58,6 +57,10 @@ void RefuseSharedOptions(ModelConfigReader& in) {
 absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json) {
   absl::StatusOr<FlatJson> values = FlattenJson(config_json);
   if (!values.ok()) {
+    // Python writes this where JSON has no number, as in the configs of state-space models.
+    ModelConfigReader in(
+        FlattenJson(absl::StrReplaceAll(config_json, {{"Infinity", "0"}})).value_or(FlatJson()));
+    if (ReadArchitecture(in) == nullptr && absl::IsUnimplemented(in.status())) return in.status();
     return absl::InvalidArgumentError(absl::StrCat("config.json ", values.status().message()));
   }
   ModelConfigReader in(*std::move(values));

@@ -1,5 +1,6 @@
 // The built-in models' parameters, in the order of transformers' named_parameters().
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
@@ -15,7 +16,9 @@ BlockLayer Shaped(const ModelSpec& spec, const Family::Layer& layer) {
   const auto& [role, name] = layer;
   switch (role) {
     case kAttentionNorm:
+    case kAttentionOutNorm:
     case kMlpNorm:
+    case kMlpOutNorm:
       return {role, name, 0, spec.hidden, spec.family->layer_norm};
     case kQueryNorm:
     case kKeyNorm:
@@ -42,7 +45,7 @@ void AddParameters(const ModelSpec& spec, const std::string& scope, const BlockL
                    int unit, std::vector<ParameterSpec>& list) {
   const std::string name = scope + "." + layer.name;
   if (layer.is_norm()) {
-    list.push_back({name + ".weight", {layer.out}, 1, 0, unit});
+    list.push_back({name + ".weight", {layer.out}, 1 - spec.family->norm_offset, 0, unit});
   } else {
     // Each block adds to the residual stream twice.
     const bool is_scaled = spec.family->scaled_init && (layer.role == LayerRole::kAttentionOut ||
@@ -73,6 +76,14 @@ std::string BlockName(const ModelSpec& spec, int64_t block) {
 }
 
 std::vector<ParameterSpec> ListParameters(const ModelSpec& spec) {
+  if (spec.outline) {
+    std::vector<ParameterSpec> list = spec.outline->parameters;
+    for (const std::string& table : TokenTables(spec)) {
+      const auto found = std::ranges::find(list, table + ".weight", &ParameterSpec::name);
+      if (found != list.end()) found->shape.at(0) = spec.vocab;  // Tokens may have been added.
+    }
+    return list;
+  }
   const Family& family = *spec.family;
   std::vector<ParameterSpec> list;
   const auto add_table = [&](const std::string& name, int64_t rows, int unit) {
@@ -93,8 +104,19 @@ std::vector<ParameterSpec> ListParameters(const ModelSpec& spec) {
   AddParameters(spec, family.body,
                 {.name = family.final_norm, .out = spec.hidden, .bias = family.layer_norm},
                 kRootUnit, list);
-  if (!spec.tied_head) add_table("lm_head", spec.vocab, after_blocks + 1);
+  if (!spec.tied_head) add_table(HeadName(spec), spec.vocab, after_blocks + 1);
   return list;
+}
+
+std::vector<std::string> TokenTables(const ModelSpec& spec) {
+  std::vector<std::string> names = {
+      spec.outline ? spec.outline->embedding : spec.family->body + "." + spec.family->embedding};
+  if (!spec.tied_head) names.push_back(HeadName(spec));
+  return names;
+}
+
+std::string HeadName(const ModelSpec& spec) {
+  return spec.outline ? spec.outline->head : "lm_head";
 }
 
 int64_t CountParameters(const ModelSpec& spec) {

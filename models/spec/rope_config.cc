@@ -85,22 +85,24 @@ void ScaleAsYarn(ModelConfigReader& in, const std::string& section, ModelSpec& s
   Extend(spec, factor * positions);
 }
 
-}  // namespace
+// transformers 4 writes rope_theta and rope_scaling, and 5 writes both into rope_parameters.
+std::string SectionOf(const ModelConfigReader& in) {
+  return in.HasSection("rope_scaling") ? "rope_scaling." : "rope_parameters.";
+}
 
-void ReadRope(ModelConfigReader& in, ModelSpec& spec) {
-  // transformers 4 writes rope_theta and rope_scaling, and 5 writes both into rope_parameters.
-  const std::string section = in.HasSection("rope_scaling") ? "rope_scaling." : "rope_parameters.";
+void ReadSection(ModelConfigReader& in, const std::string& section, double usual_theta,
+                 ModelSpec& spec) {
   for (const std::string& prefix : {section, std::string()}) {
     if (const std::string key = prefix + "partial_rotary_factor"; in.Number(key, 1) != 1) {
-      in.Fail(key, "is not supported: zerod rotates the whole of a head");
+      in.Lack(key, "zerod rotates the whole of a head");
     }
   }
   for (const char* layers : {"full_attention", "sliding_attention"}) {
     if (in.HasSection(section + layers)) {
-      in.Fail(section + layers, "is not supported: all layers have one rotary embedding");
+      in.Lack(section + layers, "all layers have one rotary embedding");
     }
   }
-  spec.rope_theta = in.Positive(section + "rope_theta", in.Positive("rope_theta", 10000));
+  spec.rope_theta = in.Positive(section + "rope_theta", in.Positive("rope_theta", usual_theta));
   spec.rope_scales.assign(spec.head_dim / 2, 1);
 
   const std::string key = section + (in.Find(section + "rope_type") ? "rope_type" : "type");
@@ -114,11 +116,28 @@ void ReadRope(ModelConfigReader& in, ModelSpec& spec) {
   } else if (type->string == "yarn") {
     ScaleAsYarn(in, section, spec);
   } else {
-    in.Fail(key, "is not supported: zerod has linear, dynamic, llama3 and yarn");
+    in.Lack(key, "zerod has linear, dynamic, llama3 and yarn");
   }
   const auto is_finite = [](double scale) { return std::isfinite(scale); };
   if (!std::ranges::all_of(spec.rope_scales, is_finite) || !is_finite(spec.rope_gain)) {
     in.Fail(key, "gives no finite scale with this rope_theta and these factors");
+  }
+}
+
+}  // namespace
+
+void ReadRope(ModelConfigReader& in, ModelSpec& spec) { ReadSection(in, SectionOf(in), 1e4, spec); }
+
+void ReadTwoRopes(ModelConfigReader& in, ModelSpec& spec) {
+  const std::string section = SectionOf(in);
+  const std::string full = section + "full_attention";
+  ReadSection(in, in.HasSection(full) ? full + "." : section, 1e6, spec);
+  const std::string sliding = section + "sliding_attention.";
+  spec.window_rope_theta =
+      in.Positive(sliding + "rope_theta", in.Positive("rope_local_base_freq", 1e4));
+  const JsonLeaf* type = in.Find(sliding + "rope_type");
+  if (type != nullptr && type->string != "default") {
+    in.Lack(sliding + "rope_type", "zerod scales only the layers that have no window");
   }
 }
 

@@ -10,6 +10,8 @@ namespace zerod {
 
 // Sets the rope_ members from head_dim and max_positions, and raises that if scaling adds some.
 void ReadRope(ModelConfigReader& in, ModelSpec& spec);
+// The same, and `window_rope_theta`, with Gemma 3's defaults.
+void ReadTwoRopes(ModelConfigReader& in, ModelSpec& spec);
 
 }  // namespace zerod
 

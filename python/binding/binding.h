@@ -39,6 +39,7 @@ void BindWorld(py::module_& module);
 void BindEngine(py::module_& module);
 void BindCheckpoint(py::module_& module);
 void BindRank(py::module_& module);
+void BindTransformersRank(py::module_& module);
 void BindClient(py::module_& module);
 
 }  // namespace zerod::python

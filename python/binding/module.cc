@@ -23,5 +23,6 @@ PYBIND11_MODULE(_C, module) {
   python::BindEngine(module);
   python::BindCheckpoint(module);
   python::BindRank(module);
+  python::BindTransformersRank(module);
   python::BindClient(module);
 }

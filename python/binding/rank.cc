@@ -16,6 +16,7 @@
 #include "host/host.h"
 #include "host/openmp.h"
 #include "host/sandbox/confine.h"
+#include "python/binding/callbacks.h"
 #include "python/binding/engine.h"
 #include "rpc/conventions.h"
 #include "rpc/endpoint.h"
@@ -110,31 +111,6 @@ void BindScriptRank(py::module_& module) {
            })
       .def_static("finish_at_exit", &Self::FinishAtExit);
 }
-
-// Calls a Program's function. An exception in it fails the job, unless it comes of a lost peer.
-template <typename Result, typename... Args>
-Result CallUser(const Held& function, const Args&... args) {
-  const py::gil_scoped_acquire gil;
-  try {
-    return (*function)(args...).template cast<Result>();
-  } catch (const py::error_already_set& error) {
-    const auto [message, lost_peer] = py::module_::import("zerod.failures")
-                                          .attr("describe")(error.value(), error.trace())
-                                          .cast<std::pair<std::string, bool>>();
-    if (lost_peer) throw PeerLostError(message);
-    throw UsageError(message);
-  }
-}
-
-// Lets the training loop put a Python module into evaluation mode, and back.
-class ModeSwitch : public torch::nn::Module {
- public:
-  explicit ModeSwitch(Held train) : train_(std::move(train)) {}
-  void train(bool on) override { CallUser<void>(train_, on); }
-
- private:
-  Held train_;
-};
 
 Program::Started StartModel(const Held& start, Job& job) {
   const py::gil_scoped_acquire gil;

@@ -192,6 +192,10 @@ class Program:
     def add_data(self, name: str, open: Callable[[], object], /) -> None: ...
     def run(self) -> int: ...
 
+def run_transformers_rank(
+    start: Callable[[str, bool, World, str, Coordinator | None], object], /
+) -> int: ...
+
 _Message = dict[str, Any]
 
 class Client:

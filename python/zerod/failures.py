@@ -7,7 +7,7 @@ from types import TracebackType
 
 import torch.distributed as dist
 
-from zerod import process
+from zerod import _C, process
 
 _LONGEST = 3500  # Bytes. The coordinator cuts a message at its end, where the error is.
 _LAUNCHERS = ("runpy", "zerod.rank", "zerod.run")
@@ -30,6 +30,9 @@ def describe(error: BaseException, trace: TracebackType | None) -> tuple[str, bo
         and trace.tb_frame.f_globals["__spec__"].name in _LAUNCHERS
     ):
         trace = trace.tb_next
+    caller = trace and trace.tb_frame.f_globals.get("__spec__")
+    if isinstance(error, _C.UsageError) and caller and caller.name == "zerod.hf.rank":
+        return str(error), False  # No code of the user's is in that traceback.
     text = "".join(traceback.format_exception(type(error), error, trace)).rstrip()
     if process.has_lost_peer() or _is_of_a_peer(error):
         return traceback.format_exception_only(error)[-1].strip(), True

@@ -187,17 +187,17 @@ absl::Status CheckRequest(const v1::JobRequest& request) {
 }
 
 absl::Status CheckSpec(const v1::JobSpec& spec, const v1::Checkpoints& checkpoints) {
-  ZEROD_RETURN_IF_ERROR(FromProto(spec).status());
+  ZEROD_ASSIGN_OR_RETURN(const JobSpec job, FromProto(spec));
   const bool script = spec.has_script();
   if (script) {
     ZEROD_RETURN_IF_ERROR(CheckScript(spec.script(), spec.min_workers(), spec.workers()));
     if (spec.steps() != 0) return Invalid("a script's steps must be 0");
   }
-  for (const auto& [name, count] :
-       {std::pair<std::string_view, int64_t>{"steps", script ? 1 : spec.steps()},
-        {"row_limit", spec.has_row_limit() ? spec.row_limit() : 1},
-        {"threads", spec.threads()},
-        {"keep_checkpoints", spec.keep_checkpoints()}}) {
+  for (const auto& [name, count] : {std::pair<std::string_view, int64_t>{
+                                        "steps", script || job.only_evaluates ? 1 : spec.steps()},
+                                    {"row_limit", spec.has_row_limit() ? spec.row_limit() : 1},
+                                    {"threads", spec.threads()},
+                                    {"keep_checkpoints", spec.keep_checkpoints()}}) {
     if (count < 1) return Invalid(name, " must be at least 1, not ", count);
   }
   ZEROD_RETURN_IF_ERROR(CheckWorkerCounts(spec.min_workers(), spec.workers()));

@@ -22,6 +22,7 @@ v1::Assignment JobMachine::AssignmentFor(int rank) const {
   assignment.set_log_path(LogPath(rank));
   const v1::JobSpec& spec = job_.spec();
   assignment.set_script(is_script());
+  assignment.set_transformers(UsesTransformers(spec));
   for (const std::string* path :
        {&spec.model_dir(), &spec.token_cache(), &spec.out_dir(), &spec.eval_cache(),
         &spec.trace_file(), &spec.script().directory()}) {
@@ -189,19 +190,20 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Finish(const v1::FinishRankReque
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (status().state() == v1::JOB_STATE_SUCCEEDED) return Outcome();
   ZEROD_RETURN_IF_ERROR(CheckRunning(id));
-  if (step() < job_.spec().steps()) {
+  if (step() < job_.spec().steps() && FromProto(job_.spec()).value_or(JobSpec()).patience == 0) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot finish after ", step(), " of ", job_.spec().steps(), " steps"));
   }
   if (Rank& rank = ranks_[id.rank()]; !rank.done()) {
     rank.phase = Rank::Phase::kFinished;
     rank.peak_rss_bytes = request.peak_rss_bytes();
-    if (id.rank() == 0) weights_hash_ = request.weights_hash();
+    if (id.rank() == 0) first_finish_ = request;
   }
   if (!AllRanks(Rank::Phase::kFinished)) return Outcome();
   JobChange change = End(v1::JOB_STATE_SUCCEEDED, v1::JOB_EVENT_KIND_SUCCEEDED, "");
   v1::JobResult& result = *change.status.mutable_result();
-  result.set_weights_hash(weights_hash_);
+  result.set_weights_hash(first_finish_.weights_hash());
+  if (first_finish_.has_best()) *result.mutable_best() = first_finish_.best();
   for (const Rank& rank : ranks_) result.add_peak_rss_bytes(rank.peak_rss_bytes);
   return Outcome(std::move(change));
 }

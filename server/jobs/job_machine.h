@@ -203,7 +203,7 @@ class JobMachine {
   size_t reports_ = 0;
   Instant step_began_;
   Instant last_save_;
-  std::string weights_hash_;
+  v1::FinishRankRequest first_finish_;  // Rank 0's.
   std::optional<PeerLoss> peer_loss_;
   std::vector<v1::ParameterOrder> parameters_;
   Pace pace_;

@@ -50,7 +50,7 @@ Needs Needs::Of(const v1::Job& job) {
   }
   const v1::Script& script = job.has_spec() ? spec.script() : request.script();
   needs.reads.push_back(script.directory());
-  needs.scripts = !script.args().empty();
+  needs.scripts = !script.args().empty() || UsesTransformers(spec);
   needs.built_in_models = !needs.scripts && needs.registered_model.empty();
   const auto is_no_path = [](const std::string& text) { return !text.starts_with('/'); };
   std::erase_if(needs.reads, is_no_path);

@@ -6,6 +6,7 @@
 //   checkpoints/ID   its Checkpoints
 //   step/ID/NUMBER   a StepRecord; NUMBER has 19 digits, so the keys sort by it
 //   event/ID/NUMBER  a JobEvent
+//   eval/ID/NUMBER   the JobEvent of that step's evaluation, if it is not void
 //   meet/ID/KEY      a value of the current generation's rendezvous
 //
 // The format's number is in a file of its own, so it can be read before RocksDB touches anything.
@@ -57,6 +58,7 @@ std::string SpecKey(std::string_view id) { return absl::StrCat("spec/", id); }
 std::string CheckpointsKey(std::string_view id) { return absl::StrCat("checkpoints/", id); }
 std::string StepPrefix(std::string_view id) { return absl::StrCat("step/", id, "/"); }
 std::string EventPrefix(std::string_view id) { return absl::StrCat("event/", id, "/"); }
+std::string EvalPrefix(std::string_view id) { return absl::StrCat("eval/", id, "/"); }
 std::string MeetPrefix(std::string_view id) { return absl::StrCat("meet/", id, "/"); }
 std::string Numbered(std::string_view prefix, int64_t number) {
   return absl::StrCat(prefix, absl::Dec(number, absl::kZeroPad19));
@@ -178,9 +180,14 @@ void AddTo(rocksdb::WriteBatch& batch, const JobUpdate& update) {
   }
   for (const v1::JobEvent& event : change.events) {
     batch.Put(Numbered(EventPrefix(job_id), event.number()), event.SerializeAsString());
+    if (event.kind() == v1::JOB_EVENT_KIND_EVALUATED) {
+      batch.Put(Numbered(EvalPrefix(job_id), event.step()), event.SerializeAsString());
+    }
   }
   if (change.drops_later_steps()) {
-    batch.DeleteRange(Numbered(StepPrefix(job_id), step + 1), EndOf(StepPrefix(job_id)));
+    for (const std::string& prefix : {StepPrefix(job_id), EvalPrefix(job_id)}) {
+      batch.DeleteRange(Numbered(prefix, step + 1), EndOf(prefix));
+    }
   }
   if (change.ends_generation) batch.DeleteRange(MeetPrefix(job_id), EndOf(MeetPrefix(job_id)));
 }
@@ -305,8 +312,19 @@ absl::StatusOr<std::vector<v1::Job>> JobStore::ReadJobs() const {
 absl::StatusOr<std::vector<v1::StepRecord>> JobStore::ReadSteps(std::string_view job_id,
                                                                 int64_t after_step,
                                                                 size_t limit) const {
-  return Scan<v1::StepRecord>(*db_, StepPrefix(job_id),
-                              Numbered(StepPrefix(job_id), after_step + 1), limit);
+  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> steps,
+                         Scan<v1::StepRecord>(*db_, StepPrefix(job_id),
+                                              Numbered(StepPrefix(job_id), after_step + 1), limit));
+  if (steps.empty()) return steps;
+  const int64_t first = steps[0].decision().next().step();
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::JobEvent> evaluations,
+                         Scan<v1::JobEvent>(*db_, EvalPrefix(job_id),
+                                            Numbered(EvalPrefix(job_id), first), steps.size()));
+  for (const v1::JobEvent& evaluation : evaluations) {
+    const int64_t index = evaluation.step() - first;
+    if (index >= 0 && index < std::ssize(steps)) steps[index].set_eval_loss(evaluation.value());
+  }
+  return steps;
 }
 
 absl::StatusOr<std::vector<v1::JobEvent>> JobStore::ReadEvents(std::string_view job_id,

@@ -5,8 +5,8 @@ zerod_configure(limited_fs PRIVATE HEADERS none SOURCES limited_fs.cc DEPS ${CMA
 set_target_properties(limited_fs PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 zerod_test(client_test
-  SOURCES gpus_test.cc plan_test.cc train_data_test.cc train_failure_test.cc train_input_test.cc
-    train_resume_test.cc train_steer_test.cc train_test.cc
+  SOURCES command_line_test.cc gpus_test.cc plan_test.cc train_data_test.cc train_failure_test.cc
+    train_input_test.cc train_resume_test.cc train_steer_test.cc train_test.cc
     train_model_test.cc train_out_test.cc
   DEPS zerod_checkpoint zerod_model_fixture zerod_test_process zerod_token_cache)
 add_dependencies(client_test fake_rank limited_fs zerod zerod-rank)

@@ -42,5 +42,15 @@ TEST(PageTest, FiguresRoundIntoTheNextUnit) {
   EXPECT_EQ(Bar(3, 0, 2), "[..]");
 }
 
+TEST(PageTest, ANarrowTableCutsItsNamesAndWrapsItsNotes) {
+  const Page rows = {Row{Phrase{"a-very-long-name-indeed"}, Phrase{"100"},
+                         Phrase{"it waits for two more workers"}},
+                     Row{Phrase{"b"}, Phrase{"7"}, Phrase{""}}};
+  std::vector<std::string> lines;
+  for (const Row& row : Tabulate(rows, "lrl", 20)) lines.push_back(Render(row, /*colour=*/false));
+  EXPECT_THAT(lines, testing::ElementsAre("a-very-long-na…  100", "    it waits for",
+                                          "    two more workers", "b                  7"));
+}
+
 }  // namespace
 }  // namespace zerod

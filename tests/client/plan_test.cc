@@ -56,7 +56,7 @@ TEST_F(PlanTest, NeedsNeitherWeightsNorTokenizerNorData) {
     EXPECT_TRUE(plan.at("fits").is_true());
   }
   EXPECT_TRUE(Ended(Plan({"--model", large_, "--worker-memory", "80"}), 0,
-                    {"stage  offload", "it does not fit", "would fit with"}));
+                    {"stage  offload", "It does not fit", "would fit with"}));
 }
 
 TEST_F(PlanTest, WrongInputIsNamedAsByTrain) {
@@ -74,6 +74,22 @@ TEST_F(PlanTest, TrainRefusesWhatDoesNotFitBeforeItLooksForTheWeights) {
   EXPECT_TRUE(Ended(Train({"--worker-memory", "0.01"}), 2, {"add --worker-memory 1"}));
   EXPECT_FALSE(std::filesystem::exists(out_));
   EXPECT_TRUE(Completed(Train({"--worker-memory", "1", "--steps", "2"}), 2));
+}
+
+TEST_F(PlanTest, AnswersForACardThatIsNotThere) {
+  Flags flags = {"--model", large_, "--lora-rank", "8", "--recompute", "--gpu", "RTX 4090"};
+  EXPECT_TRUE(Plan(flags).out.starts_with("It does not fit."));
+  flags.insert(flags.end(), {"--workers", "16", "--batch-size", "16"});
+  const FlatJson plan = PlanJson(flags);
+  EXPECT_TRUE(plan.at("fits").is_true() && plan.at("config.bf16.enabled").is_true());
+  EXPECT_EQ(plan.at("available_bytes").whole(), int64_t{24564} << 20);
+  EXPECT_EQ(plan.at("memory.program").whole(), int64_t{2048 + 7 * 384} << 20);
+  EXPECT_FALSE(absl::StrContains(Plan(flags).out, "zero_optimization"));
+  flags.insert(flags.end(), {"--show-config", "--offload", "--stage", "3", "--host-memory", "32"});
+  EXPECT_TRUE(Ended(Plan(flags), 0, {"zero_optimization", "It does not fit", "has 4.00 GiB"}));
+
+  EXPECT_TRUE(Ended(Plan({"--model", large_, "--gpu", "h900"}), 2, {"'h900'", "a100-40"}));
+  EXPECT_TRUE(Ended(Plan({"--model", large_, "--gpu", "v100"}), 2, {"too old"}));
 }
 
 }  // namespace

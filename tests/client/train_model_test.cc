@@ -65,19 +65,12 @@ TEST_F(FixedModelTest, AnAdapterIsNeverMergedIntoAnotherBase) {
   EXPECT_FALSE(fs::exists(out_ / "model"));
   EXPECT_TRUE(Ended(Lora(2, "bf16", "true"), 2, {"the model in", "has changed"}));
   EXPECT_TRUE(Ended(RunProcess({BuiltProgram("zerod"), "export", out_, "--out", dir_ / "exported"}),
-                    0, {"16-bit copy"}));
+                    2, {"the base model is no longer in"}));
 }
 
-TEST_F(FixedModelTest, ABaseThatTrainingHoldsExactlyNeedsNoFolder) {
-  ModelFixture model = ModelFixture::Gpt2();
-  model.dtype = "BF16";
-  model.Write(model_);
-  const TrainRun undisturbed = Lora(1, "bf16", "true");
-  ASSERT_TRUE(Ended(undisturbed, 0));
-  fs::remove_all(out_ / "model");
-  const TrainRun run = Lora(1, "bf16", "rm -r gpt2");
-  ASSERT_TRUE(Ended(run, 0));
-  EXPECT_EQ(run.summary->weights_hash, undisturbed.summary->weights_hash);
+TEST_F(FixedModelTest, AResumedAdapterNeedsItsBaseEvenIfTrainingHoldsThatExactly) {
+  ASSERT_TRUE(Ended(Lora(1, "fp32", "true"), 0));
+  EXPECT_TRUE(Ended(Lora(2, "fp32", "rm -r gpt2"), 2, {"no longer has the weights"}));
 }
 
 TEST_F(FixedModelTest, AResumeKeepsItsCommitWhenTheBranchMovesOn) {
@@ -98,12 +91,12 @@ TEST_F(FixedModelTest, AResumeKeepsItsCommitWhenTheBranchMovesOn) {
   EXPECT_TRUE(Ended(Train({"--revision", "v1"}), 2, {"--revision is for a model on the hub"}));
 }
 
-TEST_F(FixedModelTest, AFolderWithAnAdapterIsRefusedWithOrWithoutWeights) {
+TEST_F(FixedModelTest, APartOfAnAdapterIsRefusedWithOrWithoutWeights) {
   dir_.Write("gpt2/adapter_config.json", "{}");
   for (int attempt = 0; attempt < 2; ++attempt) {
     for (const ProcessResult& run : std::vector<ProcessResult>{
              Train({}), RunProcess({BuiltProgram("zerod"), "plan", "--model", model_})}) {
-      EXPECT_TRUE(Ended(run, 2, {"PEFT adapter", "merge_and_unload()"}));
+      EXPECT_TRUE(Ended(run, 2, {"PEFT adapter", "no adapter_model.safetensors"}));
       EXPECT_FALSE(absl::StrContains(run.output(), "--from-scratch"));
     }
     fs::remove(model_ / "model.safetensors");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "gtest/gtest.h"
 
@@ -83,6 +84,26 @@ TEST(BatchPlan, AHugeDatasetNeedsNoStoredOrder) {
 TEST(BatchPlan, TheOrderIsThatOfTheFirstRelease) {
   const BatchPlan plan{.shape = {12, 1}, .dataset_rows = 1000, .seed = 42};
   EXPECT_EQ(plan.Rows(1, 0), (Rows{932, 105, 763, 215, 412, 38, 655, 831, 822, 869, 116, 75}));
+}
+
+TEST(BatchPlan, EachPartHasItsShareAtAnyPointAndEpochsOfItsOwn) {
+  const BatchPlan plan{
+      .shape = {7, 3}, .dataset_rows = 47, .seed = 1, .parts = {{10, 5}, {7, 2}, {30, 1}}};
+  std::vector<Rows> seen(3);
+  double position = 0;
+  for (const int64_t row : Stream(plan, 40)) {
+    seen[row < 10 ? 0 : row < 17 ? 1 : 2].push_back(row);
+    ++position;
+    for (size_t i = 0; i < seen.size(); ++i) {
+      ASSERT_NEAR(seen[i].size(), position * static_cast<double>(plan.parts[i].weight) / 8, 1);
+    }
+  }
+  for (size_t i = 0; i < seen.size(); ++i) {
+    const auto epoch = [&](int number) { return seen[i].begin() + number * plan.parts[i].rows; };
+    EXPECT_EQ(std::ssize(std::set(epoch(0), epoch(1))), plan.parts[i].rows);
+    EXPECT_TRUE(std::is_permutation(epoch(0), epoch(1), epoch(1)));
+    EXPECT_FALSE(std::equal(epoch(0), epoch(1), epoch(1)));
+  }
 }
 
 }  // namespace

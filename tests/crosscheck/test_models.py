@@ -20,6 +20,7 @@ LLAMA = COMMON | {"model_type": "llama", "hidden_size": 64, "intermediate_size":
 LLAMA |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 LLAMA |= {"max_position_embeddings": 256}
 MISTRAL, QWEN2, QWEN3 = (LLAMA | {"model_type": name} for name in ("mistral", "qwen2", "qwen3"))
+GEMMA3 = LLAMA | {"model_type": "gemma3_text", "head_dim": 16, "pad_token_id": 0}
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = ORIGINAL | {"type": "yarn"}
@@ -51,6 +52,11 @@ CONFIGS = {
     | WINDOW
     | {"attention_bias": True, "head_dim": 12}
     | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3": GEMMA3,
+    "gemma3-options": GEMMA3
+    | {"sliding_window": 7, "sliding_window_pattern": 2, "query_pre_attn_scalar": 20}
+    | {"rope_theta": 5e3, "rope_local_base_freq": 50.0, "tie_word_embeddings": False}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
 }
 
 

@@ -202,7 +202,7 @@ TEST_F(DataTest, AReadmeIsNeverTrainedOnInPlaceOfUnusableData) {
   const std::array<std::string, 3> cases[] = {
       {"qa.csv", "question,answer\na,b", "qa.csv:2: the row's keys (question, answer)"},
       {"a.jsonl.xz", "\xfd\x37zXZ", "skipped: an xz archive"},
-      {"data-00000.arrow", "\xff\xff\xff\xff\1\1", "skipped: an Arrow file"},
+      {"data-00000.arrow", "\xff\xff\xff\xff\1\1", "cannot be read as Parquet or Arrow"},
       {"a.jsonl", "PK\3\4", "a.jsonl is a zip archive"}};
   for (const auto& [name, content, problem] : cases) {
     fs::remove_all(dir_ / "set");

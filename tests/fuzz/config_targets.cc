@@ -69,7 +69,8 @@ absl::Status RunConfig(std::string_view input) {
     Require(std::isfinite(LearningRate(stored->schedule, step)), "the rate is finite");
   }
   const Plan plan{.request = request, .resolved = *resolved, .warnings = resolved->warnings};
-  Require(!DescribePlan(plan).empty() && !PlanToJson(plan).empty(), "the plan can be shown");
+  Require(!DescribePlan(plan, /*with_config=*/true).empty() && !PlanToJson(plan).empty(),
+          "the plan can be shown");
   return absl::OkStatus();
 }
 

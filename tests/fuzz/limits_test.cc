@@ -54,7 +54,7 @@ TEST(ConfigLimits, BothKindsOfConfigHaveThem) {
 }
 
 TEST(ConfigLimits, DotsInAKeyCountAsNesting) {
-  EXPECT_TRUE(Refuses(kConfig, StrCat("{\"wandb", Times(40, ".a"), "\": 1}"), "32 levels"));
+  EXPECT_TRUE(Refuses(kConfig, StrCat("{\"comet", Times(40, ".a"), "\": 1}"), "32 levels"));
   EXPECT_TRUE(Refuses(kConfig, StrCat(kNextPart, "wandb", Times(60'000, ".a"), "=x"), "256 bytes"));
 }
 

@@ -1,8 +1,10 @@
 """The `zerod` command, and what its jobs write."""
 
+import contextlib
 import json
 import os
 import pathlib
+import re
 import subprocess
 import time
 
@@ -43,3 +45,19 @@ def access(out):
     return dict(
         line.removeprefix("export ").split("=", 1) for line in file.read_text().splitlines()
     )
+
+
+def signal_a_rank(out, number):
+    log = (out / "logs" / "worker-1.log").read_text()
+    os.kill(int(re.findall(r"is process (\d+)", log)[-1]), number)
+
+
+@contextlib.contextmanager
+def running(*words, **options):
+    """A command that must succeed."""
+    with subprocess.Popen(list(map(str, words)), **options) as process:
+        try:
+            yield process
+            assert process.wait(600) == 0
+        finally:
+            process.kill()

@@ -224,11 +224,14 @@ class Agent {
     ZEROD_ASSIGN_OR_RETURN(const Descriptor log, OpenLog(assignment, options_.offer.roots));
     const v1::RankId& id = assignment.rank();
     const std::string threads = absl::StrCat(assignment.threads());
-    if (assignment.script() && !options_.offer.info.runs_scripts()) {
-      return absl::PermissionDeniedError("this worker was not started with --allow-python");
+    const char* module = assignment.script()         ? "zerod.rank"
+                         : assignment.transformers() ? "zerod.hf.rank"
+                                                     : nullptr;
+    if (module != nullptr && !options_.offer.info.runs_scripts()) {
+      return absl::PermissionDeniedError(kPythonIsNotAllowed);
     }
-    SubprocessOptions rank{.argv = assignment.script()
-                                       ? PythonCommand({"-m", "zerod.rank"})
+    SubprocessOptions rank{.argv = module != nullptr
+                                       ? PythonCommand({"-m", module})
                                        : RankCommand(options_.offer.info.rank_program()),
                            .environment = ChildEnvironment(options_),
                            .log = absl::StrCat("/proc/self/fd/", log.get()),

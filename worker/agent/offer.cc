@@ -17,7 +17,9 @@
 #include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
+#include "host/python.h"
 #include "host/sandbox/confine.h"
+#include "host/subprocess.h"
 #include "job/prepare/program_query.h"
 
 namespace zerod {
@@ -67,6 +69,16 @@ std::string VisibleName(int gpu) {
   return gpu < std::ssize(names) ? names[gpu] : absl::StrCat(gpu);
 }
 
+// Empty if Python does not start. The job that needs it then says why.
+std::string FindPythonPaths() {
+  const absl::StatusOr<std::unique_ptr<Subprocess>> python = Subprocess::Start(
+      {.argv = PythonCommand({"-c",
+                              "import sys; print(sys.prefix, sys.base_prefix, *sys.path[1:], "
+                              "'/etc/passwd', sep=':')"}),
+       .pipe_stdout = true});
+  return python.ok() ? (*python)->ReadLine(absl::Minutes(1)).value_or("") : "";
+}
+
 }  // namespace
 
 absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
@@ -74,6 +86,8 @@ absl::StatusOr<Offer> Offer::Make(const OfferFlags& flags) {
   ZEROD_ASSIGN_OR_RETURN(offer.roots, Roots::Of(flags.roots, flags.read_roots));
   offer.environment = offer.roots.ToEnvironment();
   unsetenv(kConfinedVariable);  // No rank of this worker's is, until it has seen to that.
+  offer.environment[kPythonPathsVariable] =
+      flags.allow_python ? (offer.roots.limited() ? FindPythonPaths() : "") + ":" : "";
   v1::WorkerInfo& info = offer.info;
   ListRoots(flags.roots, offer.roots.writable(), *info.mutable_roots());
   ListRoots(flags.read_roots, offer.roots.read_only(), *info.mutable_read_roots());

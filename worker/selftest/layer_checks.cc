@@ -67,14 +67,16 @@ class Comparer {
     for (const auto& [rows, width] : Shapes()) {
       // Small whole numbers, whose sum is exact.
       const auto whole = [&] { return at::randint(-9, 10, {rows, width}, at::kFloat); };
+      const double offset = rows % 2 == 0 ? 0 : 1;  // As in Gemma.
       Compare(
-          [](const Tensors& t) {
-            const auto [output, sum] = fused::Normalize(t[0], t[2], t[1], {}, 0.1);
+          [offset](const Tensors& t) {
+            const auto [output, sum] = fused::Normalize(t[0], t[2], t[1], {}, 0.1, offset);
             return at::cat({output, sum});
           },
-          [](const Tensors& t) {
+          [offset](const Tensors& t) {
             const at::Tensor sum = t[0] + t[2];
-            return at::cat({t[1] * sum / (sum.square().mean(1, true) + 0.1).sqrt(), sum});
+            return at::cat(
+                {(t[1] + offset) * sum / (sum.square().mean(1, true) + 0.1).sqrt(), sum});
           },
           {whole(), at::randn(width), whole()});
     }

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
@@ -19,6 +20,7 @@
 #include "core/status_macros.h"
 #include "data/data_files.h"
 #include "host/gpu.h"
+#include "host/python.h"
 #include "host/sandbox/confine.h"
 #include "host/subprocess.h"
 #include "job/job_paths.h"
@@ -73,8 +75,9 @@ class Preparation : public Observer {
     if (!request_.config_json().empty()) config.config_text = request_.config_json();
     config.workers_per_device = std::clamp(task_.workers_on_host(), 1, config.workers);
     ZEROD_RETURN_IF_ERROR(ClaimOut(OutFolder::Use::kTraining));
-    ZEROD_RETURN_IF_ERROR(ReadInputs(std::move(config)));
-    return Begin();
+    absl::Status read = ReadInputs(std::move(config));
+    if (absl::StrContains(read.message(), kPythonIsNotAllowed)) return context_.Decline(read);
+    return read.ok() ? Begin() : read;
   }
 
   void Doing(std::string_view what) override {
@@ -162,10 +165,17 @@ class Preparation : public Observer {
       ZEROD_RETURN_IF_ERROR(OfCheckpoint(context_.Reach(request_.from_checkpoint(), kRead)));
     }
     if (options_.registered) return absl::OkStatus();
-    ZEROD_RETURN_IF_ERROR(options_.model.starts_with('/') ? context_.Reach(options_.model, kRead)
-                                                          : ReachHubModel());
+    ZEROD_RETURN_IF_ERROR(options_.model.starts_with('/')
+                              ? context_.Reach(options_.model, kRead)
+                              : ReachHubModel("--model", options_.model));
     if (options_.chat_template)
       ZEROD_RETURN_IF_ERROR(context_.Reach(*options_.chat_template, kRead));
+    if (options_.adapter.starts_with('/')) {
+      ZEROD_RETURN_IF_ERROR(context_.Reach(options_.adapter, kRead));
+    } else if (!options_.adapter.empty()) {
+      ZEROD_RETURN_IF_ERROR(ReachHubModel("--adapter", options_.adapter));
+    }
+    for (const std::string& data : options_.more_data) ZEROD_RETURN_IF_ERROR(ReachData(data));
     if (options_.eval_data) ZEROD_RETURN_IF_ERROR(ReachData(*options_.eval_data));
     return ReachData(options_.data);
   }
@@ -203,14 +213,13 @@ class Preparation : public Observer {
     return absl::OkStatus();
   }
 
-  absl::Status ReachHubModel() {
-    if (!IsHubId(options_.model)) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "--model ", options_.model, " is neither an absolute path on the workers nor a hub id"));
+  absl::Status ReachHubModel(std::string_view flag, const std::string& id) {
+    if (!IsHubId(id)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(flag, " ", id, " is neither an absolute path on the workers nor a hub id"));
     }
     ZEROD_ASSIGN_OR_RETURN(const HubSettings hub, HubSettings::FromEnvironment());
-    const fs::path repository =
-        hub.cache / ("models--" + absl::StrReplaceAll(options_.model, {{"/", "--"}}));
+    const fs::path repository = hub.cache / ("models--" + absl::StrReplaceAll(id, {{"/", "--"}}));
     return context_.Decline(context_.roots.CheckTree(repository, hub.offline ? kRead : kWrite));
   }
 

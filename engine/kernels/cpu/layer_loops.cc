@@ -57,8 +57,9 @@ void NormalizeRow(const NormArrays arrays, int64_t row) {
   const Vector scale = All(1) / hn::Sqrt(Mean(squares, arrays.width) + All(arrays.eps));
   ForVectors(columns, [&](auto at) HWY_ATTR {
     const Vector bias = arrays.centred ? at(static_cast<const T*>(arrays.bias)) : All(0);
-    at(output, hn::MulAdd(Standardized(at(input), mean, scale),
-                          at(static_cast<const T*>(arrays.weight)), bias));
+    at(output,
+       hn::MulAdd(Standardized(at(input), mean, scale),
+                  at(static_cast<const T*>(arrays.weight)) + All(arrays.weight_offset), bias));
   });
   arrays.moments[2 * row] = hn::GetLane(mean);
   arrays.moments[2 * row + 1] = hn::GetLane(scale);
@@ -73,13 +74,14 @@ void NormalizeRowBackward(const NormArrays arrays, int64_t row) {
   T* const output = static_cast<T*>(arrays.output) + row * arrays.width;
   const T* const addend = static_cast<const T*>(arrays.addend);
   float* const bias_sums = arrays.parts + arrays.width;
+  const Vector offset = All(arrays.weight_offset);
   const Vector mean = All(arrays.moments[2 * row]);
   const Vector scale = All(arrays.moments[2 * row + 1]);
   Vector sum = All(0);
   Vector products = All(0);
   ForVectors(columns, [&](auto at) HWY_ATTR {
     const Vector normed = Standardized(at(input), mean, scale);
-    const Vector weighted = at(gradient) * at(weight);
+    const Vector weighted = at(gradient) * (at(weight) + offset);
     sum = sum + weighted;
     products = hn::MulAdd(weighted, normed, products);
     at(arrays.parts, hn::MulAdd(at(gradient), normed, at(arrays.parts)));
@@ -88,8 +90,8 @@ void NormalizeRowBackward(const NormArrays arrays, int64_t row) {
   const Vector shift = arrays.centred ? Mean(sum, arrays.width) : All(0);
   const Vector slope = Mean(products, arrays.width) * scale;
   ForVectors(columns, [&](auto at) HWY_ATTR {
-    const Vector own =
-        NormInputGradient(at(gradient) * at(weight), at(input), mean, scale, shift, slope);
+    const Vector own = NormInputGradient(at(gradient) * (at(weight) + offset), at(input), mean,
+                                         scale, shift, slope);
     at(output, addend == nullptr ? own : own + at(addend + row * arrays.width));
   });
 }

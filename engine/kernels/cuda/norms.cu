@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kThreads, 5) NormalizeKernel(NormArrays arrays
       float output[N];
 #pragma unroll
       for (int k = 0; k < N; ++k) {
-        output[k] = MulAdd(Standardized(input[k], mean, scale), weight[k], bias[k]);
+        output[k] =
+            MulAdd(Standardized(input[k], mean, scale), weight[k] + arrays.weight_offset, bias[k]);
       }
       Store<T>(arrays.output, row * arrays.width + column, output);
       if (arrays.sum != nullptr) StorePack(arrays.sum, row * arrays.width + column, input);
@@ -127,7 +128,7 @@ __device__ void BackwardTile(const NormArrays& arrays, Backward plan, int64_t pa
       const auto weight = Load<T, N>(arrays.weight, column);
 #pragma unroll
       for (int k = 0; k < N; ++k) {
-        const float weighted = gradient[k] * weight[k];
+        const float weighted = gradient[k] * (weight[k] + arrays.weight_offset);
         if (kCentred) totals[0] += weighted;
         totals[1] = MulAdd(weighted, Standardized(input[k], mean, scale), totals[1]);
       }
@@ -159,8 +160,9 @@ __device__ void BackwardTile(const NormArrays& arrays, Backward plan, int64_t pa
       for (int k = 0; k < N; ++k) {
         const float input = inputs[p][k];
         const float gradient = gradients[p][k];
-        output[k] =
-            NormInputGradient(gradient * weight[k], input, mean, scale, shift, slope) + addend[k];
+        output[k] = NormInputGradient(gradient * (weight[k] + arrays.weight_offset), input, mean,
+                                      scale, shift, slope) +
+                    addend[k];
         weight_sums[p][k] = MulAdd(gradient, Standardized(input, mean, scale), weight_sums[p][k]);
         bias_sums[p][k] += gradient;
       }

@@ -92,9 +92,9 @@ TEST(ConfigKeys, EachRefusalGivesTheSetThatGetsPastIt) {
 
 TEST(ConfigKeys, ThoseWithNoEffectShareOneWarningAndTakeAnyValue) {
   EXPECT_EQ(WarningsOf(ParseConfig(R"({"steps_per_print": "auto", "_note": "x",
-      "wandb": {"enabled": true, "team": "a"}, "zero_optimization": {"sub_group_size": -1}})",
+      "comet": {"enabled": true, "team": "a"}, "zero_optimization": {"sub_group_size": -1}})",
                                    1)),
-            "these config keys have no effect in zerod: steps_per_print, wandb, "
+            "these config keys have no effect in zerod: comet, steps_per_print, "
             "zero_optimization.sub_group_size");
 }
 

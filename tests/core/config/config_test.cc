@@ -195,9 +195,9 @@ TEST(Config, AnUnknownOptimizerIsOneFaultWithItsParameters) {
 }
 
 TEST(Config, AdvisesTheChoiceThatIsNearestToAnUnknownOne) {
-  for (const auto& [wrong, nearest] : {std::pair{"cosine", "type=WarmupCosineLR"},
-                                       {"CosineAnnealingLR", "type=WarmupCosineLR"},
-                                       {"linear", "type=WarmupDecayLR"},
+  for (const auto& [wrong, nearest] : {std::pair{"CosineAnnealingLR", "type=cosine"},
+                                       {"constant_with_warmup", "type=constant"},
+                                       {"warmup_stable_decay", "type=wsd"},
                                        {"OneCycleLR", "type=OneCycle"}}) {
     EXPECT_TRUE(ParseScheduler(wrong, "").status().message().ends_with(nearest)) << wrong;
   }

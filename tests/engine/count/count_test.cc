@@ -27,7 +27,7 @@ constexpr int64_t kK = kTokens * 512 * 2;
 constexpr int64_t kI = kTokens * 8192 * 2;
 
 struct ApplyingCoordinator : StepAuthority {
-  bool Enlist(std::string_view) override { return false; }
+  Resumes Enlist(std::string_view) override { return Resumes::kNothing; }
   void OnCreated(EngineState&) override {}
   StepDecision Decide(const StepReport& report) override {
     return {.lr = 0.01, .next = {.step = report.step, .applied = report.step}};

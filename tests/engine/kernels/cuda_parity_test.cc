@@ -244,10 +244,11 @@ TEST_P(CudaParity, NormsAgreeAtAnyWidth) {
                      random({rows, width}), random({rows, width})},
                     tolerance, [&](const Tensors& t) {
                       const at::Tensor addend = rows == 37 ? at::Tensor() : t[4];
-                      const Normalized normed =
-                          Normalize(t[0], addend, t[1], centred ? t[2] : at::Tensor(), 0.1f);
+                      const float offset = !centred && addend.defined() ? 1 : 0;
+                      const Normalized normed = Normalize(
+                          t[0], addend, t[1], centred ? t[2] : at::Tensor(), 0.1f, offset);
                       const NormGradients back = NormalizeBackward(t[3], addend, normed.sum, t[1],
-                                                                   normed.moments, centred);
+                                                                   normed.moments, centred, offset);
                       return Tensors{normed.output, normed.sum,  normed.moments,
                                      back.input,    back.weight, centred ? back.bias : back.weight};
                     });

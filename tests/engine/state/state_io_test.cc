@@ -52,7 +52,9 @@ struct KeepingSink : StateSink {
 struct KeepingAuthority : StepAuthority {
   explicit KeepingAuthority(KeptState& kept) : kept(kept) {}
 
-  bool Enlist(std::string_view) override { return !kept.slots.empty(); }
+  Resumes Enlist(std::string_view) override {
+    return kept.slots.empty() ? Resumes::kNothing : Resumes::kAll;
+  }
   void OnCreated(EngineState& created) override {
     state = &created;
     if (kept.slots.empty()) return;

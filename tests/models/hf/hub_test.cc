@@ -290,14 +290,9 @@ TEST_F(HubTest, AWrongNameGetsAdvice) {
   EXPECT_TRUE(FailsWith(Locate().status(), "org/tiny is gated"));
 }
 
-TEST_F(HubTest, RefusesAnUnusableModelWithoutFetchingWeights) {
+TEST_F(HubTest, RefusesAModelWithNoSafetensors) {
   fs::remove(dir_ / "repo/model.safetensors.index.json");
   EXPECT_TRUE(FailsWith(Locate().status(), "has no safetensors weights"));
-  fs::remove_all(cached_);
-  dir_.Write("repo/config.json", R"({"model_type": "bert"})");
-  SetFault(nullptr);
-  EXPECT_TRUE(FailsWith(Locate().status(), "bert"));
-  EXPECT_EQ(Requests("safetensors"), 0);
 }
 
 TEST_F(HubTest, DoesNotTakeAPathForACommit) {
@@ -391,8 +386,16 @@ TEST_F(HubTest, SaysWhatARepositoryIsIfItIsNoModel) {
   EXPECT_TRUE(FailsWith(Locate().status(), "is on the hub, but"));
   dir_.Write("repo/tiny-Q4_K_M.gguf", "");
   EXPECT_TRUE(FailsWith(Locate().status(), "as GGUF"));
+}
+
+TEST_F(HubTest, AnAdapterComesWithItsWeightsAndIsFoundAgainOffline) {
+  fs::remove(dir_ / "repo/config.json");
   dir_.Write("repo/adapter_config.json", "{}");
-  EXPECT_TRUE(FailsWith(Locate().status(), "org/tiny is a PEFT adapter"));
+  dir_.Write("repo/adapter_model.safetensors", "factors");
+  const auto locate = [] { return LocateModel("org/tiny", /*with_weights=*/false, nullptr); };
+  EXPECT_EQ(ReadFile(locate().value() / "adapter_model.safetensors").value(), "factors");
+  SetFault([](const std::string&, std::string& response) { response = Response(403, ""); });
+  EXPECT_EQ(locate().value_or(""), snapshot_);
 }
 
 }  // namespace

@@ -130,8 +130,6 @@ TEST_F(ModelFolderTest, SaysWhyTheWeightsCannotBeRead) {
   dir_.Write("source/model.safetensors.index.json", R"({"weight_map": {"a": "../1.safetensors"}})");
   EXPECT_TRUE(FailsWith(Open(), "in the same folder"));
   EXPECT_TRUE(FailsWith(ReadModelSpec(dir_.path()).status(), "has no config.json"));
-  dir_.Write("adapter_config.json", "{}");
-  EXPECT_TRUE(FailsWith(ReadModelSpec(dir_.path()).status(), "is a PEFT adapter"));
 }
 
 TEST_F(ModelFolderTest, RefusesAHeaderThatDoesNotDescribeItsFile) {
@@ -286,13 +284,8 @@ TEST(WeightsDigest, SeesEveryValueHoweverTheReadingIsShared) {
   const uint64_t whole = DigestWeights(spec, read, 0, 1).value();
   EXPECT_EQ(DigestWeights(spec, read, 0, 2).value() + DigestWeights(spec, read, 1, 2).value(),
             whole);
-  const auto pass = [&] {
-    return HashWeights(spec,
-                       CheckingDigest(spec, read, absl::StrCat(whole), absl::AbortedError("")));
-  };
-  EXPECT_TRUE(pass().ok());
   last = 2;
-  EXPECT_TRUE(absl::IsAborted(pass().status()));
+  EXPECT_NE(DigestWeights(spec, read, 0, 1).value(), whole);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "models/spec/model_spec.h"
 
+#include "absl/strings/match.h"
 #include "tests/core/support.h"
 
 namespace zerod {
@@ -125,22 +126,28 @@ TEST(ModelSpec, SpecialTokensAreInsideTheVocabulary) {
 TEST(ModelSpec, RefusesByNameWhatItCannotExpress) {
   struct Case {
     std::string type, members, named;
+    bool is_left_to_transformers = true;
   };
-  for (const auto& [type, members, named] : std::vector<Case>{
+  for (const auto& [type, members, named, is_left] : std::vector<Case>{
            {"mixtral", "", "mixtral"},
-           {"qwen2", R"("architectures": ["LlamaForCausalLM"])", "Qwen2ForCausalLM"},
+           {"qwen2", R"("architectures": ["LlamaForCausalLM"])", "Qwen2ForCausalLM", false},
            {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "linear_"},
-           {"gpt2", R"("architectures": ["GPT2ForTokenClassification"])", "TokenClassification"},
-           {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"},
+           {"gpt2", R"("architectures": ["GPT2ForTokenClassification"])", "TokenClassification",
+            false},
+           {"gpt2", R"("add_cross_attention": true)", "add_cross_attention", false},
            {"gpt2", R"("activation_function": "mish")", "mish"},
-           {"gpt2", R"("pruned_heads": {"0": [1]})", "pruned_heads"},
+           {"gpt2", R"("pruned_heads": {"0": [1]})", "pruned_heads", false},
            {"llama", R"("rope_scaling": {"type": "longrope"})", "rope_scaling.type"},
            {"llama", R"("rope_parameters": {"full_attention": {"factor": 2}})", "full_attention"},
            {"llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
            {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
            {"llama", R"("auto_map": {"AutoModel": "own.Model"})", "auto_map"},
-           {"llama", R"("is_causal": false)", "is_causal"}}) {
-    EXPECT_TRUE(IsRefused(Parse(type, members), {named, "is not supported"}));
+           {"llama", R"("is_causal": false)", "is_causal", false}}) {
+    const absl::Status status = Parse(type, members).status();
+    EXPECT_EQ(status.code(),
+              is_left ? absl::StatusCode::kUnimplemented : absl::StatusCode::kInvalidArgument)
+        << status;
+    EXPECT_TRUE(absl::StrContains(status.message(), named)) << status;
   }
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "models/lm/random_weights.h"
+#include "storage/checkpoint/checkpoint_root.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 #include "tests/engine/support/ranks.h"
@@ -145,6 +146,32 @@ TEST(Lora, TheBitsDependOnNeitherLayoutNorRecomputationNorResuming) {
   EXPECT_FALSE(ReadAdapter(job.out()).begin()->second.equal(halfway.begin()->second));
 }
 
+// Rewrites a checkpoint as release 0.1 saved it: with the frozen base. Only its values remain.
+void AddBaseToCheckpoint(const fs::path& dir, const NamedWeights& base) {
+  const Checkpoint saved = Checkpoint::Open(dir).value();
+  CheckpointHeader header = saved.header();
+  header.job.erase("omits_base");
+  NamedWeights values = base;
+  for (const CheckpointTensor& tensor : std::exchange(header.tensors, {})) {
+    const at::Tensor value = values[tensor.name] = at::empty(tensor.shape);
+    ASSERT_TRUE(saved
+                    .ReadFloats(tensor.name, kValueSlot, 0,
+                                std::span(value.data_ptr<float>(), value.numel()))
+                    .ok());
+  }
+  std::vector<ShardPiece> pieces;
+  for (const auto& [name, value] : values) {
+    header.tensors.push_back(
+        {.name = name, .shape = value.sizes().vec(), .slots = {{kValueSlot, "F32"}}});
+    pieces.push_back(
+        {name, kValueSlot, "F32", 0, {static_cast<const char*>(value.data_ptr()), value.nbytes()}});
+  }
+  const CheckpointRoot root(dir.parent_path());
+  const SaveId id{dir.filename(), "old"};
+  const std::string record = root.WriteShard(id, 0, pieces).value();
+  ASSERT_TRUE(root.Publish(id, header, {&record, 1}).ok());
+}
+
 TEST(Lora, MergesIntoTheStoredWeightsAndSoDoesAnExport) {
   ModelFixture model = ModelFixture::Llama();
   TinyJob job(model);
@@ -159,10 +186,12 @@ TEST(Lora, MergesIntoTheStoredWeightsAndSoDoesAnExport) {
   EXPECT_THAT(Export(job.out(), exported).output(), HasSubstr(run.summary->weights_hash));
   ExpectNear(ReadAdapter(exported), adapter, 0);
 
-  // With other weights in its place, or none, the checkpoint's copy has to do.
+  // With other weights in its place, or none, an older checkpoint's copy has to do.
   for (auto& [name, weight] : base) weight = weight.to(at::kBFloat16).to(at::kFloat);
   model.fill = [](const ParameterSpec&, std::span<float> values) { std::ranges::fill(values, 1); };
   model.Write(job.model_dir());
+  EXPECT_THAT(Export(job.out(), exported).output(), HasSubstr("it has only the adapter"));
+  AddBaseToCheckpoint(job.out() / "checkpoints/step-2", base);
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_THAT(Export(job.out(), exported).output(), HasSubstr("16-bit copy"));
     ExpectNear(ReadWeights(exported), Merged(model.Spec(), base, adapter, 1), 1e-7);

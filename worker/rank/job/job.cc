@@ -70,7 +70,7 @@ class LinkedJob : public Job {
   }
   const JobSpec& spec() const override { return link_.assignment().job; }
 
-  RankResult result() const { return {weights_hash_, PeakResidentBytes()}; }
+  RankResult result() const { return {weights_hash_, PeakResidentBytes(), authority_->best()}; }
 
  private:
   CoordinatorLink& link_;

@@ -20,22 +20,27 @@ std::string TagOf(const std::filesystem::path& checkpoint) { return checkpoint.f
 }  // namespace
 
 JobAuthority::JobAuthority(CoordinatorLink& link)
-    : ReportingAuthority(link), root_(assignment_.checkpoint_root) {}
+    : ReportingAuthority(link), root_(assignment_.checkpoint_root), best_(link) {}
 
-bool JobAuthority::Enlist(std::string_view config) {
+bool JobAuthority::omits_base() const {
+  return assignment_.job.built_in() != nullptr && assignment_.job.built_in()->omits_base;
+}
+
+StepAuthority::Resumes JobAuthority::Enlist(std::string_view config) {
   ZEROD_REQUIRE(!std::exchange(enlisted_, true), "only one engine can report a job's steps");
   ZEROD_REQUIRE(config == assignment_.job.config_json,
                 "the engine that reports a job's steps must have the job's config");
-  return !assignment_.resume_from.empty();
+  if (!resumes()) return Resumes::kNothing;
+  return omits_base() ? Resumes::kTrained : Resumes::kAll;
 }
 
 void JobAuthority::OnCreated(EngineState& state) {
+  state_ = &state;
   RequireSharedFolder(state.world().communicator());
-  if (!assignment_.resume_from.empty()) Resume(state);
+  if (resumes()) Resume(state);
   Log(c10::str("training from step ", state.step_state().step));
   if (const std::string& file = assignment_.job.trace_file; !file.empty()) {
-    trace_.emplace(file, state.world().communicator(),
-                   /*resumes=*/!assignment_.resume_from.empty());
+    trace_.emplace(file, state.world().communicator(), resumes());
   }
   BeginReporting(state);
   if (!leads()) return;
@@ -70,11 +75,13 @@ void JobAuthority::Resume(EngineState& state) {
   const std::string tag = TagOf(assignment_.resume_from);
   try {
     const OpenedCheckpoint opened = OpenCheckpoint(state.world().communicator(), root_.dir(), tag);
-    user_state_ = state.Load(*opened.source, {}).user_state;
+    user_state_ = state.Load(*opened.source, {}, /*needs_frozen=*/!omits_base()).user_state;
     if (state.step_state() != assignment_.state) {
       throw DamagedCheckpointError(assignment_.resume_from +
                                    " is not the checkpoint that was recorded under that name");
     }
+    if (assignment_.job.keep_best)
+      best_.Resume(state.world().communicator(), opened.source->header().job);
   } catch (const NoCheckpointError& error) {
     throw DamagedCheckpointError(error.what());
   } catch (const DamagedCheckpointError&) {
@@ -102,6 +109,23 @@ void JobAuthority::OnStepEnded(EngineState& state) {
   if (instructions.stop && ValueOrThrow(link_.Leave()) == AfterStop::kExit) throw GenerationEnded();
 }
 
+bool JobAuthority::GoesOnAfter(double loss) {
+  const JobSpec& job = assignment_.job;
+  if (!job.keep_best || state_->step_state().step == 0) return true;
+  const int64_t step = state_->step_state().step;
+  // A save that is under way names the choice so far, and a removal reads it.
+  if (save_) SettleSave();
+  AwaitRemoval();
+  const bool is_best = best_.choice().Consider(step, loss);
+  const bool stops = job.patience > 0 && best_.choice().worse_since >= job.patience;
+  if (is_best && step < job.steps) {
+    best_.Save(*state_, NewSaveRequest(), ListFilesToSave());
+    if (leads()) RemoveOldCheckpoints();
+  }
+  if (stops && step < job.steps) unsaved_ = nullptr;  // The coordinator has ordered no save here.
+  return !stops;
+}
+
 // Only a guess, for speed: the coordinator decides when to save.
 bool JobAuthority::FirstSaveIsNear(int64_t step) const {
   constexpr int64_t kNear = 5;  // Steps.
@@ -117,24 +141,33 @@ bool JobAuthority::FirstSaveIsNear(int64_t step) const {
              absl::Seconds(job.checkpoint_seconds);
 }
 
+SaveRequest JobAuthority::NewSaveRequest() {
+  SaveRequest request{
+      .job = assignment_.description, .user_state = user_state_, .with_frozen = !omits_base()};
+  if (const std::string journal = link_.instructions().lr_journal; !journal.empty()) {
+    request.job[kLrJournalKey] = journal;
+  }
+  if (assignment_.job.keep_best) request.job[kBestKey] = best_.choice().Format();
+  return request;
+}
+
+ModelFiles JobAuthority::ListFilesToSave() const {
+  const BuiltInSpec* model = assignment_.job.built_in();
+  return model != nullptr ? ModelFiles{model->files_dir(), ListModelFiles(model->files_dir())}
+                          : ModelFiles();
+}
+
 void JobAuthority::StartSave(EngineState& state, bool overlaps) {
   const absl::Time start = absl::Now();
   AwaitRemoval();
   if (leads()) ThrowIfError(link_.CheckCurrent());
-  ModelFiles files;
-  if (const BuiltInSpec* model = assignment_.job.built_in()) {
-    files = {model->files_dir(), ListModelFiles(model->files_dir())};
-  }
-  SaveRequest request{assignment_.description, user_state_};
-  if (const std::string journal = link_.instructions().lr_journal; !journal.empty()) {
-    request.job[kLrJournalKey] = journal;
-  }
+  SaveRequest request = NewSaveRequest();
   // With no training to overlap, a copy would only cost memory.
   if (!overlaps) request.max_copy_bytes = 0;
   unsaved_ = &state;
   // The copy is made beside the next forward and backward, which change nothing that is saved.
   save_ = state.StartSave(
-      CheckpointSink(root_.dir(), c10::str(kTagPrefix, state.step_state().step), std::move(files)),
+      CheckpointSink(root_.dir(), c10::str(kTagPrefix, state.step_state().step), ListFilesToSave()),
       std::move(request));
   stall_ = absl::Now() - start;
 }
@@ -191,8 +224,9 @@ void JobAuthority::RemoveOldCheckpoints() {
     if (counted++ < keep && uncommitted_.contains(tag)) ++keep;
   }
   const absl::StatusOr<std::vector<std::string>> needed = link_.ListNeededCheckpoints();
-  const absl::Status status =
+  absl::Status status =
       needed.ok() ? root_.Retain(kTagPrefix, keep, *needed).status() : needed.status();
+  if (assignment_.job.keep_best) status.Update(best_.RemoveUnneeded(root_));
   if (!status.ok()) Log(c10::str("cannot remove old checkpoints: ", status.message()));
 }
 

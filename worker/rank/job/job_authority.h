@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "engine/state/state_save.h"
 #include "storage/checkpoint/checkpoint_root.h"
+#include "worker/rank/job/best_weights.h"
 #include "worker/rank/job/reporting_authority.h"
 #include "worker/rank/job/trace_file.h"
 #include "worker/rank/link/coordinator_link.h"
@@ -27,9 +28,18 @@ class JobAuthority : public ReportingAuthority {
  public:
   explicit JobAuthority(CoordinatorLink& link);
 
-  bool Enlist(std::string_view config) override;
+  Resumes Enlist(std::string_view config) override;
   void OnCreated(EngineState& state) override;
   void OnStepEnded(EngineState& state) override;
+
+  bool resumes() const { return !assignment_.resume_from.empty(); }
+  // Collective. Takes the evaluation loss of the current weights. False ends the training early.
+  bool GoesOnAfter(double loss);
+  const BestChoice& best() { return best_.choice(); }
+  // Nothing if the result is the current weights.
+  std::optional<Checkpoint> OpenBestWeights() const {
+    return best_.OpenUnlessOf(state_->step_state().step);
+  }
 
   // Collective. Returns what `write` does, which has the same outcome on every rank. While no
   // checkpoint has the last step, it meets an error by trying both again, for as long as it takes.
@@ -40,12 +50,17 @@ class JobAuthority : public ReportingAuthority {
   void RequireSharedFolder(Communicator& communicator);
   void Resume(EngineState& state);
   bool FirstSaveIsNear(int64_t step) const;
+  bool omits_base() const;
+  SaveRequest NewSaveRequest();
+  ModelFiles ListFilesToSave() const;
   void StartSave(EngineState& state, bool overlaps);
   void SettleSave();
   void RemoveOldCheckpoints();
   void AwaitRemoval();
 
   CheckpointRoot root_;
+  BestWeights best_;
+  EngineState* state_ = nullptr;
   std::string user_state_;
   bool enlisted_ = false;
   const absl::Time start_ = absl::Now();

@@ -13,7 +13,6 @@
 #include "engine/check.h"
 #include "engine/device/device.h"
 #include "engine/device/tensor_heap.h"
-#include "engine/zero/engine_core.h"
 #include "host/sandbox/confine.h"
 #include "job/prepare/program_query.h"
 #include "models/hf/export_model.h"
@@ -87,27 +86,8 @@ class Program::Registered : public Workload {
     return {mean.reshape({}).to(at::kFloat) * std::ssize(rows), std::ssize(rows)};
   }
 
-  absl::StatusOr<std::string> Export(bool writes, const ParameterReader& gather) override {
-    // Each by its first name, as in a checkpoint.
-    ShardedModel& model = engine().core().model();
-    std::map<std::string, at::Tensor> parameters;
-    std::map<std::string, at::Tensor> buffers;
-    std::vector<ParameterSpec> specs;
-    for (const Parameter& parameter : model.parameters()) {
-      parameters[parameter.name] = parameter.tensor;
-      specs.push_back({parameter.name, parameter.shape});
-    }
-    for (const ModelDescription::Buffer& buffer : model.buffers()) {
-      if (!buffer.tensor.is_floating_point()) continue;
-      buffers[buffer.name] = buffer.tensor;
-      specs.push_back({buffer.name, buffer.tensor.sizes().vec()});
-    }
-    const WeightReader read = [&](const std::string& name, int64_t offset, std::span<float> out) {
-      if (parameters.contains(name)) return gather(parameters[name], offset, out);
-      at::from_blob(out.data(), {std::ssize(out)}, at::kFloat)
-          .copy_(buffers[name].reshape(-1).narrow(0, offset, std::ssize(out)));
-      return absl::OkStatus();
-    };
+  absl::StatusOr<std::string> Export(bool writes, const WeightReader& read) override {
+    const std::vector<ParameterSpec> specs = ListTensors(engine());
     const std::filesystem::path out = spec_.out_dir;
     return writes ? ExportTensors(specs, read, spec_.export_precision, out / "model")
                   : HashTensors(specs, read);

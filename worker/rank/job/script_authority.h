@@ -15,7 +15,7 @@ class ScriptAuthority : public ReportingAuthority {
  public:
   using ReportingAuthority::ReportingAuthority;
 
-  bool Enlist(std::string_view /*config*/) override { return false; }
+  Resumes Enlist(std::string_view /*config*/) override { return Resumes::kNothing; }
 
   // It takes the place of any earlier engine.
   void OnCreated(EngineState& state) override {

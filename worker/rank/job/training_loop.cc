@@ -3,8 +3,10 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -15,6 +17,7 @@
 #include "core/status_macros.h"
 #include "engine/check.h"
 #include "engine/comm/communicator.h"
+#include "engine/zero/engine_core.h"
 #include "worker/rank/job/job_authority.h"
 
 namespace zerod {
@@ -43,7 +46,7 @@ void TakeStep(Workload& workload, const BatchPlan& plan) {
 
 // Runs each row once, without dropout, and leaves no trace in the training. Each micro-batch's sum
 // has a place of its own, so the total does not depend on the number of ranks.
-void Evaluate(Job& job, Workload& workload, const BatchPlan& plan) {
+double Evaluate(Job& job, Workload& workload, const BatchPlan& plan) {
   const at::NoGradGuard no_gradients;
   // A module that was left in evaluation mode on purpose stays so.
   std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
@@ -70,26 +73,45 @@ void Evaluate(Job& job, Workload& workload, const BatchPlan& plan) {
   const double* terms = on_host.const_data_ptr<double>();
   int64_t targets = 0;
   for (int64_t row = 0; row < all_rows; ++row) targets += workload.CountTargets(Split::kEval, row);
-  job.ReportEvaluation(
-      workload.engine().steps(),
-      std::accumulate(terms, terms + micro_batches, 0.0) / static_cast<double>(targets), targets);
+  const double loss =
+      std::accumulate(terms, terms + micro_batches, 0.0) / static_cast<double>(targets);
+  job.ReportEvaluation(workload.engine().steps(), loss, targets);
+  return loss;
+}
+
+// Collective. What `best` has comes from there, and the rest from the engine.
+WeightReader ResultReader(EngineBase& engine, const std::optional<Checkpoint>& best) {
+  std::map<std::string, at::Tensor> parameters;
+  std::map<std::string, at::Tensor> buffers;
+  for (const Parameter& one : engine.core().model().parameters()) parameters[one.name] = one.tensor;
+  for (const ModelDescription::Buffer& one : engine.core().model().buffers())
+    buffers[one.name] = one.tensor;
+  return [&engine, best, parameters, buffers](const std::string& name, int64_t offset,
+                                              std::span<float> out) {
+    if (best && best->Find(name) != nullptr) return best->ReadFloats(name, kValueSlot, offset, out);
+    const at::Tensor into = at::from_blob(out.data(), {std::ssize(out)}, at::kFloat);
+    if (parameters.contains(name)) {
+      engine.ReadParameter(parameters.at(name), offset, into);
+    } else {
+      into.copy_(buffers.at(name).reshape(-1).narrow(0, offset, std::ssize(out)));
+    }
+    return absl::OkStatus();
+  };
 }
 
 // The ranks agree before each collective read. So if one fails, as the writer may, all return its
 // error, and none is left waiting.
-absl::StatusOr<std::string> ExportTogether(const World& world, Workload& workload) {
+absl::StatusOr<std::string> ExportTogether(const World& world, Workload& workload,
+                                           const WeightReader& read) {
   absl::Status agreed;
   const auto agree = [&](const absl::Status& own) {
     if (agreed.ok()) agreed = world.communicator().FirstError("write the result", own);
     return agreed;
   };
   absl::StatusOr<std::string> hash = workload.Export(
-      world.is_global_zero(),
-      [&](const at::Tensor& parameter, int64_t offset, std::span<float> out) {
+      world.is_global_zero(), [&](const std::string& name, int64_t offset, std::span<float> out) {
         ZEROD_RETURN_IF_ERROR(agree(absl::OkStatus()));
-        workload.engine().ReadParameter(parameter, offset,
-                                        at::from_blob(out.data(), {std::ssize(out)}, at::kFloat));
-        return absl::OkStatus();
+        return read(name, offset, out);
       });
   ZEROD_RETURN_IF_ERROR(agree(hash.status()));
   return hash;
@@ -100,21 +122,22 @@ absl::StatusOr<std::string> ExportTogether(const World& world, Workload& workloa
 void RunTrainingLoop(Job& job, Workload& workload, const std::function<void()>& between_steps) {
   const JobSpec& spec = job.spec();
   const TrainConfig config = ValueOrThrow(ParseConfig(job.config(), job.world().size()));
-  const BatchPlan plan{config.batch, workload.CountRows(Split::kTrain), spec.shuffle,
-                       config.seed.value_or(kDefaultSeed), spec.row_limit};
+  const BatchPlan plan{config.batch,   workload.CountRows(Split::kTrain),
+                       spec.shuffle,   config.seed.value_or(kDefaultSeed),
+                       spec.row_limit, spec.data_parts};
+  auto& authority = dynamic_cast<JobAuthority&>(*job.coordinator());
   while (true) {
     if (between_steps) between_steps();
     const int64_t step = workload.engine().steps();
-    const bool done = step >= job.steps();
     // After a resume, this makes up for an evaluation that the last generation did not get to.
-    const bool due = done || (spec.eval_every > 0 && step % spec.eval_every == 0);
-    if (due && workload.CountRows(Split::kEval) > 0) Evaluate(job, workload, plan);
-    if (done) break;
+    if (spec.EvaluatesAfter(step) && !authority.GoesOnAfter(Evaluate(job, workload, plan))) break;
+    if (step >= job.steps()) break;
     TakeStep(workload, plan);
   }
-  auto& authority = dynamic_cast<JobAuthority&>(*job.coordinator());
+  if (spec.only_evaluates) return;
+  const WeightReader read = ResultReader(workload.engine(), authority.OpenBestWeights());
   job.set_weights_hash(
-      authority.WriteResult([&] { return ExportTogether(job.world(), workload); }));
+      authority.WriteResult([&] { return ExportTogether(job.world(), workload, read); }));
 }
 
 }  // namespace zerod

@@ -7,11 +7,12 @@
 #include <torch/nn/module.h>
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "models/hf/export_model.h"
 #include "zerod/engine.h"
 
 namespace zerod {
@@ -25,10 +26,6 @@ class Workload {
     int64_t tokens = 0;  // For the job's speed.
   };
 
-  // Collective. Fills `out` with a parameter's elements from `offset` on.
-  using ParameterReader = std::function<absl::Status(const at::Tensor& parameter, int64_t offset,
-                                                     std::span<float> out)>;
-
   virtual ~Workload() = default;
 
   virtual EngineBase& engine() = 0;
@@ -41,9 +38,12 @@ class Workload {
   // numbers in reading the rows.
   virtual Loss Forward(Split split, std::span<const int64_t> rows, uint64_t seed) = 0;
   // Collective. Returns the weights' hash. Only the rank that `writes` makes files of them. Its
-  // only collectives are the calls of `gather`, and it stops at one that fails.
-  virtual absl::StatusOr<std::string> Export(bool writes, const ParameterReader& gather) = 0;
+  // only collectives are the calls of `read`, and it stops at one that fails.
+  virtual absl::StatusOr<std::string> Export(bool writes, const WeightReader& read) = 0;
 };
+
+// The parameters and the floating buffers, each by its first name, as in a checkpoint.
+std::vector<ParameterSpec> ListTensors(EngineBase& engine, bool with_frozen = true);
 
 }  // namespace zerod
 

@@ -17,6 +17,7 @@
 #include "host/sandbox/confine.h"
 #include "job/job_paths.h"
 #include "job/output/run_id.h"
+#include "job/output/trackers.h"
 #include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "rpc/rpc.h"
@@ -48,7 +49,7 @@ absl::Status CheckCanServe(const RankAssignment& assignment) {
   if (inputs == nullptr) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ParseConfig(job.config_json, 1));
   const bool reads_weights =
-      assignment.resume_from.empty() ? !inputs->from_scratch : inputs->RoundsItsBase(config);
+      assignment.resume_from.empty() ? !inputs->from_scratch : inputs->RereadsItsBase(config);
   for (const std::string& path :
        {inputs->token_cache, inputs->files_dir(), reads_weights ? inputs->model_dir : ""}) {
     if (path.empty() || IsFile(path) || IsDirectory(path)) continue;
@@ -95,15 +96,16 @@ class GrpcLink final : public CoordinatorLink {
     *status_.mutable_step_state() = joined.step_state();
     status_.set_recoveries(joined.recoveries());
     if (joined.has_evaluation()) *status_.mutable_evaluation() = joined.evaluation();
-    if (!writes_report_ || id_.rank() != 0) return absl::OkStatus();
+    if (id_.rank() != 0) return absl::OkStatus();
+    if (!writes_report_) return StartTrackers(assignment_.job.config_json);
     // A script has yet to say at which step it is.
     const int64_t step = assignment_.job.script() != nullptr ? kEveryStep : assignment_.state.step;
     absl::StatusOr<RankReport> report = RankReport::Open(
-        assignment_.job.out_dir, step, [this] { return CheckCurrent(); },
+        assignment_.job, step, [this] { return CheckCurrent(); },
         [this](int64_t after_step) { return ReadSteps(after_step); });
     if (report.ok()) {
       report_.emplace(*std::move(report));
-      return absl::OkStatus();
+      return StartTrackers(assignment_.job.config_json);
     }
     if (absl::IsInvalidArgument(report.status())) Fail(report.status()).IgnoreError();
     return report.status();
@@ -131,7 +133,8 @@ class GrpcLink final : public CoordinatorLink {
     request.set_config_json(config_json);
     *request.mutable_step_state() = ToProto(state);
     ZEROD_RETURN_IF_ERROR(Call(&Stub::BeginTraining, std::move(request)).status());
-    return report_ ? report_->RollBack(state.step) : absl::OkStatus();
+    if (report_) ZEROD_RETURN_IF_ERROR(report_->RollBack(state.step));
+    return StartTrackers(config_json);
   }
 
   absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
@@ -172,7 +175,9 @@ class GrpcLink final : public CoordinatorLink {
     request.mutable_evaluation()->set_loss(loss);
     request.mutable_evaluation()->set_targets(targets);
     *status_.mutable_evaluation() = request.evaluation();
-    return Call(&Stub::ReportEvaluation, std::move(request)).status();
+    ZEROD_RETURN_IF_ERROR(Call(&Stub::ReportEvaluation, std::move(request)).status());
+    if (report_) report_->AddEvaluation(step, loss);
+    return absl::OkStatus();
   }
 
   void CountCollectives(std::function<std::pair<int64_t, std::string>()> count) override {
@@ -228,10 +233,17 @@ class GrpcLink final : public CoordinatorLink {
     std::fflush(nullptr);
     uploads_.Drain();
     const JobSpec& job = assignment_.job;
-    if (writes_report_ && (job.script() != nullptr || status_.step_state().step() == job.steps)) {
+    v1::FinishRankRequest request;
+    if (result.best.step > 0) {
+      request.mutable_best()->set_step(result.best.step);
+      request.mutable_best()->set_loss(result.best.loss);
+      *status_.mutable_result()->mutable_best() = request.best();
+    }
+    if (writes_report_ &&
+        (job.script() != nullptr || job.patience > 0 || status_.step_state().step() == job.steps)) {
       ZEROD_RETURN_IF_ERROR(WriteSummary(result));
     }
-    v1::FinishRankRequest request;
+    if (trackers_) trackers_->Finish();
     request.set_weights_hash(result.weights_hash);
     request.set_peak_rss_bytes(result.peak_rss_bytes);
     return Call(&Stub::FinishRank, std::move(request)).status();
@@ -247,6 +259,19 @@ class GrpcLink final : public CoordinatorLink {
   }
 
  private:
+  // On rank 0. If another process writes the report, that one finds the settings.
+  absl::Status StartTrackers(const std::string& config_json) {
+    if (!ParseConfig(config_json, assignment_.world_size).value_or(TrainConfig()).has_trackers)
+      return absl::OkStatus();
+    ZEROD_RETURN_IF_ERROR(WriteTrackerSettings(assignment_.job, config_json));
+    if (!writes_report_ || trackers_) return absl::OkStatus();
+    trackers_
+        .emplace(assignment_.job.out_dir,
+                 [](const std::string& line) { absl::FPrintF(stderr, "%s\n", line); })
+        .StartIfWanted();
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(int64_t after_step) {
     v1::ReadStepsRequest request;
     request.set_after_step(after_step);
@@ -295,6 +320,7 @@ class GrpcLink final : public CoordinatorLink {
   StepInstructions instructions_;
   bool writes_report_ = false;
   std::optional<RankReport> report_;  // Rank 0's.
+  std::optional<Trackers> trackers_;
   TensorUploads uploads_;
   std::optional<Heartbeat> heartbeat_;
 };

@@ -23,6 +23,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "core/best_choice.h"
 #include "core/job_description.h"
 #include "core/job_spec.h"
 #include "core/step_rule.h"
@@ -83,6 +84,7 @@ enum class AfterStop {
 struct RankResult {
   std::string weights_hash;
   int64_t peak_rss_bytes = 0;
+  BestChoice best;
 };
 
 // The store and CheckCurrent() are thread-safe. The rest is for one thread at a time.

@@ -47,15 +47,17 @@ absl::Status ReplaceWithCopy(const fs::path& path,
 
 }  // namespace
 
-absl::StatusOr<RankReport> RankReport::Open(const fs::path& out_dir, int64_t step,
+absl::StatusOr<RankReport> RankReport::Open(const JobSpec& job, int64_t step,
                                             const std::function<absl::Status()>& check_current,
                                             JobReport::History history) {
+  const fs::path out_dir = job.out_dir;
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<FileLock> lock, LockFolder(out_dir));
   ZEROD_RETURN_IF_ERROR(ReplaceWithCopy(out_dir / kMetricsFile, check_current));
   ZEROD_ASSIGN_OR_RETURN(JobReport report, JobReport::Open(out_dir));
   ZEROD_RETURN_IF_ERROR(check_current());
   ZEROD_RETURN_IF_ERROR(RemoveAll(out_dir / kSummaryFile));
   ZEROD_RETURN_IF_ERROR(report.RollBack(step));
+  report.AwaitEvaluationsOf(job);
   if (step == kEveryStep) step = report.steps();
   return RankReport(std::move(lock), std::move(report), step, std::move(history));
 }
@@ -66,6 +68,11 @@ void RankReport::Add(v1::StepRecord record) {
   if (const absl::Status status = Flush(); !status.ok() && !was_failing) {
     absl::FPrintF(stderr, "warning: %s. It is retried after each step.\n", status.message());
   }
+}
+
+void RankReport::AddEvaluation(int64_t step, double loss) {
+  if (!unwritten_.empty()) return unwritten_.back().set_eval_loss(loss);
+  failed_ |= !report_.AddEvaluation(step, loss).ok();  // The job store then gives the line.
 }
 
 absl::Status RankReport::Flush() {

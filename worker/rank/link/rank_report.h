@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -20,12 +19,13 @@ class RankReport {
   // Takes the metrics over as they were after `step`, unless `check_current` fails just before.
   // While it exists, no `zerod train` or preparation can claim the folder.
   // `history` too must fail once the generation has ended.
-  static absl::StatusOr<RankReport> Open(const std::filesystem::path& out_dir, int64_t step,
+  static absl::StatusOr<RankReport> Open(const JobSpec& job, int64_t step,
                                          const std::function<absl::Status()>& check_current,
                                          JobReport::History history);
 
   // A step that cannot be written is kept for the next call.
   void Add(v1::StepRecord record);
+  void AddEvaluation(int64_t step, double loss);
   absl::Status RollBack(int64_t step);
   // A checkpoint or a result must not get ahead of the metrics, which nobody could complete.
   absl::Status Sync();

@@ -9,6 +9,7 @@
 #include "engine/check.h"
 #include "engine/device/device.h"
 #include "job/plan/memory_fit.h"
+#include "models/hf/added_tokens.h"
 #include "models/hf/model_folder.h"
 
 namespace zerod {
@@ -25,8 +26,9 @@ void ExplainIfOutOfMemory(const Job& job, const std::exception& error) {
   ConfigRequest request{
       .config_text = job.config(),
       .from_scratch = spec.from_scratch,
+      .only_evaluates = job.spec().only_evaluates,
       .workers = job.world().size(),
-      .model = ValueOrThrow(ReadModelSpec(spec.files_dir())),
+      .model = WithJobsTokens(ValueOrThrow(ReadModelSpec(spec.files_dir())), spec),
       .longest_row = ValueOrThrow(TokenCache::Open(spec.token_cache)).longest_row()};
   if (!device.is_cpu()) request.gpu_host = ConfigRequest::GpuHost{};
   const DeviceMemory memory = MeasureMemory(device);

@@ -1,0 +1,152 @@
+"""`zerod train` on models, tokenizers and templates that only transformers has."""
+
+import json
+import os
+import signal
+
+import pytest
+import safetensors.torch
+import tiny_models as tiny
+import transformers
+from commands import ZEROD, access, call, metrics, running, signal_a_rank, summary, wait_until
+
+slow = pytest.mark.slow
+CHATS = [("hi", "hello"), ("2+2", "é4"), ("why", "because"), ("ok", "yes"), ("no", "well then")]
+
+
+def losses(out):
+    return [line["loss"] for line in metrics(out)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage"),
+    [
+        pytest.param(kind, stage, marks=[] if (kind, stage) in quick else slow)
+        for quick in [[("gemma3_text", 3), ("qwen3_moe", 3)]]
+        for kind in tiny.CONFIGS
+        for stage in (2, 3)
+    ],
+)
+def test_it_trains_as_transformers_does(kind, stage, tmp_path):
+    model, rows, out = tiny.save_model(kind, tmp_path / "m"), tiny.ragged_rows(), tmp_path / "out"
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    done = tiny.train(tmp_path / "m", data, out, "--stage", stage)
+    assert ("transformers' own" in done.stdout) == (kind not in ("llama", "gemma3_text"))
+    assert losses(out) == pytest.approx(tiny.reference_losses(model, rows), abs=1e-5)
+    tiny.assert_same_weights(tiny.load(out / "model"), model)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "packs"), [("phi3", True), ("gpt_oss", None), ("qwen3_5_text", None), ("mamba", False)]
+)
+def test_examples_never_see_each_other(kind, packs, tmp_path):
+    model, tokenizer = tiny.save_model(kind, tmp_path / "m"), tiny.save_tokenizer(tmp_path / "m")
+    data = tiny.write_rows(tmp_path / "chats.jsonl", [tiny.chat(*turns) for turns in CHATS])
+    done = call(
+        ZEROD,
+        "eval",
+        "--model",
+        tmp_path / "m",
+        "--data",
+        data,
+        "--precision=fp32",
+        "--seq-len=40",
+        "--json",
+    )
+    expected = tiny.mean_loss(model, [tiny.chat_row(tokenizer, *turns) for turns in CHATS])
+    assert json.loads(done.stdout)["eval_loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert ("packed into" in done.stderr) != ("not packed" in done.stderr)
+    assert packs in (None, "packed into" in done.stderr)
+
+
+@slow
+def test_it_keeps_its_bits_through_a_kill_and_a_resize(tmp_path):
+    tiny.save_model("qwen3_moe", tmp_path / "m", attention_dropout=0.1)
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.ragged_rows(40))
+    plain, out = tmp_path / "plain", tmp_path / "out"
+    flags = "--steps=300", "--reproducible", "--micro-batch-size=2", "--checkpoint-every=20"
+    call(*tiny.train_command(tmp_path / "m", data, plain, *flags, "--workers=1"))
+    with running(
+        *tiny.train_command(tmp_path / "m", data, out, *flags, "--stage=3", "--recompute")
+    ):
+        wait_until(lambda: len(metrics(out)) > 30)
+        signal_a_rank(out, signal.SIGKILL)
+        wait_until(lambda: len(metrics(out)) > 70)
+        call(ZEROD, "resize", "1", "3", env=os.environ | access(out))
+    assert summary(out)["recoveries"] == 1
+    assert {line["workers"] for line in metrics(out)} == {2, 3}
+    assert losses(out) == losses(plain)
+    assert summary(out)["weights_hash"] == summary(plain)["weights_hash"]
+    exported = call(ZEROD, "export", out, "--out", tmp_path / "again")
+    assert summary(out)["weights_hash"] in exported.stdout
+
+
+def test_transformers_reads_the_tokenizer_and_the_template_that_zerod_cannot(tmp_path):
+    model, tokenizer = tiny.save_model("llama", tmp_path), tiny.save_tokenizer(tmp_path, True)
+    template = tiny.TEMPLATE.replace("m.content", "m.content | center(0)")
+    (tmp_path / "chat_template.jinja").write_text(template)
+    data = tiny.write_rows(tmp_path / "chats.jsonl", [tiny.chat(*turns) for turns in CHATS])
+    words = ZEROD, "eval", "--model", tmp_path, "--data", data, "--precision=fp32", "--json"
+    done = call(*words)
+    expected = tiny.mean_loss(model, [tiny.chat_row(tokenizer, *turns) for turns in CHATS])
+    assert json.loads(done.stdout)["eval_loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert "transformers runs the tokenizer" in done.stderr
+    assert "transformers renders the chats" in done.stderr
+    assert "Unigram" in call(*words, "--implementation=native", status=2).stderr
+
+
+@slow
+def test_a_long_text_has_the_same_rows_by_either_tokenizer(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("".join(f"line {i} é, and so on\n" for i in range(20000)))
+    found = []
+    for unigram in False, True:
+        tiny.save_model("llama", tmp_path / "m")
+        tiny.save_tokenizer(tmp_path / "m", unigram)
+        tiny.train(tmp_path / "m", text, out := tmp_path / str(unigram), "--steps=1")
+        found.append(json.loads((out / "job.json").read_text())["recorded"]["data"])
+    assert found[0] == found[1]
+
+
+@slow
+def test_a_models_own_code_runs_only_with_the_flag(tmp_path):
+    folder, mark, out = tmp_path / "m", tmp_path / "ran", tmp_path / "out"
+    model, rows = tiny.save_model("phi3", folder), tiny.ragged_rows()
+    (folder / "own.py").write_text(
+        f"import transformers\nopen({str(mark)!r}, 'w')\n"
+        "class Config(transformers.Phi3Config):\n    model_type = 'own'\n"
+        "class Model(transformers.Phi3ForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = model.config.to_dict() | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    env = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    assert "--trust-remote-code" in tiny.train(folder, data, out, status=2, env=env).stderr
+    assert not mark.exists()
+    tiny.train(folder, data, out, "--trust-remote-code", env=env)
+    assert losses(out) == pytest.approx(tiny.reference_losses(model, rows), abs=1e-5)
+    assert (out / "model" / "own.py").exists()
+    refused = call(ZEROD, "export", out, "--out", tmp_path / "again", status=2, env=env)
+    assert "--trust-remote-code" in refused.stderr
+
+
+@slow
+def test_what_cannot_be_trained_is_refused_by_name(tmp_path):
+    folder, data = tmp_path / "m", tiny.write_rows(tmp_path / "rows.jsonl", tiny.ragged_rows())
+
+    def refusal(*flags):
+        return tiny.train(folder, data, tmp_path / "out", *flags, status=2).stderr
+
+    tiny.save_model("phi3", folder)
+    assert "phi3" in refusal("--implementation=native")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    safetensors.torch.save_file(weights, tmp_path / "fewer", {"format": "pt"})
+    (tmp_path / "fewer").replace(folder / "model.safetensors")
+    assert "lacks model.norm.weight" in refusal()
+    (folder / "config.json").write_text('{"model_type": "unheard_of"}')
+    assert "unheard_of" in refusal()
+    transformers.BertConfig(**tiny.DENSE).save_pretrained(folder)
+    assert "no causal language model" in refusal()

@@ -1,0 +1,53 @@
+#include "worker/rank/job/best_weights.h"
+
+#include <iostream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/status_macros.h"
+#include "engine/check.h"
+#include "engine/state/checkpoint_folder.h"
+
+namespace zerod {
+
+void BestWeights::Resume(Communicator& communicator, const JobDescription& description) {
+  const BestChoice earlier =
+      BestChoice::In(description, job_.eval_fingerprint).value_or(BestChoice());
+  try {
+    if (earlier.step > 0) OpenCheckpoint(communicator, root_.dir(), earlier.tag());
+    choice_ = earlier;
+  } catch (const NoCheckpointError& error) {  // The job's preparation has told the user.
+    std::cerr << "warning: the best weights are chosen anew: " << error.what() << '\n';
+  } catch (const DamagedCheckpointError& error) {
+    // The checkpoint is whole, and must not be set aside for this.
+    throw UsageError(c10::str("the best weights so far are damaged: ", error.what(), ". Delete ",
+                              root_.dir().native(), " to go on, and to choose among later ones"));
+  }
+}
+
+void BestWeights::Save(EngineState& state, SaveRequest request, ModelFiles files) {
+  request.max_copy_bytes = 0;
+  request.with_optimizer = false;
+  state.StartSave(CheckpointSink(root_.dir(), choice_.tag(), std::move(files)), std::move(request))
+      ->Commit([this] { ThrowIfError(link_.CheckCurrent()); });
+}
+
+absl::Status BestWeights::RemoveUnneeded(const CheckpointRoot& checkpoints) const {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<CheckpointRoot::Entry> entries, checkpoints.List());
+  std::vector<std::string> needed = {root_.dir() / choice_.tag()};
+  for (const auto& [tag, checkpoint] : entries) {
+    if (!checkpoint.ok()) continue;
+    if (const auto choice = BestChoice::In(checkpoint->header().job, job_.eval_fingerprint)) {
+      needed.push_back(root_.dir() / choice->tag());
+    }
+  }
+  return root_.Retain("step-", 1, needed).status();
+}
+
+std::optional<Checkpoint> BestWeights::OpenUnlessOf(int64_t step) const {
+  if (choice_.step == 0 || choice_.step == step) return std::nullopt;
+  return ValueOrThrow(root_.Open(choice_.tag()));
+}
+
+}  // namespace zerod
