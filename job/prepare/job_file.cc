@@ -140,7 +140,7 @@ absl::StatusOr<std::vector<std::string>> WithJobFile(const CLI::App& command,
         std::pair<std::string, std::string>(absl::StrSplit(words[i], absl::MaxSplits('=', 1)));
     const CLI::Option* flag = command.get_option_no_throw(name);
     if (flag == nullptr) break;
-    if (name == words[i] && TakesValue(*flag) && ++i < words.size()) value = words[i];
+    if (name == words[i] && TakesValue(*flag) && i + 1 < words.size()) value = words[++i];
     if (name == "--job") path = value;
     if (name != "--set") replaced.insert(flag);
     if (name == "--model") replaced.insert(command.get_option_no_throw("--revision"));

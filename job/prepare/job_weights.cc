@@ -71,7 +71,7 @@ absl::Status CheckIsItsBase(const PeftAdapter& adapter, const FoundModel& model,
     return absl::OkStatus();
   }
   if (!ListWeightFiles(adapter.base).ok()) {  // Then only its name tells.
-    const auto last = [](fs::path name) {
+    const auto last = [](const fs::path& name) {
       return (name.has_filename() ? name : name.parent_path()).filename();
     };
     if (!absl::EqualsIgnoreCase(last(adapter.base).native(), last(model.base.name).native())) {

@@ -153,7 +153,8 @@ WeightReader MergeAdapter(const ModelSpec& spec, Adapter adapter, WeightReader b
   return Merger(spec, std::move(adapter), std::move(base));
 }
 
-std::vector<std::string> BriefTargets(const ModelSpec& spec, std::vector<std::string> layers) {
+std::vector<std::string> BriefTargets(const ModelSpec& spec,
+                                      const std::vector<std::string>& layers) {
   std::set<std::string> ends;
   for (const std::string& layer : layers) ends.insert(layer.substr(layer.rfind('.') + 1));
   const LoraConfig brief{.rank = 1, .target_modules = {ends.begin(), ends.end()}};
@@ -164,13 +165,14 @@ std::vector<std::string> BriefTargets(const ModelSpec& spec, std::vector<std::st
 std::string PeftConfig(const ModelSpec& spec, const Adapter& adapter, const fs::path& base_dir) {
   const LoraConfig& lora = adapter.config;
   std::vector<std::string> layers;
+  layers.reserve(adapter.layers.size());
   for (const LoraLayer& layer : adapter.layers) layers.push_back(layer.name);
   nlohmann::json config = {{"peft_type", "LORA"},
                            {"task_type", "CAUSAL_LM"},
                            {"r", lora.rank},
                            {"lora_alpha", lora.alpha},
                            {"lora_dropout", lora.dropout},
-                           {"target_modules", BriefTargets(spec, std::move(layers))},
+                           {"target_modules", BriefTargets(spec, layers)},
                            {"fan_in_fan_out", !spec.outline && spec.family->transposed},
                            {"bias", "none"},
                            {"inference_mode", true}};

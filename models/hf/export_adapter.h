@@ -36,7 +36,8 @@ WeightReader MergeAdapter(const ModelSpec& spec, Adapter adapter, WeightReader b
 
 // The last parts of the names of `layers` if they select exactly those, since servers know only
 // such targets. Otherwise `layers`.
-std::vector<std::string> BriefTargets(const ModelSpec& spec, std::vector<std::string> layers);
+std::vector<std::string> BriefTargets(const ModelSpec& spec,
+                                      const std::vector<std::string>& layers);
 
 // The text of adapter_config.json. `base_dir` is the folder of the model that was adapted, or empty
 // if no folder has its weights.

@@ -11,6 +11,7 @@ import fcntl
 import json
 import os
 import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -241,7 +242,11 @@ def main() -> None:
         "WANDB_ERROR_REPORTING": "false",
     }.items():
         os.environ.setdefault(name, value)
-    _serve(Path(sys.argv[1]), int(sys.argv[2]), notes)
+    out = Path(sys.argv[1])
+    if os.environ.get("ZEROD_PYTHON_PATHS", "").strip(":"):  # A worker confines it to its roots.
+        for name in "TMPDIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR":
+            os.environ[name] = tempfile.tempdir = str(out / "state" / "trackers")
+    _serve(out, int(sys.argv[2]), notes)
     os._exit(0)  # A client that is stuck would wait at exit too.
 
 

@@ -61,3 +61,14 @@ def running(*words, **options):
             assert process.wait(600) == 0
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def in_background(*words, **options):
+    """A command that is killed at the end."""
+    process = subprocess.Popen(list(map(str, words)), text=True, stdout=subprocess.PIPE, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.communicate()

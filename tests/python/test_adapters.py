@@ -22,6 +22,11 @@ ADAPTERS = {
         trainable_token_indices={"embed_tokens": [9, 7], "lm_head": [9, 7]},
     ),
     "dora": peft.LoraConfig(r=2, target_modules=["o_proj"], use_dora=True),
+    "experts": peft.LoraConfig(
+        r=2,
+        target_modules=["o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    ),
     "ia3": peft.IA3Config(target_modules=["o_proj"], feedforward_modules=[]),
     "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
 }
@@ -42,6 +47,7 @@ def save_adapter(base, config, folder):
         *(("llama", name) for name in ("plain", "rslora", "saved", "tokens")),
         *(pytest.param("llama", name, marks=slow) for name in ("dora", "ia3", "prompt")),
         *(pytest.param("phi3", name, marks=slow) for name in ("plain", "saved", "tokens")),
+        pytest.param("qwen3_moe", "experts", marks=slow),
     ],
 )
 def test_an_adapter_of_pefts_goes_on_as_it_would_there(kind, name, tmp_path):

@@ -1,5 +1,6 @@
 """`zerod train` on models, tokenizers and templates that only transformers has."""
 
+import contextlib
 import json
 import os
 import signal
@@ -8,7 +9,17 @@ import pytest
 import safetensors.torch
 import tiny_models as tiny
 import transformers
-from commands import ZEROD, access, call, metrics, running, signal_a_rank, summary, wait_until
+from commands import (
+    ZEROD,
+    access,
+    call,
+    in_background,
+    metrics,
+    running,
+    signal_a_rank,
+    summary,
+    wait_until,
+)
 
 slow = pytest.mark.slow
 CHATS = [("hi", "hello"), ("2+2", "é4"), ("why", "because"), ("ok", "yes"), ("no", "well then")]
@@ -150,3 +161,35 @@ def test_what_cannot_be_trained_is_refused_by_name(tmp_path):
     assert "unheard_of" in refusal()
     transformers.BertConfig(**tiny.DENSE).save_pretrained(folder)
     assert "no causal language model" in refusal()
+
+
+@slow
+def test_a_cluster_trains_it_only_where_python_is_allowed(tmp_path, monkeypatch):
+    root = tmp_path / "root"
+    tiny.save_model("phi3", root / "m")
+    rows = tiny.ragged_rows(40)
+    tiny.write_rows(root / "a.jsonl", rows[:20])
+    tiny.write_rows(root / "b.jsonl", rows[20:])
+    settings = {"model": "m", "data": ["a.jsonl", "b.jsonl"], "data_weights": [1, 2], "out": "out"}
+    settings |= {"workers": 2, "steps": 200, "eval_fraction": 0.2, "eval_every": 5, "patience": 2}
+    settings |= {"lora_rank": 8, "lr": 0.02, "precision": "bf16", "set": {"wandb.enabled": True}}
+    (root / "job.json").write_text(json.dumps(settings))
+    monkeypatch.setenv("ZEROD_TOKEN", "a-token-for-this-test")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    with contextlib.ExitStack() as processes:
+        start = lambda *words: processes.enter_context(in_background(ZEROD, *words))  # noqa: E731
+        server = start("serve", "--state", tmp_path / "state", "--listen=127.0.0.1:0")
+        monkeypatch.setenv("ZEROD_COORDINATOR", server.stdout.readline().strip())
+        for flags in [], ["--allow-python"], ["--allow-python"]:
+            start("worker", "--root", root, "--device=cpu", "--no-query", *flags).stdout.readline()
+        job = call(ZEROD, "submit", "--job=job.json", cwd=root).stdout.strip()
+        call(ZEROD, "wait", job)
+        out = root / "out"
+        for table in "jobs", "workers":
+            assert max(map(len, call(ZEROD, table).stdout.splitlines())) <= 80
+    held_out = {line["step"]: line["eval_loss"] for line in metrics(out) if "eval_loss" in line}
+    assert list(held_out) == list(range(5, summary(out)["best_step"] + 11, 5))
+    assert summary(out)["eval_loss"] == min(held_out.values())
+    assert (out / "state" / "trackers" / "wandb-step").read_text() == str(len(metrics(out)))
+    assert json.loads((out / "job.json").read_text())["data_weights"] == "1,2"
+    tiny.load(out / "model")

@@ -3,12 +3,11 @@
 import contextlib
 import json
 import signal
-import subprocess
 import sys
 import urllib.request
 
 import pytest
-from commands import SCRIPTS, ZEROD, access, call, metrics, summary, wait_until
+from commands import SCRIPTS, ZEROD, access, call, in_background, metrics, summary, wait_until
 
 import zerod
 
@@ -17,16 +16,6 @@ SCRIPT = SCRIPTS / "resuming.py"
 
 def command(out):
     return [ZEROD, "run", "--workers", "2", "--out", str(out), str(SCRIPT), str(out)]
-
-
-@contextlib.contextmanager
-def running(*words, **options):
-    process = subprocess.Popen(list(map(str, words)), text=True, stdout=subprocess.PIPE, **options)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.communicate()
 
 
 def curve(out):
@@ -78,7 +67,7 @@ def test_an_exception_is_shown_once_and_fails_the_job(what, words, tmp_path):
 
 def test_a_running_script_can_be_watched_and_stopped_but_not_steered(tmp_path, monkeypatch):
     (tmp_path / "at-3").write_text("wait")
-    with running(*command(tmp_path)) as process:
+    with in_background(*command(tmp_path)) as process:
         for name, value in access(tmp_path).items():
             monkeypatch.setenv(name, value)
         wait_until(lambda: len(metrics(tmp_path)) == 2)
@@ -181,12 +170,14 @@ def test_a_cluster_runs_it_confined_and_only_where_python_is_allowed(
     monkeypatch.setenv("ZEROD_TOKEN", "a-token-for-this-test")
     with contextlib.ExitStack() as processes:
         server = processes.enter_context(
-            running(ZEROD, "serve", "--state", tmp_path / "state", "--listen", "127.0.0.1:0")
+            in_background(ZEROD, "serve", "--state", tmp_path / "state", "--listen", "127.0.0.1:0")
         )
         monkeypatch.setenv("ZEROD_COORDINATOR", server.stdout.readline().strip())
 
         def add_worker(*flags):
-            worker = running(ZEROD, "worker", "--root", root, "--device=cpu", "--no-query", *flags)
+            worker = in_background(
+                ZEROD, "worker", "--root", root, "--device=cpu", "--no-query", *flags
+            )
             processes.enter_context(worker).stdout.readline()
 
         add_worker()

@@ -129,7 +129,10 @@ class Recipe:
         settings = json.loads(self.peft_config) | {"inference_mode": False}
         config = peft.PeftConfig.from_peft_type(**settings)
         if not self.adapter:
-            return peft.get_peft_model(model, config)
+            try:
+                return peft.get_peft_model(model, config)
+            except ValueError as error:
+                raise _C.UsageError(f"PEFT cannot adapt the model: {explain(error)}") from error
         folder, is_prompt = str(Path(self.adapter).parent), config.is_prompt_learning
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")

@@ -15,6 +15,8 @@ from zerod.hf import model as models
 from zerod.units import ROOT, Units
 
 _NO_LIMIT = 1 << 20  # Positions, of a model that names no limit.
+# PEFT refuses to adapt their out_proj, which their kernels do not call.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _EXAMPLE = 16  # Tokens in each of the two examples that are tried.
 
 
@@ -117,6 +119,7 @@ def describe(trust: bool, folder: str) -> dict[str, Any]:
         + [numbers[min(units.of_module[module])]]
         for module, name in names.items()
         if isinstance(module, (nn.Linear, Conv1D)) and module is not head
+        if not (name.endswith(".out_proj") and config.model_type in _MAMBAS)
     ]
     ends = {name.rpartition(".")[2] for name, *_ in linears}
     targets = [end for end in PEFT_TARGETS.get(model.config.model_type, ()) if end in ends]

@@ -6,10 +6,13 @@ The loop, the data and the checkpoints are those of every job: see binding/trans
 import json
 import os
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from zerod import _C, process
 from zerod.sharding import Sharding
@@ -51,13 +54,26 @@ def _sum_loss(model: Any, rows: list[Row], device: torch.device) -> Tensor:
     return loss
 
 
+def _let_peft_adapt_experts() -> None:
+    """It parametrizes their weights anew in each forward. PyTorch then sets each weight to itself,
+    which the engine would take for a write."""
+    set_to = parametrize._maybe_set
+    parametrize._maybe_set = lambda dest, src: None if dest is src else set_to(dest, src)
+
+
 def _start(
     recipe: str, recomputes: bool, world: _C.World, config: str, coordinator: _C.Coordinator | None
 ) -> object:
-    from zerod.hf.model import Recipe  # Slow, so it comes after joining the job.
+    fields = json.loads(recipe)
+    if "ZEROD_CONFINED" in os.environ:
+        scratch = Path(fields["files"]).with_name("tmp")  # In the job's state/.
+        scratch.mkdir(exist_ok=True)
+        os.environ["TMPDIR"] = os.environ["HF_MODULES_CACHE"] = tempfile.tempdir = str(scratch)
+    from zerod.hf.model import Recipe  # transformers reads those as it is imported.
 
     process.use_world(world)
-    model = Recipe(**json.loads(recipe)).build(with_values=world.rank == 0).train()
+    _let_peft_adapt_experts()
+    model = Recipe(**fields).build(with_values=world.rank == 0).train()
     if recomputes:
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -74,8 +90,6 @@ def _start(
 
 def main() -> None:
     process.confine()
-    if "ZEROD_CONFINED" in os.environ:
-        os.environ["HF_MODULES_CACHE"] = f"/dev/shm/zerod-modules-{os.getuid()}"
     status = _C.run_transformers_rank(_start)
     sys.stdout.flush()
     os._exit(status)
