@@ -35,7 +35,7 @@ void VisitOwnKeys(auto& job, const auto& visit) {
     visit("vocab", IfSet{built_in->vocab});
     visit("trained_tokens", IfSet{built_in->trained_tokens});
     visit("adapter_digest", IfSet{built_in->adapter_digest});
-    visit("omits_base", IfSet{built_in->omits_base});
+    visit(kOmitsBaseKey, IfSet{built_in->omits_base});
     visit("no_merge", IfSet{built_in->no_merge});
     visit(kTransformersKey, IfSet{built_in->transformers});
     visit("trust_remote_code", IfSet{built_in->trust_remote_code});

@@ -23,7 +23,8 @@ inline constexpr char kLrJournalKey[] = "lr_journal";
 inline constexpr char kBestKey[] = "best";
 inline constexpr char kEvalFingerprintKey[] = "eval_fingerprint";
 
-// It is there only if BuiltInSpec::transformers is set.
+// Each is there only if that field of BuiltInSpec is set.
+inline constexpr char kOmitsBaseKey[] = "omits_base";
 inline constexpr char kTransformersKey[] = "transformers";
 
 JobDescription DescriptionOf(const JobSpec& job);

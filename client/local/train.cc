@@ -110,6 +110,9 @@ class TrainCommand {
       console_.Line(absl::StrFormat(
           "The result has the weights of step %d, with the least evaluation loss: %.4f",
           best.step(), best.loss()));
+    } else if (prepared_.spec.keep_best) {
+      console_.Note(
+          "warning: the result has the last weights, since the ranks found none to be the best");
     }
     console_.Line(absl::StrFormat("Done: %s%s, final loss %.4f. %s", Counted(steps, "step"),
                                   skipped > 0 ? absl::StrCat(" (", skipped, " skipped)") : "",

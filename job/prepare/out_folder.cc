@@ -86,7 +86,8 @@ absl::Status RemoveUnfinished(const fs::path& out_dir) {
     ZEROD_ASSIGN_OR_RETURN(const StagedPath staged, StagedPath::For(result));
     staged.RemoveAbandoned();
   }
-  ZEROD_RETURN_IF_ERROR(CheckpointRoot(out_dir / kBestDir).Sweep());
+  if (IsDirectory(out_dir / kBestDir))
+    ZEROD_RETURN_IF_ERROR(CheckpointRoot(out_dir / kBestDir).Sweep());
   return CheckpointRoot(out_dir / "checkpoints").Sweep();
 }
 

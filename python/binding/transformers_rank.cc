@@ -15,7 +15,6 @@
 #include "models/hf/transformers.h"
 #include "python/binding/callbacks.h"
 #include "python/binding/engine.h"
-#include "worker/rank/job/job_authority.h"
 #include "worker/rank/job/training_loop.h"
 #include "worker/rank/trainer/token_workload.h"
 
@@ -26,14 +25,16 @@ class TransformersWorkload final : public TokenWorkload {
  public:
   TransformersWorkload(Job& job, const Held& start) : TokenWorkload(job) {
     at::manual_seed(config_.seed.value_or(kDefaultSeed));
-    const bool resumes = dynamic_cast<JobAuthority&>(*job.coordinator()).resumes();
+    const bool resumes = authority().resumes();
+    const bool with_values = job.world().is_global_zero() && (!resumes || inputs_.omits_base);
     const std::string recipe =
         RecipeOf(inputs_, inputs_.files_dir(), config_.precision, resumes).dump();
     {
       const py::gil_scoped_acquire gil;
       auto [engine, train, loss] =
           CallUser<std::tuple<std::shared_ptr<PythonEngine>, py::object, py::object>>(
-              start, recipe, config_.recompute, job.world(), EngineConfig(), EngineCoordinator());
+              start, recipe, with_values, config_.recompute, job.world(), EngineConfig(),
+              EngineCoordinator());
       engine_ = std::move(engine);
       modes_ = std::make_shared<ModeSwitch>(Hold(train));
       loss_ = Hold(loss);

@@ -193,7 +193,7 @@ class Program:
     def run(self) -> int: ...
 
 def run_transformers_rank(
-    start: Callable[[str, bool, World, str, Coordinator | None], object], /
+    start: Callable[[str, bool, bool, World, str, Coordinator | None], object], /
 ) -> int: ...
 
 _Message = dict[str, Any]

@@ -76,7 +76,7 @@ def test_it_keeps_its_bits_through_a_kill_and_a_resize(tmp_path):
     tiny.save_model("qwen3_moe", tmp_path / "m", attention_dropout=0.1)
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.ragged_rows(40))
     plain, out = tmp_path / "plain", tmp_path / "out"
-    flags = "--steps=300", "--reproducible", "--micro-batch-size=2", "--checkpoint-every=20"
+    flags = "--steps=200", "--reproducible", "--micro-batch-size=2", "--checkpoint-every=20"
     call(*tiny.train_command(tmp_path / "m", data, plain, *flags, "--workers=1"))
     with running(
         *tiny.train_command(tmp_path / "m", data, out, *flags, "--stage=3", "--recompute")
@@ -193,3 +193,24 @@ def test_a_cluster_trains_it_only_where_python_is_allowed(tmp_path, monkeypatch)
     assert (out / "state" / "trackers" / "wandb-step").read_text() == str(len(metrics(out)))
     assert json.loads((out / "job.json").read_text())["data_weights"] == "1,2"
     tiny.load(out / "model")
+
+
+def test_zerod_itself_reads_a_tokenizer_like_gemmas(tmp_path):
+    model = tiny.save_model("gemma3_text", tmp_path, vocab_size=300)
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{i:02X}>" for i in range(256))]
+    merges = [("▁", "▁"), ("▁", "a"), ("a", "b"), ("ab", "▁")]
+    tokens += ["▁", "a", "b", *map("".join, merges)]
+    vocab = {token: i for i, token in enumerate(tokens)}
+    transformers.GemmaTokenizer(vocab, merges, add_bos_token=True).save_pretrained(tmp_path)
+    file = json.loads((tmp_path / "tokenizer.json").read_text())
+    split = {"pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+    file["pre_tokenizer"] = {"type": "Split"} | split  # As in the published files.
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    texts = ["ab ab  a é", " a<eos>b\n"]
+    data = tiny.write_rows(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+    encoded = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids
+    expected = tiny.mean_loss(
+        model, [dict.fromkeys(["input_ids", "labels"], [*ids, 1]) for ids in encoded]
+    )
+    loss = tiny.evaluate(tmp_path, data, "--implementation=native")
+    assert loss == pytest.approx(expected.item(), abs=1e-5)

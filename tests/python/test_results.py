@@ -1,6 +1,7 @@
 """Evaluation, and which weights a job ends with."""
 
 import math
+import shutil
 import signal
 import subprocess
 
@@ -73,7 +74,10 @@ def test_patience_stops_it_and_more_patience_goes_on(command, tmp_path):
 def test_a_longer_run_still_knows_the_best_of_the_shorter(command, tmp_path):
     out = tmp_path / "out"
     words = [word for word in command(out, "--keep-best") if word != f"--steps={STEPS}"]
+    call(*[word for word in words if word != "--keep-best"], "--steps=1")
+    shutil.copytree(out / "checkpoints" / "step-1", out / "best" / "step-1")  # The user's own.
     call(*words, "--steps=150")
+    assert (out / "best" / "step-1").exists()
     first = summary(out)
     call(*words, "--steps=160")
     assert summary(out)["weights_hash"] == first["weights_hash"]

@@ -11,6 +11,7 @@ import tiny_models as tiny
 from commands import call, metrics, running, signal_a_rank, summary, wait_until
 
 STEPS, EVERY = 600, 50
+STEP = "train/global_step"
 QUIET = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
@@ -33,12 +34,12 @@ def command(tmp_path, monkeypatch):
     return tiny.train_command(tmp_path / "m", data, tmp_path / "out", *flags)
 
 
-def train_with_a_rollback(command, out, has_sent):
+def train_with_a_rollback(command, out, last_sent):
     """It goes back to before a step that the tracker has."""
     with running(*command):
         wait_until(lambda: len(metrics(out)) > 120)
         signal_a_rank(out, signal.SIGSTOP)
-        wait_until(has_sent)
+        wait_until(lambda: last_sent() == len(metrics(out)))
         signal_a_rank(out, signal.SIGKILL)
     assert summary(out)["recoveries"] == 1
 
@@ -52,7 +53,8 @@ def test_offline_weights_and_biases_has_each_step_once(command, tmp_path):
 
     out = tmp_path / "out"
     mark = out / "state" / "trackers" / "wandb-step"
-    train_with_a_rollback([*command, "--lease=600", "--set=wandb.enabled=true"], out, mark.exists)
+    command += ["--lease=600", "--set=wandb.enabled=true"]
+    train_with_a_rollback(command, out, lambda: mark.exists() and int(mark.read_text() or 0))
     (file,) = out.glob("wandb/offline-run-*/*.wandb")
     records = [Record.FromString(data) for data in read_log(file)]
     history = [
@@ -109,7 +111,9 @@ def test_an_mlflow_server_has_each_step_once(command, tmp_path):
             wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
             client = mlflow.MlflowClient(uri)
             train_with_a_rollback(
-                command, out, lambda: any(run.data.metrics for run in client.search_runs(["0"]))
+                command,
+                out,
+                lambda: sum(r.data.metrics.get(STEP, 0) for r in client.search_runs(["0"])),
             )
             call(*late)
             runs = client.search_runs(["0"])

@@ -25,17 +25,24 @@ class _Stop(Exception):
 
 
 class _Probe:
-    """Runs the first blocks of a model on made-up weights, which take next to no memory."""
+    """Runs the first blocks of a model on made-up weights, which share one matrix's memory."""
 
     def __init__(self, model: Any, blocks: list[nn.Module]) -> None:
         self.model = model.eval()
         torch.manual_seed(0)
-        size = max(sum(p.shape) for p in model.parameters()) * 8 + 4096
-        self.pools = [1 + torch.randn(size) / 10, torch.randn(size) / 10]  # Vectors, and the rest.
-        weights = {
-            p: self.pools[p.dim() > 1].as_strided(p.shape, [7, 5, 3, 2, 1][5 - p.dim() :], i % 4096)
-            for i, p in enumerate(model.parameters())
-        }
+        largest = max(p.shape[-2:].numel() for block in blocks for p in block.parameters())
+        size = largest + max(sum(p.shape) for p in model.parameters()) + 4096
+        self.pools = [
+            torch.empty(size).uniform_(-0.1, 0.1),
+            torch.empty(min(size, 1 << 22)).uniform_(0.9, 1.1),
+        ]
+        weights = {}
+        for i, p in enumerate(model.parameters()):
+            # A product would copy a matrix whose rows overlap, so only larger tables have those.
+            strides = [1] * p.dim()
+            if p.dim() > 1 and p.shape[-2:].numel() <= largest:
+                strides[-2] = p.shape[-1]
+            weights[p] = self.pools[p.dim() < 2].as_strided(p.shape, strides, i % 4096)
         models.replace_parameters(model, weights)
         # Some blocks differ only in a setting, such as a window.
         types = getattr(model.config.get_text_config(), "layer_types", None) or []

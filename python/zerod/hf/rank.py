@@ -62,7 +62,12 @@ def _let_peft_adapt_experts() -> None:
 
 
 def _start(
-    recipe: str, recomputes: bool, world: _C.World, config: str, coordinator: _C.Coordinator | None
+    recipe: str,
+    with_values: bool,
+    recomputes: bool,
+    world: _C.World,
+    config: str,
+    coordinator: _C.Coordinator | None,
 ) -> object:
     fields = json.loads(recipe)
     if "ZEROD_CONFINED" in os.environ:
@@ -73,7 +78,7 @@ def _start(
 
     process.use_world(world)
     _let_peft_adapt_experts()
-    model = Recipe(**fields).build(with_values=world.rank == 0).train()
+    model = Recipe(**fields).build(with_values).train()
     if recomputes:
         model.gradient_checkpointing_enable({"use_reentrant": False})
 

@@ -42,6 +42,15 @@ absl::Status BestWeights::RemoveUnneeded(const CheckpointRoot& checkpoints) cons
       needed.push_back(root_.dir() / choice->tag());
     }
   }
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<CheckpointRoot::Entry> own, root_.List());
+  for (const auto& [tag, checkpoint] : own) {  // A user may have put copies of checkpoints here.
+    if (!checkpoint.ok()) continue;
+    const JobDescription& job = checkpoint->header().job;
+    const auto choice = job.find(kBestKey);
+    const std::string step = std::to_string(checkpoint->header().step_state.step);
+    if (choice == job.end() || !choice->second.starts_with(step + " "))
+      needed.push_back(root_.dir() / tag);
+  }
   return root_.Retain("step-", 1, needed).status();
 }
 

@@ -22,16 +22,12 @@ std::string TagOf(const std::filesystem::path& checkpoint) { return checkpoint.f
 JobAuthority::JobAuthority(CoordinatorLink& link)
     : ReportingAuthority(link), root_(assignment_.checkpoint_root), best_(link) {}
 
-bool JobAuthority::omits_base() const {
-  return assignment_.job.built_in() != nullptr && assignment_.job.built_in()->omits_base;
-}
-
 StepAuthority::Resumes JobAuthority::Enlist(std::string_view config) {
   ZEROD_REQUIRE(!std::exchange(enlisted_, true), "only one engine can report a job's steps");
   ZEROD_REQUIRE(config == assignment_.job.config_json,
                 "the engine that reports a job's steps must have the job's config");
   if (!resumes()) return Resumes::kNothing;
-  return omits_base() ? Resumes::kTrained : Resumes::kAll;
+  return omits_base_ ? Resumes::kTrained : Resumes::kAll;
 }
 
 void JobAuthority::OnCreated(EngineState& state) {
@@ -75,7 +71,7 @@ void JobAuthority::Resume(EngineState& state) {
   const std::string tag = TagOf(assignment_.resume_from);
   try {
     const OpenedCheckpoint opened = OpenCheckpoint(state.world().communicator(), root_.dir(), tag);
-    user_state_ = state.Load(*opened.source, {}, /*needs_frozen=*/!omits_base()).user_state;
+    user_state_ = state.Load(*opened.source, {}, /*needs_frozen=*/!omits_base_).user_state;
     if (state.step_state() != assignment_.state) {
       throw DamagedCheckpointError(assignment_.resume_from +
                                    " is not the checkpoint that was recorded under that name");
@@ -143,10 +139,11 @@ bool JobAuthority::FirstSaveIsNear(int64_t step) const {
 
 SaveRequest JobAuthority::NewSaveRequest() {
   SaveRequest request{
-      .job = assignment_.description, .user_state = user_state_, .with_frozen = !omits_base()};
+      .job = assignment_.description, .user_state = user_state_, .with_frozen = !omits_base_};
   if (const std::string journal = link_.instructions().lr_journal; !journal.empty()) {
     request.job[kLrJournalKey] = journal;
   }
+  if (!omits_base_) request.job.erase(kOmitsBaseKey);
   if (assignment_.job.keep_best) request.job[kBestKey] = best_.choice().Format();
   return request;
 }

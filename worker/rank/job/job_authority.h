@@ -32,6 +32,9 @@ class JobAuthority : public ReportingAuthority {
   void OnCreated(EngineState& state) override;
   void OnStepEnded(EngineState& state) override;
 
+  // Before the engine exists: it will load its frozen parameters itself, also when it resumes. A
+  // program with a loop of its own does not, whatever the job's spec allows.
+  void OmitBase() { omits_base_ = true; }
   bool resumes() const { return !assignment_.resume_from.empty(); }
   // Collective. Takes the evaluation loss of the current weights. False ends the training early.
   bool GoesOnAfter(double loss);
@@ -50,7 +53,6 @@ class JobAuthority : public ReportingAuthority {
   void RequireSharedFolder(Communicator& communicator);
   void Resume(EngineState& state);
   bool FirstSaveIsNear(int64_t step) const;
-  bool omits_base() const;
   SaveRequest NewSaveRequest();
   ModelFiles ListFilesToSave() const;
   void StartSave(EngineState& state, bool overlaps);
@@ -63,6 +65,7 @@ class JobAuthority : public ReportingAuthority {
   EngineState* state_ = nullptr;
   std::string user_state_;
   bool enlisted_ = false;
+  bool omits_base_ = false;
   const absl::Time start_ = absl::Now();
   bool anticipated_ = false;
   std::optional<TraceFile> trace_;

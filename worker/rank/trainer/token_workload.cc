@@ -29,6 +29,7 @@ TokenWorkload::TokenWorkload(Job& job)
       inputs_(RequireBuiltIn(job.spec())),
       config_(ValueOrThrow(ParseConfig(job.config(), job.world().size()))),
       data_(ValueOrThrow(TokenCache::Open(inputs_.token_cache))) {
+  if (inputs_.omits_base) authority().OmitBase();
   if (!inputs_.eval_cache.empty()) held_out_ = ValueOrThrow(TokenCache::Open(inputs_.eval_cache));
 }
 

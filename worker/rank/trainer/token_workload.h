@@ -12,6 +12,7 @@
 #include "core/job_spec.h"
 #include "data/token_cache.h"
 #include "models/hf/export_transformers.h"
+#include "worker/rank/job/job_authority.h"
 #include "worker/rank/job/workload.h"
 #include "zerod/job.h"
 
@@ -32,6 +33,7 @@ class TokenWorkload : public Workload {
   const TokenCache& DataOf(Split split) const {
     return split == Split::kTrain ? data_ : *held_out_;
   }
+  JobAuthority& authority() const { return dynamic_cast<JobAuthority&>(*job_.coordinator()); }
   // A job that only evaluates has a frozen engine: no optimizer, and no coordinator.
   std::string EngineConfig() const;
   std::shared_ptr<StepAuthority> EngineCoordinator() const;
