@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "core/config/flat_json.h"
 #include "core/json_limits.h"
@@ -85,6 +86,12 @@ struct AdapterFile {
     for (const StoredTensor& tensor : all) {
       result.tensors.emplace(absl::StripPrefix(tensor.name, kPeftPrefix), tensor);
     }
+    // Of a table that has grown, PEFT saves two more copies, which play no part.
+    std::erase_if(result.tensors, [&result](const auto& entry) {
+      const std::string plain = absl::StrReplaceAll(
+          entry.first, {{".modules_to_save.", "."}, {".original_module.", "."}});
+      return plain != entry.first && result.tensors.contains(plain);
+    });
     return result;
   }
 

@@ -68,6 +68,17 @@ def test_an_adapter_of_pefts_goes_on_as_it_would_there(kind, name, tmp_path):
         assert tiny.mean_loss(tiny.load(out / "model"), rows).item() == expected
 
 
+def test_an_adapter_that_peft_saved_with_grown_tables_goes_on(tmp_path):
+    base, rows = tiny.save_model("llama", tmp_path / "base"), tiny.ragged_rows()
+    base.resize_token_embeddings(tiny.VOCABULARY + 3, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(modules_to_save=["embed_tokens", "lm_head"]))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    data, out = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out"
+    tiny.train(tmp_path / "adapter", data, out, "--implementation=native")
+    losses = [line["loss"] for line in metrics(out)]
+    assert losses == pytest.approx(tiny.reference_losses(model, rows), abs=1e-5)
+
+
 def test_an_adapter_as_the_model_means_what_it_does_to_transformers(tmp_path):
     rows, adapter = tiny.ragged_rows(), tmp_path / "adapter"
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)

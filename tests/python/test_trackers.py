@@ -71,6 +71,20 @@ def test_offline_weights_and_biases_has_each_step_once(command, tmp_path):
     assert len(logged(out, "eval_loss")) == STEPS // EVERY
 
 
+@pytest.mark.slow
+def test_a_scripts_config_may_ask_for_it_too(command, tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import deepspeed, torch
+config = {"train_batch_size": 1, "optimizer": {"type": "Adam"}, "wandb": {"enabled": True}}
+engine, *_ = deepspeed.initialize(model=torch.nn.Linear(2, 2), config=config)
+for _ in range(3):
+    engine.backward(engine(torch.ones(1, 2)).sum())
+    engine.step()
+""")
+    call(command[0], "run", "--workers=1", "--out", tmp_path / "out", script)
+    assert (tmp_path / "out" / "state" / "trackers" / "wandb-step").read_text() == "3"
+
+
 def read_log(path):
     """The records of a .wandb file: LevelDB's log format, after a header of 7 bytes."""
     data, at, record = path.read_bytes(), 7, b""
