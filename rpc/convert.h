@@ -28,9 +28,9 @@ StepState FromProto(const v1::StepState& proto);
 absl::StatusOr<StepReport> FromProto(const v1::StepReport& proto);
 absl::StatusOr<StepDecision> FromProto(const v1::StepDecision& proto);
 
-// As it was submitted, with any keys that this release does not know.
 // Quicker than FromProto().
 bool UsesTransformers(const v1::JobSpec& proto);
+// As it was submitted, with any keys that this release does not know.
 JobDescription DescriptionOf(const v1::JobSpec& proto);
 
 }  // namespace zerod

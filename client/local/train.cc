@@ -68,7 +68,7 @@ class TrainCommand {
   }
 
   // After Run() has succeeded.
-  const v1::Evaluation& evaluation() const { return evaluation_; }
+  const v1::Evaluation& evaluation() const { return runner_->status().evaluation(); }
 
  private:
   std::string WhereTheResultIs() const {
@@ -123,7 +123,6 @@ class TrainCommand {
     RemoveUnfinished(out_->path()).IgnoreError();  // The next run tries again.
     ZEROD_RETURN_IF_ERROR(runner_->CompleteReport(status));
     if (status.ok() && status->state() == v1::JOB_STATE_SUCCEEDED) {
-      evaluation_ = status->evaluation();
       if (!options_.only_evaluates) ShowResult(*status);
       return absl::OkStatus();
     }
@@ -148,7 +147,6 @@ class TrainCommand {
   std::unique_ptr<OutFolder> out_;
   PreparedJob prepared_;
   std::optional<JobReport> report_;
-  v1::Evaluation evaluation_;
   // Stays to the end, so that a signal cannot cut the clean-up short.
   std::optional<JobRunner> runner_;
 };

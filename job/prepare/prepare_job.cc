@@ -121,7 +121,7 @@ absl::StatusOr<PreparedJob> PrepareBuiltInJob(const TrainOptions& options, Confi
   ZEROD_ASSIGN_OR_RETURN(const TokenCache data, TokenCache::Open(out.new_tokens()));
   job.spec.data_fingerprint = data.fingerprint();
   job.spec.data_parts = read.parts;
-  if (options.keep_best || options.patience) {
+  if (options.keeps_best()) {
     ZEROD_ASSIGN_OR_RETURN(const TokenCache held_out,
                            TokenCache::Open(EvalCacheOf(out.new_tokens())));
     job.spec.eval_fingerprint = held_out.fingerprint();

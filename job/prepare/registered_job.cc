@@ -113,7 +113,7 @@ absl::StatusOr<PreparedJob> PrepareRegisteredJob(const TrainOptions& options, Co
   spec.workload = names;
   spec.model_fingerprint = spec.model_name();
   spec.data_fingerprint = fingerprint;
-  if (options.keep_best || options.patience) spec.eval_fingerprint = names.eval_data;
+  if (options.keeps_best()) spec.eval_fingerprint = names.eval_data;
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config,
                          ResolveJob(options, std::move(request), earlier, job));
   ZEROD_RETURN_IF_ERROR(RefuseWhatIsBuiltIn(options, config));

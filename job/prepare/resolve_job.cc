@@ -105,7 +105,7 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
   spec.config_json = std::move(resolved.config_json);
   spec.only_evaluates = options.only_evaluates;
   spec.steps = options.only_evaluates ? 0 : resolved.steps;
-  spec.keep_best = options.keep_best || options.patience;
+  spec.keep_best = options.keeps_best();
   spec.patience = options.patience.value_or(0);
   spec.row_limit = resolved.row_limit;
   spec.shuffle = !options.no_shuffle;

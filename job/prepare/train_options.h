@@ -32,6 +32,7 @@ struct TrainOptions {
   enum class Implementation { kAuto, kNative, kTransformers };
 
   bool evaluates() const { return eval_data || eval_fraction; }
+  bool keeps_best() const { return keep_best || patience; }
 
   std::string model;
   std::optional<std::string> revision;

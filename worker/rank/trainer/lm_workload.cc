@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <iostream>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -110,7 +111,10 @@ Workload::Loss LmWorkload::Forward(Split split, std::span<const int64_t> rows, u
 }
 
 absl::StatusOr<std::string> LmWorkload::Export(bool writes, const WeightReader& trained) {
-  ZEROD_ASSIGN_OR_RETURN(const auto files, FilesOfResult());
+  std::map<std::string, std::string> files;
+  if (writes) {
+    ZEROD_ASSIGN_OR_RETURN(files, FilesOfResult());
+  }
   const ResultFolders out = FoldersOfResult();
   WeightReader read = trained;
   if (!adapter_.layers.empty()) {
