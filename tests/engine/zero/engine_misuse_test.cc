@@ -113,6 +113,7 @@ TEST(EngineMisuse, CallsOutOfOrderAreRefused) {
     EXPECT_TRUE(Throws([&] { engine.SetParameter(parameter, at::ones(2)); }, {"in.weight", "[2]"}));
     EXPECT_FALSE(engine.Step().value().skipped);
     EXPECT_TRUE(Throws([&] { engine.Backward(stale); }, {"needed for gradient"}));
+    world.Barrier();  // The other rank may still be gathering weights for that backward.
   });
 }
 
