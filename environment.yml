@@ -24,6 +24,7 @@ dependencies:
   - cli11=2.7.2
   - yaml-cpp=0.8.0
   - xxhash=0.8.3
+  - libuv=1.52
   - pcre2=10.47
   - libiconv=1.18
   - libutf8proc=2.11.3

@@ -8,6 +8,8 @@ dependencies:
   - transformers=5.17
   - cxx-compiler=2.0.0
   - ninja=1.13
+  - fio
+  - libaio  # For DeepSpeed's NVMe offload.
   - pytest
   - pyarrow
   - tensorboard

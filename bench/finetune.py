@@ -4,7 +4,6 @@ TRL is tried in several set-ups. Then zerod and the fastest of them take turns.
 """
 
 import argparse
-import contextlib
 import functools
 import importlib.metadata
 import json
@@ -15,13 +14,12 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from contest import T_95, speed_ratio, take_turns
-from workload import cpu_name, read_lines, run, torchrun
+from trainers import watch
+from workload import cpu_name, read_lines, torchrun
 
 LORA_RANK = 16
 LEARNING_RATE = 2e-4
@@ -83,24 +81,12 @@ def write_chats(file: Path, count: int) -> None:
     file.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
 
 
-def children_bytes() -> int:
-    total = 0
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total
-
-
-def watch(command: list[str], out: Path, threads: int) -> tuple[float, int]:
+def until_adapter(command: list[str], out: Path, threads: int) -> tuple[float, int]:
     """Returns the seconds until there is an adapter, and the peak memory."""
     shutil.rmtree(out, ignore_errors=True)
     os.sync()
-    peak, start = 0, time.time()
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(run, command, threads=threads)
-        while wait([running], timeout=0.5).not_done:
-            peak = max(peak, children_bytes())
-        running.result()
+    start = time.time()
+    peak = watch(command, threads)
     return (out / "adapter/adapter_model.safetensors").stat().st_mtime - start, peak
 
 
@@ -110,7 +96,9 @@ def run_zerod(model: str, data: Path) -> Outcome:
         --set=scheduler=null --seq-len={ROW_TOKENS} --batch-size=4 --micro-batch-size=1 --workers=2
         --precision=fp32 --device=cpu"""
     paths = [f"--model={model}", f"--data={data}", f"--out={out}"]
-    seconds, peak = watch([os.environ["ZEROD"], "train", *paths, *flags.split()], out, threads=1)
+    seconds, peak = until_adapter(
+        [os.environ["ZEROD"], "train", *paths, *flags.split()], out, threads=1
+    )
     steps = read_lines(out / "metrics.jsonl")
     training = sum(step["seconds"] for step in steps)
     return Outcome(seconds, training, peak, statistics.mean(step["loss"] for step in steps))
@@ -120,7 +108,7 @@ def run_trl(model: str, data: Path, processes: int, settings: dict[str, object])
     out = data.with_name("out")
     script = [str(Path(__file__).with_name("trl_peer.py")), model, str(data), str(out)]
     command = [*(torchrun(processes) if processes > 1 else [sys.executable]), *script]
-    seconds, peak = watch([*command, json.dumps(settings)], out, threads=2 // processes)
+    seconds, peak = until_adapter([*command, json.dumps(settings)], out, threads=2 // processes)
     report = json.loads((out / "report.json").read_text())
     return Outcome(seconds, report["seconds"], peak, report["loss"])
 

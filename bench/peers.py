@@ -40,6 +40,9 @@ def deepspeed_engine(workload: Workload, stage: int) -> Any:
     config["zero_optimization"] |= {"reduce_bucket_size": 5e7, "allgather_bucket_size": 5e7}
     config["zero_optimization"] |= json.loads(sys.argv[4]) if len(sys.argv) > 4 else {}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **OPTIMIZER)
+    if "offload_optimizer" in config["zero_optimization"]:
+        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(model.parameters(), **OPTIMIZER)
+        config["aio"] = config["zero_optimization"].pop("aio")
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 

@@ -1,5 +1,6 @@
 """Runs one trainer on a workload, and says what it took."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,9 +8,11 @@ import statistics
 import subprocess
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 from workload import Workload, read_lines, run
 
 WARM_UP_STEPS = 2
@@ -39,6 +42,25 @@ class Result:
         return statistics.median(
             min(workers.values()) for step, workers in sums.items() if step > WARM_UP_STEPS
         )
+
+
+def children_bytes() -> int:
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
+
+
+def watch(command: list[str], threads: int = 1) -> int:
+    """Runs it, and returns the peak memory of all its processes."""
+    peak = 0
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run, command, threads=threads)
+        while wait([running], timeout=0.5).not_done:
+            peak = max(peak, children_bytes())
+        running.result()
+    return peak
 
 
 def plan_zerod(*flags: str) -> dict[str, Any]:

@@ -9,7 +9,8 @@ zerod_library(zerod_page SOURCES terminal/page.cc DEPS absl::str_format absl::st
 
 zerod_program(zerod HEADERS rpc
   SOURCES main.cc commands/certificates.cc commands/completion.cc commands/credentials.cc
-    commands/daemons.cc commands/export.cc commands/param.cc commands/plan.cc commands/remote.cc
+    commands/daemons.cc commands/export.cc commands/import.cc
+    commands/param.cc commands/plan.cc commands/remote.cc
     commands/reports.cc commands/results.cc commands/run.cc commands/steer.cc commands/submit.cc
     commands/train.cc commands/watch.cc commands/worker_group.cc local/job_runner.cc
     local/local_cluster.cc local/run_script.cc local/train.cc terminal/console.cc

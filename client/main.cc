@@ -36,6 +36,7 @@ class CommandLine final : public Commands {
     AddRunCommand(*this);
     AddPlanCommand(*this);
     AddExportCommand(*this);
+    AddImportCommand(*this);
     AddSelftestCommand(*this);
     AddCompletionCommand(*this, app_);
 

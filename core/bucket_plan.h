@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <set>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "core/config/config.h"
@@ -22,16 +23,23 @@ struct BucketMember {
   std::set<int> units;  // Those that use the parameter.
   bool trained = false;
   bool is_matrix = false;  // Or of more dimensions.
-  bool narrow = false;     // Frozen, and held in 16 bits although the engine computes in fp32.
+  // These two apply only to a frozen matrix.
+  bool fits_16_bits = false;  // So it is held in them, even if the engine computes in fp32.
+  bool quantizable = false;   // See IsBaseLayer().
 };
+
+// Whether `quantize` applies to the linear layer whose weight has this name.
+bool IsBaseLayer(std::string_view name);
 
 struct BucketKind {
   bool trained = false;
   bool sharded = false;     // The weights are, so they are gathered for each use.
   bool persistent = false;  // At stage 3: all parameters that are too small to shard.
-  bool offloaded = false;   // The weights' shard is in host memory.
+  bool offloaded = false;   // The weights' shard is in host memory, or
+  bool on_disk = false;     // on disk.
   bool in_group = false;    // That shard is the shard group's part, which the replicas all hold.
-  bool narrow = false;
+  bool narrow = false;      // In 16 bits, in an engine of fp32.
+  bool quantized = false;   // Held and sent in NF4, and widened for each use.
   // The weights are held in fp32 beside the optimizer, and so are the master weights too. A sharded
   // bucket's are then rounded by each gather.
   bool weights_are_master = false;

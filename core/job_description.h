@@ -21,6 +21,8 @@ using JobDescription = std::map<std::string, std::string>;
 inline constexpr char kLrJournalKey[] = "lr_journal";
 // Likewise: the best of the evaluations before that step. See core/best_choice.h.
 inline constexpr char kBestKey[] = "best";
+// In place of a description, in a checkpoint that `zerod import` made.
+inline constexpr char kImportedKey[] = "imported";
 inline constexpr char kEvalFingerprintKey[] = "eval_fingerprint";
 
 // Each is there only if that field of BuiltInSpec is set.

@@ -51,8 +51,9 @@ struct BuiltInSpec {
   const std::string& files_dir() const { return own_files ? *own_files : model_dir; }
   // Whether LoRA's frozen base, as training holds it, is less exact than the one in `model_dir`.
   bool RoundsItsBase(const TrainConfig& config) const {
-    return !from_scratch && config.lora.rank > 0 && config.precision != Precision::kFp32 &&
-           weights_precision != config.precision;
+    return !from_scratch && config.lora.rank > 0 &&
+           (config.quantize ||
+            (config.precision != Precision::kFp32 && weights_precision != config.precision));
   }
 
   // Whether a job that resumes from a checkpoint still needs the weights in `model_dir`.

@@ -12,6 +12,9 @@ namespace zerod {
 // matrix libraries see one alignment, and a block has the same elements on any number of ranks.
 inline constexpr int64_t kBlock = 128;
 
+// The bytes of so many elements in NF4, which are whole blocks.
+constexpr int64_t Nf4Bytes(int64_t elements) { return elements / kBlock * 72; }
+
 constexpr int64_t DivideUp(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
 }

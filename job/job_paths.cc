@@ -20,6 +20,9 @@ absl::Status CheckJobPaths(const JobSpec& job, const Roots& roots) {
     if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.CheckTree(path, Roots::Access::kWrite));
   }
   ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ParseConfig(job.config_json, 1));
+  for (const std::string& folder : {config.zero.optimizer_path, config.zero.param_path}) {
+    if (!folder.empty()) ZEROD_RETURN_IF_ERROR(roots.Find(folder, Roots::Access::kWrite).status());
+  }
   if (!config.tensorboard.enabled) return absl::OkStatus();
   return roots.CheckTree(TensorBoardDir(config.tensorboard, job.out_dir), Roots::Access::kWrite);
 }

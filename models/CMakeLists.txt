@@ -9,7 +9,7 @@ zerod_library(zerod_models HEADERS torch
 zerod_library(zerod_model_folder
   SOURCES hf/added_tokens.cc hf/base_weights.cc hf/export_adapter.cc hf/export_checkpoint.cc
     hf/export_model.cc hf/export_transformers.cc hf/folder_layout.cc hf/job_files.cc
-    hf/model_folder.cc hf/peft_adapter.cc hf/transformers.cc hf/weights_digest.cc
+    hf/four_bit_weight.cc hf/model_folder.cc hf/peft_adapter.cc hf/transformers.cc hf/weights_digest.cc
   DEPS zerod_checkpoint zerod_host zerod_model_spec absl::flat_hash_map)
 
 if(ZEROD_ENGINE_ONLY)

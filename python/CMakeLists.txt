@@ -21,7 +21,7 @@ zerod_library(zerod_python_client HEADERS rpc SOURCES binding/client.cc
 
 add_library(zerod_python MODULE)
 zerod_configure(zerod_python PRIVATE HEADERS torch
-  SOURCES binding/checkpoint.cc binding/config.cc binding/engine.cc binding/module.cc
+  SOURCES binding/checkpoint.cc binding/config.cc binding/engine.cc binding/foreign_state.cc binding/module.cc
     binding/python_optimizer.cc binding/rank.cc binding/transformers_rank.cc binding/world.cc
   DEPS zerod_python_client zerod_token_workload ${torch_python})
 # pybind11's types are hidden, and GCC warns of each class of ours that has one as a member.

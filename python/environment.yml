@@ -9,6 +9,7 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.16.0
+      - bitsandbytes==0.51.0
       - lightning==2.6.6
       - mlflow-skinny==3.19.0
       - peft==0.22.0

@@ -10,4 +10,5 @@ dependencies:
   - pcre2=10.47
   - libiconv=1.18
   - xxhash=0.8.3
+  - libuv=1.52
   - gtest=1.18.0

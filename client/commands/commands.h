@@ -57,6 +57,7 @@ void AddEvalCommand(Commands& commands);
 void AddRunCommand(Commands& commands);
 void AddPlanCommand(Commands& commands);
 void AddExportCommand(Commands& commands);
+void AddImportCommand(Commands& commands);
 void AddSelftestCommand(Commands& commands);
 // `root` has the commands. A prefix command among them is another program, with AddProgramFlags().
 void AddCompletionCommand(Commands& commands, const CLI::App& root);

@@ -59,24 +59,29 @@ void ReadZero(FlatJson& values, int workers, TrainConfig& config) {
   ConfigSection section(values, "zero_optimization");
   ZeroConfig& zero = config.zero;
   zero.stage = static_cast<int>(section.Whole("stage", 0));
-  const auto offloads = [&](std::string_view name, int first_stage) {
+  const auto offloads = [&](std::string_view what, int first_stage, std::string& path) {
+    const std::string name = absl::StrCat(what, ".device");
     const std::string device = section.Choice(name, "none");
     if (device == "none") return false;
     if (zero.stage < first_stage) {
-      // --offload asks for all that the stage has.
-      if (zero.stage > 0 && section.Find(name)->origin == "--offload") return false;
+      // These ask for all that the stage has.
+      const std::string_view origin = section.Find(name)->origin;
+      if (zero.stage > 0 && (origin == "--offload" || origin == "--nvme-path")) return false;
       config.warnings.push_back(
           absl::StrCat(section.Describe(name), " has no effect below stage ", first_stage));
       return false;
     }
-    if (device == "nvme") {
-      config.warnings.push_back(absl::StrCat(
-          section.Describe(name), R"( is taken as "cpu": zerod offloads only to host memory)"));
+    if (device != "nvme") return true;
+    if (const JsonLeaf* folder = section.Find(absl::StrCat(what, ".nvme_path")))
+      path = folder->string;
+    if (path.empty()) {
+      config.warnings.push_back(absl::StrCat(section.Describe(name),
+                                             R"( is taken as "cpu", since there is no nvme_path)"));
     }
     return true;
   };
-  zero.offload_optimizer = offloads("offload_optimizer.device", 1);
-  zero.offload_param = offloads("offload_param.device", 3);
+  zero.offload_optimizer = offloads("offload_optimizer", 1, zero.optimizer_path);
+  zero.offload_param = offloads("offload_param", 3, zero.param_path);
   zero.prefetch = section.Whole("stage3_prefetch_bucket_size", 50'000'000) > 0;
   zero.persistence_threshold =
       section.Whole("stage3_param_persistence_threshold", zero.persistence_threshold);
@@ -127,6 +132,7 @@ absl::Status ReadOwnSettings(FlatJson& values, TrainConfig& config) {
   if (const JsonLeaf* memory = own.Find("worker_memory_gib")) {
     config.worker_memory_bytes = static_cast<int64_t>(memory->number * 0x1p30);
   }
+  if (const JsonLeaf* format = own.Find("quantize")) config.quantize = format->string == "nf4";
   config.recompute = own.Flag("recompute", false);
   config.reproducible = own.Flag("reproducible", false);
   config.max_consecutive_skips = own.Whole("max_consecutive_skips", config.max_consecutive_skips);

@@ -21,7 +21,7 @@ std::optional<Precision> PrecisionFromName(std::string_view name);
 
 struct OptimizerConfig {
   // kAdam adds the weight decay to the gradient; kAdamW applies it to the weight.
-  enum class Kind { kAdam, kAdamW, kSgd, kLion, kAdagrad };
+  enum class Kind { kAdam, kAdamW, kSgd, kLion, kAdagrad, kAdamW8bit, kMuon, kLamb };
 
   Kind kind = Kind::kAdamW;
   double lr = 1e-3;
@@ -36,9 +36,18 @@ struct OptimizerConfig {
   // Of Adagrad.
   double lr_decay = 0;
   double initial_accumulator = 0;
+  // Of LAMB: the bounds of a tensor's trust ratio.
+  double min_coeff = 0.01;
+  double max_coeff = 10;
+  // Of Muon: the learning rates of the matrices and of the rest, as multiples of `lr`.
+  double muon_lr_scale = 1;
+  double adam_lr_scale = 1;
 
   bool operator==(const OptimizerConfig&) const = default;
 };
+
+// The settings for one parameter. Muon leaves vectors, embeddings and the output layer to AdamW.
+OptimizerConfig ForParameter(OptimizerConfig config, std::string_view name, size_t dimensions);
 
 // What OneCycle has beyond a rise from ScheduleConfig::min_lr to `max_lr` in `warmup_steps`, and a
 // fall that ends at `total_steps`.
@@ -112,6 +121,9 @@ struct ZeroConfig {
   int stage = 0;
   bool offload_optimizer = false;
   bool offload_param = false;
+  // The folders that those two go to. Empty: host memory.
+  std::string optimizer_path;
+  std::string param_path;
   bool prefetch = true;  // False if stage3_prefetch_bucket_size is 0.
   // At stage 3, a parameter of at most this many elements stays unsharded on every rank.
   int64_t persistence_threshold = 100000;
@@ -155,6 +167,7 @@ struct TrainConfig {
   ZeroConfig zero;
   Fp8Config fp8;
   LoraConfig lora;
+  bool quantize = false;  // Frozen linear layers are held in NF4.
   TensorBoardConfig tensorboard;
   bool has_trackers = false;                   // Weights & Biases or MLflow.
   std::optional<int64_t> worker_memory_bytes;  // To plan for, instead of the machine's.

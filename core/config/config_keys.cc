@@ -65,19 +65,25 @@ void AddTrainingKeys(Table& t) {
   t.Honoured("sequence_parallel_size tensor_parallel.autotp_size tensor_parallel.tp.tp_size",
              Whole(0, 65536), "",
              "This many workers count as one in the batch keys. No layer is split.");
-  t.Honoured("optimizer.type", Choice("AdamW, Adam, SGD, Lion, Adagrad"), "",
+  t.Honoured("optimizer.type", Choice("AdamW, Adam, AdamW8bit, Muon, Lamb, SGD, Lion, Adagrad"), "",
              "See [Optimizers](#optimizers).");
   t.In("optimizer.params");
-  t.Honoured("lr", Real(), "1e-3", "1e-2 for Adagrad");
+  t.Honoured("lr", Real(), "1e-3", "1e-2 for Adagrad, and 0.02 for Muon");
   t.Honoured("weight_decay", Real(), "0", "0.01 for AdamW with `torch_adam`");
-  t.Honoured("betas", Of(Type::kBetas), "[0.9, 0.999]", "Adam, AdamW and Lion");
-  t.Honoured("eps", Real(), "1e-8", "Adam and AdamW; 1e-10 for Adagrad");
-  t.Honoured("bias_correction", Flag(), "true", "Adam and AdamW");
+  t.Honoured("betas", Of(Type::kBetas), "[0.9, 0.999]",
+             "Not for SGD or Adagrad; [0.9, 0.95] for Muon's AdamW");
+  t.Honoured("eps", Real(), "1e-8", "Not for SGD or Lion; 1e-10 for Adagrad and Muon's AdamW");
+  t.Honoured("bias_correction", Flag(), "true", "Adam, AdamW, AdamW8bit and Lamb");
   t.Honoured("adam_w_mode", Flag(), "true", "`Adam` is AdamW unless this is false.");
   t.Honoured("torch_adam", Flag(), "false", "Only changes the default weight decay.");
-  t.Honoured("momentum dampening", Number(0, 1), "0", "SGD");
+  t.Honoured("momentum", Number(0, 1), "0", "SGD; 0.95 for Muon");
+  t.Honoured("dampening", Number(0, 1), "0", "SGD");
   t.Honoured("nesterov", Flag(), "false", "SGD");
   t.Honoured("lr_decay initial_accumulator_value", Real(), "0", "Adagrad");
+  t.Honoured("muon_lr", Real(), "`lr`", "Muon, for the matrices");
+  t.Honoured("adam_lr", Real(), "`lr`", "Muon, for the rest; 3e-4 if there is no `lr` either");
+  t.Honoured("min_coeff", Real(), "0.01", "Lamb's least trust ratio");
+  t.Honoured("max_coeff", Real(), "10", "Lamb's greatest trust ratio");
 
   t.In("scheduler");
   t.Honoured("type",
@@ -134,8 +140,11 @@ void AddPrecisionAndMemoryKeys(Table& t) {
   t.Honoured("stage", Whole(0, 3), "0",
              "1 shards the optimizer state, 2 also the gradients, 3 also the weights.");
   t.Honoured("offload_optimizer.device", Choice("none, cpu, nvme"), "`none`",
-             "`cpu`, from stage 1. `nvme` is taken as `cpu`, with a warning.");
+             "`cpu` or `nvme`, from stage 1. It moves the gradients' sums too.");
   t.Honoured("offload_param.device", Choice("none, cpu, nvme"), "`none`", "The same, at stage 3");
+  t.Honoured("offload_optimizer.nvme_path offload_param.nvme_path", Of(Type::kText), "",
+             "The folder for [disk offload](memory.md#disk-offload). With none, `nvme` is taken "
+             "as `cpu`, with a warning.");
   t.Honoured("stage3_prefetch_bucket_size", Size(), "5e7",
              "0 is no prefetch. Any other size prefetches by whole units.");
   t.Honoured("stage3_param_persistence_threshold", Size(), "1e5",
@@ -167,6 +176,8 @@ void AddOwnKeys(Table& t) {
              "The weights do not depend on the stage, offload or the number of workers.");
   t.Honoured("recompute", Flag(), "false",
              "The built-in models recompute each block's activations in the backward pass.");
+  t.Honoured("quantize", Choice("none, nf4"), "`none`",
+             "`nf4` holds frozen linear layers in [4 bits](memory.md#qlora).");
   t.Honoured("max_consecutive_skips", Steps(1), "50", "This many overflows in a row fail the job.");
   t.Honoured("worker_memory_gib", Number(1e-3, 1e9), "a share of the machine's",
              "The memory that each worker may use. See [Planning](plan.md).");
@@ -205,6 +216,8 @@ void AddKeysWithNoEffect(Table& t) {
       "they set up features that are refused when switched on");
   t.NoEffect("tensor_parallel.* pipeline.* expert_parallel.*",
              "zerod's only parallelism is over the data");
+  t.NoEffect("sparse_attention.*", "only a script reads it, and the built-in attention is dense",
+             "null");
   t.NoEffect("disable_python_gc", "zerod leaves Python's garbage collector alone");
   t.NoEffect("deterministic_mode", "for the same bits in every run, use --reproducible", "false");
   t.NoEffect("data_types.keep_in_fp32_modules", "zerod chooses the precision of a model's buffers");
@@ -220,7 +233,8 @@ void AddKeysWithNoEffect(Table& t) {
   }
   t.In("optimizer.params");
   t.NoEffect("foreach fused capturable differentiable set_grad_none fp32_optimizer_states",
-             "the update is always fused, and its state fp32");
+             "the update is always fused, and optimizer.type chooses its state");
+  t.NoEffect("ns_method", "Muon runs the standard Newton-Schulz iteration, which gram rearranges");
   t.In("activation_checkpointing");
   t.NoEffect(
       "partition_activations contiguous_memory_optimization number_checkpoints "
@@ -251,14 +265,14 @@ void AddKeysWithNoEffect(Table& t) {
       "enable_sanity_checks save_muon_momentum_buffer_in_memory cpu_offload_use_pin_memory "
       "compute_grad_norm parameter_alignment retain_gpu_grad_partition_until_step reflow.*",
       "they are switches of DeepSpeed's own implementation");
-  constexpr std::string_view kFullOffload = "zerod offloads all of it, to host memory";
+  constexpr std::string_view kFullOffload = "zerod offloads all of it, through buffers of its own";
   t.In("zero_optimization.offload_optimizer");
   t.NoEffect(
-      "pin_memory ratio super_offload cpuadam_cores_perc nvme_path buffer_count "
+      "pin_memory ratio super_offload cpuadam_cores_perc buffer_count "
       "pipeline_read pipeline_write fast_init",
       kFullOffload);
   t.In("zero_optimization.offload_param");
-  t.NoEffect("pin_memory nvme_path buffer_count buffer_size max_in_cpu", kFullOffload);
+  t.NoEffect("pin_memory buffer_count buffer_size max_in_cpu", kFullOffload);
 }
 
 void AddRefusedKeys(Table& t) {
@@ -272,14 +286,15 @@ void AddRefusedKeys(Table& t) {
   t.Refused("dataloader_drop_last curriculum_learning.enabled data_efficiency.enabled",
             "zerod trains on every row in full, once an epoch", "false");
   t.Refused("progressive_layer_drop.enabled", "zerod runs every layer at every step", "false");
-  t.Refused("sparse_attention.*", "zerod's attention is dense");
-  t.Refused("compression_training.* weight_quantization.*", "zerod does not prune or quantize");
-  t.Refused("quantize_training.enabled", "zerod does not prune or quantize", "false");
-  t.Refused("quantization.* hifloat8.*", "zerod's only quantized training is that of fp8.enabled");
+  constexpr std::string_view kQuantized =
+      "zerod does not prune, and quantizes only by fp8.enabled and zerod.quantize";
+  t.Refused("compression_training.* weight_quantization.* quantization.* hifloat8.*", kQuantized);
+  t.Refused("quantize_training.enabled", kQuantized, "false");
   t.Refused("zero_optimization.zenflow.*", "zerod updates every weight at every step");
   t.Refused("scheduler.params.last_batch_iteration", "a schedule starts at its first step", "-1");
   t.In("optimizer.params");
-  t.Refused("amsgrad maximize", "zerod's optimizers have no such variant", "false");
+  t.Refused("amsgrad maximize eps_inside_sqrt per_head_muon",
+            "zerod's optimizers have no such variant", "false");
   t.Refused("max_grad_norm", "clipping is set by gradient_clipping");
 }
 

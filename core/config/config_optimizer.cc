@@ -33,6 +33,12 @@ void ReadBetas(ConfigSection& params, OptimizerConfig& optimizer) {
   optimizer.beta2 = betas.items[1].number;
 }
 
+void ReadMoments(ConfigSection& params, OptimizerConfig& optimizer) {
+  ReadBetas(params, optimizer);
+  optimizer.eps = params.Number("eps", optimizer.eps);
+  optimizer.bias_correction = params.Flag("bias_correction", true);
+}
+
 absl::Status ReadSgd(ConfigSection& params, OptimizerConfig& optimizer) {
   optimizer.kind = Optimizer::kSgd;
   optimizer.momentum = params.Number("momentum", 0);
@@ -56,9 +62,37 @@ void ReadAdam(ConfigSection& params, std::string_view type, OptimizerConfig& opt
   optimizer.kind = decoupled ? Optimizer::kAdamW : Optimizer::kAdam;
   // torch.optim.AdamW is the one optimizer here that decays by default.
   if (params.Flag("torch_adam", false) && decoupled) optimizer.weight_decay = 0.01;
+  ReadMoments(params, optimizer);
+}
+
+absl::Status ReadLamb(ConfigSection& params, OptimizerConfig& optimizer) {
+  optimizer.kind = Optimizer::kLamb;
+  ReadMoments(params, optimizer);
+  optimizer.min_coeff = params.Number("min_coeff", optimizer.min_coeff);
+  optimizer.max_coeff = params.Number("max_coeff", optimizer.max_coeff);
+  if (optimizer.min_coeff <= optimizer.max_coeff) return absl::OkStatus();
+  return InvalidConfig(params.Describe("min_coeff"), " is above ", params.Describe("max_coeff"));
+}
+
+// The schedule is that of `lr`, and the two other learning rates keep their ratios to it.
+absl::Status ReadMuon(ConfigSection& params, bool has_lr, OptimizerConfig& optimizer) {
+  optimizer.kind = Optimizer::kMuon;
+  optimizer.nesterov = true;
+  optimizer.momentum = params.Number("momentum", 0.95);
+  if (optimizer.momentum == 1)
+    return InvalidConfig(params.Describe("momentum"), " must be below 1");
+  optimizer.beta2 = 0.95;
   ReadBetas(params, optimizer);
-  optimizer.eps = params.Number("eps", optimizer.eps);
-  optimizer.bias_correction = params.Flag("bias_correction", true);
+  optimizer.eps = params.Number("eps", 1e-10);
+  const double muon_lr = params.Number("muon_lr", optimizer.lr);
+  const double adam_lr = params.Number("adam_lr", has_lr ? optimizer.lr : 3e-4);
+  if (optimizer.lr > 0) {
+    optimizer.muon_lr_scale = muon_lr / optimizer.lr;
+    optimizer.adam_lr_scale = adam_lr / optimizer.lr;
+  } else if (muon_lr > 0 || adam_lr > 0) {
+    return InvalidConfig(params.Describe("lr"), " must be above 0, as muon_lr or adam_lr is");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ReadWarmup(ConfigSection& params, std::string_view type, ScheduleConfig& schedule) {
@@ -186,11 +220,25 @@ std::optional<std::string_view> SchedulersLrKey(const FlatJson& values) {
   return std::nullopt;
 }
 
+OptimizerConfig ForParameter(OptimizerConfig config, std::string_view name, size_t dimensions) {
+  if (config.kind != Optimizer::kMuon) return config;
+  const bool is_matrix = dimensions > 1 && !absl::StrContainsIgnoreCase(name, "embed") &&
+                         !absl::StrContainsIgnoreCase(name, "lm_head");
+  if (!is_matrix) config.kind = Optimizer::kAdamW;
+  config.lr *= is_matrix ? config.muon_lr_scale : config.adam_lr_scale;
+  return config;
+}
+
 absl::Status ReadOptimizer(FlatJson& values, TrainConfig& config) {
   ZEROD_ASSIGN_OR_RETURN(const std::string type, ReadType(values, "optimizer"));
   if (type.empty()) return absl::OkStatus();
   ConfigSection params(values, "optimizer.params");
   OptimizerConfig& optimizer = config.optimizer.emplace();
+  if (type == "Adagrad") optimizer.lr = 1e-2;
+  if (type == "Muon") optimizer.lr = params.Find("muon_lr") ? params.Find("muon_lr")->number : 0.02;
+  const JsonLeaf* peak = FindLeaf(values, SchedulersLrKey(values).value_or(kLrKey));
+  const bool has_lr = peak != nullptr || params.Find("lr") != nullptr;
+  optimizer.lr = params.Number("lr", peak != nullptr ? peak->number : optimizer.lr);
   if (type == "SGD") {
     ZEROD_RETURN_IF_ERROR(ReadSgd(params, optimizer));
   } else if (type == "Lion") {
@@ -198,15 +246,19 @@ absl::Status ReadOptimizer(FlatJson& values, TrainConfig& config) {
     ReadBetas(params, optimizer);
   } else if (type == "Adagrad") {
     optimizer.kind = Optimizer::kAdagrad;
-    optimizer.lr = 1e-2;
     optimizer.eps = params.Number("eps", 1e-10);
     optimizer.lr_decay = params.Number("lr_decay", 0);
     optimizer.initial_accumulator = params.Number("initial_accumulator_value", 0);
+  } else if (type == "AdamW8bit") {
+    optimizer.kind = Optimizer::kAdamW8bit;
+    ReadMoments(params, optimizer);
+  } else if (type == "Lamb") {
+    ZEROD_RETURN_IF_ERROR(ReadLamb(params, optimizer));
+  } else if (type == "Muon") {
+    ZEROD_RETURN_IF_ERROR(ReadMuon(params, has_lr, optimizer));
   } else {
     ReadAdam(params, type, optimizer, config.warnings);
   }
-  const JsonLeaf* peak = FindLeaf(values, SchedulersLrKey(values).value_or(kLrKey));
-  optimizer.lr = params.Number("lr", peak != nullptr ? peak->number : optimizer.lr);
   optimizer.weight_decay = params.Number("weight_decay", optimizer.weight_decay);
   params.DropUnread(type, config.warnings);
   return absl::OkStatus();

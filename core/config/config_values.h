@@ -20,6 +20,7 @@ inline constexpr std::string_view kBatchKey = "train_batch_size";
 inline constexpr std::string_view kMicroBatchKey = "train_micro_batch_size_per_gpu";
 inline constexpr std::string_view kAccumulationKey = "gradient_accumulation_steps";
 inline constexpr std::string_view kLrKey = "optimizer.params.lr";
+inline constexpr std::string_view kQuantizeKey = "zerod.quantize";
 inline constexpr std::string_view kStageKey = "zero_optimization.stage";
 inline constexpr std::array<std::string_view, 3> kModelParallelKeys = {
     "sequence_parallel_size", "tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size"};

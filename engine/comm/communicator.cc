@@ -115,6 +115,16 @@ Collective Communicator::Broadcast(std::string_view label, const at::Tensor& ten
   });
 }
 
+Collective Communicator::Exchange(std::string_view label, std::vector<Message> sends,
+                                  std::vector<Message> receives) {
+  return Start(
+      label, at::empty(1, at::device(device()).dtype(at::kByte)),
+      [&](Transport& transport, int tag) {
+        const bool is_idle = sends.empty() && receives.empty();
+        return (is_idle ? *host_ : transport).Start(std::move(sends), std::move(receives), tag);
+      });
+}
+
 at::Tensor Communicator::GatherCopies(std::string_view label, const at::Tensor& tensor) {
   const PlainOps plain;
   std::vector<int64_t> shape = tensor.sizes().vec();
@@ -131,6 +141,13 @@ void Communicator::TakeMaximum(std::string_view label, const at::Tensor& tensor)
   };
   Start(label, tensor, [&](Transport& transport, int tag) {
     return StartTreeReduction(transport, tensor, raise, tag);
+  }).Wait();
+}
+
+void Communicator::TakeSum(std::string_view label, const at::Tensor& integers) {
+  const auto add = [](const at::Tensor& value, const at::Tensor& other) { value.add_(other); };
+  Start(label, integers, [&](Transport& transport, int tag) {
+    return StartTreeReduction(transport, integers, add, tag);
   }).Wait();
 }
 

@@ -106,11 +106,15 @@ class Communicator {
   bool has_reduce_scatter() const { return size() > 1 && of_device().has_reduce_scatter(); }
   Collective ReduceScatter(std::string_view label, const at::Tensor& unsharded);
   Collective Broadcast(std::string_view label, const at::Tensor& tensor, int root);
+  // Any messages between other ranks' device() and this one's. Every rank calls it.
+  Collective Exchange(std::string_view label, std::vector<Message> sends,
+                      std::vector<Message> receives);
 
   // These wait. The first returns the ranks' tensors, stacked.
   at::Tensor GatherCopies(std::string_view label, const at::Tensor& tensor);
   // Of a small tensor in host memory, in place.
   void TakeMaximum(std::string_view label, const at::Tensor& tensor);
+  void TakeSum(std::string_view label, const at::Tensor& integers);
   std::vector<std::string> GatherStrings(std::string_view label, std::string_view text);
   // The lowest rank's error, with its name, or OK.
   absl::Status FirstError(std::string_view label, const absl::Status& status);

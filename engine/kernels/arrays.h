@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "engine/kernels/nf4.h"
 #include "engine/kernels/sigmoid_unit.h"
 
 namespace zerod::kernels {
@@ -44,6 +45,16 @@ struct UpdateArrays {
   float* second;
   void* weights;  // May be null.
   Element weights_type;
+  // If not null, these take the place of `first` and `second`. See packed_moments.h.
+  uint16_t* codes;
+  uint32_t* tops;
+};
+
+struct Nf4Arrays {
+  int64_t numel;
+  Nf4Block* blocks;
+  Element type;
+  void* values;
 };
 
 struct LogitArrays {

@@ -16,6 +16,7 @@ class Backend {
   virtual void AddInOrder(const SumArrays& arrays) const = 0;
   virtual void AddSquares(const SquareArrays& arrays) const = 0;
   virtual void Update(const UpdateRule& rule, const UpdateArrays& arrays) const = 0;
+  virtual void WidenNf4(const Nf4Arrays& arrays) const = 0;
   virtual void CrossEntropy(const LogitArrays& arrays) const = 0;
 
   // Whether FP8 numbers are bytes. Otherwise they are floats, and are never transposed.

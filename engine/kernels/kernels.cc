@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/kernels/call.h"
+#include "engine/kernels/cpu/backend.h"
 
 namespace zerod::kernels {
 namespace {
@@ -18,6 +19,25 @@ constexpr int64_t kFp8Findings = sizeof(Fp8Arrays::Results) / sizeof(float);
 int64_t FlatSize(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.numel() % kBlock == 0, tensor.numel(), " elements are not whole blocks");
   return tensor.numel();
+}
+
+UpdateArrays OnHost(const at::Tensor& first, const at::Tensor& second,
+                    const PackedMoments& packed) {
+  TORCH_CHECK(first.is_cpu());
+  const Call call(first);
+  const int64_t numel = FlatSize(first);
+  return {.numel = numel,
+          .first = call.Floats(first, numel),
+          .second = call.Floats(second, numel),
+          .codes = static_cast<uint16_t*>(call.Data(packed.codes, at::kShort, numel)),
+          .tops = static_cast<uint32_t*>(call.Data(packed.tops, at::kInt, numel / kBlock))};
+}
+
+Nf4Arrays ArraysOfNf4(const at::Tensor& packed, const at::Tensor& values) {
+  const Call call(values);
+  const int64_t numel = FlatSize(values);
+  return {numel, static_cast<Nf4Block*>(call.Data(packed, at::kByte, Nf4Bytes(numel))),
+          TypeOf(values), call.Data(values, values.scalar_type(), numel)};
 }
 
 }  // namespace
@@ -77,8 +97,11 @@ ExactSum ReadSquares(const at::Tensor& squares) {
 }
 
 void Update(const UpdateRule& rule, const UpdateTensors& tensors) {
-  TORCH_CHECK(tensors.first_moment.defined() == UpdateRule::HasFirst(rule.kind));
-  TORCH_CHECK(tensors.second_moment.defined() == UpdateRule::HasSecond(rule.kind));
+  const auto& [codes, tops] = tensors.packed;
+  const bool plain = !codes.defined();
+  TORCH_CHECK(plain || (tops.defined() && rule.kind == UpdateRule::Kind::kAdam));
+  TORCH_CHECK(tensors.first_moment.defined() == (plain && UpdateRule::HasFirst(rule.kind)));
+  TORCH_CHECK(tensors.second_moment.defined() == (plain && UpdateRule::HasSecond(rule.kind)));
   const Call call(tensors.master);
   const int64_t numel = FlatSize(tensors.master);
   const at::Tensor& typed = tensors.weights.defined() ? tensors.weights : tensors.master;
@@ -90,7 +113,28 @@ void Update(const UpdateRule& rule, const UpdateTensors& tensors) {
                 .first = call.Floats(tensors.first_moment, numel),
                 .second = call.Floats(tensors.second_moment, numel),
                 .weights = call.Data(tensors.weights, typed.scalar_type(), numel),
-                .weights_type = TypeOf(typed)});
+                .weights_type = TypeOf(typed),
+                .codes = static_cast<uint16_t*>(call.Data(codes, at::kShort, numel)),
+                .tops = static_cast<uint32_t*>(call.Data(tops, at::kInt, numel / kBlock))});
+}
+
+void PackMoments(const at::Tensor& first, const at::Tensor& second, const PackedMoments& out) {
+  cpu::PackMoments(OnHost(first, second, out));
+}
+
+std::pair<at::Tensor, at::Tensor> UnpackMoments(const PackedMoments& packed) {
+  const at::Tensor both = at::empty({2, packed.codes.numel()}, at::kFloat);
+  cpu::UnpackMoments(OnHost(both[0], both[1], packed));
+  return {both[0], both[1]};
+}
+
+void RoundToNf4(const at::Tensor& values, const at::Tensor& packed) {
+  TORCH_CHECK(values.is_cpu() && values.scalar_type() == at::kFloat);
+  cpu::RoundToNf4(ArraysOfNf4(packed, values));
+}
+
+void WidenNf4(const at::Tensor& packed, const at::Tensor& values) {
+  Call(values)->WidenNf4(ArraysOfNf4(packed, values));
 }
 
 at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,

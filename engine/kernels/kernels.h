@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "core/exact_sum.h"
 #include "core/shard_layout.h"
@@ -45,16 +46,31 @@ void AddSquares(const at::Tensor& values, const at::Tensor& squares);
 // From a `squares` tensor, or a copy of it, in host memory.
 ExactSum ReadSquares(const at::Tensor& squares);
 
+// See packed_moments.h. Zeros are moments of zero.
+struct PackedMoments {
+  at::Tensor codes;  // An int16 for each element.
+  at::Tensor tops;   // An int32 for each block.
+};
+
+// On a CPU, to and from flat fp32 tensors.
+void PackMoments(const at::Tensor& first, const at::Tensor& second, const PackedMoments& out);
+std::pair<at::Tensor, at::Tensor> UnpackMoments(const PackedMoments& packed);
+
 struct UpdateTensors {
   at::Tensor gradient;  // Of any floating type.
   at::Tensor master;
   at::Tensor first_moment;   // Or SGD's momentum. Undefined if the rule has none.
   at::Tensor second_moment;  // Undefined if the rule has none.
   at::Tensor weights;        // Gets the new master, rounded to its type. May be undefined.
+  PackedMoments packed;      // Adam's, in place of the two above.
 };
 
 // Unscales, clips, updates and casts in one pass.
 void Update(const UpdateRule& rule, const UpdateTensors& tensors);
+
+// `packed` is Nf4Bytes() bytes. The first is for a CPU only, and takes fp32.
+void RoundToNf4(const at::Tensor& values, const at::Tensor& packed);
+void WidenNf4(const at::Tensor& packed, const at::Tensor& values);
 
 // Returns each row's cross-entropy, in fp32. `logits` is [rows, classes], of any size, and there
 // may be gaps between its rows. If `gradient_scale` (one fp32) is defined, `logits` is replaced

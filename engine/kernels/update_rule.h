@@ -1,6 +1,8 @@
 #ifndef ZEROD_ENGINE_KERNELS_UPDATE_RULE_H_
 #define ZEROD_ENGINE_KERNELS_UPDATE_RULE_H_
 
+#include <cstdint>
+
 namespace zerod::kernels {
 
 // One update of one parameter, with all that depends on the step worked out on the host.
@@ -26,6 +28,7 @@ struct UpdateRule {
   // Lion steps by the sign of this blend of the old first moment and the gradient.
   float blend_keep = 0;
   float blend_take = 1;
+  uint32_t salt = 0;  // For rounding packed moments. It differs from step to step.
 
   bool operator==(const UpdateRule&) const = default;
 };

@@ -7,8 +7,6 @@
 #ifndef ZEROD_ENGINE_STATE_STATE_IO_H_
 #define ZEROD_ENGINE_STATE_STATE_IO_H_
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <span>
 #include <string>
@@ -16,19 +14,20 @@
 
 #include "absl/status/statusor.h"
 #include "engine/comm/communicator.h"
+#include "engine/state/flat_array.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/header.h"
 
 namespace zerod {
 
-// This rank's part of the state. It views the engine's own memory, which may be on a GPU.
+// This rank's part of the state. It views the engine's own, which may be on a GPU or a disk.
 struct StateView {
   struct Range {
     std::string tensor;
     std::string slot;
     std::string dtype;
     int64_t offset = 0;  // In elements.
-    at::Tensor data;
+    FlatArray data;
   };
 
   CheckpointHeader header;

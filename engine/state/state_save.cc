@@ -15,9 +15,13 @@
 namespace zerod {
 namespace {
 
-int64_t CopyBytes(const at::Tensor& tensor) {
+int64_t WidthOf(const FlatArray& data) {
+  return static_cast<int64_t>(at::elementSize(data.dtype()));
+}
+
+int64_t CopyBytes(const FlatArray& data) {
   constexpr int64_t kAlignment = 64;
-  return DivideUp(static_cast<int64_t>(tensor.nbytes()), kAlignment) * kAlignment;
+  return DivideUp(data.numel() * WidthOf(data), kAlignment) * kAlignment;
 }
 
 int64_t CopyBytes(const StateView& view) {
@@ -26,12 +30,41 @@ int64_t CopyBytes(const StateView& view) {
   return bytes;
 }
 
-int64_t MostCopyBytes(int64_t ranks_on_host) { return SpareMemoryBytes() / 2 / ranks_on_host; }
+// What is on disk is there to stay out of memory.
+int64_t MostCopyBytes(const StateView& view, int64_t ranks_on_host) {
+  const bool on_disk =
+      std::ranges::any_of(view.ranges, &FlatArray::on_disk, &StateView::Range::data);
+  return on_disk ? 0 : SpareMemoryBytes() / 2 / ranks_on_host;
+}
+
+ShardPiece PieceOf(const StateView::Range& range) {
+  const FlatArray& data = range.data;
+  const int64_t width = WidthOf(data);
+  ShardPiece piece{range.tensor, range.slot, range.dtype, range.offset};
+  if (data.in_memory() && data.device().is_cpu()) {
+    piece.bytes = {static_cast<const char*>(data.memory().data_ptr()), data.memory().nbytes()};
+    return piece;
+  }
+  piece.streamed_bytes = data.numel() * width;
+  piece.read = [data, width](int64_t first_byte, std::span<char> out) {
+    const int64_t first = first_byte / width;
+    const int64_t count = std::ssize(out) / width;
+    try {
+      data.Narrow(first, data.numel() - first).Prefetch();
+      FlatArray(at::from_blob(out.data(), {count}, data.dtype()))
+          .CopyFrom(data.Narrow(first, count));
+      return absl::OkStatus();
+    } catch (const Error& error) {
+      return absl::InternalError(error.what());
+    }
+  };
+  return piece;
+}
 
 }  // namespace
 
 void StateSave::Anticipate(const World& world, const StateView& view, CopyRoom& room) {
-  if (CopyBytes(view) <= MostCopyBytes(world.size())) room.Prepare(CopyBytes(view));
+  if (CopyBytes(view) <= MostCopyBytes(view, world.size())) room.Prepare(CopyBytes(view));
 }
 
 StateSave::StateSave(World world, StateView view, std::unique_ptr<StateSink> sink,
@@ -50,7 +83,7 @@ StateSave::StateSave(World world, StateView view, std::unique_ptr<StateSink> sin
   const int64_t ranks_on_host = std::ranges::count(
       communicator_.GatherStrings("save " + sink_->name(), HostName()), HostName());
   const int64_t bytes = CopyBytes(view_);
-  char* const copy = bytes <= max_copy_bytes.value_or(MostCopyBytes(ranks_on_host))
+  char* const copy = bytes <= max_copy_bytes.value_or(MostCopyBytes(view_, ranks_on_host))
                          ? room_->Occupy(bytes)
                          : nullptr;
   record_ = std::async(std::launch::async, &StateSave::Write, this, copy, std::move(released));
@@ -62,18 +95,17 @@ absl::StatusOr<std::string> StateSave::Write(char* room, std::promise<void> rele
   const c10::OptionalStreamGuard on_copy = communicator_.streams()->Use(Stream::kCopy);
   std::vector<ShardPiece> pieces;
   char* next = room;
-  for (auto& [tensor, slot, dtype, offset, data] : view_.ranges) {
-    if (room == nullptr) {
-      data = data.cpu();
-    } else {
-      data = at::from_blob(next, data.sizes(), data.scalar_type()).copy_(data);
-      next += CopyBytes(data);
+  for (StateView::Range& range : view_.ranges) {
+    if (room != nullptr) {
+      const FlatArray copy = at::from_blob(next, {range.data.numel()}, range.data.dtype());
+      copy.CopyFrom(std::exchange(range.data, copy));
+      next += CopyBytes(copy);
     }
-    pieces.push_back(
-        {tensor, slot, dtype, offset, {static_cast<const char*>(data.data_ptr()), data.nbytes()}});
+    pieces.push_back(PieceOf(range));
   }
   if (room != nullptr) released.set_value();
   absl::StatusOr<std::string> record = sink_->Write(world_.rank(), pieces);
+  pieces.clear();
   view_.ranges.clear();
   if (room == nullptr) {
     released.set_value();

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "core/shape.h"
+#include "engine/kernels/kernels.h"
+#include "engine/state/packed_arrays.h"
 #include "engine/torch_compat/autograd.h"
 #include "engine/torch_compat/hidden_parameter.h"
 #include "engine/torch_compat/plain_ops.h"
@@ -26,7 +28,7 @@ Bucket::Bucket(Resources& resources, std::string name, std::vector<Parameter*> p
 }
 
 Bucket::~Bucket() {
-  if (kind_.sharded && pinned()) SetVisible(false);
+  if (transient() && pinned()) SetVisible(false);
 }
 
 Range Bucket::shard() const {
@@ -49,45 +51,55 @@ const std::string& Bucket::NameAt(int64_t index) const {
   return found == parameters_.end() ? name_ : (*found)->name;
 }
 
-void Bucket::Load(const Source& source) {
+void Bucket::Allocate() {
   BufferPool& pool = kind_.offloaded ? resources_.host : resources_.device;
   if (kind_.sharded) {
-    storage_ = EmptyStorage(resources_.communicator.device());
-    const Range held = kind_.in_group ? group_shard() : owned();
-    shard_ = (kind_.in_group ? resources_.outgoing : pool)
-                 .Allocate(held.size(), kind_.weights_are_master ? at::kFloat : dtype());
-    owned_weights_ = Slice(shard_, held, owned());
+    const Range held = Stored(kind_.in_group ? group_shard() : owned());
+    const at::ScalarType type = kind_.weights_are_master ? at::kFloat : stored_type();
+    shard_ = kind_.on_disk
+                 ? resources_.disk.value().Allocate(resources_.zero.param_path, held.size(), type)
+                 : (kind_.in_group ? resources_.outgoing : pool).Allocate(held.size(), type);
+    owned_weights_ = Slice(shard_, held, Stored(owned()));
   } else {
     const bool is_sent = kind_.trained && resources_.zero.stage > 0;
-    unsharded_ =
-        (is_sent ? resources_.outgoing : pool).Allocate(layout_.unsharded().size(), dtype());
-    storage_ = unsharded_.storage();
-    owned_weights_ = Slice(unsharded_, layout_.unsharded(), owned());
+    unsharded_ = (is_sent ? resources_.outgoing : pool)
+                     .Allocate(Stored(layout_.unsharded()).size(), stored_type());
+    owned_weights_ = PartOfUnsharded(owned());
   }
-  values_ = kind_.trained && !kind_.weights_are_master
-                ? resources_.optimizer_pool().Allocate(owned().size(), at::kFloat)
-                : owned_weights_;
+  storage_ = transient() ? EmptyStorage(resources_.communicator.device()) : unsharded_.storage();
+  if (kind_.trained && !kind_.weights_are_master) {
+    values_ = resources_.AllocateState(owned().size(), at::kFloat);
+  } else {
+    values_ = kind_.quantized ? Nf4Array(owned_weights_) : owned_weights_;
+  }
+}
 
+void Bucket::Load(const Source& source) {
+  Allocate();
   for (Parameter* parameter : parameters_) {
-    const Range part = parameter->range.Within(owned());
-    const at::Tensor values = Slice(values_, owned(), part);
-    const bool direct = values.is_cpu() && values.scalar_type() == at::kFloat;
-    const at::Tensor out = direct ? values : at::empty(part.size(), at::kFloat);
-    source(*parameter, part.empty() ? 0 : part.begin - parameter->range.begin, out);
-    if (!direct) values.copy_(out);
+    const Range part = OwnedPart(*parameter);
+    const FlatArray values = Piece(*parameter, values_);
+    const bool direct =
+        values.in_memory() && values.device().is_cpu() && values.dtype() == at::kFloat;
+    const at::Tensor out = direct ? values.memory() : at::empty(part.size(), at::kFloat);
+    if (source(*parameter, part.empty() ? 0 : part.begin - parameter->range.begin, out) &&
+        !direct) {
+      values.CopyFrom(out);
+    }
     parameter->initial_shard.reset();
     Point(*parameter, /*visible=*/true);
   }
-  if (kind_.sharded) SetVisible(false);
+  if (transient()) SetVisible(false);
   Republish();
 }
 
-void Bucket::Assemble(const std::string& what, const Parameter& parameter, const at::Tensor& piece,
+void Bucket::Assemble(const std::string& what, const Parameter& parameter, const FlatArray& piece,
                       int64_t offset, const at::Tensor& out) const {
   Communicator& communicator = resources_.communicator;
   const Range wanted{parameter.range.begin + offset, parameter.range.begin + offset + out.numel()};
   const Range own = wanted.Within(owned());
-  if (!own.empty()) Slice(out, wanted, own).copy_(Slice(piece, OwnedPart(parameter), own));
+  if (!own.empty())
+    FlatArray(Slice(out, wanted, own)).CopyFrom(Slice(piece, OwnedPart(parameter), own));
   if (resources_.zero.stage == 0) return;
   for (int owner = 0; owner < communicator.size(); ++owner) {
     const Range part = wanted.Within(OwnedBy(owner));
@@ -107,11 +119,11 @@ bool Bucket::IsUntouched(const Parameter& parameter) const {
 
 bool Bucket::AdoptWrite(Parameter& parameter) {
   const at::Tensor& tensor = parameter.tensor;
-  if (kind_.sharded || tensor.sizes() != parameter.shape || tensor.scalar_type() != dtype() ||
+  if (transient() || tensor.sizes() != parameter.shape || tensor.scalar_type() != dtype() ||
       tensor.device() != unsharded_.device()) {
     return false;
   }
-  const at::Tensor weights = Slice(unsharded_, layout_.unsharded(), parameter.range);
+  const at::Tensor weights = PartOfUnsharded(parameter.range);
   weights.copy_(tensor.flatten().clone());
   TakeWeights(parameter, weights);
   Point(parameter, /*visible=*/true);
@@ -122,13 +134,19 @@ bool Bucket::AdoptWrite(Parameter& parameter) {
 void Bucket::TakeWeights(const Parameter& parameter, const at::Tensor& weights) {
   const Range part = OwnedPart(parameter);
   if (part.empty()) return;
-  const at::Tensor piece = Piece(parameter, values_);
-  const at::Tensor own = Slice(weights.flatten(), parameter.range, part).to(piece.device());
-  piece.copy_(at::where(piece.to(dtype()) == own, piece, own));
+  const auto take = [this](Range, std::span<const at::Tensor> tiles) {
+    const at::Tensor given = tiles[1].to(tiles[0].device());
+    tiles[0].copy_(at::where(tiles[0].to(dtype()) == given, tiles[0], given));
+  };
+  Sweep()
+      .Add({{Piece(parameter, values_), Intent::kUpdate},
+            {Slice(weights.flatten(), parameter.range, part)}},
+           take)
+      .Run();
 }
 
 void Bucket::EmptyWhileSharded() {
-  if (!kind_.sharded) return;
+  if (!transient()) return;
   no_memory_ = at::empty(0, at::device(resources_.communicator.device())).storage();
   SetVisible(false);
 }
@@ -136,7 +154,7 @@ void Bucket::EmptyWhileSharded() {
 void Bucket::Lend(Parameter& parameter) {
   const at::Tensor copy =
       at::empty(parameter.shape, at::device(resources_.communicator.device()).dtype(dtype()));
-  if (!kind_.sharded || pinned()) {
+  if (!transient() || pinned()) {
     copy.copy_(parameter.tensor);
   } else {
     Assemble("", parameter, Piece(parameter, values_), 0, copy.view(-1));
@@ -148,14 +166,21 @@ void Bucket::Lend(Parameter& parameter) {
 void Bucket::TakeBack(Parameter& parameter) {
   parameter.lent = false;
   parameter.version = parameter.tensor._version();
-  if (!kind_.sharded || !pinned()) return Point(parameter, !kind_.sharded);
+  if (!transient() || !pinned()) return Point(parameter, !transient());
   Gather();
   SetVisible(true);
 }
 
+// The host waits for what it reads from disk. If it is the device too, it would gain nothing by
+// that.
 void Bucket::Prefetch() {
+  if (!kind_.on_disk || !resources_.communicator.device().is_cpu()) return Fetch();
+  if (!unsharded_.defined()) shard_.Prefetch();
+}
+
+void Bucket::Fetch() {
   if (unsharded_.defined() || std::ranges::all_of(parameters_, &Parameter::lent)) return;
-  unsharded_ = resources_.outgoing.Borrow(layout_.unsharded().size(), dtype(),
+  unsharded_ = resources_.outgoing.Borrow(Stored(layout_.unsharded()).size(), stored_type(),
                                           {Stream::kGather, Stream::kCompute});
   StartGather();
 }
@@ -168,26 +193,30 @@ void Bucket::CancelPrefetch() {
 
 void Bucket::Gather() {
   resources_.streams.RequireCompute();
-  Prefetch();
+  Fetch();
   AwaitWeights();
 }
 
 void Bucket::Pin() {
   Gather();
-  if (pins_++ == 0 && kind_.sharded) SetVisible(true);
+  if (pins_++ == 0 && transient()) SetVisible(true);
 }
 
 void Bucket::Unpin(bool stay_prefetched) {
-  if (--pins_ > 0 || !kind_.sharded) return;
+  if (--pins_ > 0 || !transient()) return;
   SetVisible(false);
-  if (!stay_prefetched) unsharded_.reset();
+  if (kind_.sharded && !stay_prefetched) unsharded_.reset();
 }
 
 void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& write) {
-  const at::Tensor weights = Slice(owned_weights_, owned(), part);
-  if (values_.device() == weights.device()) {
-    return write(values_.is_same(owned_weights_) ? at::Tensor() : weights);
+  if (!kind_.trained || kind_.weights_are_master) return write({});
+  if (kind_.on_disk) {
+    const at::Tensor rounded = at::empty(part.size(), at::device(values_.device()).dtype(dtype()));
+    write(rounded);
+    return Slice(owned_weights_, owned(), part).CopyFrom(rounded);
   }
+  const at::Tensor weights = Slice(owned_weights_.memory(), owned(), part);
+  if (values_.device() == weights.device()) return write(weights);
   if (!staging_.defined()) {
     resources_.last_staging = staging_ = resources_.optimizer_pool().Borrow(
         owned().size(), dtype(), {Stream::kCompute, Stream::kCopy});
@@ -202,10 +231,11 @@ void Bucket::Write(Range part, const std::function<void(const at::Tensor&)>& wri
 
 void Bucket::Republish() {
   Write(owned(), [&](const at::Tensor& weights) {
-    if (weights.defined()) weights.copy_(values_);
+    if (weights.defined()) FlatArray(weights).CopyFrom(values_);
   });
   Publish();
   AwaitWeights();
+  if (kind_.quantized && pinned()) SetVisible(true);
 }
 
 void Bucket::Publish() {
@@ -214,13 +244,14 @@ void Bucket::Publish() {
     BumpVersion(parameter->tensor);
     parameter->version = parameter->tensor._version();
   }
-  written_ = resources_.streams.Record(
-      values_.device() == owned_weights_.device() ? Stream::kCompute : Stream::kCopy);
+  const bool is_staged =
+      kind_.trained && !kind_.on_disk && values_.device() != owned_weights_.device();
+  written_ = resources_.streams.Record(is_staged ? Stream::kCopy : Stream::kCompute);
   staging_.reset();
   if (kind_.in_group) {
     resources_.streams.Await(Stream::kGather, written_);
     const c10::OptionalStreamGuard on_gather = resources_.streams.Use(Stream::kGather);
-    GatherFromReplicas(shard_);
+    GatherFromReplicas(shard_.memory());
   }
   if (unsharded_.defined() && resources_.zero.stage > 0) StartGather();
 }
@@ -235,11 +266,15 @@ void Bucket::StartGather() {
   streams.Await(Stream::kGather, written_);
   const c10::OptionalStreamGuard on_gather = streams.Use(Stream::kGather);
   if (kind_.sharded) {
-    Slice(unsharded_, layout_.unsharded(), kind_.in_group ? group_shard() : owned())
-        .copy_(shard_, /*non_blocking=*/true);
+    const at::Tensor own = PartOfUnsharded(kind_.in_group ? group_shard() : owned());
+    if (kind_.on_disk) {
+      FlatArray(own).CopyFrom(shard_);
+    } else {
+      own.copy_(shard_.memory(), /*non_blocking=*/true);
+    }
   }
   own_part_arrived_ = streams.Record(Stream::kGather);
-  if (!kind_.in_group) GatherFromReplicas(Slice(unsharded_, layout_.unsharded(), group_shard()));
+  if (!kind_.in_group) GatherFromReplicas(PartOfUnsharded(group_shard()));
   gather_ = resources_.communicator.AllGather("gather the weights of " + name_, unsharded_,
                                               resources_.shard_group);
 }
@@ -253,6 +288,12 @@ void Bucket::GatherFromReplicas(const at::Tensor& group_shard) {
 void Bucket::SetVisible(bool visible) {
   if (!visible) {
     Lock(storage_, name_);
+    widened_.reset();
+  } else if (unsharded_.defined() && kind_.quantized) {
+    const PlainOps plain;
+    widened_ = resources_.device.Borrow(layout_.unsharded().size(), dtype(), {});
+    kernels::WidenNf4(unsharded_, widened_);
+    Unlock(storage_, widened_);
   } else if (unsharded_.defined()) {
     Unlock(storage_, unsharded_);
   }

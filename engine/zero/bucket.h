@@ -9,6 +9,9 @@
 //              replicas.
 //   master     the owned range in fp32: the shard from stage 1 on, and everything at stage 0. In
 //              fp32 and without offload it is the weights' own memory. A frozen bucket has none.
+//   widened    only while a quantized bucket is pinned. The first two are then bytes of NF4, and
+//   the
+//              parameters view this.
 //
 // One storage, many buffers: the parameters of a sharded bucket view one storage for good. While
 // the bucket is pinned that storage points at a pooled buffer, so whatever autograd saved in
@@ -35,6 +38,7 @@
 #include "core/config/config.h"
 #include "core/shard_layout.h"
 #include "engine/comm/communicator.h"
+#include "engine/state/disk.h"
 #include "engine/zero/buffer_pool.h"
 
 namespace zerod {
@@ -74,23 +78,24 @@ struct Resources {
                   [this](int64_t bytes) { return streams.AllocatePinned(bytes); }};
   // Kept until the next bucket has its own, so that one is updated while the other is copied.
   at::Tensor last_staging;
+  std::optional<Disk> disk;  // If anything is offloaded to one.
 
   BufferPool& optimizer_pool() { return zero.offload_optimizer ? host : device; }
+  // Zeros, where the optimizer's state is.
+  FlatArray AllocateState(int64_t numel, at::ScalarType type) {
+    return zero.optimizer_path.empty() ? optimizer_pool().Allocate(numel, type)
+                                       : disk.value().Allocate(zero.optimizer_path, numel, type);
+  }
   void Trim() {
     last_staging.reset();
     for (BufferPool* pool : {&device, &outgoing, &host}) pool->Trim();
   }
 };
 
-// `part` of a flat tensor that holds `held`.
-inline at::Tensor Slice(const at::Tensor& flat, Range held, Range part) {
-  return flat.narrow(0, part.begin - held.begin, part.size());
-}
-
 class Bucket {
  public:
-  // Fills `out` (fp32) with a parameter's elements from `offset` on.
-  using Source = std::function<void(const Parameter&, int64_t offset, const at::Tensor& out)>;
+  // Fills `out` (fp32) with a parameter's elements from `offset` on, or returns false.
+  using Source = std::function<bool(const Parameter&, int64_t offset, const at::Tensor& out)>;
 
   Bucket(Resources& resources, std::string name, std::vector<Parameter*> parameters,
          BucketKind kind);
@@ -105,6 +110,8 @@ class Bucket {
   const std::vector<Parameter*>& parameters() const { return parameters_; }
   bool trained() const { return kind_.trained; }
   bool sharded() const { return kind_.sharded; }
+  // Whether the parameters have their values only while it is pinned.
+  bool transient() const { return kind_.sharded || kind_.quantized; }
   bool pinned() const { return pins_ > 0; }
   const c10::Storage& storage() const { return storage_; }
   const ShardLayout& layout() const { return layout_; }
@@ -119,11 +126,11 @@ class Bucket {
   // The name of the parameter that has this element, or the bucket's own for its padding.
   const std::string& NameAt(int64_t index) const;
   // The owned range at its best precision: the master, or a frozen bucket's weights.
-  const at::Tensor& values() const { return values_; }
+  const FlatArray& values() const { return values_; }
 
   // Collective. Fills `out` with the parameter's elements from `offset` on, each from its owner's
   // `piece`, which is of the weights or of `what`.
-  void Assemble(const std::string& what, const Parameter& parameter, const at::Tensor& piece,
+  void Assemble(const std::string& what, const Parameter& parameter, const FlatArray& piece,
                 int64_t offset, const at::Tensor& out) const;
 
   // Whether the parameter is still a view of this bucket, and only the engine has written to it.
@@ -163,6 +170,14 @@ class Bucket {
   int64_t first_use = kNeverUsed;
 
  private:
+  at::ScalarType stored_type() const { return kind_.quantized ? at::kByte : dtype(); }
+  // The same part of `unsharded_` or of `shard_`, in their own elements.
+  Range Stored(Range part) const {
+    return kind_.quantized ? Range{Nf4Bytes(part.begin), Nf4Bytes(part.end)} : part;
+  }
+  at::Tensor PartOfUnsharded(Range part) const { return Slice(unsharded_, {}, Stored(part)); }
+  void Allocate();
+  void Fetch();
   void StartGather();
   void GatherFromReplicas(const at::Tensor& group_shard);
   void Gather();
@@ -178,15 +193,16 @@ class Bucket {
   // A sharded bucket is released (no `unsharded_`), arriving (`gather_` is in flight) or unsharded.
   c10::Storage storage_;
   at::Tensor unsharded_;
+  at::Tensor widened_;
   Collective gather_;
   Event own_part_arrived_;
   int pins_ = 0;
   c10::Storage no_memory_;  // Set if sharded parameters are empty, and then theirs.
 
-  at::Tensor shard_;
-  at::Tensor owned_weights_;  // A range of that, or of `unsharded_`.
-  Event written_;             // Of `owned_weights_`.
-  at::Tensor values_;
+  FlatArray shard_;
+  FlatArray owned_weights_;  // A range of that, or of `unsharded_`.
+  Event written_;            // Of `owned_weights_`.
+  FlatArray values_;
   at::Tensor staging_;  // New weights beside `values_`, on their way to another kind of memory.
 };
 
@@ -194,9 +210,14 @@ inline Range OwnedPart(const Parameter& parameter) {
   return parameter.range.Within(parameter.bucket->owned());
 }
 
-// A parameter's elements in a tensor that holds its bucket's owned range.
-inline at::Tensor Piece(const Parameter& parameter, const at::Tensor& owned) {
+// A parameter's elements in what holds its bucket's owned range.
+inline FlatArray Piece(const Parameter& parameter, const FlatArray& owned) {
   return Slice(owned, parameter.bucket->owned(), OwnedPart(parameter));
+}
+
+// With its padding, so in whole blocks.
+inline Range OwnedBlocks(const Parameter& parameter) {
+  return parameter.range.Padded().Within(parameter.bucket->owned());
 }
 
 }  // namespace zerod

@@ -2,12 +2,15 @@
 
 #include "zerod/engine.h"
 
+#include <torch/nn/modules/linear.h>
+
 #include <unordered_map>
 #include <unordered_set>
 
 #include "engine/check.h"
 #include "engine/state/checkpoint_folder.h"
 #include "engine/zero/engine_core.h"
+#include "zerod/linear.h"
 
 namespace zerod {
 namespace {
@@ -37,7 +40,9 @@ class ModuleWalk {
 
     const std::string prefix = path.empty() ? "" : path + ".";
     for (const auto& item : module.named_parameters(/*recurse=*/false)) {
-      AddParameter(prefix + item.key(), item.value(), unit);
+      AddParameter(
+          prefix + item.key(), item.value(), unit,
+          module.as<LinearImpl>() != nullptr || module.as<torch::nn::LinearImpl>() != nullptr);
     }
     for (const auto& item : module.named_buffers(/*recurse=*/false)) {
       AddBuffer(prefix + item.key(), item.value(), tracker != nullptr);
@@ -47,12 +52,14 @@ class ModuleWalk {
     }
   }
 
-  void AddParameter(const std::string& name, const at::Tensor& tensor, int unit) {
+  void AddParameter(const std::string& name, const at::Tensor& tensor, int unit, bool is_linear) {
     ZEROD_REQUIRE(!tensor.is_complex(), name, " is complex, and only real parameters are sharded");
     if (!tensor.is_floating_point()) return AddBuffer(name, tensor, true);
     const auto [found, is_new] =
         parameters_.emplace(tensor.unsafeGetTensorImpl(), description.parameters.size());
-    if (is_new) description.parameters.push_back({name, tensor, tensor.sizes().vec()});
+    if (is_new)
+      description.parameters.push_back(
+          {.name = name, .tensor = tensor, .shape = tensor.sizes().vec(), .is_linear = is_linear});
     description.parameters[found->second].units.insert(unit);
     if (!is_new) description.parameters[found->second].aliases.push_back(name);
   }
@@ -141,7 +148,8 @@ double EngineBase::loss_scale() const { return core_->step_state().loss_scale.sc
 
 MemoryUse EngineBase::memory() const {
   const Resources& resources = core_->resources();
-  return {resources.device.bytes() + resources.outgoing.bytes(), resources.host.bytes()};
+  return {resources.device.bytes() + resources.outgoing.bytes(), resources.host.bytes(),
+          resources.disk ? resources.disk->traffic().reserved : 0};
 }
 
 torch::optim::Optimizer* EngineBase::optimizer() const {

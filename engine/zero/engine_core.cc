@@ -24,6 +24,17 @@ at::ScalarType TypeOf(Precision precision) {
   return precision == Precision::kBf16 ? at::kBFloat16 : at::kHalf;
 }
 
+TrainConfig ReadConfig(std::string_view json, const World& world, bool is_fused) {
+  TrainConfig config = ValueOrThrow(ParseConfig(json, world.size()));
+  if (is_fused || config.zero.optimizer_path.empty()) return config;
+  config.zero.optimizer_path.clear();
+  if (world.is_global_zero()) {
+    std::cerr << "zerod: this optimizer's state stays in host memory. Only the fused ones, such as "
+                 "AdamW, can keep theirs in the nvme_path\n";
+  }
+  return config;
+}
+
 bool Trains(const TrainConfig& config, const EngineOptions& options) {
   // A job's config always has AdamW, if only to carry the learning rate.
   const bool only_a_rate = options.coordinator && config.optimizer &&
@@ -39,12 +50,12 @@ bool Trains(const TrainConfig& config, const EngineOptions& options) {
 }  // namespace
 
 EngineCore::EngineCore(const ModelDescription& description, World world, std::string_view config,
-                       const EngineOptions& options, const OptimizerMaker& make_optimizer)
+                       const EngineOptions& options, const OptimizerMaker& maker)
     : world_(std::move(world)),
-      config_(ValueOrThrow(ParseConfig(config, world_.size()))),
+      config_(ReadConfig(config, world_, maker.make ? maker.is_fused : !options.optimizer)),
       resources_{world_.communicator(), config_.zero, TypeOf(config_.precision),
                  options.frozen_matrix_type},
-      model_(resources_, description, config_, make_optimizer || Trains(config_, options)),
+      model_(resources_, description, config_, maker.make || Trains(config_, options)),
       trackers_(description.trackers),
       adopts_writes_(description.deepspeed_parameters),
       overlaps_gather_(options.overlap_gather),
@@ -52,7 +63,7 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
   const PlainOps plain;
   resources_.streams.RequireCompute();
   if (config_.reproducible) MakeDeterministic(world_.device());
-  const bool trains = make_optimizer || Trains(config_, options);
+  const bool trains = maker.make || Trains(config_, options);
   ZEROD_REQUIRE(!trains || !model_.trained_buckets().empty(),
                 "there is an optimizer, but no parameter of the module requires a gradient");
   ZEROD_REQUIRE(!config_.fp8.enabled || !trackers_.empty(),
@@ -90,13 +101,13 @@ EngineCore::EngineCore(const ModelDescription& description, World world, std::st
     reducer_ =
         std::make_shared<GradientReducer>(resources_, buckets, config_, description.frees_early);
     reducer_->Attach();
-    if (make_optimizer) {
-      optimizer_ = make_optimizer(resources_, buckets);
+    if (maker.make) {
+      optimizer_ = maker.make(resources_, buckets);
     } else if (options.optimizer) {
       optimizer_ = MakeUserOptimizer(buckets, groups, options.optimizer, config_.schedule);
     } else {
       optimizer_ = MakeFusedOptimizer(
-          resources_, buckets, *config_.optimizer,
+          resources_, buckets,
           ScheduledSettings(std::move(groups), *config_.optimizer, config_.schedule));
     }
   }
@@ -412,7 +423,7 @@ void EngineCore::RequireBetweenSteps(std::string_view verb) {
   RequireUntouchedWeights();
 }
 
-const at::Tensor& EngineCore::GradientSum(const Parameter& parameter) const {
+const FlatArray& EngineCore::GradientSum(const Parameter& parameter) const {
   ZEROD_REQUIRE(parameter.bucket->trained(), parameter.name, " is frozen, and has no gradient");
   ZEROD_REQUIRE(step_.complete && !in_micro_step(),
                 "gradients exist between a step's last Backward() and Step(); this step has had ",

@@ -29,12 +29,14 @@ namespace zerod {
 // modules. zerod/engine.h documents the calls.
 class EngineCore {
  public:
-  using OptimizerMaker = std::function<std::unique_ptr<Optimizer>(
-      Resources& resources, const std::vector<Bucket*>& trained)>;
+  struct OptimizerMaker {
+    std::function<std::unique_ptr<Optimizer>(Resources&, const std::vector<Bucket*>& trained)> make;
+    bool is_fused;
+  };
 
-  // `make_optimizer` replaces the optimizers of `config` and of `options`.
+  // `maker` replaces the optimizers of `config` and of `options`.
   EngineCore(const ModelDescription& description, World world, std::string_view config,
-             const EngineOptions& options, const OptimizerMaker& make_optimizer = nullptr);
+             const EngineOptions& options, const OptimizerMaker& maker = {});
   ~EngineCore();
 
   // For steps of as many micro-batches as the config says. With no `step_targets`, the loss is a
@@ -87,7 +89,7 @@ class EngineCore {
   void RequireBetweenSteps(std::string_view verb);
   // These throw unless the parameter is trained, and the first unless the step's micro-steps are
   // done.
-  const at::Tensor& GradientSum(const Parameter& parameter) const;
+  const FlatArray& GradientSum(const Parameter& parameter) const;
   Optimizer& OptimizerOf(const Parameter& parameter) const;
   // Whether this rank has set the parameter's gradient to something that is not finite.
   void MarkPoisoned(const Parameter& parameter, bool poisoned);

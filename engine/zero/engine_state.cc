@@ -28,9 +28,9 @@ StateView EngineState::View() const {
   StateView view{.header = {step_state_, config_json_}};
   if (!config_.loss_scale.dynamic) view.header.job[kStaticScaleKey] = "true";
   std::vector<CheckpointTensor>& tensors = view.header.tensors;
-  const auto add_slot = [&](const std::string& slot, int64_t offset, const at::Tensor& part) {
+  const auto add_slot = [&](const std::string& slot, int64_t offset, const FlatArray& part) {
     CheckpointTensor& entry = tensors.back();
-    entry.slots[slot] = StoredType(part, entry.name);
+    entry.slots[slot] = StoredType(part.dtype(), entry.name);
     if (part.numel() > 0)
       view.ranges.push_back({entry.name, slot, entry.slots[slot], offset, part});
   };
@@ -46,7 +46,7 @@ StateView EngineState::View() const {
     const Range part = parameter.range.Within(bucket.shard());
     for (const auto& [slot, owned] : state.slots) {
       add_slot(slot, part.begin - parameter.range.begin,
-               part.empty() ? owned.narrow(0, 0, 0) : Slice(owned, OwnedPart(parameter), part));
+               part.empty() ? owned.Narrow(0, 0) : Slice(owned, OwnedPart(parameter), part));
     }
   }
   // A forward may change a buffer, so these are copied now.

@@ -1,4 +1,4 @@
-// AdamW, Adam, SGD, Lion and Adagrad, on the fused kernel.
+// The optimizers that a config can name, on the fused kernel.
 
 #include <ATen/ATen.h>
 
@@ -7,8 +7,10 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/seed.h"
 #include "engine/check.h"
 #include "engine/kernels/kernels.h"
+#include "engine/zero/moments.h"
 #include "engine/zero/optimizer.h"
 
 namespace zerod {
@@ -16,24 +18,20 @@ namespace {
 
 using kernels::UpdateRule;
 
-UpdateRule::Kind KindOf(const OptimizerConfig& config) {
-  if (config.kind == OptimizerConfig::Kind::kLion) return UpdateRule::Kind::kLion;
-  if (config.kind == OptimizerConfig::Kind::kAdagrad) return UpdateRule::Kind::kAdagrad;
-  if (config.kind != OptimizerConfig::Kind::kSgd) return UpdateRule::Kind::kAdam;
-  return config.momentum != 0 ? UpdateRule::Kind::kMomentum : UpdateRule::Kind::kPlainSgd;
-}
-
 // `count` is the number of this update of the parameter, from 1.
 UpdateRule MakeRule(const OptimizerConfig& config, const StepDecision& decision, int64_t count) {
   const double lr = config.lr;
   const double decay = config.weight_decay;
-  UpdateRule rule{.kind = KindOf(config)};
+  UpdateRule rule{.kind = KernelOf(config)};
   rule.gradient_factor = static_cast<float>(decision.gradient_factor);
-  if (config.kind == OptimizerConfig::Kind::kAdamW || config.kind == OptimizerConfig::Kind::kLion) {
-    rule.weight_keep = static_cast<float>(1 - lr * decay);
-  } else {
+  using enum OptimizerConfig::Kind;
+  if (config.kind == kAdam || config.kind == kSgd || config.kind == kAdagrad) {
     rule.coupled_decay = static_cast<float>(decay);
+  } else {
+    rule.weight_keep = static_cast<float>(1 - lr * decay);
   }
+  if (config.kind == kAdamW8bit)
+    rule.salt = static_cast<uint32_t>(DeriveSeed(0, "rounding", {count}));
 
   if (rule.kind == UpdateRule::Kind::kAdam) {
     const auto correction = [&](double beta) {
@@ -68,133 +66,130 @@ UpdateRule MakeRule(const OptimizerConfig& config, const StepDecision& decision,
 
 class FusedOptimizer : public Optimizer {
  public:
-  FusedOptimizer(Resources& resources, std::vector<Bucket*> buckets, const OptimizerConfig& config,
-                 GroupSettings settings)
-      : buckets_(std::move(buckets)), config_(config), settings_(std::move(settings)) {
+  FusedOptimizer(Resources& resources, std::vector<Bucket*> buckets, ParameterSettings settings)
+      : resources_(resources), buckets_(std::move(buckets)), settings_(std::move(settings)) {
     for (const Bucket* bucket : buckets_) {
-      const auto zeros = [&] {
-        return resources.optimizer_pool().Allocate(bucket->owned().size(), at::kFloat);
-      };
-      Moments& moments = moments_[bucket];
-      if (UpdateRule::HasFirst(KindOf(config))) moments.first = zeros();
-      if (UpdateRule::HasSecond(KindOf(config))) moments.second = zeros();
-      if (config.initial_accumulator != 0) moments.second.fill_(config.initial_accumulator);
+      std::vector<OptimizerConfig> configs;
+      for (const Parameter* parameter : bucket->parameters()) {
+        configs.push_back(settings_(*parameter, {.next = {.applied = 1}}));
+        ZEROD_REQUIRE(
+            configs.back().kind != OptimizerConfig::Kind::kMuon || parameter->shape.size() > 1,
+            "Muon updates matrices, and ", parameter->name, " is none");
+      }
+      moments_.try_emplace(bucket, resources, *bucket, configs);
     }
   }
 
   double Step(const StepDecision& decision, const GradientReducer& gradients) override {
-    for (Bucket* bucket : buckets_) {
-      const Moments& moments = moments_.at(bucket);
-      const at::Tensor& sum = gradients.SumInAnyType(*bucket);
-      for (const auto& [range, rule] : PlanUpdates(*bucket, decision)) {
-        const Range part = range.Within(bucket->owned());
-        const auto slice = [&](const at::Tensor& owned) {
-          return owned.defined() ? Slice(owned, bucket->owned(), part) : owned;
-        };
-        bucket->Write(part, [&](const at::Tensor& weights) {
-          kernels::Update(rule, {slice(sum), slice(bucket->values()), slice(moments.first),
-                                 slice(moments.second), weights});
-        });
+    std::vector<ParameterUpdate> updates = PlanUpdates(decision);
+    const auto of_kind = [&](OptimizerConfig::Kind kind) {
+      std::vector<ParameterUpdate*> found;
+      for (ParameterUpdate& update : updates) {
+        if (update.config.kind == kind) found.push_back(&update);
       }
-      bucket->Publish();
+      return found;
+    };
+    OrthogonalizeForMuon(resources_, gradients, of_kind(OptimizerConfig::Kind::kMuon));
+    ScaleForLamb(resources_, gradients, of_kind(OptimizerConfig::Kind::kLamb));
+
+    Sweep sweep;
+    auto next = updates.begin();
+    for (Bucket* bucket : buckets_) {
+      while (next != updates.end() && next->parameter->bucket == bucket) {
+        // Neighbours that have the same rule are one update.
+        const UpdateRule rule = next->rule;
+        Range run{next->parameter->range.begin, next->parameter->range.begin};
+        for (; next != updates.end() && next->parameter->bucket == bucket && next->rule == rule &&
+               next->parameter->range.begin == run.end;
+             ++next) {
+          run.end = next->parameter->range.Padded().end;
+        }
+        moments_.at(bucket).AddPass(sweep, run.Within(bucket->owned()), rule.kind,
+                                    gradients.SumInAnyType(*bucket), Intent::kRead, Intent::kUpdate,
+                                    [bucket, rule](Range part, kernels::UpdateTensors tensors) {
+                                      bucket->Write(part, [&](const at::Tensor& weights) {
+                                        tensors.weights = weights;
+                                        kernels::Update(rule, tensors);
+                                      });
+                                    });
+      }
+      sweep.Then([bucket] { bucket->Publish(); });
     }
+    sweep.Run();
     return decision.lr;
   }
 
   Saved Save(const Parameter& parameter) override {
-    const Moments& moments = moments_.at(parameter.bucket);
-    const std::vector<std::string> names = SlotNames();
-    Saved state{.scalars = {{"step", updates_[&parameter]}}};
-    if (moments.first.defined()) state.slots[names.front()] = Piece(parameter, moments.first);
-    if (moments.second.defined()) state.slots[names.back()] = Piece(parameter, moments.second);
-    return state;
+    return {moments_.at(parameter.bucket).Slots(parameter), {{"step", counts_[&parameter]}}};
   }
 
-  void RequireLoadable(const Parameter&, const CheckpointTensor& entry) override {
-    const std::vector<std::string> names = SlotNames();
-    RequireSlots(entry, {names.begin(), names.end()});
+  void RequireLoadable(const Parameter& parameter, const CheckpointTensor& entry) override {
+    std::set<std::string> names;
+    for (const auto& [name, piece] : Save(parameter).slots) names.insert(name);
+    RequireSlots(entry, names);
   }
 
   void Load(const Parameter& parameter, const CheckpointTensor& entry,
             const SlotReader& read) override {
     const bool has_state = entry.slots.size() > 1;
-    for (const auto& [slot, piece] : Save(parameter).slots) {
-      if (has_state) {
-        read(slot, piece);
-      } else {
-        piece.fill_(config_.initial_accumulator);
-      }
+    if (has_state) {
+      for (const auto& [slot, piece] : Save(parameter).slots) read(slot, piece);
+    } else {
+      moments_.at(parameter.bucket).Reset(parameter);
     }
     // LibTorch's SGD keeps no count, and needs only to know that the first update is past.
     const auto step = entry.scalars.find("step");
     const int64_t* count =
         step == entry.scalars.end() ? nullptr : std::get_if<int64_t>(&step->second);
-    updates_[&parameter] = !has_state ? 0 : count != nullptr ? *count : 1;
+    counts_[&parameter] = !has_state ? 0 : count != nullptr ? *count : 1;
   }
 
  private:
-  // Neighbours that have the same rule are one update. It counts the updates.
-  std::vector<std::pair<Range, UpdateRule>> PlanUpdates(const Bucket& bucket,
-                                                        const StepDecision& decision) {
-    std::vector<std::pair<Range, UpdateRule>> runs;
-    for (const Parameter* parameter : bucket.parameters()) {
-      if (!parameter->used) continue;
-      const UpdateRule rule =
-          MakeRule(settings_(parameter->group, decision), decision, ++updates_[parameter]);
-      ZEROD_REQUIRE(rule.kind == KindOf(config_), "the optimizer of ", parameter->name,
-                    " has come to need other state than it began with");
-      const Range range = parameter->range.Padded();
-      if (!runs.empty() && runs.back().first.end == range.begin && runs.back().second == rule) {
-        runs.back().first.end = range.end;
-      } else {
-        runs.emplace_back(range, rule);
+  // In the order of the buckets. It counts the updates.
+  std::vector<ParameterUpdate> PlanUpdates(const StepDecision& decision) {
+    std::vector<ParameterUpdate> updates;
+    for (const Bucket* bucket : buckets_) {
+      const Moments& moments = moments_.at(bucket);
+      for (const Parameter* parameter : bucket->parameters()) {
+        if (!parameter->used) continue;
+        const OptimizerConfig config = settings_(*parameter, decision);
+        ZEROD_REQUIRE(moments.Serve(*parameter, config), "the optimizer of ", parameter->name,
+                      " has come to need other state than it began with");
+        updates.push_back(
+            {parameter, config, MakeRule(config, decision, ++counts_[parameter]), &moments});
       }
     }
-    return runs;
+    return updates;
   }
 
-  std::vector<std::string> SlotNames() const {
-    if (KindOf(config_) == UpdateRule::Kind::kAdam) return {"exp_avg", "exp_avg_sq"};
-    if (KindOf(config_) == UpdateRule::Kind::kMomentum) return {"momentum_buffer"};
-    if (KindOf(config_) == UpdateRule::Kind::kLion) return {"exp_avg"};
-    if (KindOf(config_) == UpdateRule::Kind::kAdagrad) return {"sum"};
-    return {};
-  }
-
-  struct Moments {
-    at::Tensor first;
-    at::Tensor second;
-  };
-
+  Resources& resources_;
   std::vector<Bucket*> buckets_;
-  OptimizerConfig config_;
-  GroupSettings settings_;
+  ParameterSettings settings_;
   std::unordered_map<const Bucket*, Moments> moments_;
-  std::unordered_map<const Parameter*, int64_t> updates_;
+  std::unordered_map<const Parameter*, int64_t> counts_;
 };
 
 }  // namespace
 
-GroupSettings ScheduledSettings(std::vector<ParameterGroup> groups, const OptimizerConfig& config,
-                                const ScheduleConfig& schedule) {
-  return [groups = std::move(groups), config, schedule](size_t group,
+ParameterSettings ScheduledSettings(std::vector<ParameterGroup> groups,
+                                    const OptimizerConfig& config, const ScheduleConfig& schedule) {
+  return [groups = std::move(groups), config, schedule](const Parameter& parameter,
                                                         const StepDecision& decision) {
+    const ParameterGroup& group = groups[parameter.group];
     OptimizerConfig settings = config;
-    settings.lr = decision.lr * groups[group].lr_scale;
-    settings.weight_decay = groups[group].weight_decay.value_or(config.weight_decay);
+    settings.lr = decision.lr * group.lr_scale;
+    settings.weight_decay = group.weight_decay.value_or(config.weight_decay);
     if (const std::optional<Betas> betas = ScheduledBetas(schedule, decision.next.applied - 1)) {
       settings.beta1 = betas->beta1;
       settings.beta2 = betas->beta2;
     }
-    return settings;
+    return ForParameter(settings, parameter.name, parameter.shape.size());
   };
 }
 
 std::unique_ptr<Optimizer> MakeFusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
-                                              const OptimizerConfig& config,
-                                              GroupSettings settings) {
-  return std::make_unique<FusedOptimizer>(resources, std::move(buckets), config,
-                                          std::move(settings));
+                                              ParameterSettings settings) {
+  return std::make_unique<FusedOptimizer>(resources, std::move(buckets), std::move(settings));
 }
 
 }  // namespace zerod

@@ -54,7 +54,7 @@ GradientExchange::GradientExchange(Resources& resources, const std::vector<Bucke
 }
 
 void GradientExchange::Start(const Bucket& bucket, const at::Tensor& gradients, int ranks,
-                             const at::Tensor& sum, bool overwrite) {
+                             const FlatArray& sum, bool overwrite) {
   Communicator& communicator = resources_.communicator;
   Streams& streams = resources_.streams;
   const int rank = communicator.rank();
@@ -74,6 +74,7 @@ void GradientExchange::Start(const Bucket& bucket, const at::Tensor& gradients, 
     const Range tile = route.tiles[i];
     const at::Tensor rows = shards.narrow(1, tile.begin - shard.begin, tile.size());
     Reduction reduction{&route, Slice(sum, shard, tile), {}, overwrite};
+    if (!overwrite) reduction.sum.Prefetch();
     if (scatters_) {
       // A ring rounds its sum at each rank: in bf16, that is an error of 0.9% over 64 of them.
       const at::Tensor terms =
@@ -104,11 +105,13 @@ void GradientExchange::Finish() {
   const c10::OptionalStreamGuard on_reduce = resources_.streams.Use(Stream::kReduce);
   Reduction reduction = *std::exchange(in_flight_, std::nullopt);
   reduction.collective.Wait();
-  if (reduction.sum.device() != faults_.device()) return AddToOffloaded(reduction);
+  if (reduction.sum.on_disk() || reduction.sum.device() != faults_.device())
+    return AddToOffloaded(reduction);
   if (!reduction.terms.empty()) {
-    kernels::AddInOrder(reduction.sum, reduction.terms, reduction.overwrite, reduction.fault);
+    kernels::AddInOrder(reduction.sum.memory(), reduction.terms, reduction.overwrite,
+                        reduction.fault);
   } else if (reduction.overwrite) {
-    reduction.sum.zero_();  // The whole group is idle.
+    reduction.sum.memory().zero_();  // The whole group is idle.
   }
   reduction.route->summed = resources_.streams.Record(Stream::kReduce);
 }
@@ -118,9 +121,13 @@ void GradientExchange::AddToOffloaded(const Reduction& reduction) {
   const at::Tensor staged = resources_.device.Borrow(
       reduction.sum.numel(), at::kFloat,
       {reduction.overwrite ? Stream::kReduce : Stream::kCopy, Stream::kCopy});
-  const auto copy = [&](const at::Tensor& to, const at::Tensor& from) {
+  const auto copy = [&](const FlatArray& to, const FlatArray& from) {
     const c10::OptionalStreamGuard on_copy = streams.Use(Stream::kCopy);
-    to.copy_(from, /*non_blocking=*/true);
+    if (reduction.sum.on_disk()) {
+      to.CopyFrom(from);
+    } else {
+      to.memory().copy_(from.memory(), /*non_blocking=*/true);
+    }
     return streams.Record(Stream::kCopy);
   };
   if (!reduction.overwrite) streams.Await(Stream::kReduce, copy(staged, reduction.sum));

@@ -4,7 +4,7 @@
 // bucket, such as an embedding, goes a tile of each shard at a time. One tile is in flight.
 //
 // Streams: kReduce sends and adds. An offloaded sum is made on the device too, and kCopy carries
-// each tile of it to the host and back. So nothing here makes the host wait for a device.
+// each tile of it to the host and back. So only a sum on disk makes the host wait for a device.
 
 #ifndef ZEROD_ENGINE_ZERO_GRADIENT_EXCHANGE_H_
 #define ZEROD_ENGINE_ZERO_GRADIENT_EXCHANGE_H_
@@ -30,7 +30,7 @@ class GradientExchange {
 
   // Collective. `gradients` is all the members' parts. Adds those of the ranks below `ranks` to
   // `sum`, which holds this rank's. It follows what kCompute has been given.
-  void Start(const Bucket& bucket, const at::Tensor& gradients, int ranks, const at::Tensor& sum,
+  void Start(const Bucket& bucket, const at::Tensor& gradients, int ranks, const FlatArray& sum,
              bool overwrite);
   void Finish();
   // Collective. For stage 0: gives each rank the others' shards of finished sums.
@@ -55,7 +55,7 @@ class GradientExchange {
 
   struct Reduction {
     Route* route;
-    at::Tensor sum;
+    FlatArray sum;
     std::vector<at::Tensor> terms;
     bool overwrite;
     at::Tensor fault;

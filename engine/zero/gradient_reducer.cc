@@ -53,6 +53,10 @@ std::pair<std::shared_ptr<GradientReducer>, Parameter*> FindReducer(const at::Te
   return {collector->reducer.lock(), collector->parameter};
 }
 
+FlatArray InFp32(const FlatArray& sum) {
+  return sum.dtype() == at::kFloat ? sum : sum.memory().to(at::kFloat);
+}
+
 }  // namespace
 
 bool IsCollected(const at::Tensor& parameter) { return FindReducer(parameter).first != nullptr; }
@@ -101,10 +105,13 @@ GradientReducer::GradientReducer(Resources& resources, std::vector<Bucket*> buck
     if (sums_are_transient_) continue;
     if (!each_micro_step_)
       gradients.local = resources.outgoing.Allocate(unsharded.size(), at::kFloat);
-    BufferPool& pool = resources.zero.stage == 0 ? resources.outgoing : resources.optimizer_pool();
-    gradients.sum = each_micro_step_ || resources.zero.offload_optimizer
-                        ? pool.Allocate(bucket->owned().size(), at::kFloat)
-                        : Slice(gradients.local, unsharded, bucket->owned());
+    if (!each_micro_step_ && !resources.zero.offload_optimizer) {
+      gradients.sum = Slice(gradients.local, unsharded, bucket->owned());
+    } else if (resources.zero.stage == 0) {
+      gradients.sum = resources.outgoing.Allocate(unsharded.size(), at::kFloat);
+    } else {
+      gradients.sum = resources.AllocateState(bucket->owned().size(), at::kFloat);
+    }
   }
 }
 
@@ -227,7 +234,8 @@ void GradientReducer::EndMicroStep() {
   if (is_last_micro_step_ && resources_.zero.stage == 0) {
     std::vector<std::pair<const Bucket*, at::Tensor>> sums;
     sums.reserve(order_.size());
-    for (const Bucket* bucket : order_) sums.emplace_back(bucket, gradients_.at(bucket).sum);
+    for (const Bucket* bucket : order_)
+      sums.emplace_back(bucket, gradients_.at(bucket).sum.memory());
     exchange_.Share(sums);
   }
   in_micro_step_ = false;
@@ -297,7 +305,7 @@ void GradientReducer::StartReduction(Bucket& bucket) {
     if (!is_last_micro_step_) return;
   }
   if (gradients.sum.defined()) {
-    gradients.sum = gradients.sum.to(at::kFloat);
+    gradients.sum = InFp32(gradients.sum);
   } else {
     // The step's last buffer would lie idle until the next step, so in fp32 it takes the sum. Not
     // with streams: it would go back with an event of kReduce, while the update still reads it.
@@ -325,12 +333,12 @@ void GradientReducer::FinishInGroup() {
   }
 }
 
-const at::Tensor& GradientReducer::sum(const Bucket& bucket) const {
+const FlatArray& GradientReducer::sum(const Bucket& bucket) const {
   const PlainOps plain;
-  return gradients_.at(&bucket).sum = SumInAnyType(bucket).to(at::kFloat);
+  return gradients_.at(&bucket).sum = InFp32(SumInAnyType(bucket));
 }
 
-const at::Tensor& GradientReducer::SumInAnyType(const Bucket& bucket) const {
+const FlatArray& GradientReducer::SumInAnyType(const Bucket& bucket) const {
   if (resources_.zero.offload_optimizer) {
     resources_.streams.AwaitOnHost(exchange_.summed(bucket));
   } else {
@@ -341,11 +349,18 @@ const at::Tensor& GradientReducer::SumInAnyType(const Bucket& bucket) const {
 
 // In the order of their reductions, so the host measures an offloaded sum while backward goes on.
 GradientReducer::Findings GradientReducer::Measure() const {
-  const at::Tensor squares = at::zeros(
-      kernels::kSquareWords, gradients_.at(order_.front()).sum.options().dtype(at::kLong));
+  const at::Tensor squares =
+      at::zeros(kernels::kSquareWords,
+                at::device(gradients_.at(order_.front()).sum.device()).dtype(at::kLong));
+  Sweep sweep;
   for (const Bucket* bucket : order_) {
-    kernels::AddSquares(ShardOf(*bucket, SumInAnyType(*bucket)), squares);
+    sweep.Then([this, bucket] { SumInAnyType(*bucket); })
+        .Add({{ShardOf(*bucket, gradients_.at(bucket).sum)}},
+             [&](Range, std::span<const at::Tensor> tiles) {
+               kernels::AddSquares(tiles[0], squares);
+             });
   }
+  sweep.Run();
   return {squares, first_exchange().faults()};
 }
 
@@ -360,7 +375,7 @@ void GradientReducer::Report(const Findings& findings, StepReport& report) const
   if (in_group_) return;
   // With no fault on the way in, a sum itself overflowed, or was set.
   for (const Bucket* bucket : order_) {
-    const at::Tensor finite = ShardOf(*bucket, SumInAnyType(*bucket)).isfinite();
+    const at::Tensor finite = ShardOf(*bucket, SumInAnyType(*bucket)).Read().isfinite();
     if (finite.all().item<bool>()) continue;
     const auto index = finite.to(at::kByte).argmin().item<int64_t>();
     report.fault = {rank(), bucket->NameAt(bucket->shard().begin + index)};
@@ -371,7 +386,8 @@ void GradientReducer::Report(const Findings& findings, StepReport& report) const
 void GradientReducer::EndStep(bool overflowed) {
   for (auto& [bucket, gradients] : gradients_) {
     gradients.has_local = gradients.has_group = gradients.has_sum = false;
-    if (sums_are_transient_) gradients.sum.reset();
+    if (sums_are_transient_) gradients.sum = {};
+    gradients.sum.Forget();
     for (Parameter* parameter : bucket->parameters()) parameter->used = false;
   }
   exchange_.EndStep(overflowed);

@@ -57,8 +57,8 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
 
   // From the last micro-step's end until EndStep(). kCompute awaits it, or the host if it is
   // offloaded.
-  const at::Tensor& sum(const Bucket& bucket) const;
-  const at::Tensor& SumInAnyType(const Bucket& bucket) const;
+  const FlatArray& sum(const Bucket& bucket) const;
+  const FlatArray& SumInAnyType(const Bucket& bucket) const;
 
   // What the kernels have found in this rank's shard, wherever they ran.
   struct Findings {
@@ -75,7 +75,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
     at::Tensor current;
     at::Tensor local;
     at::Tensor group;
-    mutable at::Tensor sum;
+    mutable FlatArray sum;
     std::unordered_set<const Parameter*> in_current;  // Written to `current`.
     std::unordered_set<const Parameter*> gone;  // In an earlier `current` of the same backward.
     bool has_local = false;
@@ -97,7 +97,7 @@ class GradientReducer : public std::enable_shared_from_this<GradientReducer> {
   at::Tensor SealBuffer(const Bucket& bucket);
   void StartReduction(Bucket& bucket);
   void FinishInGroup();
-  static at::Tensor ShardOf(const Bucket& bucket, const at::Tensor& owned) {
+  static FlatArray ShardOf(const Bucket& bucket, const FlatArray& owned) {
     return Slice(owned, bucket.owned(), bucket.shard());
   }
   // The one that sees each rank's own terms.

@@ -21,7 +21,8 @@ struct ModelDescription {
     std::vector<int64_t> shape;
     std::set<int> units;
     std::vector<std::string> aliases;
-    at::Tensor shard;  // From TakeShard(), if `tensor` has given up its value already.
+    at::Tensor shard;        // From TakeShard(), if `tensor` has given up its value already.
+    bool is_linear = false;  // It is the weight of a linear layer that may be quantized.
   };
   struct Buffer {
     std::string name;

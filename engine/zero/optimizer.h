@@ -36,8 +36,8 @@ class Optimizer {
   // Null if the optimizer is a fused one.
   virtual torch::optim::Optimizer* users() { return nullptr; }
 
-  // The state for a parameter's owned elements, flat and in fp32. An unknown key is a UsageError.
-  at::Tensor GetState(const Parameter& parameter, std::string_view key) {
+  // The state for a parameter's owned elements, flat. An unknown key is a UsageError.
+  FlatArray GetState(const Parameter& parameter, std::string_view key) {
     const Saved state = Save(parameter);
     const auto found = state.slots.find(std::string(key));
     ZEROD_REQUIRE(found != state.slots.end(), "the optimizer has no state '", key, "' for ",
@@ -47,19 +47,19 @@ class Optimizer {
     return found->second;
   }
   virtual void SetState(const Parameter& parameter, std::string_view key, const at::Tensor& value) {
-    GetState(parameter, key).copy_(value);
+    GetState(parameter, key).CopyFrom(value);
   }
 
   // All of a parameter's state, with PyTorch's names. The slots are as from GetState().
   struct Saved {
-    std::map<std::string, at::Tensor> slots;
+    std::map<std::string, FlatArray> slots;
     std::map<std::string, CheckpointTensor::Scalar> scalars;
   };
   virtual Saved Save(const Parameter& parameter) = 0;
   // Throws if `entry` has the state of another kind of optimizer. One with none starts afresh.
   virtual void RequireLoadable(const Parameter& parameter, const CheckpointTensor& entry) = 0;
-  // `read` fills a tensor with a slot's owned elements.
-  using SlotReader = std::function<void(const std::string& slot, const at::Tensor& out)>;
+  // `read` fills an array with a slot's owned elements.
+  using SlotReader = std::function<void(const std::string& slot, const FlatArray& out)>;
   virtual void Load(const Parameter& parameter, const CheckpointTensor& entry,
                     const SlotReader& read) = 0;
 
@@ -78,17 +78,17 @@ class Optimizer {
   }
 };
 
-// A parameter group's settings, with the learning rate, for the update that `decision` applies.
-using GroupSettings = std::function<OptimizerConfig(size_t group, const StepDecision& decision)>;
+// A parameter's settings, with the learning rate, for the update that `decision` applies.
+using ParameterSettings =
+    std::function<OptimizerConfig(const Parameter&, const StepDecision& decision)>;
 
 // Those that a config gives. `groups` is indexed by Parameter::group.
-GroupSettings ScheduledSettings(std::vector<ParameterGroup> groups, const OptimizerConfig& config,
-                                const ScheduleConfig& schedule);
+ParameterSettings ScheduledSettings(std::vector<ParameterGroup> groups,
+                                    const OptimizerConfig& config, const ScheduleConfig& schedule);
 
-// It keeps the state that `config` needs, and `settings` must need the same.
+// It asks for the settings at once too, and keeps the state that they need then.
 std::unique_ptr<Optimizer> MakeFusedOptimizer(Resources& resources, std::vector<Bucket*> buckets,
-                                              const OptimizerConfig& config,
-                                              GroupSettings settings);
+                                              ParameterSettings settings);
 
 std::unique_ptr<Optimizer> MakeUserOptimizer(std::vector<Bucket*> buckets,
                                              const std::vector<ParameterGroup>& groups,

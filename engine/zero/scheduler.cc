@@ -51,7 +51,7 @@ Scheduler::Scheduler(std::vector<std::vector<Bucket*>> unit_buckets, Options opt
   for (int unit = 0; unit < std::ssize(units_); ++unit) {
     if (IsSharded(unit)) predicted_.push_back(unit);
     for (const Bucket* bucket : units_[unit]) {
-      if (bucket->sharded()) sharded_storages_.insert(StorageId(bucket->storage()));
+      if (bucket->transient()) sharded_storages_.insert(StorageId(bucket->storage()));
     }
   }
 }

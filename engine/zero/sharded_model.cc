@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/chunk_sizes.h"
 #include "core/shape.h"
 #include "engine/check.h"
 #include "engine/torch_compat/autograd.h"
@@ -16,7 +17,8 @@ namespace {
 
 void RequireUsable(const ModelDescription& description) {
   std::unordered_map<const void*, const std::string*> by_memory;
-  for (const auto& [name, tensor, shape, units, aliases, shard] : description.parameters) {
+  for (const auto& [name, tensor, shape, units, aliases, shard, is_linear] :
+       description.parameters) {
     ZEROD_REQUIRE(!tensor.is_meta(), name, " is on the meta device, and has no value");
     if (AwaitsEngine(tensor)) continue;
     ZEROD_REQUIRE(!IsHidden(tensor) && !IsCollected(tensor), name,
@@ -41,21 +43,36 @@ ShardedModel::ShardedModel(Resources& resources, const ModelDescription& descrip
   RequireUsable(description);
 
   std::vector<BucketMember> members;
-  for (const auto& [name, tensor, shape, units, aliases, shard] : description.parameters) {
+  int64_t elements = 0;
+  for (const auto& [name, tensor, shape, units, aliases, shard, is_linear] :
+       description.parameters) {
     by_tensor_[tensor.unsafeGetTensorImpl()] =
         &parameters_.emplace_back(Parameter{name, aliases, tensor, shape, shard});
-    const bool trained = trains && tensor.requires_grad();
-    const bool is_matrix = shape.size() > 1;
-    members.push_back({ElementsOfShape(shape), units, trained, is_matrix,
-                       is_matrix && !trained && resources.frozen_matrix_type});
+    members.push_back({.numel = ElementsOfShape(shape),
+                       .units = units,
+                       .trained = trains && tensor.requires_grad(),
+                       .is_matrix = shape.size() > 1,
+                       .fits_16_bits = resources.frozen_matrix_type.has_value(),
+                       .quantizable = is_linear && aliases.empty() && IsBaseLayer(name)});
+    elements += members.back().numel;
   }
+  if (!config.zero.optimizer_path.empty() || !config.zero.param_path.empty()) {
+    resources.disk.emplace(DiskTile(elements / resources.communicator.size()));
+  }
+  const std::vector<PlannedBucket> planned = PlanBuckets(members, config);
+  ZEROD_REQUIRE(!config.quantize ||
+                    std::ranges::any_of(planned, &BucketKind::quantized, &PlannedBucket::kind),
+                "zerod.quantize is nf4, but the module has no frozen linear layer to quantize");
 
   const int engine = resources.communicator.NewUser();
-  for (const auto& [kind, indices, units] : PlanBuckets(members, config)) {
+  for (const auto& [kind, indices, units] : planned) {
     std::string name;
     for (const int unit : units) name += (name.empty() ? "" : " and ") + description.units[unit];
     name = c10::str(kind.persistent ? "the persistent parameters" : name,
-                    kind.trained ? "" : ", frozen,", " in engine ", engine);
+                    kind.trained     ? ""
+                    : kind.quantized ? ", quantized,"
+                                     : ", frozen,",
+                    " in engine ", engine);
     std::vector<Parameter*> parameters;
     parameters.reserve(indices.size());
     for (const size_t index : indices) parameters.push_back(&parameters_[index]);
@@ -94,7 +111,7 @@ void ShardedModel::Load(const Initializer& initializer, bool trained, bool froze
   Communicator& communicator = resources_.communicator;
   for (Bucket& bucket : buckets_) {
     bucket.Load([&](const Parameter& parameter, int64_t offset, const at::Tensor& out) {
-      if (!(bucket.trained() ? trained : frozen)) return;
+      if (!(bucket.trained() ? trained : frozen)) return false;
       if (!initializer) {
         const at::Tensor value =
             parameter.initial_shard.defined()
@@ -107,6 +124,7 @@ void ShardedModel::Load(const Initializer& initializer, bool trained, bool froze
       } else if (out.numel() > 0) {
         initializer(parameter.name, offset, out);
       }
+      return true;
     });
     for (const Parameter* parameter : bucket.parameters()) {
       SetTensorName(parameter->tensor, parameter->name);

@@ -14,7 +14,7 @@ namespace zerod {
 namespace {
 
 at::Tensor AssembleUnsharded(EngineCore& core, const std::string& what, const Parameter& parameter,
-                             const at::Tensor& piece) {
+                             const FlatArray& piece) {
   const at::Tensor out =
       at::empty(parameter.range.size(), at::device(core.world().device()).dtype(at::kFloat));
   parameter.bucket->Assemble(what, parameter, piece, 0, out);
@@ -59,7 +59,7 @@ void EngineBase::SetParameter(const at::Tensor& parameter, const at::Tensor& val
   const PlainOps plain;
   core_->BeginWrite();
   const Parameter& found = core_->model().Find(parameter);
-  Piece(found, found.bucket->values()).copy_(Distribute(*core_, "", found, value));
+  Piece(found, found.bucket->values()).CopyFrom(Distribute(*core_, "", found, value));
   core_->scheduler()->Settle();
   found.bucket->Republish();
 }
@@ -75,8 +75,8 @@ at::Tensor EngineBase::GetGradient(const at::Tensor& parameter) {
 void EngineBase::SetGradient(const at::Tensor& parameter, const at::Tensor& value) {
   const PlainOps plain;
   Parameter& found = core_->model().Find(parameter);
-  const at::Tensor piece = Piece(found, core_->GradientSum(found));
-  piece.copy_(Distribute(*core_, "the gradient of ", found, value).mul_(loss_scale()));
+  const FlatArray piece = Piece(found, core_->GradientSum(found));
+  piece.CopyFrom(Distribute(*core_, "the gradient of ", found, value).mul_(loss_scale()));
   found.used = true;
   core_->MarkPoisoned(found, !value.isfinite().all().item<bool>());
 }

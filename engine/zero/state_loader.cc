@@ -69,7 +69,7 @@ LoadResult StateLoader::Match(bool strict, bool needs_frozen) {
 void StateLoader::Load() {
   for (const auto& [parameter, entry] : parameters_) {
     const int64_t offset = OwnedPart(*parameter).begin - parameter->range.begin;
-    const auto read = [&](const std::string& slot, const at::Tensor& out) {
+    const auto read = [&](const std::string& slot, const FlatArray& out) {
       Read(*entry, slot, offset, out);
     };
     if (LoadsState(*parameter)) optimizer_->Load(*parameter, *entry, read);
@@ -78,20 +78,22 @@ void StateLoader::Load() {
   for (Bucket& bucket : model_.buckets()) bucket.Republish();
   for (const auto& [tensor, entry] : buffers_) {
     const at::Tensor value = at::empty(tensor.sizes(), tensor.scalar_type());
-    Read(*entry, kValueSlot, 0, value);
+    Read(*entry, kValueSlot, 0, value.view(-1));
     tensor.copy_(value);
   }
 }
 
 void StateLoader::Read(const CheckpointTensor& entry, const std::string& slot, int64_t offset,
-                       const at::Tensor& out) const {
-  if (out.numel() == 0) return;
+                       const FlatArray& out) const {
   const at::ScalarType type = LoadedType(entry.slots.at(slot), entry.name);
-  const bool direct = out.is_cpu() && out.scalar_type() == type;
-  const at::Tensor stored = direct ? out : at::empty(out.sizes(), type);
-  ThrowIfError(source_.Read(entry.name, slot, offset,
-                            {static_cast<char*>(stored.data_ptr()), stored.nbytes()}));
-  if (!direct) out.copy_(stored);
+  const auto read = [&](Range part, std::span<const at::Tensor> tiles) {
+    const bool direct = tiles[0].is_cpu() && tiles[0].scalar_type() == type;
+    const at::Tensor stored = direct ? tiles[0] : at::empty(part.size(), type);
+    ThrowIfError(source_.Read(entry.name, slot, offset + part.begin,
+                              {static_cast<char*>(stored.data_ptr()), stored.nbytes()}));
+    if (!direct) tiles[0].copy_(stored);
+  };
+  Sweep().Add({{out, Intent::kWrite}}, read).Run();
 }
 
 }  // namespace zerod

@@ -30,7 +30,7 @@ class StateLoader {
     return optimizer_ != nullptr && parameter.bucket->trained();
   }
   void Read(const CheckpointTensor& entry, const std::string& slot, int64_t offset,
-            const at::Tensor& out) const;
+            const FlatArray& out) const;
 
   const StateSource& source_;
   ShardedModel& model_;

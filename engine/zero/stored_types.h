@@ -21,11 +21,11 @@ inline constexpr std::pair<at::ScalarType, std::string_view> kStoredTypes[] = {
     {at::kLong, "I64"},  {at::kInt, "I32"},       {at::kShort, "I16"}, {at::kChar, "I8"},
     {at::kByte, "U8"},   {at::kBool, "BOOL"}};
 
-inline std::string StoredType(const at::Tensor& tensor, const std::string& name) {
+inline std::string StoredType(at::ScalarType dtype, const std::string& name) {
   for (const auto& [type, stored] : kStoredTypes) {
-    if (type == tensor.scalar_type()) return std::string(stored);
+    if (type == dtype) return std::string(stored);
   }
-  throw UsageError(c10::str("a checkpoint cannot hold ", name, ", which is of ", tensor.dtype()));
+  throw UsageError(c10::str("a checkpoint cannot hold ", name, ", which is of ", dtype));
 }
 
 inline at::ScalarType LoadedType(std::string_view stored_type, const std::string& name) {

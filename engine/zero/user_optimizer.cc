@@ -41,7 +41,7 @@ class UserOptimizer : public Optimizer {
     for (const Bucket* bucket : buckets_) {
       for (const Parameter* parameter : bucket->parameters()) {
         const at::Tensor piece =
-            Piece(*parameter, bucket->values()).variable_data().requires_grad_();
+            Piece(*parameter, bucket->values()).memory().variable_data().requires_grad_();
         pieces_[parameter] = piece;
         members[parameter->group].push_back(piece);
       }
@@ -72,7 +72,7 @@ class UserOptimizer : public Optimizer {
       piece.mutable_grad() =
           !parameter->used
               ? at::Tensor()
-              : Piece(*parameter, gradients.sum(bucket)).mul_(decision.gradient_factor);
+              : Piece(*parameter, gradients.sum(bucket)).memory().mul_(decision.gradient_factor);
     }
     for (size_t i = 0; i < lr_scales_.size(); ++i) {
       Options(i).set_lr(decision.lr * lr_scales_[i]);
@@ -93,7 +93,7 @@ class UserOptimizer : public Optimizer {
   void SetState(const Parameter& parameter, std::string_view key,
                 const at::Tensor& value) override {
     Saved state = Save(parameter);
-    state.slots[std::string(key)] = GetState(parameter, key).copy_(value);
+    state.slots[std::string(key)] = GetState(parameter, key).memory().copy_(value);
     Restore(pieces_.at(&parameter), state);
   }
 
@@ -177,7 +177,7 @@ class UserOptimizer : public Optimizer {
 
   void Restore(const at::Tensor& piece, const Saved& state) {
     OutputArchive output;
-    for (const auto& [slot, tensor] : state.slots) output.write(slot, c10::IValue(tensor));
+    for (const auto& [slot, tensor] : state.slots) output.write(slot, c10::IValue(tensor.memory()));
     for (const auto& [name, scalar] : state.scalars) {
       output.write(name, std::visit([](auto number) { return c10::IValue(number); }, scalar));
     }

@@ -77,6 +77,7 @@ struct StepResult {
 struct MemoryUse {
   int64_t device_bytes = 0;
   int64_t offloaded_bytes = 0;
+  int64_t disk_bytes = 0;
 };
 
 // All of an Engine that does not depend on the module's class. Use it from one thread.

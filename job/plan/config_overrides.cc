@@ -13,6 +13,9 @@ namespace zerod {
 namespace {
 
 constexpr std::string_view kSet = "--set";
+constexpr std::pair<std::string_view, std::string_view> kOffloadKeys[] = {
+    {"zero_optimization.offload_optimizer.device", "zero_optimization.offload_optimizer.nvme_path"},
+    {"zero_optimization.offload_param.device", "zero_optimization.offload_param.nvme_path"}};
 
 struct FlagValue {
   std::string_view flag;
@@ -74,12 +77,18 @@ std::vector<FlagValue> OverridesFromFlags(const ConfigFlags& flags, const FlatJs
   if (flags.schedule) {
     list.push_back({"--schedule", "scheduler.type", JsonLeaf::String(*flags.schedule)});
   }
-  if (flags.offload) {
-    for (const std::string_view path :
-         {"zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"}) {
-      list.push_back({"--offload", path, JsonLeaf::String("cpu")});
+  if (flags.nvme_path) {
+    for (const auto& [device, folder] : kOffloadKeys) {
+      list.push_back({"--nvme-path", device, JsonLeaf::String("nvme")});
+      list.push_back({"--nvme-path", folder, JsonLeaf::String(*flags.nvme_path)});
+    }
+  } else if (flags.offload) {
+    for (const auto& [device, folder] : kOffloadKeys) {
+      list.push_back({"--offload", device, JsonLeaf::String("cpu")});
     }
   }
+  if (flags.quantize)
+    list.push_back({"--quantize", kQuantizeKey, JsonLeaf::String(*flags.quantize)});
   if (flags.seed) {
     JsonLeaf seed = JsonLeaf::Number(static_cast<double>(*flags.seed));
     seed.text = absl::StrCat(*flags.seed);

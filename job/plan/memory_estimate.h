@@ -25,7 +25,11 @@ struct WorkerMemory {
   int64_t activations = 0;  // Of one micro-batch, with the output layer's logits.
 
   int64_t offloaded = 0;  // How much of the above offload puts in host memory.
+  // What is on disk, and so in none of the above.
+  int64_t optimizer_file = 0;
+  int64_t weights_file = 0;
 
+  int64_t disk() const { return optimizer_file + weights_file; }
   int64_t total() const {
     return program + weights + gradients + optimizer + buffers + activations;
   }
@@ -35,6 +39,9 @@ struct WorkerMemory {
 // model only runs forward.
 WorkerMemory EstimateMemory(const ModelSpec& model, const TrainConfig& config, int workers,
                             int64_t tokens, bool on_gpu = false);
+
+// That of the trained parameters' optimizer state and values, and of the frozen ones' values.
+int64_t EstimateCheckpoint(const ModelSpec& model, const TrainConfig& config, bool with_frozen);
 
 // What the blocks keep of one row for the backward pass, with neither recomputation nor LoRA.
 int64_t EstimateRowActivations(const ModelSpec& model, Precision precision, int64_t tokens,

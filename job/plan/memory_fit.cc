@@ -75,14 +75,18 @@ std::optional<std::string> FindFlags(const ConfigRequest& request, const TrainCo
   return std::nullopt;
 }
 
-std::optional<std::string> WithOffload(const ConfigRequest& request, const TrainConfig& config) {
-  if (!request.gpu_host) return std::nullopt;
-  for (int stage = std::max(config.zero.stage, 1); stage <= 3; ++stage) {
-    const TrainConfig offloaded = WithLayout(config, stage, /*offload=*/true);
-    if (const std::optional<std::string> flags = FindFlags(request, offloaded)) {
+std::optional<std::string> WithOffload(const ConfigRequest& request, const TrainConfig& config,
+                                       Offload offload) {
+  if (offload == Offload::kHost && !request.gpu_host) return std::nullopt;
+  // Each stage's offload is tried before a smaller micro-batch, since it frees far more.
+  for (const bool alone : {true, false}) {
+    for (int stage = std::max(config.zero.stage, 1); stage <= 3; ++stage) {
+      const std::optional<std::string> flags =
+          FindFlags(request, WithLayout(config, stage, offload));
+      if (!flags || (alone && !flags->empty())) continue;
       const bool names_stage = stage == config.zero.stage || absl::StrContains(*flags, "--stage");
-      return absl::StrCat(" --offload", names_stage ? "" : absl::StrCat(" --stage ", stage),
-                          *flags);
+      return absl::StrCat(offload == Offload::kHost ? " --offload" : " --nvme-path DIR",
+                          names_stage ? "" : absl::StrCat(" --stage ", stage), *flags);
     }
   }
   return std::nullopt;
@@ -101,13 +105,27 @@ std::optional<std::string> WithFewerWorkers(ConfigRequest request, const TrainCo
   return std::nullopt;
 }
 
-std::optional<std::string> WithLora(const ConfigRequest& request, TrainConfig config) {
-  if (config.lora.rank > 0 || request.from_scratch || request.only_evaluates) return std::nullopt;
-  config.lora.rank = kSuggestedLoraRank;
-  if (!ListAdapterParameters(request.model, config.lora).ok()) return std::nullopt;
+std::optional<std::string> With8BitMoments(const ConfigRequest& request, TrainConfig config) {
+  if (!config.optimizer || config.optimizer->kind != OptimizerConfig::Kind::kAdamW)
+    return std::nullopt;
+  config.optimizer->kind = OptimizerConfig::Kind::kAdamW8bit;
   const std::optional<std::string> flags = FindFlags(request, config);
-  if (!flags) return std::nullopt;
-  return absl::StrCat(" --lora-rank ", kSuggestedLoraRank, *flags);
+  return flags ? std::optional(" --set optimizer.type=AdamW8bit" + *flags) : std::nullopt;
+}
+
+// With a base of 4 bits only if that is needed.
+std::optional<std::string> WithLora(const ConfigRequest& request, TrainConfig config) {
+  if (config.quantize || request.from_scratch || request.only_evaluates) return std::nullopt;
+  std::string added;
+  if (config.lora.rank == 0) {
+    config.lora.rank = kSuggestedLoraRank;
+    if (!ListAdapterParameters(request.model, config.lora).ok()) return std::nullopt;
+    added = absl::StrCat(" --lora-rank ", kSuggestedLoraRank);
+    if (const std::optional<std::string> flags = FindFlags(request, config)) return added + *flags;
+  }
+  config.quantize = true;
+  const std::optional<std::string> flags = FindFlags(request, config);
+  return flags ? std::optional(added + " --quantize nf4" + *flags) : std::nullopt;
 }
 
 std::optional<std::string> WithMoreMachines(ConfigRequest request, TrainConfig config,
@@ -126,11 +144,13 @@ std::optional<std::string> WithMoreMachines(ConfigRequest request, TrainConfig c
 std::string Advise(const ConfigRequest& request, const TrainConfig& config, int64_t available) {
   std::optional<std::string> here = FindFlags(request, config);
   if (!here) here = WithFewerWorkers(request, config);
-  if (!here) here = WithOffload(request, config);
+  if (!here) here = WithOffload(request, config, Offload::kHost);
   if (here) return absl::StrCat("It would fit with", *here);
   std::vector<std::string> ways;
   for (const std::optional<std::string>& way :
-       {WithLora(request, config), WithMoreMachines(request, config, available)}) {
+       {With8BitMoments(request, config), WithLora(request, config),
+        WithOffload(request, config, Offload::kDisk),
+        WithMoreMachines(request, config, available)}) {
     if (way) ways.push_back(*way);
   }
   if (ways.empty()) return "It needs workers with more memory, or a lower --seq-len";
@@ -151,10 +171,13 @@ MemoryFit MeasureFit(const ConfigRequest& request, TrainConfig config) {
   return fit;
 }
 
-TrainConfig WithLayout(TrainConfig config, int stage, bool offload) {
-  config.zero.stage = stage;
-  config.zero.offload_optimizer = offload && stage >= 1;
-  config.zero.offload_param = offload && stage == 3;
+TrainConfig WithLayout(TrainConfig config, int stage, Offload offload) {
+  ZeroConfig& zero = config.zero;
+  zero.stage = stage;
+  zero.offload_optimizer = offload != Offload::kNone && stage >= 1;
+  zero.offload_param = offload != Offload::kNone && stage == 3;
+  zero.optimizer_path = offload == Offload::kDisk && zero.offload_optimizer ? "DIR" : "";
+  zero.param_path = offload == Offload::kDisk && zero.offload_param ? "DIR" : "";
   return config;
 }
 

@@ -30,8 +30,10 @@ struct MemoryFit {
 // Of `config`, with the request's model, rows, workers and memory.
 MemoryFit MeasureFit(const ConfigRequest& request, TrainConfig config);
 
-// `config` at another stage, with all the offload that the stage has, or none.
-TrainConfig WithLayout(TrainConfig config, int stage, bool offload);
+enum class Offload { kNone, kHost, kDisk };
+
+// `config` at another stage, with all the offload that the stage has.
+TrainConfig WithLayout(TrainConfig config, int stage, Offload offload);
 
 // What nobody has set, and may be changed to save memory.
 struct OpenChoices {

@@ -22,15 +22,15 @@ using Json = nlohmann::ordered_json;
 
 struct Layout {
   int stage = 0;
-  bool offload = false;
+  Offload offload = Offload::kNone;
   MemoryFit fit;
 };
 
 std::vector<Layout> ListLayouts(const Plan& plan) {
   std::vector<Layout> layouts;
   for (int stage = 0; stage <= 3; ++stage) {
-    for (const bool offload : {false, true}) {
-      if (offload && stage == 0) continue;
+    for (const Offload offload : {Offload::kNone, Offload::kHost, Offload::kDisk}) {
+      if (offload != Offload::kNone && stage == 0) continue;
       const TrainConfig config = WithLayout(plan.resolved.config, stage, offload);
       layouts.push_back({stage, offload, MeasureFit(plan.request, config)});
     }
@@ -67,17 +67,24 @@ std::string ShownConfig(const Plan& plan) {
 std::string DescribeLayouts(const Plan& plan) {
   const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / 0x1p30; };
   const ZeroConfig& chosen = plan.resolved.config.zero;
+  const Offload chosen_offload =
+      !chosen.optimizer_path.empty() || !chosen.param_path.empty() ? Offload::kDisk
+      : chosen.offload_optimizer || chosen.offload_param           ? Offload::kHost
+                                                                   : Offload::kNone;
   std::string table =
       " stage  offload  weights  gradients  optimizer  activations  other    total fits";
   for (const auto& [stage, offload, fit] : ListLayouts(plan)) {
-    const bool is_chosen =
-        stage == chosen.stage && offload == (chosen.offload_optimizer || chosen.offload_param);
+    const bool is_chosen = stage == chosen.stage && offload == chosen_offload;
+    if (offload == Offload::kDisk && stage < 3 && !is_chosen) continue;
     const WorkerMemory& needed = fit.needed;
-    absl::StrAppendFormat(
-        &table, "\n%c%5d %8s %8.2f %10.2f %10.2f %12.2f %6.2f %8.2f %4s", is_chosen ? '>' : ' ',
-        stage, offload ? absl::StrFormat("%.2f", gib(needed.offloaded)) : "no", gib(needed.weights),
-        gib(needed.gradients), gib(needed.optimizer), gib(needed.activations),
-        gib(needed.program + needed.buffers), gib(fit.device_bytes()), fit.fits() ? "yes" : "no");
+    absl::StrAppendFormat(&table, "\n%c%5d %8s %8.2f %10.2f %10.2f %12.2f %6.2f %8.2f %4s",
+                          is_chosen ? '>' : ' ', stage,
+                          offload == Offload::kHost ? absl::StrFormat("%.2f", gib(needed.offloaded))
+                          : offload == Offload::kDisk ? "disk"
+                                                      : "no",
+                          gib(needed.weights), gib(needed.gradients), gib(needed.optimizer),
+                          gib(needed.activations), gib(needed.program + needed.buffers),
+                          gib(fit.device_bytes()), fit.fits() ? "yes" : "no");
   }
   return table;
 }
@@ -87,6 +94,7 @@ Json ToJson(const MemoryFit& fit) {
   for (const auto& [name, bytes] : Terms(fit.needed)) terms[std::string(name)] = bytes;
   return {{"bytes_per_worker", fit.device_bytes()},
           {"offloaded_bytes", fit.needed.offloaded},
+          {"disk_bytes", fit.needed.disk()},
           {"fits", fit.fits()},
           {"memory", std::move(terms)}};
 }
@@ -108,11 +116,14 @@ std::string DescribePlan(const Plan& plan, bool with_config) {
     absl::StrAppend(&parts[0], "\nIn the host's memory, it needs ", FormatGiB(fit.needed.offloaded),
                     fit.host_available ? " and has " + FormatGiB(*fit.host_available) : "", ".");
   }
+  if (fit.needed.disk() > 0)
+    absl::StrAppend(&parts[0], "\nOn disk, it needs ", FormatGiB(fit.needed.disk()), ".");
   absl::StrAppendFormat(
       &parts[0],
       "\nModel: %s, with %d parameters%s\nData:  %s\nRun:   %s of %s of %s, in %s, on %s%s",
       plan.model, CountParameters(request.model),
-      config.lora.rank > 0 ? absl::StrCat(", frozen, and ", CountTrained(plan), " in adapters")
+      config.lora.rank > 0 ? absl::StrCat(config.quantize ? ", in NF4, and " : ", frozen, and ",
+                                          CountTrained(plan), " in adapters")
                            : "",
       plan.data, Counted(plan.resolved.steps, "step"),
       absl::StrCat(config.batch.micro_batches,
@@ -146,9 +157,9 @@ std::string PlanToJson(const Plan& plan) {
                {"available_bytes", fit.available ? Json(*fit.available) : Json()}};
   json.update(ToJson(fit));
   for (const Layout& layout : ListLayouts(plan)) {
-    Json entry = {{"stage", layout.stage}, {"offload", layout.offload}};
+    Json entry = {{"stage", layout.stage}, {"offload", layout.offload != Offload::kNone}};
     entry.update(ToJson(layout.fit));
-    json["layouts"].push_back(std::move(entry));
+    json[layout.offload == Offload::kDisk ? "disk_layouts" : "layouts"].push_back(std::move(entry));
   }
   // In ASCII, since the row may hold characters that a terminal acts on.
   return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);

@@ -338,6 +338,10 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
                    values.contains("scheduler.type") || !RemovesScheduler(request));
   }
   FillGaps(request.flags, values);
+  const JsonLeaf* lora_rank = FindLeaf(values, "zerod.lora.rank");
+  const bool has_frozen_base = lora_rank != nullptr && lora_rank->number > 0;
+  if (request.model.stored_in_nf4 && has_frozen_base)
+    FillMissing(values, kQuantizeKey, JsonLeaf::String("nf4"));
   ResolveOptimizer(request, values);
   ResolveBuckets(request.model.hidden, values);
   ResolveBatch(request, ResolvePrecision(request, values), values);
@@ -356,6 +360,11 @@ absl::StatusOr<ResolvedConfig> ResolveConfig(const ConfigRequest& request) {
   ZEROD_RETURN_IF_ERROR(FitInMemory(request, open, values, resolved.warnings));
 
   ZEROD_ASSIGN_OR_RETURN(resolved.config, InterpretConfig(values, BatchWorkers(request)));
+  if (resolved.config.quantize && !has_frozen_base && !request.only_evaluates) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        DescribeValue(kQuantizeKey, *FindLeaf(values, kQuantizeKey)),
+        " is for a frozen base, since 4-bit weights cannot be trained: add --lora-rank"));
+  }
   if (request.adapter)
     ZEROD_RETURN_IF_ERROR(CheckIsAdapters(resolved.config.lora, *request.adapter, request.model));
   resolved.config_json = WriteJson(values);

@@ -28,7 +28,9 @@ struct ConfigFlags {
   std::optional<std::string> schedule;  // Replaces the config's, but for its lengths.
   bool reproducible = false;
   bool recompute = false;
-  bool offload = false;  // The optimizer's state, and at stage 3 the weights too.
+  bool offload = false;                  // The optimizer's state, and at stage 3 the weights too.
+  std::optional<std::string> nvme_path;  // The same, to disk.
+  std::optional<std::string> quantize;
   std::optional<double> worker_memory_gib;
   std::optional<int64_t> lora_rank;
   std::optional<double> lora_alpha;

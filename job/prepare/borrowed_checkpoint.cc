@@ -17,8 +17,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // What decides which state a checkpoint holds.
-constexpr std::string_view kFixedKeys[] = {"optimizer.type", "fp16.", "bf16.", "fp8.",
-                                           "zerod.lora."};
+constexpr std::string_view kFixedKeys[] = {"optimizer.type", "fp16.",       "bf16.",
+                                           "fp8.",           "zerod.lora.", "zerod.quantize"};
 
 bool HaveSameArchitecture(const JobSpec& a, const JobSpec& b) {
   if (a.built_in() == nullptr || b.built_in() == nullptr) return a.model_name() == b.model_name();

@@ -57,7 +57,12 @@ absl::Status ReadCheckpoints(const fs::path& dir, EarlierJob& earlier) {
     const int64_t step = header.step_state.step;
     if (step < 1 || WasGivenUp(earlier.stored, step)) continue;
     absl::StatusOr<JobSpec> job = DescribedJob(header.job, header.config_json);
-    if (kept.empty()) {
+    if (header.job.contains(kImportedKey)) {  // It is of no job, so any may start from it.
+      if (!kept.empty() && step >= kept.rbegin()->step_state().step()) continue;
+    } else if (!kept.empty() && !earlier.spec) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(dir.native(), " has an imported checkpoint, and older ones of another job"));
+    } else if (kept.empty()) {
       if (!job.ok()) {
         return absl::InvalidArgumentError(absl::StrCat(
             "cannot resume from ", checkpoint->dir().native(), ": ", job.status().message()));
@@ -171,6 +176,10 @@ bool EarlierJob::HasOtherResult(const JobSpec& now) const {
 
 std::optional<std::string> EarlierJob::Obstacle(const JobSpec& now) const {
   constexpr size_t kMostShown = 6;
+  if (!spec && step() > now.steps) {
+    return absl::StrCat("its checkpoint is of step ", step(), ", and this job would end at step ",
+                        now.steps);
+  }
   if (!spec) return std::nullopt;
   std::vector<std::string> differences = JobDifferences(*spec, now);
   // The last step of a number of epochs may be short, and that step has been taken.

@@ -1,16 +1,20 @@
 #include "job/prepare/out_needs.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <system_error>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "job/plan/memory_estimate.h"
+#include "job/plan/memory_fit.h"
 #include "models/spec/lora_layout.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/files.h"
@@ -26,25 +30,42 @@ absl::Status Needed(std::string_view ability, const absl::Status& status) {
       absl::StrCat("a job must be able to ", ability, " there (", status.message(), ")"));
 }
 
-// The values and the optimizer's state, each once: what a lone rank holds with no ZeRO.
-int64_t CheckpointBytes(const ModelSpec& model, TrainConfig config, bool omits_base) {
-  config.zero = {};
-  const WorkerMemory held = EstimateMemory(model, config, /*workers=*/1, /*tokens=*/1);
-  const bool has_masters = config.precision != Precision::kFp32;
-  if (omits_base) {
-    return held.optimizer +
-           (has_masters ? 0 : 4 * CountAdapterParameters(model, config.lora).value_or(0));
-  }
-  const bool only_masters = has_masters && config.lora.rank == 0;
-  return held.optimizer + (only_masters ? 0 : held.weights);
-}
-
 // checkpoints/ may be a link or a mount.
 bool HasOwnDiskForCheckpoints(const OutFolder& out) {
   struct stat top{};
   struct stat checkpoints{};
   return stat(out.path().c_str(), &top) == 0 &&
          stat(out.checkpoints().c_str(), &checkpoints) == 0 && top.st_dev != checkpoints.st_dev;
+}
+
+// What this machine's workers will offload, by disk.
+absl::StatusOr<std::map<dev_t, int64_t>> CheckOffloadRoom(const ConfigRequest& request,
+                                                          const TrainConfig& config) {
+  const WorkerMemory needed = MeasureFit(request, config).needed;
+  const int workers = std::clamp(request.workers_per_device, 1, request.workers);
+  std::map<dev_t, int64_t> by_disk;
+  for (const auto& [folder, bytes] : {std::pair{config.zero.optimizer_path, needed.optimizer_file},
+                                      {config.zero.param_path, needed.weights_file}}) {
+    if (bytes == 0) continue;
+    std::error_code error;
+    fs::path existing = fs::absolute(folder, error);  // The ranks create the rest.
+    struct stat info{};
+    while (stat(existing.c_str(), &info) != 0 && existing.has_relative_path())
+      existing = existing.parent_path();
+    if (!S_ISDIR(info.st_mode) || access(existing.c_str(), W_OK) != 0) {
+      return absl::InvalidArgumentError(absl::StrCat("cannot use the nvme_path ", folder, ": ",
+                                                     existing.native(),
+                                                     " is no folder that this user may write in"));
+    }
+    const int64_t sum = by_disk[info.st_dev] += bytes * workers;
+    const fs::space_info space = fs::space(existing, error);
+    if (error || space.capacity == 0 || std::cmp_less_equal(sum, space.available)) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the nvme_path ", folder, " has ", ShortCount(static_cast<int64_t>(space.available)),
+        "B free, but this machine's ", Counted(workers, "worker"), " would offload ",
+        ShortCount(sum), "B there"));
+  }
+  return by_disk;
 }
 
 }  // namespace
@@ -66,12 +87,16 @@ absl::Status RehearseSave(const fs::path& dir) {
   return Needed("remove folders", RemoveAll(published));
 }
 
-absl::Status CheckFreeSpace(const OutFolder& out, const JobSpec& job, const ModelSpec& model,
+absl::Status CheckFreeSpace(const OutFolder& out, const JobSpec& job, const ConfigRequest& request,
                             const TrainConfig& config, std::vector<std::string>& warnings) {
+  const ModelSpec& model = request.model;
+  ZEROD_ASSIGN_OR_RETURN(auto offloaded, CheckOffloadRoom(request, config));
+  struct stat disk{};
+  const int64_t taken = stat(out.path().c_str(), &disk) == 0 ? offloaded[disk.st_dev] : 0;
   std::error_code unknown;
   const fs::space_info space = fs::space(out.path(), unknown);
   if (unknown || space.capacity == 0) return absl::OkStatus();  // As on some FUSE mounts.
-  const auto free = static_cast<int64_t>(std::min<uintmax_t>(space.available, INT64_MAX));
+  const auto free = static_cast<int64_t>(std::min<uintmax_t>(space.available, INT64_MAX)) - taken;
   const bool fp32 = job.export_precision == Precision::kFp32;
   const int64_t adapter = CountAdapterParameters(model, config.lora).value_or(0);
   const int64_t best = !job.keep_best ? 0 : adapter > 0 ? adapter : CountParameters(model);
@@ -79,10 +104,11 @@ absl::Status CheckFreeSpace(const OutFolder& out, const JobSpec& job, const Mode
       (job.merges() ? CountParameters(model) * (fp32 ? 4 : 2) : 0) + (adapter + best) * 4;
   const int64_t checkpoint = HasOwnDiskForCheckpoints(out)
                                  ? 0
-                                 : CheckpointBytes(model, config, job.built_in()->omits_base);
+                                 : EstimateCheckpoint(model, config, !job.built_in()->omits_base);
   const std::string sizes =
-      absl::StrCat("it has ", ShortCount(free), "B free, but the result takes ", ShortCount(result),
-                   "B", fp32 ? " (half with --export-dtype bf16)" : "", " and each checkpoint ",
+      absl::StrCat("it has ", ShortCount(free), "B free", taken > 0 ? " beside the offload" : "",
+                   ", but the result takes ", ShortCount(result), "B",
+                   fp32 ? " (half with --export-dtype bf16)" : "", " and each checkpoint ",
                    ShortCount(checkpoint), "B (--keep-checkpoints is ", job.keep_checkpoints, ")");
 
   const int64_t steps_left = job.steps - out.earlier().step();

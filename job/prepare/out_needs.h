@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "core/job_spec.h"
+#include "job/plan/resolve_config.h"
 #include "job/prepare/out_folder.h"
 #include "models/spec/model_spec.h"
 
@@ -17,8 +18,9 @@ namespace zerod {
 // Does in `dir` what a save and an export do, and leaves nothing. An error says what failed.
 absl::Status RehearseSave(const std::filesystem::path& dir);
 
-// Refuses a job whose result would not fit, and warns of checkpoints that would not.
-absl::Status CheckFreeSpace(const OutFolder& out, const JobSpec& job, const ModelSpec& model,
+// Refuses a job whose disk offload or result would not fit, and warns of checkpoints that would
+// not.
+absl::Status CheckFreeSpace(const OutFolder& out, const JobSpec& job, const ConfigRequest& request,
                             const TrainConfig& config, std::vector<std::string>& warnings);
 
 }  // namespace zerod

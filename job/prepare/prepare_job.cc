@@ -136,7 +136,7 @@ absl::StatusOr<PreparedJob> PrepareBuiltInJob(const TrainOptions& options, Confi
                          ResolveJob(options, request, earlier, job, least_workers));
   ZEROD_RETURN_IF_ERROR(SettleAdapter(options, found, config, workload));
   if (!out.HoldsResultOf(job.spec) && !options.only_evaluates) {
-    ZEROD_RETURN_IF_ERROR(CheckFreeSpace(out, job.spec, model, config, job.warnings));
+    ZEROD_RETURN_IF_ERROR(CheckFreeSpace(out, job.spec, request, config, job.warnings));
   }
   job.spec.fitting_workers = FittingWorkers(options, request, config);
   job.plan = options.only_evaluates ? absl::StrCat("Evaluating ", options.model, " in ",

@@ -204,8 +204,16 @@ void AddTrainingFlags(CLI::App& app, TrainOptions& options) {
       "Recompute activations in the backward pass, to save memory (gradient checkpointing)");
   app.add_flag("--offload", flags.offload,
                "Keep the optimizer state in host memory, and at stage 3 the weights too");
+  AddPath(app, "--nvme-path", flags.nvme_path, "DIR",
+          "The same, on the disk of this folder, with the gradients too");
   app.add_flag("--reproducible", flags.reproducible,
                "Give bit-identical weights at any stage and on any number of workers");
+}
+
+void AddQuantizeFlag(CLI::App& app, ConfigFlags& flags) {
+  AddChoice(app, "--quantize", "none|nf4",
+            "Hold the frozen base in 4 bits, as in QLoRA (default: as it was saved)",
+            [&flags](const std::string& format) { flags.quantize = format; });
 }
 
 void AddLoraFlags(CLI::App& app, ConfigFlags& flags) {
@@ -222,6 +230,7 @@ void AddLoraFlags(CLI::App& app, ConfigFlags& flags) {
   AddValue(app, "--lora-modules-to-save", "NAME,NAME",
            "Modules that are trained in full, such as embed_tokens,lm_head",
            [&flags](const std::string& names) { flags.lora_modules_to_save = names; });
+  AddQuantizeFlag(app, flags);
 }
 
 void AddOutputFlags(CLI::App& app, TrainOptions& options) {
@@ -290,6 +299,7 @@ void AddEvalFlags(CLI::App& app, TrainOptions& options) {
   AddDataFlags(app, options);
   AddWorkerFlags(app, options);
   AddComputeFlags(app, options.flags);
+  AddQuantizeFlag(app, options.flags);
 }
 
 absl::StatusOr<TrainOptions> ParseJobFlags(const std::vector<std::string>& words) {

@@ -117,6 +117,7 @@ absl::Status WriteConfig(const ModelSpec& spec, const SourceFiles& files, Precis
   }
   config["dtype"] = NamesOf(precision).torch;
   config["torch_dtype"] = NamesOf(precision).torch;  // The key's name before transformers 4.56.
+  config.erase("quantization_config");
   config["vocab_size"] = spec.vocab;
   // Inference servers choose their code by this key, and the source may have been a base model.
   config["architectures"] = nlohmann::json::array({spec.architecture});

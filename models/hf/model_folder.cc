@@ -12,6 +12,7 @@
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
 #include "models/hf/folder_layout.h"
+#include "models/hf/four_bit_weight.h"
 #include "storage/files.h"
 #include "storage/safetensors.h"
 
@@ -24,10 +25,7 @@ constexpr char kHead[] = "lm_head.weight";
 constexpr std::pair<const char*, Precision> kPrecisions[] = {
     {"F32", Precision::kFp32}, {"BF16", Precision::kBf16}, {"F16", Precision::kFp16}};
 
-struct Location {
-  std::shared_ptr<const File> file;
-  StoredTensor tensor;
-};
+using Location = TensorInFile;
 
 // By BareName(). Ordered, so that an error names the same tensor every time.
 using Locations = std::map<std::string, Location>;
@@ -94,9 +92,9 @@ absl::Status CheckTensor(const Location& location, const ParameterSpec& paramete
   const StoredTensor& tensor = location.tensor;
   const std::string where = absl::StrCat(location.file->path().string(), ": ", tensor.name);
   if (!IsFloatDtype(tensor.dtype)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(where, " has type ", tensor.dtype,
-                     ". zerod trains F32, F16, BF16 and F64 weights, not quantized ones"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        where, " has type ", tensor.dtype,
+        ". zerod trains F32, F16, BF16 and F64 weights, and those of bitsandbytes in 4 bits"));
   }
   if (tensor.shape != parameter.shape) {
     return absl::InvalidArgumentError(
@@ -143,6 +141,7 @@ absl::StatusOr<std::optional<Precision>> ReadMainPrecision(const fs::path& dir) 
 
 struct ModelWeights::Index {
   absl::flat_hash_map<std::string, Location> parameters;
+  absl::flat_hash_map<std::string, FourBitWeight> in_4_bits;  // Those have their original above.
 };
 
 absl::StatusOr<ModelWeights> ModelWeights::Open(const fs::path& dir, const ModelSpec& spec) {
@@ -151,7 +150,14 @@ absl::StatusOr<ModelWeights> ModelWeights::Open(const fs::path& dir, const Model
 
   auto index = std::make_shared<Index>();
   for (const ParameterSpec& parameter : ListParameters(spec)) {
-    const auto stored = unclaimed.extract(BareName(parameter.name, spec));
+    const std::string name = BareName(parameter.name, spec);
+    ZEROD_ASSIGN_OR_RETURN(const std::optional<FourBitWeight> packed,
+                           FourBitWeight::Take(name, unclaimed));
+    if (packed) {
+      unclaimed.at(name).tensor = packed->original();
+      index->in_4_bits.emplace(parameter.name, *packed);
+    }
+    const auto stored = unclaimed.extract(name);
     if (stored.empty()) {
       return absl::InvalidArgumentError(absl::StrCat("the weights in ", dir.string(), " lack ",
                                                      parameter.name, ", which ", kConfigFile,
@@ -183,6 +189,9 @@ std::optional<Precision> ModelWeights::precision() const {
 }
 
 absl::Status ModelWeights::Read(std::string_view name, int64_t offset, std::span<float> out) const {
+  if (const auto packed = index_->in_4_bits.find(name); packed != index_->in_4_bits.end()) {
+    return packed->second.Read(offset, out);
+  }
   const auto found = index_->parameters.find(name);
   if (found == index_->parameters.end()) {
     return absl::NotFoundError(absl::StrCat("the model has no parameter ", name));

@@ -1,7 +1,10 @@
 #include "models/spec/model_spec.h"
 
+#include <algorithm>
+
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -38,14 +41,29 @@ const Architecture* ReadArchitecture(ModelConfigReader& in) {
   return nullptr;
 }
 
+void ReadQuantization(ModelConfigReader& in, ModelSpec& spec) {
+  const auto text = [&in](std::string_view key) {
+    const JsonLeaf* leaf = in.Find(absl::StrCat("quantization_config.", key));
+    return leaf != nullptr ? leaf->text : "";
+  };
+  // GPT-2's layers are saved transposed.
+  if (text("quant_method") == R"("bitsandbytes")" && text("load_in_4bit") == "true" &&
+      !spec.family->transposed) {
+    // A name with a number in it is in a block.
+    spec.stored_in_nf4 = text("bnb_4bit_quant_type") == R"("nf4")" &&
+                         std::ranges::none_of(text("llm_int8_skip_modules"), absl::ascii_isdigit);
+    return;
+  }
+  for (const char* section : {"quantization_config", "quantization"}) {
+    if (in.HasSection(section)) in.Lack(section, "use the model before quantizing");
+  }
+}
+
 void RefuseSharedOptions(ModelConfigReader& in) {
   if (in.Flag("add_cross_attention", false)) {
     in.Fail("add_cross_attention", "is not supported: zerod's models have no encoder");
   }
   if (!in.Flag("is_causal", true)) in.Fail("is_causal", "is not supported: attention is causal");
-  for (const char* section : {"quantization_config", "quantization"}) {
-    if (in.HasSection(section)) in.Lack(section, "use the model before quantizing");
-  }
   if (in.HasSection("pruned_heads")) {
     in.Fail("pruned_heads", "is not supported: use the model before pruning");
   }
@@ -72,6 +90,7 @@ absl::StatusOr<ModelSpec> ParseModelSpec(std::string_view config_json) {
   RequireClass(in, *architecture);
   architecture->read_config(in, spec);
   RefuseSharedOptions(in);
+  ReadQuantization(in, spec);
   spec.init_std = in.Number("initializer_range", spec.init_std);
   ZEROD_RETURN_IF_ERROR(in.status());
   // Small models often keep the token numbers of the full-size one.

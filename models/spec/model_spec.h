@@ -86,6 +86,8 @@ struct ModelSpec {
   bool mlp_bias = false;
   bool qk_norm = false;  // An RMSNorm on each head of the queries and keys.
 
+  bool stored_in_nf4 = false;  // Every linear layer of the blocks is, by bitsandbytes.
+
   // The rest is not from the config.
   bool has_16_bit_weights = false;   // LoRA in fp32 then holds the matrices in that type.
   std::set<int32_t> trained_tokens;  // See BuiltInSpec.

@@ -38,6 +38,7 @@ void BindConfig(py::module_& module);
 void BindWorld(py::module_& module);
 void BindEngine(py::module_& module);
 void BindCheckpoint(py::module_& module);
+void BindForeignState(py::module_& module);
 void BindRank(py::module_& module);
 void BindTransformersRank(py::module_& module);
 void BindClient(py::module_& module);

@@ -19,7 +19,10 @@ void BindConfig(py::module_& module) {
       .value("adamw", Kind::kAdamW)
       .value("sgd", Kind::kSgd)
       .value("lion", Kind::kLion)
-      .value("adagrad", Kind::kAdagrad);
+      .value("adagrad", Kind::kAdagrad)
+      .value("adamw8bit", Kind::kAdamW8bit)
+      .value("muon", Kind::kMuon)
+      .value("lamb", Kind::kLamb);
   py::class_<OptimizerConfig>(module, "Update")
       .def(py::init())
       .def_readwrite("kind", &OptimizerConfig::kind)
@@ -36,7 +39,11 @@ void BindConfig(py::module_& module) {
       .def_readwrite("dampening", &OptimizerConfig::dampening)
       .def_readwrite("nesterov", &OptimizerConfig::nesterov)
       .def_readwrite("lr_decay", &OptimizerConfig::lr_decay)
-      .def_readwrite("initial_accumulator_value", &OptimizerConfig::initial_accumulator);
+      .def_readwrite("initial_accumulator_value", &OptimizerConfig::initial_accumulator)
+      .def_readwrite("min_coeff", &OptimizerConfig::min_coeff)
+      .def_readwrite("max_coeff", &OptimizerConfig::max_coeff)
+      .def("for_parameter", [](const OptimizerConfig& self, const std::string& name,
+                               size_t dimensions) { return ForParameter(self, name, dimensions); });
 
   py::class_<LossScaleConfig>(module, "LossScaleConfig")
       .def_readonly("dynamic", &LossScaleConfig::dynamic)
@@ -58,6 +65,7 @@ void BindConfig(py::module_& module) {
       .def_readonly("optimizer", &TrainConfig::optimizer)
       .def_readonly("loss_scale", &TrainConfig::loss_scale)
       .def_readonly("gradient_clipping", &TrainConfig::gradient_clipping)
+      .def_readonly("quantize", &TrainConfig::quantize)
       .def_readonly("reproducible", &TrainConfig::reproducible)
       .def("lr", [](Config self, int64_t applied) { return LearningRate(self.schedule, applied); })
       .def("betas", [](Config self, int64_t applied) {

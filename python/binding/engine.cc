@@ -15,6 +15,7 @@
 #include "engine/torch_compat/functorch.h"
 #include "engine/torch_compat/plain_ops.h"
 #include "engine/zero/step_authority.h"
+#include "python/binding/foreign_state.h"
 #include "python/binding/python_optimizer.h"
 
 namespace zerod::python {
@@ -22,13 +23,17 @@ namespace {
 
 EngineCore::OptimizerMaker MakerOf(const Blueprint& blueprint,
                                    const std::shared_ptr<PythonEngine::Settings>& settings) {
-  if (!blueprint.fused && !blueprint.in_python) return nullptr;
-  return [&blueprint, settings](Resources& resources, const std::vector<Bucket*>& buckets) {
+  if (blueprint.fused.empty() && !blueprint.in_python) return {};
+  *settings = blueprint.fused;
+  const auto make = [&blueprint, settings](Resources& resources,
+                                           const std::vector<Bucket*>& buckets) {
     if (blueprint.in_python) return MakePythonOptimizer(buckets, blueprint.in_python);
-    return MakeFusedOptimizer(
-        resources, buckets, *blueprint.fused,
-        [settings](size_t group, const StepDecision&) { return settings->at(group); });
+    return MakeFusedOptimizer(resources, buckets,
+                              [settings](const Parameter& parameter, const StepDecision&) {
+                                return settings->at(parameter.group);
+                              });
   };
+  return {make, /*is_fused=*/!blueprint.in_python};
 }
 
 std::shared_ptr<PythonEngine> NewEngine(const Blueprint& blueprint, const World& world,
@@ -69,13 +74,14 @@ void BindBlueprint(py::module_& module) {
       .def("add_parameter",
            [](Blueprint& self, const std::vector<std::string>& names, const at::Tensor& tensor,
               const std::vector<int64_t>& shape, const std::set<int>& units,
-              const std::optional<at::Tensor>& shard) {
+              const std::optional<at::Tensor>& shard, bool is_linear) {
              self.model.parameters.push_back({names.at(0),
                                               tensor,
                                               shape,
                                               units,
                                               {names.begin() + 1, names.end()},
-                                              shard.value_or(at::Tensor())});
+                                              shard.value_or(at::Tensor()),
+                                              is_linear});
            })
       .def("add_buffer",
            [](Blueprint& self, const std::string& name, const at::Tensor& tensor) {
@@ -90,7 +96,8 @@ void BindBlueprint(py::module_& module) {
               std::optional<double> weight_decay) {
              self.options.groups.push_back({parameters, lr_scale, weight_decay});
            })
-      .def("use_fused", [](Blueprint& self, const OptimizerConfig& update) { self.fused = update; })
+      .def("use_fused", [](Blueprint& self,
+                           const std::vector<OptimizerConfig>& updates) { self.fused = updates; })
       .def("use_python",
            [](Blueprint& self, py::object update) { self.in_python = Hold(std::move(update)); })
       .def("use_coordinator",
@@ -117,13 +124,18 @@ void SaveTo(PythonEngine& engine, const std::filesystem::path& dir, const std::s
       ->Commit();
 }
 
-LoadResult LoadFrom(PythonEngine& engine, const std::filesystem::path& dir, const std::string& tag,
-                    bool weights_only, bool strict) {
+using Origin = std::variant<std::filesystem::path, const ForeignState*>;
+
+LoadResult LoadFrom(PythonEngine& engine, const Origin& origin, const LoadOptions& options) {
   EngineCore& core = engine.core();
   core.BeginWrite();
   core.DropGradients();
-  return core.state().Load(*OpenCheckpoint(core.world().communicator(), dir, tag).source,
-                           {.weights_only = weights_only, .strict = strict});
+  const auto* folder = std::get_if<std::filesystem::path>(&origin);
+  if (folder == nullptr) return core.state().Load(*std::get<const ForeignState*>(origin), options);
+  return core.state().Load(
+      *OpenCheckpoint(core.world().communicator(), folder->parent_path(), folder->filename())
+           .source,
+      options);
 }
 
 }  // namespace
@@ -156,7 +168,7 @@ void PythonEngine::TakeBack(const std::vector<at::Tensor>& parameters, std::opti
   for (Bucket* bucket : written) bucket->Republish();
 }
 
-at::Tensor PythonEngine::ViewPiece(const Parameter& parameter, const std::string& what) {
+FlatArray PythonEngine::ViewPiece(const Parameter& parameter, const std::string& what) {
   if (what == "value") return Piece(parameter, parameter.bucket->values());
   if (what == "gradient") return Piece(parameter, core().GradientSum(parameter));
   return core().OptimizerOf(parameter).GetState(parameter, what);
@@ -164,7 +176,7 @@ at::Tensor PythonEngine::ViewPiece(const Parameter& parameter, const std::string
 
 at::Tensor PythonEngine::GetPiece(const at::Tensor& parameter, const std::string& what) {
   const PlainOps plain;
-  return ViewPiece(core().model().Find(parameter), what).to(world().device(), at::kFloat) /
+  return ViewPiece(core().model().Find(parameter), what).Read().to(world().device(), at::kFloat) /
          (what == "gradient" ? loss_scale() : 1);
 }
 
@@ -173,12 +185,12 @@ void PythonEngine::SetPiece(const at::Tensor& parameter, const std::string& what
   const PlainOps plain;
   core().BeginWrite();
   Parameter& found = core().model().Find(parameter);
-  const at::Tensor piece = ViewPiece(found, what);
+  const FlatArray piece = ViewPiece(found, what);
   ZEROD_REQUIRE(value.numel() == piece.numel(), "this rank has ", piece.numel(), " elements of ",
                 found.name, ", and was given ", value.numel());
-  piece.copy_(value.flatten());
+  piece.CopyFrom(what == "gradient" ? value.flatten().to(at::kFloat) * loss_scale()
+                                    : value.flatten());
   if (what == "gradient") {
-    piece.mul_(loss_scale());
     found.used = true;
   } else if (what == "value") {
     core().scheduler()->Settle();
@@ -230,7 +242,7 @@ void BindEngine(py::module_& module) {
       .def_property_readonly("loss_scale", &Self::loss_scale)
       .def("is_sharded",
            [](Self& self, const at::Tensor& parameter) {
-             return self.core().model().Find(parameter).bucket->sharded();
+             return self.core().model().Find(parameter).bucket->transient();
            })
       .def(
           "lend",
@@ -251,10 +263,10 @@ void BindEngine(py::module_& module) {
       .def("set_piece", &Self::SetPiece, WithoutGil())
       .def("set_buffers", &Self::SetBuffers)
       .def("save", &SaveTo, WithoutGil())
-      .def("load", [](Self& self, const std::filesystem::path& dir, const std::string& tag,
-                      bool weights_only, bool strict) {
+      .def("load", [](Self& self, const Origin& origin, bool weights_only, bool strict) {
         std::optional<py::gil_scoped_release> release(std::in_place);
-        const LoadResult result = LoadFrom(self, dir, tag, weights_only, strict);
+        const LoadResult result =
+            LoadFrom(self, origin, {.weights_only = weights_only, .strict = strict});
         release.reset();
         return py::bytes(result.user_state);
       });

@@ -38,7 +38,7 @@ struct Blueprint {
   EngineOptions options;
   // In place of the config's optimizer: the fused kernel with settings that come with each step, or
   // an optimizer in Python.
-  std::optional<OptimizerConfig> fused;
+  std::vector<OptimizerConfig> fused;  // By group.
   Held in_python;
 };
 
@@ -60,7 +60,7 @@ class PythonEngine : public EngineBase {
   PythonEngine(const Blueprint& blueprint, const World& world, const std::string& config,
                std::shared_ptr<Settings> settings);
 
-  at::Tensor ViewPiece(const Parameter& parameter, const std::string& what);
+  FlatArray ViewPiece(const Parameter& parameter, const std::string& what);
 
   std::vector<std::shared_ptr<Fp8Product>> fp8_layers_;
   std::shared_ptr<Settings> settings_;

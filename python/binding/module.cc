@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   python::BindWorld(module);
   python::BindEngine(module);
   python::BindCheckpoint(module);
+  python::BindForeignState(module);
   python::BindRank(module);
   python::BindTransformersRank(module);
   python::BindClient(module);

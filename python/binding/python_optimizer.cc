@@ -3,10 +3,9 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <optional>
+#include <map>
 #include <set>
 #include <string>
-#include <tuple>
 #include <utility>
 
 namespace zerod::python {
@@ -19,7 +18,8 @@ class PythonOptimizer : public Optimizer {
     std::vector<std::pair<at::Tensor, at::Tensor>> pieces;
     for (const Bucket* bucket : buckets_) {
       for (const Parameter* parameter : bucket->parameters()) {
-        pieces.emplace_back(parameter->tensor, Piece(*parameter, bucket->values()).variable_data());
+        pieces.emplace_back(parameter->tensor,
+                            Piece(*parameter, bucket->values()).memory().variable_data());
       }
     }
     Call<void>("take_pieces", pieces);
@@ -32,7 +32,7 @@ class PythonOptimizer : public Optimizer {
         if (!parameter->used) continue;
         given.emplace_back(
             parameter->tensor,
-            Piece(*parameter, gradients.sum(*bucket)).mul_(decision.gradient_factor));
+            Piece(*parameter, gradients.sum(*bucket)).memory().mul_(decision.gradient_factor));
       }
     }
     Call<void>("step", given);
@@ -41,10 +41,9 @@ class PythonOptimizer : public Optimizer {
   }
 
   Saved Save(const Parameter& parameter) override {
-    Saved saved;
-    std::tie(saved.slots, saved.scalars) =
-        Call<std::pair<decltype(Saved::slots), decltype(Saved::scalars)>>("save", parameter.tensor);
-    return saved;
+    const auto [slots, scalars] =
+        Call<std::pair<Slots, decltype(Saved::scalars)>>("save", parameter.tensor);
+    return {{slots.begin(), slots.end()}, scalars};
   }
 
   void RequireLoadable(const Parameter& parameter, const CheckpointTensor& entry) override {
@@ -53,15 +52,18 @@ class PythonOptimizer : public Optimizer {
 
   void Load(const Parameter& parameter, const CheckpointTensor& entry,
             const SlotReader& read) override {
-    decltype(Saved::slots) slots;
+    Slots slots;
     for (const auto& [slot, type] : entry.slots) {
       if (slot == kValueSlot) continue;
-      read(slot, slots[slot] = at::empty_like(Piece(parameter, parameter.bucket->values())));
+      read(slot,
+           slots[slot] = at::empty_like(Piece(parameter, parameter.bucket->values()).memory()));
     }
     Call<void>("load", parameter.tensor, slots, entry.scalars);
   }
 
  private:
+  using Slots = std::map<std::string, at::Tensor>;
+
   template <typename Result, typename... Args>
   Result Call(const char* method, const Args&... args) {
     const py::gil_scoped_acquire gil;

@@ -24,7 +24,7 @@ Folder = str | os.PathLike[str]
 
 _FORMAT = 1
 _ADDED = ("global_samples", "ds_config", "ds_version")
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 @contextlib.contextmanager
@@ -42,13 +42,23 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def find(root: Folder, tag: object = None) -> Path | None:
-    latest = Path(root) / "latest"
-    if tag is None and not latest.is_file():
-        return None
-    folder = Path(root) / (latest.read_text().strip() if tag is None else str(tag))
-    if any(folder.glob("*_model_states.pt")):
-        raise _C.UsageError(f"{folder} is a checkpoint of DeepSpeed's, which zerod cannot read")
-    return folder
+    if tag is not None:
+        return Path(root) / str(tag)
+    for latest in Path(root) / "latest", Path(root) / "latest_universal":
+        if latest.is_file():
+            return Path(root) / latest.read_text().strip()
+    return None
+
+
+def set_latest(root: Path, tag: str) -> None:
+    with replacing(root / "latest") as path:
+        path.write_text(tag)
+
+
+def pack(state: dict[str, Any]) -> bytes:
+    packed = io.BytesIO()
+    torch.save(state | {"format": _FORMAT}, packed)
+    return packed.getvalue()
 
 
 def unpack(user_state: bytes) -> dict[str, Any]:
@@ -78,8 +88,7 @@ def save(
     """Collective. It saves rank 0's `client_state` and buffers, and no partial gradients."""
     root, name = Path(save_dir), f"global_step{engine.global_steps}" if tag is None else str(tag)
     scheduler = engine.lr_scheduler
-    state = {key: getattr(engine, key) for key in _COUNTERS} | {
-        "format": _FORMAT,
+    state = {key: getattr(engine, key) for key in COUNTERS} | {
         "client_state": client_state or {},
         "ds_config": engine.config,
         "ds_version": _C.version,
@@ -91,13 +100,10 @@ def save(
             if key.endswith("_extra_state")
         },
     }
-    packed = io.BytesIO()
-    torch.save(state, packed)
     engine._native.set_buffers(engine._sharding.buffers())
-    engine._native.save(root, name, packed.getvalue(), not exclude_frozen_parameters)
+    engine._native.save(root, name, pack(state), not exclude_frozen_parameters)
     if save_latest and engine.global_rank == 0:
-        with replacing(root / "latest") as path:
-            path.write_text(name)
+        set_latest(root, name)
     engine._sharding.world.barrier()
     return True
 
@@ -112,23 +118,24 @@ def load(
     load_module_only: bool = False,
 ) -> tuple[str | None, dict[str, Any] | None]:
     """Collective. Returns the checkpoint's folder and client state, or Nones if there is none."""
+    from zerod import deepspeed_checkpoint  # It imports this module.
+
     folder = find(load_dir, tag)
     if folder is None or (tag is not None and not folder.exists()):
         process.say(f"nothing is loaded: there is no {folder or Path(load_dir) / 'latest'}")
         return None, None
     optimizer = engine.basic_optimizer if load_optimizer_states and not load_module_only else None
     engine._native.set_buffers(engine._sharding.buffers())
-    state = unpack(
-        engine._native.load(
-            folder.parent, folder.name, optimizer is None, load_module_strict is not False
-        )
+    source = (
+        deepspeed_checkpoint.open_state(folder) if deepspeed_checkpoint.is_one(folder) else folder
     )
+    state = unpack(engine._native.load(source, optimizer is None, load_module_strict is not False))
     for key, value in state.get("extra_state", {}).items():
         engine.module.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
     if load_module_only:
         return str(folder), client_state_of(state)
 
-    for key in _COUNTERS:
+    for key in COUNTERS:
         setattr(engine, key, state.get(key, engine._native.steps if key == "global_steps" else 0))
     engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
     if optimizer and (groups := state.get("param_groups")):

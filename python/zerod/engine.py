@@ -82,7 +82,7 @@ class Engine(nn.Module):
             blueprint.add_group(group, 1, None)
         if updates := optimizers.fused_updates(self.basic_optimizer):
             self._is_fused = True
-            blueprint.use_fused(updates[0])
+            blueprint.use_fused(updates)
         else:
             blueprint.use_python(optimizers.PieceUpdate(self.basic_optimizer))
 

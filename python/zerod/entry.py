@@ -43,7 +43,7 @@ def _choose_optimizer(
     if config.torch_optimizer:
         return config.torch_optimizer(listed)
     update = config.parsed.optimizer
-    return optimizers.from_config(update, listed) if update else None
+    return optimizers.from_config(update, listed, model) if update else None
 
 
 def initialize(

@@ -78,6 +78,40 @@ class FusedLion(KernelOptimizer):
         super().__init__(params, _C.UpdateKind.lion, lr=lr, betas=betas, weight_decay=weight_decay)
 
 
+class FusedLamb(KernelOptimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        eps_inside_sqrt: bool = False,
+        weight_decay: float = 0,
+        max_grad_norm: float = 0,
+        max_coeff: float = 10,
+        min_coeff: float = 0.01,
+        amsgrad: bool = False,
+    ) -> None:
+        if eps_inside_sqrt or max_grad_norm or not 0 <= min_coeff <= max_coeff:
+            raise _C.UsageError(
+                "FusedLamb has no eps_inside_sqrt, clips by the config's gradient_clipping, and "
+                "needs 0 <= min_coeff <= max_coeff"
+            )
+        super().__init__(
+            params,
+            _C.UpdateKind.lamb,
+            lr=lr,
+            bias_correction=bias_correction,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            max_coeff=max_coeff,
+            min_coeff=min_coeff,
+            amsgrad=amsgrad,
+        )
+
+
 class DeepSpeedCPUAdagrad(KernelOptimizer):
     def __init__(
         self,
@@ -93,5 +127,6 @@ class DeepSpeedCPUAdagrad(KernelOptimizer):
 
 DeepSpeedCPULion = FusedLion
 adam = SimpleNamespace(FusedAdam=FusedAdam, DeepSpeedCPUAdam=DeepSpeedCPUAdam)
+lamb = SimpleNamespace(FusedLamb=FusedLamb)
 lion = SimpleNamespace(FusedLion=FusedLion, DeepSpeedCPULion=DeepSpeedCPULion)
 adagrad = SimpleNamespace(DeepSpeedCPUAdagrad=DeepSpeedCPUAdagrad)

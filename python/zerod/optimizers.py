@@ -1,14 +1,14 @@
 """How an engine runs a torch.optim.Optimizer: on the fused kernel, or on a rank's flat pieces."""
 
 import collections
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zerod import _C, ops
+from zerod.parameters import record_of
 
 _Kind = _C.UpdateKind
 _FUSED: dict[type, _Kind] = {
@@ -16,40 +16,83 @@ _FUSED: dict[type, _Kind] = {
     torch.optim.AdamW: _Kind.adamw,
     torch.optim.SGD: _Kind.sgd,
     torch.optim.Adagrad: _Kind.adagrad,
+    torch.optim.Muon: _Kind.muon,
+}
+# Settings that the kernel has only at these values.
+_FIXED: dict[str, tuple[object, ...]] = {
+    "amsgrad": (False, None),
+    "maximize": (False, None),
+    "ns_coefficients": ((3.4445, -4.775, 2.0315),),
+    "ns_steps": (5,),
+    "adjust_lr_fn": (None, "original"),
 }
 # The keys of a parameter group that each kind reads, besides lr and weight_decay.
 _KEYS = {
     _Kind.adam: ("betas", "eps", "bias_correction"),
     _Kind.adamw: ("betas", "eps", "bias_correction"),
+    _Kind.adamw8bit: ("betas", "eps", "bias_correction"),
+    _Kind.lamb: ("betas", "eps", "bias_correction", "min_coeff", "max_coeff"),
+    _Kind.muon: ("momentum", "nesterov"),
     _Kind.lion: ("betas",),
     _Kind.sgd: ("momentum", "dampening", "nesterov"),
     _Kind.adagrad: ("eps", "lr_decay", "initial_accumulator_value"),
 }
 
 
-def from_config(update: _C.Update, params: Iterable[Any]) -> Optimizer:
-    keys = ("lr", "weight_decay", *_KEYS[update.kind])
-    return ops.KernelOptimizer(params, update.kind, **{key: getattr(update, key) for key in keys})
+def _settings(update: _C.Update) -> dict[str, Any]:
+    return {key: getattr(update, key) for key in ("lr", "weight_decay", *_KEYS[update.kind])}
+
+
+def from_config(update: _C.Update, params: list[Any], model: nn.Module) -> Optimizer:
+    if update.kind != _Kind.muon:
+        return ops.KernelOptimizer(params, update.kind, **_settings(update))
+    # As in DeepSpeed, each group becomes two: Muon's matrices, and then AdamW's rest.
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    halves = []
+    for group in params if isinstance(params[0], dict) else [{"params": params}]:
+        members = [p for p in group["params"] if p.requires_grad]
+        own = {
+            p: update.for_parameter(names.get(p, ""), len((record_of(p) or p).shape))
+            for p in members
+        }
+        for kind in _Kind.muon, _Kind.adamw:
+            if half := [p for p in members if own[p].kind == kind]:
+                halves.append(
+                    _settings(own[half[0]])
+                    | group
+                    | {"params": half, "use_muon": kind == _Kind.muon}
+                )
+    return ops.KernelOptimizer(halves, update.kind)
+
+
+def _kind_of(optimizer: Optimizer) -> _Kind | None:
+    if isinstance(optimizer, ops.KernelOptimizer):
+        return optimizer.kind
+    kind = type(optimizer)
+    if kind.__module__ == "bitsandbytes.optim.adamw":
+        return {8: _Kind.adamw8bit, 32: _Kind.adamw}.get(vars(optimizer)["args"].optim_bits)
+    return _FUSED.get(kind)
 
 
 def fused_updates(optimizer: Optimizer) -> list[_C.Update] | None:
     """Each group's current settings, if the fused kernel does just what `optimizer` does."""
-    is_ours = isinstance(optimizer, ops.KernelOptimizer)
-    kind = vars(optimizer)["kind"] if is_ours else _FUSED.get(type(optimizer))
+    kind = _kind_of(optimizer)
     if kind is None or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return None
     updates = []
     for group in optimizer.param_groups:
-        if group.get("amsgrad") or group.get("maximize"):
+        if any(group[key] not in values for key, values in _FIXED.items() if key in group):
             return None
         update = _C.Update()
-        update.kind = _Kind.adamw if group.get("decoupled_weight_decay") and not is_ours else kind
-        for key in ("lr", "weight_decay", *_KEYS[kind]):
+        is_adamw = (kind == _Kind.muon and not group.get("use_muon", True)) or (
+            type(optimizer) is torch.optim.Adam and group.get("decoupled_weight_decay")
+        )
+        update.kind = _Kind.adamw if is_adamw else kind
+        for key in ("lr", "weight_decay", *_KEYS[update.kind]):
             if key in group:
                 setattr(update, key, group[key])
         updates.append(update)
-    keep_alike = len({(u.momentum != 0, u.initial_accumulator_value) for u in updates}) == 1
-    return updates if keep_alike else None
+    return updates
 
 
 def require_unused(optimizer: Optimizer) -> None:

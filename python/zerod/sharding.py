@@ -109,12 +109,14 @@ class Sharding:
             self._units = Units(module, selectors)
             self._names = self._name_parameters(trained or ())
             self._place_buffers(buffer_dtype, DTYPES[parsed.precision])
-            blueprint = self._describe(trained)
+            blueprint = self._describe(trained, parsed.quantize)
             prepare(blueprint)
             shapes = [(parameters.record_of(p) or p).shape for p in self._names]
             self._engine: _C.Engine | None = _C.Engine(blueprint, world, config)
             for parameter, shape in zip(self._names, shapes, strict=True):
-                record = parameters.enrol(parameter, at_stage_3=parsed.stage == 3)
+                record = parameters.enrol(
+                    parameter, at_stage_3=parsed.stage == 3 or self._engine.is_sharded(parameter)
+                )
                 record.shape, record.owner, record.shard = shape, weakref.ref(self), None
             self._add_hooks()
 
@@ -198,9 +200,21 @@ class Sharding:
                         self.world.device, own if tensor.is_floating_point() else None
                     )
 
-    def _describe(self, trained: Sequence[Tensor] | None) -> _C.Blueprint:
+    def _linear_weights(self) -> set[Tensor]:
+        """Those that zerod.quantize applies to, if they are frozen."""
+        head = getattr(self.module, "get_output_embeddings", lambda: None)()
+        return {
+            parameter
+            for module in self.module.modules()
+            if module is not head
+            and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+            for parameter in module.parameters(False)
+        }
+
+    def _describe(self, trained: Sequence[Tensor] | None, quantizes: bool) -> _C.Blueprint:
         blueprint = _C.Blueprint(self._units.names)
         wanted = set(self._names if trained is None else trained)
+        linears = self._linear_weights() if quantizes else set()
         for parameter, names in self._names.items():
             if parameter.requires_grad and parameter not in wanted:
                 parameter.requires_grad_(False)
@@ -215,6 +229,7 @@ class Sharding:
                 (record or parameter).shape,
                 units,
                 record.shard if record else None,
+                parameter in linears,
             )
         for name, buffer in self.buffers():
             blueprint.add_buffer(name, buffer)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from zerod import _C, checkpoints, process
+from zerod import _C, checkpoints, deepspeed_checkpoint, process
 from zerod.checkpoints import Folder
 from zerod.parameters import owner_of
 
@@ -21,6 +21,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
     folder = checkpoints.find(checkpoint_dir, tag)
     if folder is None:
         raise _C.NoCheckpointError(f"there is no {Path(checkpoint_dir) / 'latest'}: give a tag")
+    if deepspeed_checkpoint.is_one(folder):
+        raise _C.UsageError(f"{folder} is a checkpoint of DeepSpeed's: use `zerod import` first")
     checkpoint = _C.Checkpoint(folder)
     state: dict[str, Tensor] = {}
     for names in checkpoint.names(not exclude_frozen_parameters):

@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -45,6 +46,11 @@ struct ShardPiece {
   std::string dtype;
   int64_t offset = 0;           // In elements.
   std::span<const char> bytes;  // Must not change during WriteShard(). May be empty.
+  // In place of `bytes`, for what is not in memory: `read` gives so many, a part at a time.
+  int64_t streamed_bytes = 0;
+  std::function<absl::Status(int64_t first_byte, std::span<char> out)> read;
+
+  int64_t size() const { return read ? streamed_bytes : std::ssize(bytes); }
 };
 
 // Small files to copy into a checkpoint, so that it can be exported with no model folder.

@@ -40,12 +40,12 @@ absl::StatusOr<std::vector<const ShardPiece*>> InFileOrder(std::span<const Shard
           "the name ", absl::CHexEscape(piece.name + " " + piece.slot), " is not UTF-8"));
     }
     const int64_t width = ElementBytes(piece.dtype);
-    if (width == 0 || piece.bytes.size() % width != 0) {
+    if (width == 0 || piece.size() % width != 0) {
       return absl::InvalidArgumentError(
-          absl::StrCat(piece.name, " (", piece.slot, ") has ", piece.bytes.size(),
+          absl::StrCat(piece.name, " (", piece.slot, ") has ", piece.size(),
                        " bytes, which are not elements of a type ", piece.dtype));
     }
-    if (!piece.bytes.empty()) ordered.push_back(&piece);
+    if (piece.size() > 0) ordered.push_back(&piece);
   }
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const ShardPiece* piece) { return ElementBytes(piece->dtype); });
@@ -68,7 +68,7 @@ absl::StatusOr<StoredShard> WriteShardFile(const fs::path& path, int rank,
   StoredShard shard{rank};
   std::vector<StoredTensor> entries;
   for (const ShardPiece* piece : ordered) {
-    const int64_t count = std::ssize(piece->bytes) / ElementBytes(piece->dtype);
+    const int64_t count = piece->size() / ElementBytes(piece->dtype);
     shard.pieces.push_back({piece->name, piece->slot, piece->dtype, piece->offset, count});
     entries.push_back(
         {absl::StrCat(piece->name, ":", piece->slot, ":", piece->offset), piece->dtype, {count}});
@@ -79,10 +79,16 @@ absl::StatusOr<StoredShard> WriteShardFile(const fs::path& path, int rank,
 
   ZEROD_ASSIGN_OR_RETURN(File file, CreateShardFile(path, system));
   ZEROD_RETURN_IF_ERROR(file.Append(header));
+  std::string buffer;
   for (size_t i = 0; i < ordered.size(); ++i) {
-    const std::string_view bytes = AsBytes(ordered[i]->bytes);
-    for (size_t start = 0; start < bytes.size(); start += kChunkBytes) {
-      const std::string_view chunk = bytes.substr(start, kChunkBytes);
+    const ShardPiece& piece = *ordered[i];
+    for (int64_t start = 0; start < piece.size(); start += kChunkBytes) {
+      const int64_t size = std::min<int64_t>(kChunkBytes, piece.size() - start);
+      if (piece.read) {
+        buffer.resize(size);
+        ZEROD_RETURN_IF_ERROR(piece.read(start, buffer));
+      }
+      const std::string_view chunk = piece.read ? buffer : AsBytes(piece.bytes).substr(start, size);
       shard.pieces[i].checksums.push_back(Checksum(chunk));  // Brings it into the cache.
       ZEROD_RETURN_IF_ERROR(file.Append(chunk));
     }

@@ -10,10 +10,10 @@ endfunction()
 zerod_torch_test(engine_test
   SOURCES comm/comm_test.cc comm/host_transport_test.cc device/device_test.cc
     kernels/kernels_test.cc nn/fp8_test.cc nn/fused_test.cc nn/layers_test.cc nn/lora_test.cc
-    nn/recompute_test.cc nn/recomputed_input_test.cc nn/together_test.cc state/state_io_test.cc
-    torch_compat/torch_compat_test.cc zero/checkpoint_test.cc zero/engine_access_test.cc
+    nn/recompute_test.cc nn/recomputed_input_test.cc nn/together_test.cc state/disk_test.cc
+    state/state_io_test.cc    torch_compat/torch_compat_test.cc zero/checkpoint_test.cc zero/engine_access_test.cc
     zero/engine_memory_test.cc zero/engine_misuse_test.cc zero/engine_training_test.cc
-    zero/hybrid_test.cc zero/optimizer_test.cc
+    zero/hybrid_test.cc zero/offload_test.cc zero/optimizer_test.cc zero/quantize_test.cc
   DEPS zerod_models)
 
 add_subdirectory(support/emulator)

@@ -1,14 +1,29 @@
 """The user's optimizers and schedules, and the config's."""
 
+import copy
 import functools
 
+import bitsandbytes
 import pytest
 import torch
-from support import Net, adamw, assert_alike, batch, config, ranks, start, train, trained_plainly
+from support import (
+    Net,
+    adamw,
+    assert_alike,
+    batch,
+    bits,
+    config,
+    ranks,
+    start,
+    train,
+    trained_plainly,
+    weights,
+)
 from torch import optim
 from zerod.ops.adam import DeepSpeedCPUAdam
 
 import zerod
+from zerod.ops import FusedLamb, KernelOptimizer
 
 FUSED = {
     "AdamW": adamw,
@@ -61,7 +76,90 @@ def test_an_optimizer_has_groups_a_scheduler_and_a_checkpoint(stage, name, tmp_p
     assert_alike(train(second, 2).module, reference)
 
 
-@pytest.mark.parametrize("kind", [optim.Adafactor, optim.LBFGS, optim.Muon])
+class MuonAndAdamW:
+    """PyTorch's two, as DeepSpeed divides the parameters between them."""
+
+    def __init__(self, parameters):
+        embedding, *rest = parameters
+        matrices, vectors = ([p for p in rest if p.dim() == n] for n in (2, 1))
+        self.parts = (
+            optim.Muon(matrices, 0.02, weight_decay=0.1),
+            optim.AdamW([embedding, *vectors], 0.005, (0.9, 0.95), 1e-3, 0.1),
+        )
+
+    def __getattr__(self, name):
+        return lambda: [getattr(part, name)() for part in self.parts]
+
+
+def assert_moved_alike(module, reference, start, tolerance):
+    """Muon computes in bf16, so it is compared by each tensor's change."""
+    for name, value in weights(module).items():
+        before, expected = start.get_parameter(name), reference.get_parameter(name)
+        assert (value - expected).norm() <= tolerance * (expected - before).norm(), name
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@ranks(3)
+def test_the_configs_muon_is_pytorchs_with_adamw_for_the_rest(stage):
+    model = Net()
+    before = copy.deepcopy(model)
+    reference = trained_plainly(model, 3, MuonAndAdamW)
+    params = {"muon_lr": 0.02, "adam_lr": 0.005, "eps": 1e-3, "weight_decay": 0.1}
+    settings = config(stage, optimizer={"type": "Muon", "params": params})
+    engine = train(zerod.initialize(model=model, config=settings)[0])
+    assert engine.get_lr() == pytest.approx([0.02, 0.005])
+    assert_moved_alike(engine.module, reference, before, 0.05)
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+@pytest.mark.parametrize("shape", [(96, 40), (40, 96), (3, 24, 50), (20, 4, 3, 3)])
+@ranks()
+def test_muon_steps_as_pytorchs_on_the_same_gradients(shape, nesterov):
+    """Experts are a matrix each, and a convolution's filters are one."""
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(torch.zeros(shape))
+    model.forward = lambda gradient: (model.weight * gradient).sum()
+    matrices = (-1, *shape[-2:]) if len(shape) < 4 else (1, shape[0], -1)
+    plain = [matrix.clone().requires_grad_() for matrix in torch.zeros(shape).view(matrices)]
+    settings = {"lr": 0.1, "weight_decay": 0.5, "momentum": 0.8, "nesterov": nesterov}
+    reference = optim.Muon(plain, **settings)
+    if len(shape) == 2:
+        engine = start(model, 2, functools.partial(optim.Muon, **settings))
+    else:
+        engine = start(model, 2, lambda p: KernelOptimizer(p, zerod._C.UpdateKind.muon, **settings))
+    for gradient in torch.randn(3, *shape):
+        engine.backward(engine(gradient))
+        engine.step()
+        for matrix, part in zip(plain, gradient.view(matrices), strict=True):
+            matrix.grad = part
+        reference.step()
+    expected = torch.stack(plain).view(shape)
+    assert (model.weight - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "make"), [("AdamW8bit", bitsandbytes.optim.AdamW8bit), ("Lamb", FusedLamb)]
+)
+@ranks()
+def test_other_libraries_classes_name_the_configs_optimizers(name, make):
+    model, params = Net(), {"lr": 0.01, "weight_decay": 0.1}
+    settings = config(2, optimizer={"type": name, "params": params})
+    named = zerod.initialize(model=copy.deepcopy(model), config=settings)[0]
+    given = start(model, 2, functools.partial(make, **params))
+    assert bits(train(given).module) == bits(train(named).module)
+
+
+@ranks()
+def test_offload_to_disk_changes_no_bit(tmp_path):
+    disk = {"device": "nvme", "nvme_path": str(tmp_path / "nvme")}
+    model = Net()
+    plain = train(start(copy.deepcopy(model), 3))
+    offloaded = train(start(model, 3, zero={"offload_optimizer": disk, "offload_param": disk}))
+    assert bits(offloaded.module) == bits(plain.module)
+    assert not any((tmp_path / "nvme").iterdir())
+
+
+@pytest.mark.parametrize("kind", [optim.Adafactor, optim.LBFGS])
 @ranks(1)
 def test_one_that_needs_whole_matrices_is_refused_by_name(kind):
     with pytest.raises(zerod.UsageError, match=f"{kind.__name__} cannot be sharded"):

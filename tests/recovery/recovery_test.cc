@@ -165,6 +165,19 @@ TEST_F(RecoveryTest, TwoWorkersBecomeThreeAndThenOne) {
   }
 }
 
+TEST_F(RecoveryTest, WithItsStateOnDiskARankIsKilledAndTwoWorkersBecomeThree) {
+  const std::unique_ptr<Process> train =
+      StartUntil(kDisturbed, {"--stage", "3", "--nvme-path", dir_ / "nvme", "--set",
+                              "zero_optimization.stage3_param_persistence_threshold=100"});
+  kill(Find(*train, "zerod-rank"), SIGKILL);
+  train->WaitForLine("Going on after step");
+  GoOnUntil(kDisturbed + 2);
+  ASSERT_TRUE(Ended(Steer({"resize", "1", "3"})->Wait(), 0));
+  WaitForText("logs/server.log", "worker-2 joined");
+  ExpectUndisturbed(Finish(*train), 1, {"with 3 workers"});
+  EXPECT_TRUE(std::filesystem::is_empty(dir_ / "nvme"));
+}
+
 TEST_F(RecoveryTest, ItStopsAndResumesAtAnotherStageWithOffload) {
   const std::unique_ptr<Process> train = StartUntil(kDisturbed, {"--stage", "1"});
   train->SignalGroup(SIGINT);

@@ -9,6 +9,7 @@
 
 #include "engine/kernels/kernels.h"
 #include "engine/kernels/layer_kernels.h"
+#include "engine/kernels/nf4.h"
 #include "worker/selftest/check.h"
 
 namespace zerod::selftest {
@@ -132,6 +133,45 @@ void CheckUpdate(Kind kind, at::Device device, Findings& findings) {
   }
 }
 
+void CheckPackedUpdate(at::Device device, Findings& findings) {
+  const UpdateRule rule{
+      .step_size = 0.3f, .first_keep = 0.9f, .second_keep = 0.95f, .eps = 0.3f, .salt = 7};
+  const int64_t length = FlatLength(device);
+  const at::Tensor start = at::randn({4, length});
+  const kernels::PackedMoments packed{at::empty(length, at::kShort),
+                                      at::empty(length / kBlock, at::kInt)};
+  kernels::PackMoments(start[2], start[3].abs(), packed);
+  const auto [first, second] = kernels::UnpackMoments(packed);
+  const at::Tensor expected = PlainUpdate(rule, at::stack({start[0], start[1], first, second}));
+  const auto update = [&](at::Device place) {
+    const at::Tensor state = Copy(start, place);
+    const kernels::PackedMoments own{Copy(packed.codes, place), Copy(packed.tops, place)};
+    kernels::Update(rule, {.gradient = state[0], .master = state[1], .packed = own});
+    const auto [new_first, new_second] = kernels::UnpackMoments({own.codes.cpu(), own.tops.cpu()});
+    return at::stack({state[1].cpu(), new_first, new_second});
+  };
+  const at::Tensor on_cpu = update(at::kCPU);
+  findings.Near("the weights", on_cpu[0], expected[1], 1e-6);
+  findings.Near("the moments", on_cpu.slice(0, 1), expected.slice(0, 2), 0.125);
+  findings.Equal("the state", update(device), on_cpu);
+}
+
+void CheckNf4(at::Device device, Findings& findings) {
+  const at::Tensor values = at::randn({FlatLength(device) / kernels::kNf4Run, kernels::kNf4Run});
+  const at::Tensor maxima = values.abs().amax(1, /*keepdim=*/true);
+  const at::Tensor levels = at::tensor(at::ArrayRef<float>(kernels::Nf4Levels().values));
+  const at::Tensor nearest = at::bucketize(values * maxima.reciprocal(),
+                                           (levels.slice(0, 1) + levels.slice(0, 0, -1)) / 2);
+  const at::Tensor packed = at::empty(Nf4Bytes(values.numel()), at::kByte);
+  kernels::RoundToNf4(values, packed);
+  for (const at::ScalarType type : kTypes) {
+    findings.SetCase(TypeName(type));
+    const at::Tensor wide = at::full(values.sizes(), NAN, at::device(device).dtype(type));
+    kernels::WidenNf4(packed.to(device), wide);
+    findings.Equal("the weights", wide.cpu(), (levels.take(nearest) * maxima).to(type));
+  }
+}
+
 void CheckCrossEntropy(at::Device device, Findings& findings) {
   constexpr int64_t kRows = 7;
   for (const at::ScalarType type : kTypes) {
@@ -213,6 +253,8 @@ std::vector<Check> KernelChecks(at::Device device) {
           {"Update, as SGD with momentum", with(CheckUpdate, Kind::kMomentum)},
           {"Update, as Lion", with(CheckUpdate, Kind::kLion)},
           {"Update, as Adagrad", with(CheckUpdate, Kind::kAdagrad)},
+          {"Update, in 8 bits", with(CheckPackedUpdate)},
+          {"WidenNf4", with(CheckNf4)},
           {"CrossEntropy", with(CheckCrossEntropy)},
           {"RoundToFp8", with(CheckRoundToFp8)},
           {"AddRows", with(CheckAddRows)}};

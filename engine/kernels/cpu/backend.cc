@@ -72,6 +72,10 @@ class CpuBackend : public Backend {
     ForBlocks(arrays.numel, [&](Range range) { cpu::Update(rule, arrays, range); });
   }
 
+  void WidenNf4(const Nf4Arrays& arrays) const override {
+    ForBlocks(arrays.numel, [&](Range range) { ConvertNf4(arrays, range, /*widen=*/true); });
+  }
+
   void CrossEntropy(const LogitArrays& arrays) const override {
     at::parallel_for(0, arrays.rows, 1, [&](int64_t begin, int64_t end) {
       std::vector<float> scratch(arrays.classes + kBlock);
@@ -130,5 +134,17 @@ class CpuBackend : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> MakeBackend() { return std::make_unique<CpuBackend>(); }
+
+void PackMoments(const UpdateArrays& arrays) {
+  ForBlocks(arrays.numel, [&](Range range) { ConvertMoments(arrays, range, /*unpack=*/false); });
+}
+
+void UnpackMoments(const UpdateArrays& arrays) {
+  ForBlocks(arrays.numel, [&](Range range) { ConvertMoments(arrays, range, /*unpack=*/true); });
+}
+
+void RoundToNf4(const Nf4Arrays& arrays) {
+  ForBlocks(arrays.numel, [&](Range range) { ConvertNf4(arrays, range, /*widen=*/false); });
+}
 
 }  // namespace zerod::kernels::cpu

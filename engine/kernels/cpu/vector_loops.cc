@@ -1,6 +1,7 @@
 #include "engine/kernels/cpu/vector_loops.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <type_traits>
@@ -8,6 +9,7 @@
 #include "engine/kernels/cpu/targets.h"
 #include "engine/kernels/findings.h"
 #include "engine/kernels/fp8_scale.h"
+#include "engine/kernels/packed_moments.h"
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/cpu/vector_loops.cc"
 #include <hwy/foreach_target.h>
@@ -82,9 +84,116 @@ void UpdateOf(const UpdateRule rule, const UpdateArrays arrays, Range range) {
   }
 }
 
+// The compiler vectorizes the loops over a block, here and for NF4.
+HWY_INLINE void UnpackBlock(const uint16_t* codes, uint32_t tops, float* HWY_RESTRICT first,
+                            float* HWY_RESTRICT second) {
+  for (int i = 0; i < kBlock; ++i) {
+    first[i] = FirstMoment(codes[i], tops);
+    second[i] = SecondMoment(codes[i], tops);
+  }
+}
+
+// Returns the tops.
+HWY_INLINE uint32_t PackBlock(const float* first, const float* second, uint32_t salt,
+                              uint16_t* HWY_RESTRICT codes) {
+  int32_t levels[2][kBlock];
+  Levels tops;
+  for (int i = 0; i < kBlock; ++i) {
+    levels[0][i] = LevelOf(first[i], salt);
+    levels[1][i] = LevelOf(second[i], salt);
+    tops.first = HWY_MAX(tops.first, levels[0][i]);
+    tops.second = HWY_MAX(tops.second, levels[1][i]);
+  }
+  for (int i = 0; i < kBlock; ++i) {
+    codes[i] = PackMoments({levels[0][i], levels[1][i]}, first[i] < 0, tops);
+  }
+  return PackTops(tops);
+}
+
+template <typename T>
+void UpdatePacked(const UpdateRule& rule, const UpdateArrays arrays, Range range) {
+  float first[kBlock];
+  float second[kBlock];
+  for (int64_t i = range.begin; i < range.end; i += kBlock) {
+    UnpackBlock(arrays.codes + i, arrays.tops[i / kBlock], first, second);
+    UpdateOf<UpdateRule::Kind::kAdam, T>(
+        rule,
+        {.gradient_type = arrays.gradient_type,
+         .gradient = static_cast<const char*>(arrays.gradient) + i * BytesOf(arrays.gradient_type),
+         .master = arrays.master + i,
+         .first = first,
+         .second = second,
+         .weights = arrays.weights == nullptr ? nullptr : static_cast<T*>(arrays.weights) + i},
+        {0, kBlock});
+    arrays.tops[i / kBlock] = PackBlock(first, second, rule.salt, arrays.codes + i);
+  }
+}
+
+void ConvertMomentsLoop(const UpdateArrays& arrays, Range range, bool unpack) {
+  for (int64_t i = range.begin; i < range.end; i += kBlock) {
+    uint32_t& tops = arrays.tops[i / kBlock];
+    if (unpack) {
+      UnpackBlock(arrays.codes + i, tops, arrays.first + i, arrays.second + i);
+    } else {
+      tops = PackBlock(arrays.first + i, arrays.second + i, /*salt=*/0, arrays.codes + i);
+    }
+  }
+}
+
+constexpr Nf4Levels kNf4;
+
+HWY_INLINE void RoundRun(const float* values, uint32_t* codes, float& maximum) {
+  // As integers, magnitudes have their order, and a NaN is the largest.
+  int32_t largest = 0;
+  for (int i = 0; i < kNf4Run; ++i) {
+    largest = HWY_MAX(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  }
+  maximum = std::bit_cast<float>(largest);
+  const float scale = 1 / HWY_MAX(maximum, std::numeric_limits<float>::min());
+  uint32_t nearest[kNf4Run] = {};
+  for (int level = 1; level < 16; ++level) {
+    const float middle = (kNf4.values[level - 1] + kNf4.values[level]) / 2;
+    for (int i = 0; i < kNf4Run; ++i) nearest[i] += values[i] * scale > middle ? 1 : 0;
+  }
+  for (int word = 0; word < kNf4Run / 8; ++word) {
+    codes[word] = 0;
+    for (int i = 0; i < 8; ++i) codes[word] |= nearest[8 * word + i] << 4 * i;
+  }
+}
+
+template <typename T>
+void WidenNf4Of(const Nf4Arrays arrays, Range range) {
+  static_assert(std::endian::native == std::endian::little);
+  float pairs[256][2];
+  for (int byte = 0; byte < 256; ++byte) {
+    pairs[byte][0] = kNf4.values[byte % 16];
+    pairs[byte][1] = kNf4.values[byte / 16];
+  }
+  for (int64_t begin = range.begin; begin < range.end; begin += kBlock) {
+    const Nf4Block& block = arrays.blocks[begin / kBlock];
+    const auto* bytes = reinterpret_cast<const uint8_t*>(block.codes);
+    float levels[kBlock];
+    for (int64_t i = 0; i < kBlock / 2; ++i) hwy::CopyBytes<8>(pairs[bytes[i]], levels + 2 * i);
+    for (int64_t i = 0; i < kBlock; i += kLanes) {
+      Store(Load(levels + i) * Splat()(block.maxima[i / kNf4Run]),
+            static_cast<T*>(arrays.values) + begin + i);
+    }
+  }
+}
+
+void ConvertNf4Loop(const Nf4Arrays& arrays, Range range, bool widen) {
+  if (widen) return ZEROD_BY_TYPE(arrays.type, WidenNf4Of, arrays, range);
+  for (int64_t i = range.begin; i < range.end; i += kNf4Run) {
+    Nf4Block& block = arrays.blocks[i / kBlock];
+    RoundRun(static_cast<const float*>(arrays.values) + i, block.codes + i % kBlock / 8,
+             block.maxima[i % kBlock / kNf4Run]);
+  }
+}
+
 template <typename T>
 void UpdateAnyKind(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {
   using enum UpdateRule::Kind;
+  if (arrays.codes != nullptr) return UpdatePacked<T>(rule, arrays, range);
   switch (rule.kind) {
     case kAdam:
       return UpdateOf<kAdam, T>(rule, arrays, range);
@@ -214,6 +323,8 @@ namespace zerod::kernels::cpu {
 HWY_EXPORT(AddInOrderLoop);
 HWY_EXPORT(AddSquaresLoop);
 HWY_EXPORT(UpdateLoop);
+HWY_EXPORT(ConvertMomentsLoop);
+HWY_EXPORT(ConvertNf4Loop);
 HWY_EXPORT(CrossEntropyLoop);
 HWY_EXPORT(RoundToFp8Loop);
 
@@ -227,6 +338,14 @@ void AddSquares(const SquareArrays& arrays, Range range, uint64_t* words) {
 
 void Update(const UpdateRule& rule, const UpdateArrays& arrays, Range range) {
   HWY_DYNAMIC_DISPATCH(UpdateLoop)(rule, arrays, range);
+}
+
+void ConvertMoments(const UpdateArrays& arrays, Range range, bool unpack) {
+  HWY_DYNAMIC_DISPATCH(ConvertMomentsLoop)(arrays, range, unpack);
+}
+
+void ConvertNf4(const Nf4Arrays& arrays, Range range, bool widen) {
+  HWY_DYNAMIC_DISPATCH(ConvertNf4Loop)(arrays, range, widen);
 }
 
 float CrossEntropy(const LogitArrays& arrays, int64_t row, float* scratch) {

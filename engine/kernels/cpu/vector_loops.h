@@ -12,10 +12,12 @@
 
 namespace zerod::kernels::cpu {
 
-// In these three, a Range is of whole blocks. The first returns its fault, or 0.
+// In these five, a Range is of whole blocks. The first returns its fault, or 0.
 int64_t AddInOrder(const SumArrays& arrays, Range range);
 void AddSquares(const SquareArrays& arrays, Range range, uint64_t* words);
 void Update(const UpdateRule& rule, const UpdateArrays& arrays, Range range);
+void ConvertMoments(const UpdateArrays& arrays, Range range, bool unpack);
+void ConvertNf4(const Nf4Arrays& arrays, Range range, bool widen);
 
 // Returns the row's loss. `scratch` has room for classes + kBlock floats.
 float CrossEntropy(const LogitArrays& arrays, int64_t row, float* scratch);

@@ -29,6 +29,7 @@ class CudaBackend : public Backend {
   void AddInOrder(const SumArrays& arrays) const override;
   void AddSquares(const SquareArrays& arrays) const override;
   void Update(const UpdateRule& rule, const UpdateArrays& arrays) const override;
+  void WidenNf4(const Nf4Arrays& arrays) const override;
   void CrossEntropy(const LogitArrays& arrays) const override;
   bool PacksFp8() const override { return true; }
   void RoundToFp8(const Fp8Arrays& arrays) const override;

@@ -1,8 +1,9 @@
-// The kernels of a step's end. They give the CPU's bits.
+// The kernels over a bucket's flat tensors. They give the CPU's bits.
 
 #include "engine/kernels/cuda/arithmetic.cuh"
 #include "engine/kernels/cuda/packs.cuh"
 #include "engine/kernels/findings.h"
+#include "engine/kernels/packed_moments.h"
 
 namespace zerod::kernels::cuda {
 namespace {
@@ -92,6 +93,19 @@ __global__ void __launch_bounds__(kThreads) AddSquaresKernel(SquareArrays arrays
   if (total != 0) atomicAdd(reinterpret_cast<Word*>(arrays.words) + threadIdx.x, total);
 }
 
+template <int N>
+__device__ void StoreWeights(const UpdateArrays& arrays, int64_t i, const float (&values)[N]) {
+  if (arrays.weights == nullptr) return;
+  switch (arrays.weights_type) {
+    case Element::kFp32:
+      return Store<float>(arrays.weights, i, values);
+    case Element::kBf16:
+      return Store<__nv_bfloat16>(arrays.weights, i, values);
+    case Element::kFp16:
+      return Store<__half>(arrays.weights, i, values);
+  }
+}
+
 template <UpdateRule::Kind kKind, typename Gradient>
 __global__ void __launch_bounds__(kThreads, 4)
     UpdateKernel(UpdateRule rule, UpdateArrays arrays, bool aligned) {
@@ -115,16 +129,78 @@ __global__ void __launch_bounds__(kThreads, 4)
     Store<float>(arrays.master, i, master.elements);
     if (kHasFirst) Store<float>(arrays.first, i, firsts.elements);
     if (kHasSecond) Store<float>(arrays.second, i, seconds.elements);
-    if (arrays.weights == nullptr) return;
-    switch (arrays.weights_type) {
-      case Element::kFp32:
-        return Store<float>(arrays.weights, i, master.elements);
-      case Element::kBf16:
-        return Store<__nv_bfloat16>(arrays.weights, i, master.elements);
-      case Element::kFp16:
-        return Store<__half>(arrays.weights, i, master.elements);
-    }
+    StoreWeights(arrays, i, master.elements);
   });
+}
+
+// A warp takes a block of elements, and a thread N neighbours at a time.
+template <typename Gradient, int N>
+__global__ void __launch_bounds__(kThreads, 4)
+    UpdatePackedKernel(UpdateRule rule, UpdateArrays arrays) {
+  constexpr int kEach = kBlock / kWarp;
+  const Share share = OfGrid();
+  for (int64_t begin = share.first * kEach; begin < arrays.numel; begin += share.step * kEach) {
+    const uint32_t old_tops = arrays.tops[begin / kBlock];
+    Levels levels[kEach];
+    bool negative[kEach];
+    uint32_t tops[2] = {};
+#pragma unroll
+    for (int part = 0; part < kEach; part += N) {
+      const auto gradients = Load<Gradient, N>(arrays.gradient, begin + part);
+      const auto codes = Load<uint16_t, N>(arrays.codes, begin + part);
+      auto master = Load<float, N>(arrays.master, begin + part);
+#pragma unroll
+      for (int k = 0; k < N; ++k) {
+        Strict weight{master[k]};
+        Strict first{FirstMoment(codes.elements[k], old_tops)};
+        Strict second{SecondMoment(codes.elements[k], old_tops)};
+        UpdateElement<UpdateRule::Kind::kAdam>(rule, Splat<Strict>(), Strict{gradients[k]}, weight,
+                                               first, second);
+        master.elements[k] = weight.value;
+        levels[part + k] = {LevelOf(first.value, rule.salt), LevelOf(second.value, rule.salt)};
+        negative[part + k] = first.value < 0;
+        tops[0] = Larger()(tops[0], static_cast<uint32_t>(levels[part + k].first));
+        tops[1] = Larger()(tops[1], static_cast<uint32_t>(levels[part + k].second));
+      }
+      Store<float>(arrays.master, begin + part, master.elements);
+      StoreWeights(arrays, begin + part, master.elements);
+    }
+    ReduceInWarp(tops, kWarp, Larger());
+    const Levels top{static_cast<int32_t>(tops[0]), static_cast<int32_t>(tops[1])};
+#pragma unroll
+    for (int part = 0; part < kEach; part += N) {
+      Pack<uint16_t, N> codes;
+#pragma unroll
+      for (int k = 0; k < N; ++k) {
+        codes.elements[k] = PackMoments(levels[part + k], negative[part + k], top);
+      }
+      StorePack(arrays.codes, begin + part, codes);
+    }
+    if (begin % kBlock == 0) arrays.tops[begin / kBlock] = PackTops(top);
+  }
+}
+
+// A thread takes a word of codes.
+template <typename T, int N>
+__global__ void __launch_bounds__(kThreads)
+    WidenNf4Kernel(Nf4Arrays arrays, const __grid_constant__ Nf4Levels table) {
+  __shared__ float levels[16];
+  if (threadIdx.x < 16) levels[threadIdx.x] = table.values[threadIdx.x];
+  __syncthreads();
+  const Share share = OfGrid();
+  for (int64_t begin = share.first * 8; begin < arrays.numel; begin += share.step * 8) {
+    const Nf4Block& block = arrays.blocks[begin / kBlock];
+    const uint32_t codes = block.codes[begin % kBlock / 8];
+    const float maximum = block.maxima[begin % kBlock / kNf4Run];
+#pragma unroll
+    for (int part = 0; part < 8; part += N) {
+      float values[N];
+#pragma unroll
+      for (int k = 0; k < N; ++k)
+        values[k] = __fmul_rn(levels[codes >> 4 * (part + k) & 15], maximum);
+      Store<T>(arrays.values, begin + part, values);
+    }
+  }
 }
 
 }  // namespace
@@ -147,12 +223,19 @@ void CudaBackend::AddSquares(const SquareArrays& arrays) const {
 }
 
 void CudaBackend::Update(const UpdateRule& rule, const UpdateArrays& arrays) const {
+  const int64_t blocks = BlocksFor(arrays.numel, kFullPack<float>);
+  const bool aligned = Aligned(arrays.gradient, arrays.master, arrays.first, arrays.second,
+                               arrays.weights, arrays.codes);
   const auto launch = [&](auto kernel) {
-    Launch("update", queue_, kernel, BlocksFor(arrays.numel, kFullPack<float>), rule, arrays,
-           Aligned(arrays.gradient, arrays.master, arrays.first, arrays.second, arrays.weights));
+    Launch("update", queue_, kernel, blocks, rule, arrays, aligned);
   };
   using Kind = UpdateRule::Kind;
   ByType(arrays.gradient_type, [&]<typename T>(T) {
+    if (arrays.codes != nullptr) {
+      return Launch("8-bit update", queue_,
+                    aligned ? UpdatePackedKernel<T, 4> : UpdatePackedKernel<T, 1>, blocks, rule,
+                    arrays);
+    }
     switch (rule.kind) {
       case Kind::kAdam:
         return launch(UpdateKernel<Kind::kAdam, T>);
@@ -165,6 +248,13 @@ void CudaBackend::Update(const UpdateRule& rule, const UpdateArrays& arrays) con
       case Kind::kAdagrad:
         return launch(UpdateKernel<Kind::kAdagrad, T>);
     }
+  });
+}
+
+void CudaBackend::WidenNf4(const Nf4Arrays& arrays) const {
+  ByTypeAndPack(arrays.type, kBlock, Aligned(arrays.values), [&]<typename T, int N>(T, Count<N>) {
+    Launch("widening of NF4", queue_, WidenNf4Kernel<T, N>, BlocksFor(arrays.numel, 8), arrays,
+           Nf4Levels());
   });
 }
 

@@ -58,10 +58,11 @@ _OPERATIONS = {
     "CPUAdagrad": "cpu_adagrad",
     "CPULion": "cpu_lion",
     "FusedAdam": "fused_adam",
+    "FusedLamb": "fused_lamb",
     "FusedLion": "fused_lion",
 }
 _BUILDERS = {f"{kind}Builder": _builder(name, True) for kind, name in _OPERATIONS.items()} | {
-    f"{kind}Builder": _builder(kind, False) for kind in ("AsyncIO", "FusedLamb", "Inference")
+    f"{kind}Builder": _builder(kind, False) for kind in ("AsyncIO", "Inference")
 }
 _VERSION = importlib.metadata.version("deepspeed")
 _N = SimpleNamespace
@@ -85,7 +86,10 @@ _SCHEDULE_WORDS = _N(
     WARMUP_LINEAR_RATE="linear",
 )
 _OPTIMIZER_WORDS = _N(
-    **{f"{name.upper()}_OPTIMIZER": name for name in ("adam", "adamw", "adagrad", "lion")}
+    **{
+        f"{name.upper()}_OPTIMIZER": name
+        for name in ("adam", "adamw", "adagrad", "lamb", "lion", "muon")
+    }
 )
 
 
@@ -127,6 +131,7 @@ _MODULES: dict[str, Sequence[object]] = {
     "ops.adam.cpu_adam": [ops.adam],
     "ops.adam.fused_adam": [ops.adam],
     "ops.aio": [_N(AsyncIOBuilder=_BUILDERS["AsyncIOBuilder"])],
+    "ops.lamb": [ops.lamb],
     "ops.lion": [ops.lion],
     "ops.op_builder": [_N(**_BUILDERS)],
     "runtime.activation_checkpointing.checkpointing": [zerod.checkpointing],

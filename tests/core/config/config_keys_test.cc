@@ -83,9 +83,9 @@ TEST(ConfigKeys, EachRefusalGivesTheSetThatGetsPastIt) {
     EXPECT_EQ(WarningsOf(ParseWith(key.path, R"("auto")")), "");
   }
   EXPECT_TRUE(GetsPastAsAdvised(R"({
-      "optimizer": {"type": "Lamb", "params": {"max_coeff": 5, "momentum": 0.5}},
+      "optimizer": {"type": "OneBitAdam", "params": {"freeze_step": 5, "momentum": 0.5}},
       "scheduler": {"type": "StepLR", "params": {"gamma": 0.5}},
-      "sparse_attention": {"mode": "dense", "block": 8}})"));
+      "compression_training": {"mode": "dense", "block": 8}})"));
   EXPECT_TRUE(GetsPastAsAdvised(R"({"train_batch_size": 64, "gradient_accumulation_steps": 1,
       "train_micro_batch_size_per_gpu": 8})"));
 }
@@ -112,7 +112,7 @@ TEST(ConfigKeys, ASavingThatZerodLacksGetsAWarningOfItsOwn) {
   const TrainConfig nvme =
       Must(ParseWith("zero_optimization", R"({"stage": 3, "offload_param": {"device": "nvme"}})"));
   EXPECT_TRUE(nvme.zero.offload_param);
-  EXPECT_TRUE(Says(nvme.warnings.at(0), {"nvme", "host memory"}));
+  EXPECT_TRUE(Says(nvme.warnings.at(0), {"nvme", "cpu", "no nvme_path"}));
 }
 
 TEST(ConfigKeys, AnUnknownOrMisplacedOneGetsAWarningWithTheNearestRightOne) {

@@ -189,9 +189,30 @@ TEST(Config, RefusesAnOptimizerOrAScheduleThatCannotWork) {
 }
 
 TEST(Config, AnUnknownOptimizerIsOneFaultWithItsParameters) {
-  EXPECT_EQ(ParseOptimizer("Lamb", R"("max_coeff": 0.3)").status().message(),
-            R"(optimizer.type = "Lamb" is not supported: it must be one of AdamW, Adam, SGD, )"
-            "Lion, Adagrad. To train with the first, add --set optimizer.type=AdamW");
+  EXPECT_EQ(
+      ParseOptimizer("Shampoo", R"("block": 3)").status().message(),
+      R"(optimizer.type = "Shampoo" is not supported: it must be one of AdamW, Adam, AdamW8bit, )"
+      "Muon, Lamb, SGD, Lion, Adagrad. To train with the first, add --set optimizer.type=AdamW");
+}
+
+TEST(Config, MuonHasDeepSpeedsRatesAndLeavesTablesAndVectorsToAdamW) {
+  for (const auto& [params, muon_lr, adam_lr] :
+       {std::tuple{"", 0.02, 3e-4},
+        {R"("lr": 0.5)", 0.5, 0.5},
+        {R"("muon_lr": 0.5)", 0.5, 3e-4},
+        {R"("lr": 1, "muon_lr": 2, "adam_lr": 3)", 2, 3}}) {
+    const OptimizerConfig config = ParseOptimizer("Muon", params)->optimizer.value();
+    EXPECT_EQ(ForParameter(config, "q_proj.weight", 2).kind, OptimizerConfig::Kind::kMuon);
+    EXPECT_DOUBLE_EQ(ForParameter(config, "q_proj.weight", 2).lr, muon_lr);
+    for (const auto& [name, dimensions] :
+         {std::pair{"Embedding.weight", 2}, {"lm_head.weight", 2}, {"bias", 1}}) {
+      EXPECT_EQ(ForParameter(config, name, dimensions).kind, OptimizerConfig::Kind::kAdamW);
+      EXPECT_DOUBLE_EQ(ForParameter(config, name, dimensions).lr, adam_lr);
+    }
+  }
+  EXPECT_TRUE(IsRefused(ParseOptimizer("Muon", R"("momentum": 1)"), {"momentum", "below 1"}));
+  EXPECT_TRUE(IsRefused(ParseOptimizer("Muon", R"("lr": 0, "muon_lr": 1)"), {"lr", "above 0"}));
+  EXPECT_TRUE(IsRefused(ParseOptimizer("Lamb", R"("min_coeff": 11)"), {"min_coeff", "max_coeff"}));
 }
 
 TEST(Config, AdvisesTheChoiceThatIsNearestToAnUnknownOne) {

@@ -61,8 +61,12 @@ class CountedKernels : public kernels::Backend {
   }
   void Update(const kernels::UpdateRule& rule, const kernels::UpdateArrays& a) const override {
     tally.bytes += a.numel * (BytesOf(a.gradient_type) + 8 * Given(a.master, a.first, a.second) +
-                              BytesOf(a.weights_type) * Given(a.weights));
+                              BytesOf(a.weights_type) * Given(a.weights) + 4 * Given(a.codes));
     cuda_->Update(rule, a);
+  }
+  void WidenNf4(const kernels::Nf4Arrays& a) const override {
+    tally.bytes += Nf4Bytes(a.numel) + a.numel * BytesOf(a.type);
+    cuda_->WidenNf4(a);
   }
   void CrossEntropy(const kernels::LogitArrays& a) const override {
     tally.bytes += a.rows * a.classes * BytesOf(a.type) * Given(a.logits, a.gradient_scale);

@@ -150,6 +150,51 @@ TEST_P(CudaParity, AddSquaresGivesTheSameBits) {
   }
 }
 
+TEST_P(CudaParity, AnUpdateOf8BitsGivesTheSameBits) {
+  constexpr int64_t kLength = 27 * kBlock;
+  const UpdateRule rule{UpdateRule::Kind::kAdam,
+                        0.37f,
+                        0,
+                        0.999f,
+                        0.013f,
+                        0.9f,
+                        0.1f,
+                        0.95f,
+                        0.05f,
+                        1.7f,
+                        1e-8f,
+                        0,
+                        0,
+                        0,
+                        77};
+  for (const auto& [type, tolerance] : kTolerances) {
+    const at::Tensor state = at::randn({4, kLength}) * at::exp2(at::randint(-24, 4, {kLength}));
+    state.slice(1, 250, 400).zero_();
+    const PackedMoments packed{at::empty(kLength, at::kShort),
+                               at::empty(kLength / kBlock, at::kInt)};
+    PackMoments(state[2], state[3].square(), packed);
+    ExpectAsOnCpu(
+        {state[0].to(type), state[1], packed.codes, packed.tops, at::zeros(kLength, type)}, 0,
+        [&](const Tensors& t) {
+          Update(rule, {t[0], t[1], {}, {}, t[4], {t[2], t[3]}});
+          return Tensors();
+        });
+  }
+}
+
+TEST_P(CudaParity, WidenNf4GivesTheSameBits) {
+  for (const int64_t length : {int64_t{0}, 53 * kBlock}) {
+    const at::Tensor packed = at::empty(Nf4Bytes(length), at::kByte);
+    RoundToNf4(at::randn(length), packed);
+    for (const auto& [type, tolerance] : kTolerances) {
+      ExpectAsOnCpu({packed.view(at::kInt), at::zeros(length, type)}, 0, [](const Tensors& t) {
+        WidenNf4(t[0].view(at::kByte), t[1]);
+        return Tensors();
+      });
+    }
+  }
+}
+
 TEST_P(CudaParity, EveryUpdateGivesTheSameBits) {
   using enum UpdateRule::Kind;
   constexpr int64_t kLength = 27 * kBlock;

@@ -4,6 +4,7 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 
+#include <filesystem>
 #include <sstream>
 
 #include "core/seed.h"
@@ -12,13 +13,16 @@
 namespace zerod {
 
 std::string Settings::Json() const {
-  const auto device = [](bool offload) { return offload ? "\"cpu\"" : "\"none\""; };
+  const std::string place =
+      on_disk ? c10::str(R"("nvme", "nvme_path": )", std::filesystem::temp_directory_path())
+              : R"("cpu")";
+  const auto device = [&](bool offload) { return offload ? place : R"("none")"; };
   std::ostringstream json;
   json << std::boolalpha << "{" << precision << R"(, "train_micro_batch_size_per_gpu": 1)"
        << R"(, "train_batch_size": )" << micro_batches << R"(, "gradient_clipping": )" << clipping
-       << R"(, "zerod": {"reproducible": )" << reproducible << "}"
-       << R"(, "zero_optimization": {"stage": )" << stage
-       << R"(, "stage3_param_persistence_threshold": )" << persistence_threshold
+       << R"(, "zerod": {"reproducible": )" << reproducible
+       << (quantize ? R"(, "quantize": "nf4"})" : "}") << R"(, "zero_optimization": {"stage": )"
+       << stage << R"(, "stage3_param_persistence_threshold": )" << persistence_threshold
        << R"(, "mics_shard_size": )" << shard_size << R"(, "offload_optimizer": {"device": )"
        << device(offload_optimizer) << "}"
        << R"(, "offload_param": {"device": )" << device(offload_param) << "}}";
@@ -44,6 +48,7 @@ std::vector<Settings> EveryLayout(const Settings& base) {
       }
     }
   }
+  all.emplace_back(Settings(all.back())).on_disk = true;
   return all;
 }
 

@@ -32,6 +32,8 @@ struct Settings {
   std::string optimizer = R"({"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0.1}})";
   std::string more;  // Top-level keys.
   int shard_size = -1;
+  bool on_disk = false;  // What is offloaded.
+  bool quantize = false;
 
   std::string Json() const;
 };
@@ -40,7 +42,7 @@ std::ostream& operator<<(std::ostream& out, const Settings& settings);
 inline constexpr const char* kBf16 = R"("bf16": {"enabled": true})";
 inline constexpr const char* kFp16 = R"("fp16": {"enabled": true, "initial_scale_power": 8})";
 
-// `base` at each stage, with each kind of offload that the stage has.
+// `base` at each stage, with each kind of offload that the stage has, and at stage 3 on disk.
 std::vector<Settings> EveryLayout(const Settings& base = {});
 
 // Maps [rows, kWidth] to the same shape. A model may choose its path by the micro-batch's number.

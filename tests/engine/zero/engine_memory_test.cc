@@ -95,7 +95,9 @@ TEST(EngineMemory, OffloadMovesTheStateOffTheDevice) {
       const double weights = settings.stage == 2 ? 2 : offloads ? 1 : 0;
       const double offloaded =
           (settings.offload_optimizer ? 8 : 0) + (settings.offload_param ? 1 : 0);
-      EXPECT_EQ(use.offloaded_bytes / (2 * kUnit), offloaded) << settings;
+      EXPECT_EQ((settings.on_disk ? use.disk_bytes : use.offloaded_bytes) / (2 * kUnit), offloaded)
+          << settings;
+      EXPECT_EQ(settings.on_disk ? use.offloaded_bytes : use.disk_bytes, 0) << settings;
       EXPECT_EQ(use.device_bytes / (2 * kUnit), 8 + weights - offloaded) << settings;
     }
   });

@@ -87,6 +87,17 @@ Seen Training(const World& world, const Settings& settings, const EngineOptions&
   return seen;
 }
 
+Seen Quantized(const World& world, const Settings& settings) {
+  const std::shared_ptr<Model> model = Maker<Stack>()();
+  for (const char* name : {"a.up.weight", "b.up.weight"})
+    model->named_parameters()[name].requires_grad_(false);
+  Engine engine(model, world, settings.Json());
+  Seen seen;
+  SeeStep(engine, seen);
+  SeeWeights(engine, seen);
+  return seen;
+}
+
 Seen OwnOptimizer(const World& world, Settings settings) {
   settings.optimizer = "";
   const OptimizerFactory adam = [](const std::vector<torch::optim::OptimizerParamGroup>& groups) {
@@ -208,6 +219,14 @@ std::vector<Case> Cases(const Rank& rank, const TempDir& dir) {
     add("own optimizer", false, OwnOptimizer, settings);
     add("access", false, Access, settings);
   }
+  for (const std::string type : {"AdamW8bit", "Lamb", "Muon"}) {
+    const std::string optimizer = R"({"type": ")" + type + R"("})";
+    add("checkpoints", false, checkpoints, {.stage = 3, .optimizer = optimizer});
+    add("training", false, training,
+        {.stage = 2, .offload_optimizer = true, .optimizer = optimizer});
+  }
+  for (const int stage : {2, 3})
+    add("quantized", false, Quantized, {.stage = stage, .quantize = true});
   add("access", false, Access, offloaded);
   add("access", true, Access, {.stage = 2, .offload_optimizer = true});
   add("checkpoints", false, checkpoints, {.stage = 3});

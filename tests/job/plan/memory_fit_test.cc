@@ -137,9 +137,45 @@ TEST(MemoryFit, ARefusalHasTheNumbersAndFlagsThatWork) {
   EXPECT_EQ(refusal(request), "");
 
   request.flags.worker_memory_gib = 8;
-  EXPECT_TRUE(Says(refusal(request), {"--lora-rank 8, or with --workers 32 on a cluster"}));
+  EXPECT_TRUE(Says(refusal(request),
+                   {"--lora-rank 8, or with --nvme-path DIR, or with --workers 32 on a cluster"}));
   request.workers = 32;
   EXPECT_EQ(refusal(request), "");
+}
+
+TEST(MemoryFit, AdvisesEachLeanerWayAndThatThenFits) {
+  const auto advice = [](const ConfigRequest& request) {
+    return std::string(RequireFit(request, Resolved(request)).message());
+  };
+  ConfigRequest request =
+      Llama({.stage = 3, .micro_batch_size = 1, .recompute = true, .worker_memory_gib = 95});
+  request.workers = 1;
+  EXPECT_TRUE(Says(advice(request), {"with --set optimizer.type=AdamW8bit,"}));
+  request.overrides = {"optimizer.type=AdamW8bit"};
+  EXPECT_EQ(advice(request), "");
+
+  request.flags.worker_memory_gib = 10;
+  EXPECT_TRUE(
+      Says(advice(request), {"with --lora-rank 8 --quantize nf4, or with --nvme-path DIR,"}));
+  ConfigRequest on_disk = request;
+  on_disk.flags.nvme_path = "/disk";
+  EXPECT_EQ(advice(on_disk), "");
+  EXPECT_NEAR(static_cast<double>(FitOf(on_disk).needed.disk()) / CountParameters(request.model),
+              2 + 4 + 4 + 2, 0.05);
+  request.flags.quantize = "nf4";
+  EXPECT_TRUE(IsRefused(ResolveConfig(request), {"--quantize", "--lora-rank"}));
+  request.flags.lora_rank = 8;
+  EXPECT_EQ(advice(request), "");
+}
+
+TEST(MemoryEstimate, CountsEachOptimizersState) {
+  const auto bytes = [](const std::string& type) {
+    return StateBytesAParameter({.stage = 0}, {"optimizer.type=" + type}) - 10;
+  };
+  EXPECT_NEAR(bytes("AdamW8bit"), 2 + 4 / 128.0, 1e-3);
+  EXPECT_NEAR(bytes("Lamb"), 8, 1e-3);
+  EXPECT_GT(bytes("Muon"), 4.1);  // The two tables have both of AdamW's moments.
+  EXPECT_LT(bytes("Muon"), 4.6);
 }
 
 TEST(MemoryFit, OutOfMemoryNamesTheNeedAndFlagsThatWouldFit) {
@@ -150,7 +186,7 @@ TEST(MemoryFit, OutOfMemoryNamesTheNeedAndFlagsThatWouldFit) {
   EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 40 * kGiB),
                    {"at stage 1 with micro-batches of 1", "needs about " + FormatGiB(needed),
                     "had 40.00 GiB. It would fit with --stage 2"}));
-  EXPECT_LE(MeasureFit(request, WithLayout(config, 2, false)).device_bytes(), 40 * kGiB);
+  EXPECT_LE(MeasureFit(request, WithLayout(config, 2, Offload::kNone)).device_bytes(), 40 * kGiB);
   EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 10 * kGiB), {"would fit with --offload"}));
   // The advice is never to change nothing.
   EXPECT_TRUE(Says(ExplainOutOfMemory(request, config, 80 * kGiB),

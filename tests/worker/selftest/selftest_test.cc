@@ -100,10 +100,11 @@ TEST(Selftest, FindsAFaultInEachKernel) {
   EXPECT_EQ(failures("AddInOrder CrossEntropy Normalize Activate AddRows"),
             Names({"AddInOrder", "CrossEntropy", "Normalize, as LayerNorm", "Normalize, as RMSNorm",
                    "Activate, as GELU", "Activate, as gated SiLU", "AddRows"}));
-  EXPECT_EQ(failures("AddSquares Update RoundToFp8 NormalizeBackward"),
-            Names({"AddSquares", "Update, as Adam", "Update, as SGD",
-                   "Update, as SGD with momentum", "Update, as Lion", "Update, as Adagrad",
-                   "RoundToFp8", "Normalize, as LayerNorm", "Normalize, as RMSNorm"}));
+  EXPECT_EQ(
+      failures("AddSquares Update WidenNf4 RoundToFp8 NormalizeBackward"),
+      Names({"AddSquares", "Update, as Adam", "Update, as SGD", "Update, as SGD with momentum",
+             "Update, as Lion", "Update, as Adagrad", "Update, in 8 bits", "WidenNf4", "RoundToFp8",
+             "Normalize, as LayerNorm", "Normalize, as RMSNorm"}));
 }
 
 TEST(Selftest, FindsBitsThatDependOnTheShards) {

@@ -51,6 +51,12 @@ class WrongBackend : public Backend {
     if (Wrong("Update") && arrays.numel > 0) arrays.master[0] += 1e-5f;
   }
 
+  void WidenNf4(const Nf4Arrays& arrays) const override {
+    Nf4Arrays changed = arrays;
+    if (Wrong("WidenNf4")) changed.numel -= kBlock;
+    right_->WidenNf4(changed);
+  }
+
   void CrossEntropy(const LogitArrays& arrays) const override {
     LogitArrays changed = arrays;
     if (Wrong("CrossEntropy")) changed.stride = arrays.classes;

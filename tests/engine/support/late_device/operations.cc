@@ -176,6 +176,7 @@ class Kernels : public kernels::Backend {
   void Update(const kernels::UpdateRule& rule, const kernels::UpdateArrays& a) const override {
     Run(&Backend::Update, rule, a);
   }
+  void WidenNf4(const kernels::Nf4Arrays& a) const override { Run(&Backend::WidenNf4, a); }
   void CrossEntropy(const kernels::LogitArrays& a) const override {
     Run(&Backend::CrossEntropy, a);
   }
