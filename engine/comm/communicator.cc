@@ -117,12 +117,10 @@ Collective Communicator::Broadcast(std::string_view label, const at::Tensor& ten
 
 Collective Communicator::Exchange(std::string_view label, std::vector<Message> sends,
                                   std::vector<Message> receives) {
-  return Start(
-      label, at::empty(1, at::device(device()).dtype(at::kByte)),
-      [&](Transport& transport, int tag) {
-        const bool is_idle = sends.empty() && receives.empty();
-        return (is_idle ? *host_ : transport).Start(std::move(sends), std::move(receives), tag);
-      });
+  return Start(label, at::empty(1, at::device(device()).dtype(at::kByte)),
+               [&](Transport& transport, int tag) {
+                 return transport.Start(std::move(sends), std::move(receives), tag);
+               });
 }
 
 at::Tensor Communicator::GatherCopies(std::string_view label, const at::Tensor& tensor) {

@@ -159,8 +159,8 @@ TEST(EngineMisuse, AWrongSetUpIsRefusedBeforeTheModelIsTouched) {
     const OptimizerFactory sgd = [](const auto& groups) {
       return std::make_unique<torch::optim::SGD>(groups, 0.1);
     };
-    EXPECT_TRUE(refuses({.stage = 3, .more = R"("sparse_attention": {"block": 16})"}, {},
-                        "sparse_attention"));
+    EXPECT_TRUE(refuses({.stage = 3, .more = R"("weight_quantization": {"block": 16})"}, {},
+                        "weight_quantization"));
     EXPECT_TRUE(refuses({.stage = 3}, {.optimizer = sgd}, "remove one"));
     EXPECT_TRUE(refuses({.stage = 3, .more = R"("fp8": {"enabled": true})"}, {}, "no zerod::Fp8"));
     EXPECT_TRUE(refuses({.stage = 3}, {.groups = {{{model->in->bias}}, {{model->in->bias}}}},

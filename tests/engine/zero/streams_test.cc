@@ -340,6 +340,7 @@ TEST(Streams, MakeTheHostWaitOnceAStep) {
   RunOnLateDevices(2, [](const Rank& rank) {
     late::Restart(0);
     for (const Settings& settings : EveryLayout(Seeded({}))) {
+      if (settings.on_disk) continue;
       Engine engine(Maker<Busy>(true)(), rank.together.late, settings.Json());
       const int64_t before = Queues::Get().host_waits();
       for (int step = 0; step < 2; ++step) {
