@@ -27,10 +27,13 @@ CASES = {
             "num_hidden_layers": 28,
             "num_attention_heads": 16,
         },
-        "--nvme-path={folder} --export-dtype=bf16",
+        "--precision=fp32 --nvme-path={folder} --export-dtype=bf16",
     ),
     # Llama 2 7B's shape.
-    "qlora": ({}, "--lora-rank=8 --lora-targets=all-linear --quantize=nf4 --no-merge"),
+    "qlora": (
+        {},
+        "--precision=bf16 --lora-rank=8 --lora-targets=all-linear --quantize=nf4 --no-merge",
+    ),
 }
 
 
@@ -57,7 +60,7 @@ def measure(name: str, folder: Path, more: list[str]) -> bool:
     (folder / "rows.jsonl").write_text(4 * (json.dumps({"input_ids": ids}) + "\n"))
     flags = (
         (
-            f"--model={folder}/model --data={folder}/rows.jsonl --steps={STEPS} --workers=2 --stage=3 --precision=fp32 "
+            f"--model={folder}/model --data={folder}/rows.jsonl --steps={STEPS} --workers=2 --stage=3 "
             f"--batch-size=2 --lr=1e-4 --checkpoint-seconds=0 {own_flags.format(folder=folder)}"
         ).split()
         + ([] if is_loaded else ["--from-scratch"])

@@ -47,7 +47,8 @@ def update_seconds(result: Result) -> float:
 def run_deepspeed(workload: Workload, folder: Path, steps: int) -> Result:
     disk = {"device": "nvme", "nvme_path": str(folder / "deepspeed")}
     settings = {
-        "offload_optimizer": disk | {"pipeline_read": True, "pipeline_write": True},
+        "offload_optimizer": disk
+        | {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16},
         "sub_group_size": 1e7,
         "aio": {"block_size": 1 << 20, "queue_depth": 16, "intra_op_parallelism": 2},
     }
