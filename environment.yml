@@ -18,6 +18,7 @@ dependencies:
   - zstd=1.5.7
   - libarrow=24.0.0=*cpu
   - libparquet=24.0.0
+  - aws-sdk-cpp=1.11.833  # As for Arrow.
   - cpp-httplib=0.43
   - libhwy=1.4.0
   - nlohmann_json=3.12.0

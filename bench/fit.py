@@ -61,7 +61,7 @@ def measure(name: str, folder: Path, more: list[str]) -> bool:
     flags = (
         (
             f"--model={folder}/model --data={folder}/rows.jsonl --steps={STEPS} --workers=2 --stage=3 "
-            f"--batch-size=2 --lr=1e-4 --checkpoint-seconds=0 {own_flags.format(folder=folder)}"
+            f"--batch-size=2 --lr=1e-4 --checkpoint-seconds=0 --replicate-every=off {own_flags.format(folder=folder)}"
         ).split()
         + ([] if is_loaded else ["--from-scratch"])
         + more

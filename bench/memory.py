@@ -27,7 +27,7 @@ LLAMA_70B = {
 
 
 def measured_bytes(flags: list[str], out: Path) -> int:
-    run([os.environ["ZEROD"], "train", f"--out={out}", *flags])
+    run([os.environ["ZEROD"], "train", f"--out={out}", "--replicate-every=off", *flags])
     peak: int = max(json.loads((out / "summary.json").read_text())["peak_rss_bytes"])
     shutil.rmtree(out)
     return peak

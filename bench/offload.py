@@ -23,10 +23,10 @@ def fio_seconds(folder: Path, parameters: int) -> float:
     flags = (
         f"--name=update --directory={folder} --size={16 * parameters // WORKERS} --numjobs={WORKERS} --overwrite=1 "
         f"--io_size={(READ + WRITTEN) * parameters // WORKERS} --rw=rw --rwmixread={100 * READ // (READ + WRITTEN)} "
-        "--direct=1 --ioengine=libaio --iodepth=16 --group_reporting --output-format=json"
+        "--direct=1 --ioengine=libaio --iodepth=64 --group_reporting --output-format=json"
     )
     rates = []
-    for block in "1M", "4M":
+    for block in "256K", "1M", "4M":
         output = subprocess.check_output(["fio", *flags.split(), f"--bs={block}"], text=True)
         job = json.loads(output[output.index("{") :])["jobs"][0]
         rates.append(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])

@@ -13,16 +13,22 @@ from peers import deepspeed_engine, deepspeed_step, micro_batch
 from workload import WORKERS, Workload
 
 
-def main() -> None:
-    workload, stage, saves = Workload.load(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])
-    checkpoints, report = workload.dir / "deepspeed", workload.dir / "peer.json"
+def join_group(workload: Workload) -> bool:
+    """Returns whether torchrun has restarted the ranks."""
     restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
     # torchrun's own store would still hold the addresses of the ranks that died.
     store = dist.FileStore(str(workload.dir / f"store-{restarts}"), WORKERS)
     dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=WORKERS)
+    return restarts != "0"
+
+
+def main() -> None:
+    workload, stage, saves = Workload.load(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])
+    checkpoints, report = workload.dir / "deepspeed", workload.dir / "peer.json"
+    has_restarted = join_group(workload)
     engine = deepspeed_engine(workload, stage)
 
-    if restarts != "0":
+    if has_restarted:
         engine.load_checkpoint(checkpoints)
         dist.barrier()
         assert engine.global_steps == saves

@@ -100,7 +100,10 @@ class Workload:
         flags = {"model": self.model, "data": self.data, "config": config, "out": out}
         numbers = {"steps": steps, "workers": WORKERS, "threads": 1}
         words = [f"--{name}={value}" for name, value in (flags | numbers).items()]
-        return [os.environ["ZEROD"], "train", "--no-shuffle", *words]
+        # No peer has replicas. A job file's value gives way to a flag.
+        job = self.dir / "job.yaml"
+        job.write_text('replicate_every: "off"')
+        return [os.environ["ZEROD"], "train", f"--job={job}", "--no-shuffle", *words]
 
     def peer_command(self, script: str, *arguments: str, restarts: int = 0) -> list[str]:
         program = [str(Path(__file__).with_name(script)), str(self.dir), *arguments]

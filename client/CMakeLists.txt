@@ -15,5 +15,5 @@ zerod_program(zerod HEADERS rpc
     commands/train.cc commands/watch.cc commands/worker_group.cc local/job_runner.cc
     local/local_cluster.cc local/run_script.cc local/train.cc terminal/console.cc
     terminal/job_view.cc terminal/progress.cc
-  DEPS zerod_client zerod_page zerod_prepare OpenSSL::Crypto)
+  DEPS zerod_client zerod_page zerod_prepare zerod_s3 OpenSSL::Crypto)
 add_dependencies(zerod zerod-server zerod-worker)

@@ -17,6 +17,7 @@
 #include "host/flags/program_flags.h"
 #include "host/standard_streams.h"
 #include "job/prepare/job_file.h"
+#include "storage/objects/s3.h"
 
 namespace zerod {
 namespace {
@@ -110,6 +111,7 @@ class CommandLine final : public Commands {
 
 int main(int argc, char** argv) {
   zerod::ReserveStandardDescriptors();
+  zerod::UseS3();
   zerod::StopSignals& signals = zerod::StopSignals::Install({SIGHUP, SIGINT, SIGTERM});
   std::signal(SIGPIPE, SIG_IGN);  // A job goes on when the reader of its progress has left.
   return zerod::CommandLine().Run(argc, argv, signals);

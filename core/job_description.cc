@@ -56,6 +56,8 @@ void VisitOwnKeys(auto& job, const auto& visit) {
   visit("patience", IfSet{job.patience});
   visit("only_evaluates", IfSet{job.only_evaluates});
   visit(kEvalFingerprintKey, IfSet{job.eval_fingerprint});
+  visit("replicate_every", IfSet{job.replicate_every});
+  visit("stall_seconds", IfSet{job.stall_seconds});
 }
 
 // Those, and the keys that repeat a field so that a checkpoint resumes without the job store.

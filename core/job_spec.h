@@ -12,6 +12,7 @@
 
 #include "core/batch_plan.h"
 #include "core/config/config.h"
+#include "core/replica_plan.h"
 #include "core/worker_counts.h"
 
 namespace zerod {
@@ -47,6 +48,13 @@ struct BuiltInSpec {
   bool trust_remote_code = false;
   std::string peft_config;  // The adapter_config.json that PEFT is given. Empty: no adapter.
 
+  // Those of its files and folders that it has.
+  std::vector<std::string*> paths() {
+    std::vector<std::string*> all = {&model_dir, &token_cache, &eval_cache};
+    if (own_files) all.push_back(&*own_files);
+    std::erase_if(all, [](const std::string* path) { return path->empty(); });
+    return all;
+  }
   // Where the config and the tokenizer are read.
   const std::string& files_dir() const { return own_files ? *own_files : model_dir; }
   // Whether LoRA's frozen base, as training holds it, is less exact than the one in `model_dir`.
@@ -87,7 +95,7 @@ struct ScriptSpec {
 
 using WorkloadSpec = std::variant<BuiltInSpec, ProgramSpec, ScriptSpec>;
 
-// Paths are absolute, as the workers see them.
+// Paths are absolute, as the workers see them, or URLs (core/url.h).
 struct JobSpec {
   // What is trained.
   WorkloadSpec workload;
@@ -109,6 +117,10 @@ struct JobSpec {
   int keep_checkpoints = 2;
   std::string trace_file;             // Where the ranks write a trace of their steps. Empty: none.
   std::optional<std::string> run_id;  // See job/output/run_id.h.
+
+  // How it gets over faults.
+  int64_t replicate_every = kReplicateOff;  // Steps between two replicas, or kReplicateAuto.
+  int64_t stall_seconds = 0;  // How long a step may stand still before it is a fault. 0: for ever.
 
   // Where it runs.
   int workers = 1;      // The most that it uses.

@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 
+#include "core/url.h"
 #include "data/readers/bad_data.h"
 #include "storage/files.h"
 
@@ -113,6 +114,7 @@ absl::StatusOr<DataFiles> ListDataFiles(const fs::path& data) {
 
 fs::path DataBase(const fs::path& data) {
   if (!HasWildcard(data)) return data;
+  if (IsUrl(data.native())) return DataBase(data.parent_path());
   fs::path base;
   for (const fs::path& part : data) {
     if (HasWildcard(part) && !Exists(base / part)) break;

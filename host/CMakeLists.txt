@@ -1,7 +1,7 @@
 zerod_library(zerod_host
   SOURCES host.cc leftover_files.cc standard_streams.cc stop_signals.cc subprocess.cc version.cc
     sandbox/confine.cc sandbox/roots.cc
-  DEPS zerod_core absl::synchronization absl::time Threads::Threads)
+  DEPS zerod_core zerod_files absl::synchronization absl::time Threads::Threads)
 
 if(ZEROD_ENGINE_ONLY)
   return()

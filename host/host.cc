@@ -60,7 +60,7 @@ void ReadGroup(const fs::path& group, CgroupLimits& limits) {
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
     for (const int64_t bytes : ReadNumbers(group / name)) {
       int64_t used = 0;
-      for (const char* key : {"anon", "total_rss"}) {
+      for (const char* key : {"anon", "shmem", "total_rss", "total_shmem"}) {
         used += ReadField(group / "memory.stat", key).value_or(0);
       }
       Tighten(limits.memory_bytes, bytes);

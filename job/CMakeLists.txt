@@ -18,6 +18,6 @@ zerod_library(zerod_prepare HEADERS rpc
     prepare/job_data.cc prepare/job_differences.cc prepare/job_file.cc prepare/job_gpus.cc
     prepare/job_model.cc prepare/job_weights.cc
     prepare/out_folder.cc prepare/out_needs.cc prepare/prepare_job.cc prepare/registered_job.cc
-    prepare/resolve_job.cc prepare/script_job.cc prepare/train_flags.cc
+    prepare/resolve_job.cc prepare/script_job.cc prepare/stored_inputs.cc prepare/train_flags.cc
   DEPS zerod_data zerod_flags zerod_hub zerod_job_output zerod_job_store zerod_plan
     zerod_program_query zerod_rpc yaml-cpp::yaml-cpp)

@@ -12,6 +12,8 @@ namespace zerod {
 inline constexpr char kJobVariable[] = "ZEROD_JOB";
 inline constexpr char kGenerationVariable[] = "ZEROD_GENERATION";
 inline constexpr char kRankVariable[] = "ZEROD_RANK";
+// In a warm rank: the descriptor from which it reads a byte when its generation begins.
+inline constexpr char kWarmVariable[] = "ZEROD_WARM";
 // For the script of `zerod run`: its standard output and error, as inherited descriptors: "7,8".
 inline constexpr char kScriptOutputVariable[] = "ZEROD_SCRIPT_OUTPUT";
 

@@ -16,6 +16,8 @@ using Instant = absl::Duration;
 struct Lease {
   absl::Duration length = absl::Seconds(15);
 
+  static Lease WithInterval(absl::Duration interval) { return {interval * 10}; }
+
   // Between two heartbeats, and between two checks.
   absl::Duration interval() const { return length / 10; }
   // For a new process's first call: loading its libraries from a cold disk is slow.

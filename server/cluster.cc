@@ -86,6 +86,7 @@ void Cluster::Schedule() {
   while (PlaceJobs(jobs_.active(), pool_, start)) {
   }
   for (JobEntry* entry : jobs_.active()) entry->watchers.Wake();
+  pool_.LeaseReplicas(jobs_.active());
   pool_.Announce();
 }
 
@@ -94,6 +95,8 @@ absl::StatusOr<std::shared_ptr<WorkerSession>> Cluster::AddWorker(
   ZEROD_ASSIGN_OR_RETURN(std::shared_ptr<WorkerSession> session, pool_.Add(request));
   const std::string& name = request.worker().name();
   if (const auto member = pool_.MemberNamed(name); member && !pool_.MemberOf(*session)) {
+    const v1::WorkerId before = member->job->machine.status().members(member->rank);
+    LoseReplicas(before, "was restarted");
     if (Outcome change = member->job->machine.WorkerLost(member->rank, "was restarted")) {
       Commit(*member->job, Judge(*member->job, *std::move(change)));
     }
@@ -118,6 +121,7 @@ void Cluster::RetireWorker(WorkerSession& session) {
 void Cluster::LoseWorker(WorkerSession& session, absl::StatusCode code, std::string_view how) {
   const std::string what = absl::StrCat(session.id().name(), " ", how);
   commits_.Log(what);
+  LoseReplicas(session.id(), how);
   const std::optional<WorkerPool::Member> member = pool_.MemberOf(session);
   const std::map<uint64_t, v1::Task> tasks = session.tasks();
   // A host's workers are found dead one by one, and a job may be sent to each in turn. One that was
@@ -154,6 +158,12 @@ void Cluster::LoseWorker(WorkerSession& session, absl::StatusCode code, std::str
     } else {
       tasks_.End(id, absl::AbortedError(what));
     }
+  }
+}
+
+void Cluster::LoseReplicas(const v1::WorkerId& worker, std::string_view how) {
+  for (JobEntry* entry : jobs_.active()) {
+    if (Outcome change = entry->machine.HolderLost(worker, how)) Commit(*entry, *std::move(change));
   }
 }
 

@@ -53,6 +53,7 @@ class Cluster {
 
  private:
   JobChange Judge(const JobEntry& entry, JobChange change);
+  void LoseReplicas(const v1::WorkerId& worker, std::string_view how);
   void Prepare(JobEntry& entry);
   void AddPrepareTask(JobEntry& entry);
   JobChange EndPreparing(JobEntry& entry, const absl::Status& status,

@@ -20,6 +20,7 @@ template <typename Response>
 Response WithJob(Cluster& cluster, const JobEntry& entry) {
   Response response;
   *response.mutable_job() = entry.machine.job();
+  response.mutable_job()->clear_replica_key();
   *response.mutable_job()->mutable_status() = StatusOf(entry, cluster.pool().free_workers());
   return response;
 }

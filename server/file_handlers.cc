@@ -9,9 +9,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "server/handlers.h"
 #include "server/jobs/input_check.h"
 #include "server/jobs/limits.h"
+#include "storage/checkpoint/layout.h"
 
 namespace zerod::handlers {
 namespace {
@@ -28,7 +30,8 @@ absl::StatusOr<v1::Checkpoint> FindCheckpoint(const v1::Job& job, const std::str
   if (tag.empty()) return *kept.rbegin();
   std::vector<std::string> tags;
   for (const v1::Checkpoint& checkpoint : kept) {
-    if (tags.emplace_back(TagOf(checkpoint)) == tag) return checkpoint;
+    tags.push_back(TagOf(checkpoint));
+    if (TagOfFolder(checkpoint.path()) == tag || tags.back() == tag) return checkpoint;
   }
   return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no checkpoint '", tag,
                                           "': it has ", absl::StrJoin(tags, ", ")));
@@ -191,6 +194,13 @@ absl::StatusOr<Stream<v1::ReadLogResponse>> ReadLog(Cluster& cluster,
     ZEROD_ASSIGN_OR_RETURN(const v1::Job* const job, FindJobWithFiles(cluster, request.job_id(),
                                                                       absl::StatusCode::kNotFound));
     task = ReadTask(*job, JobMachine::LogFile(request.rank()), request.offset());
+    // An object store gets a rank's log only when the rank ends.
+    const v1::JobStatus& status = job->status();
+    if (IsUrl(OutDirOf(*job)) && request.rank() < status.members_size() &&
+        cluster.pool().Find(status.members(request.rank())).ok()) {
+      task.worker = status.members(request.rank());
+      task.work.mutable_read()->set_from_cache(true);
+    }
   } else {
     ZEROD_ASSIGN_OR_RETURN(const WorkerSession* const session,
                            cluster.pool().Find(request.worker()));

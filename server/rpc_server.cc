@@ -201,6 +201,7 @@ class WorkerMethods final : public v1::WorkerService::CallbackService {
   ZEROD_UNARY_METHOD(ReportEvaluation, Role::kWorker)
   ZEROD_UNARY_METHOD(CommitCheckpoint, Role::kWorker)
   ZEROD_UNARY_METHOD(ReportSaveFailure, Role::kWorker)
+  ZEROD_UNARY_METHOD(ReportReplica, Role::kWorker)
   ZEROD_UNARY_METHOD(ListNeededCheckpoints, Role::kWorker)
   ZEROD_UNARY_METHOD(ReadSteps, Role::kWorker)
   ZEROD_UNARY_METHOD(LeaveGeneration, Role::kWorker)

@@ -78,8 +78,7 @@ absl::StatusOr<v1::HeartbeatResponse> Heartbeat(Cluster& cluster,
                                                 const v1::HeartbeatRequest& request) {
   if (request.has_rank()) {
     ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.rank().job_id()));
-    ZEROD_RETURN_IF_ERROR(
-        entry->machine.Heartbeat(request.rank(), request.collective(), request.collective_label()));
+    ZEROD_RETURN_IF_ERROR(entry->machine.Heartbeat(request.rank(), request));
     return v1::HeartbeatResponse();
   }
   if (!request.has_worker()) return absl::InvalidArgumentError("the heartbeat has no sender");
@@ -148,7 +147,8 @@ absl::Status ReportStep(Cluster& cluster, const v1::ReportStepRequest& request,
   const Instant now = SteadyNow();
   ZEROD_ASSIGN_OR_RETURN(
       JobMachine::Outcome outcome,
-      entry->machine.Report(request.rank(), std::move(report), now, request.usage()));
+      entry->machine.Report(request.rank(), std::move(report), now, request.usage(),
+                            request.has_offer() ? std::optional(request.offer()) : std::nullopt));
   cluster.Apply(*entry, std::move(outcome), now);
   entry->ranks.Add([&cluster, entry, step, id = request.rank(), reply = std::move(reply)] {
     const JobMachine& machine = entry->machine;
@@ -196,6 +196,29 @@ absl::StatusOr<v1::ReportSaveFailureResponse> ReportSaveFailure(
                              : entry->machine.SaveFailed(request.rank(), record, message));
   cluster.Apply(*entry, std::move(outcome));
   return v1::ReportSaveFailureResponse();
+}
+
+absl::Status ReportReplica(Cluster& cluster, const v1::ReportReplicaRequest& request,
+                           Reply<v1::ReportReplicaResponse> reply) {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.rank().job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const v1::StepRecord record,
+                         cluster.jobs().DecidedStep(*entry, request.rank(), request.step()));
+  ZEROD_ASSIGN_OR_RETURN(JobMachine::Outcome outcome, entry->machine.Replicated(request, record));
+  cluster.Apply(*entry, std::move(outcome));
+  entry->ranks.Add([entry, id = request.rank(), step = request.step(), reply = std::move(reply)] {
+    const v1::JobStatus& job = entry->machine.status();
+    if (absl::Status status = entry->machine.CheckRunning(id); !status.ok()) {
+      reply(std::move(status));
+    } else if (job.replicated_step() >= step) {
+      v1::ReportReplicaResponse response;
+      response.set_whole(job.replica_trouble().empty());
+      reply(std::move(response));
+    } else {
+      return false;
+    }
+    return true;
+  });
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::ListNeededCheckpointsResponse> ListNeededCheckpoints(

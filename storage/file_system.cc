@@ -9,7 +9,11 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "core/status_macros.h"
+#include "core/url.h"
+#include "storage/activity.h"
 #include "storage/descriptor.h"
+#include "storage/objects/object_store.h"
 
 namespace zerod {
 namespace {
@@ -119,10 +123,62 @@ class PosixFileSystem final : public FileSystem {
   }
 };
 
+class Router final : public FileSystem {
+ public:
+  absl::StatusOr<Handle> Open(const Path& path) override {
+    return On(path, &FileSystem::Open, path);
+  }
+  absl::StatusOr<Handle> Create(const Path& path) override {
+    return On(path, &FileSystem::Create, path);
+  }
+  void Close(const Handle& file) override { Of(file.path).value()->Close(file); }
+  absl::Status Read(const Handle& file, int64_t offset, std::span<char> out) override {
+    return On(file.path, &FileSystem::Read, file, offset, out);
+  }
+  absl::Status Write(const Handle& file, int64_t offset, std::string_view bytes) override {
+    return On(file.path, &FileSystem::Write, file, offset, bytes);
+  }
+  absl::Status Sync(const Handle& file) override { return On(file.path, &FileSystem::Sync, file); }
+  absl::StatusOr<Info> Examine(const Path& path) override {
+    return On(path, &FileSystem::Examine, path);
+  }
+  absl::StatusOr<std::vector<std::string>> List(const Path& dir) override {
+    return On(dir, &FileSystem::List, dir);
+  }
+  absl::Status CreateDirectory(const Path& dir) override {
+    return On(dir, &FileSystem::CreateDirectory, dir);
+  }
+  absl::Status SyncDirectory(const Path& dir) override {
+    return On(dir, &FileSystem::SyncDirectory, dir);
+  }
+  absl::Status Rename(const Path& from, const Path& to) override {
+    return On(to, &FileSystem::Rename, from, to);
+  }
+  absl::Status Exchange(const Path& a, const Path& b) override {
+    return On(b, &FileSystem::Exchange, a, b);
+  }
+  absl::Status Remove(const Path& path) override { return On(path, &FileSystem::Remove, path); }
+
+ private:
+  absl::StatusOr<FileSystem*> Of(const Path& path) {
+    if (!IsUrl(path.native())) return &posix_;
+    return ObjectStore::Get();
+  }
+
+  template <typename Result, typename... Parameters>
+  Result On(const Path& path, Result (FileSystem::*call)(Parameters...), const auto&... arguments) {
+    const Activity waiting;
+    ZEROD_ASSIGN_OR_RETURN(FileSystem* const system, Of(path));
+    return (system->*call)(arguments...);
+  }
+
+  PosixFileSystem posix_;
+};
+
 }  // namespace
 
 FileSystem& FileSystem::Real() {
-  static auto* const system = new PosixFileSystem();  // Threads may outlive main().
+  static auto* const system = new Router();  // Threads may outlive main().
   return *system;
 }
 

@@ -36,6 +36,7 @@ class FileSystem {
     int64_t size = 0;
   };
 
+  // This machine's, or for a URL the ObjectStore.
   static FileSystem& Real();
 
   virtual ~FileSystem() = default;

@@ -6,6 +6,7 @@
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 
 namespace zerod {
 namespace {
@@ -71,6 +72,8 @@ absl::Status File::WriteAt(int64_t offset, std::string_view bytes) {
 absl::Status File::Sync() const { return system_->Sync(handle_); }
 
 absl::StatusOr<StagedPath> StagedPath::For(const fs::path& target) {
+  if (IsUrl(target.native()))
+    return absl::InvalidArgumentError(target.native() + " cannot be in an object store");
   std::error_code error;
   fs::path whole = fs::absolute(target, error);
   if (error)
@@ -143,8 +146,33 @@ absl::Status WriteNewFile(const fs::path& path, std::string_view content, FileSy
   return file.Sync();
 }
 
+absl::Status CopyToNewFile(const fs::path& from, const fs::path& to,
+                           absl::FunctionRef<void(int64_t)> progress) {
+  constexpr int64_t kPieceBytes = int64_t{64} << 20;  // An object store reads that in parallel.
+  ZEROD_ASSIGN_OR_RETURN(const File source, File::Open(from));
+  ZEROD_RETURN_IF_ERROR(CreateDirectories(to.parent_path()));
+  ZEROD_ASSIGN_OR_RETURN(File copy, File::Create(to));
+  for (std::string piece; copy.size() < source.size(); progress(copy.size())) {
+    piece.resize(std::min(kPieceBytes, source.size() - copy.size()));
+    ZEROD_RETURN_IF_ERROR(source.ReadAt(copy.size(), piece));
+    ZEROD_RETURN_IF_ERROR(copy.Append(piece));
+  }
+  return copy.Sync();
+}
+
+absl::Status CopyFolder(const fs::path& from, const fs::path& to, std::string_view last) {
+  ZEROD_ASSIGN_OR_RETURN(std::vector<std::string> names, FileSystem::Real().List(from));
+  std::ranges::partition(names, [last](const std::string& name) { return name != last; });
+  for (const std::string& name : names) {
+    ZEROD_ASSIGN_OR_RETURN(const FileSystem::Info info, FileSystem::Real().Examine(from / name));
+    ZEROD_RETURN_IF_ERROR(info.is_directory ? CopyFolder(from / name, to / name)
+                                            : CopyToNewFile(from / name, to / name));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CreateDirectories(const fs::path& dir, FileSystem& system) {
-  if (IsDirectory(dir, system)) return absl::OkStatus();
+  if (IsUrl(dir.native()) || IsDirectory(dir, system)) return absl::OkStatus();
   const fs::path parent = dir.has_parent_path() ? dir.parent_path() : ".";
   if (parent != dir && !system.Examine(parent).ok()) {
     ZEROD_RETURN_IF_ERROR(CreateDirectories(parent, system));
@@ -173,7 +201,10 @@ absl::Status RemoveAll(const fs::path& path, FileSystem& system) {
   absl::Status status;
   const absl::StatusOr<FileSystem::Info> info = system.Examine(path);
   if (info.ok() && info->is_directory && !info->is_link) {
-    for (const std::string& name : system.List(path).value_or(std::vector<std::string>())) {
+    const absl::StatusOr<std::vector<std::string>> names = system.List(path);
+    // A store would not refuse to remove the folder.
+    if (!names.ok() && IsUrl(path.native())) return names.status();
+    for (const std::string& name : names.value_or(std::vector<std::string>())) {
       status.Update(RemoveAll(path / name, system));
     }
   }

@@ -99,6 +99,13 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path, std::string_
 // Creates and syncs a file, but not its folder.
 absl::Status WriteNewFile(const std::filesystem::path& path, std::string_view content,
                           FileSystem& system = FileSystem::Real());
+// Like that, with the bytes of `from`. It creates the folders above `to`.
+absl::Status CopyToNewFile(
+    const std::filesystem::path& from, const std::filesystem::path& to,
+    absl::FunctionRef<void(int64_t bytes)> progress = [](int64_t) {});
+// Likewise for each file below `from`. The one called `last` comes after the others.
+absl::Status CopyFolder(const std::filesystem::path& from, const std::filesystem::path& to,
+                        std::string_view last = "");
 // The folders that it creates are durable.
 absl::Status CreateDirectories(const std::filesystem::path& dir,
                                FileSystem& system = FileSystem::Real());

@@ -17,6 +17,7 @@ foreach(folder client core data host job scripts server storage)
 endforeach()
 
 # These are about the whole product. The others mirror the source.
-foreach(folder architecture cluster compatibility crosscheck fuzz monitoring recovery sanitize soak)
+foreach(folder architecture cluster compatibility crosscheck fuzz monitoring recovery sanitize soak
+    store)
   add_subdirectory(${folder})
 endforeach()

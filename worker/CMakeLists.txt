@@ -18,20 +18,26 @@ endif()
 # How a worker's processes reach the coordinator.
 zerod_library(zerod_link HEADERS rpc
   SOURCES link/heartbeat.cc link/task_channel.cc link/worker_log.cc rank/link/coordinator_link.cc
-    rank/link/peer_address.cc rank/link/rank_report.cc rank/link/tensor_uploads.cc
-  DEPS zerod_job_output zerod_program_query zerod_rpc)
+    rank/link/job_files.cc rank/link/peer_address.cc rank/link/rank_report.cc
+    rank/link/tensor_uploads.cc
+  DEPS zerod_hub zerod_job_output zerod_program_query zerod_rpc zerod_s3)
+
+zerod_library(zerod_replicas HEADERS rpc
+  SOURCES replicas/replica_client.cc replicas/replica_store.cc replicas/wire.cc
+  DEPS zerod_files zerod_host zerod_rpc)
 
 zerod_program(zerod-worker HEADERS rpc
-  SOURCES agent/agent.cc agent/main.cc agent/offer.cc agent/task_pool.cc tasks/file_tasks.cc
-    tasks/prepare_task.cc tasks/run_task.cc
-  DEPS zerod_link zerod_prepare)
+  SOURCES agent/agent.cc agent/main.cc agent/offer.cc agent/rank_runner.cc agent/task_pool.cc
+    tasks/file_tasks.cc tasks/prepare_task.cc tasks/run_task.cc
+  DEPS zerod_link zerod_prepare zerod_replicas)
 
 # The library of zerod/job.h and zerod/program.h.
 zerod_library(zerod_job HEADERS torch
   SOURCES rank/job/best_weights.cc rank/job/job.cc rank/job/job_authority.cc
-    rank/job/parameter_copy.cc rank/job/program.cc rank/job/reporting_authority.cc
-    rank/job/trace_file.cc rank/job/training_loop.cc rank/job/workload.cc
-  DEPS zerod_engine zerod_link zerod_model_folder)
+    rank/job/parameter_copy.cc rank/job/program.cc rank/job/replica_state.cc rank/job/replicator.cc
+    rank/job/reporting_authority.cc rank/job/trace_file.cc rank/job/training_loop.cc
+    rank/job/workload.cc
+  DEPS zerod_engine zerod_link zerod_model_folder zerod_replicas)
 add_library(zerod::job ALIAS zerod_job)
 
 zerod_library(zerod_token_workload HEADERS torch SOURCES rank/trainer/token_workload.cc

@@ -25,6 +25,7 @@
 #include "job/prepare/job_gpus.h"
 #include "job/prepare/job_model.h"
 #include "job/prepare/prepare_job.h"
+#include "job/prepare/stored_inputs.h"
 #include "job/prepare/train_flags.h"
 #include "storage/files.h"
 
@@ -98,7 +99,8 @@ absl::StatusOr<ConfigRequest> ImagineGpus(const PlanOptions& asked, TrainOptions
 
 absl::StatusOr<Plan> MakePlan(const PlanOptions& asked, Observer& observer) {
   TrainOptions options = asked.job;
-  Plan plan{.model = options.model};
+  Plan plan{.model = options.model, .replicate_every = options.replicate_every};
+  ZEROD_RETURN_IF_ERROR(DownloadInputs(options, observer, /*with_weights=*/false));
   if (asked.gpu.empty()) ZEROD_RETURN_IF_ERROR(FindGpus(options));
   options.rank_program = SiblingProgram("zerod");  // No rank runs, so none need be built.
   ZEROD_ASSIGN_OR_RETURN(plan.request,

@@ -8,6 +8,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "host/flags/flag_types.h"
 #include "nlohmann/json.hpp"
 
@@ -92,7 +93,7 @@ absl::StatusOr<v1::JobStatus> WatchUntil(
 }
 
 std::string ClusterPath(const std::string& path) {
-  if (path.empty() || path.starts_with('/')) return path;
+  if (path.empty() || IsAbsoluteOrUrl(path)) return path;
   std::error_code error;
   const std::filesystem::path here = std::filesystem::current_path(error);
   return error ? path : (here / path).lexically_normal().native();

@@ -18,6 +18,7 @@
 #include "core/config/relaxed_json.h"
 #include "core/job_spec.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "host/flags/flag_types.h"
 #include "job/prepare/job_file.h"
 #include "job/prepare/prepare_job.h"
@@ -47,7 +48,7 @@ std::string PathOrName(const std::string& text, bool by_name) {
 
 // A bare name that a worker's rank program has registered means that model, and not the hub's.
 absl::StatusOr<std::string> FindModel(const std::string& text, Client& client) {
-  if (text.starts_with('.') || IsDirectory(text)) return ClusterPath(text);
+  if (text.starts_with('.') || IsUrl(text) || IsDirectory(text)) return ClusterPath(text);
   if (text.find_first_of("/:") != std::string::npos) return text;
   ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Worker> workers, client.ListWorkers());
   const bool registered = std::ranges::any_of(workers, [&text](const v1::Worker& worker) {
@@ -63,7 +64,7 @@ std::vector<std::string> GivenFlags(const std::vector<const CLI::Option*>& flags
     const std::string type = flag->get_type_name();
     for (const std::string& value : flag->results()) {
       const bool is_path = type == "DIR|HUB_ID" ? value.starts_with('.') ||
-                                                      value.starts_with('/') || IsDirectory(value)
+                                                      IsAbsoluteOrUrl(value) || IsDirectory(value)
                                                 : IsPathType(type);
       words.push_back(absl::StrCat(
           flag->get_name(), "=",

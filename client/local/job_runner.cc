@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <optional>
 #include <utility>
@@ -85,8 +86,13 @@ absl::Status JobRunner::CompleteReport(const absl::StatusOr<v1::JobStatus>& end)
   absl::Status caught_up = behind ? report_.CatchUp(out_.store()) : report_.WriteWaitingLine();
   trackers_.StartIfWanted();
   trackers_.Finish();
-  if (!end.ok() || end->state() != v1::JOB_STATE_SUCCEEDED) return absl::OkStatus();
-  return caught_up.ok() ? report_.WriteSummary(*end) : caught_up;
+  if (!end.ok() || end->state() != v1::JOB_STATE_SUCCEEDED) {
+    UploadReport(out_.stored()).IgnoreError();  // This host keeps them for the next run.
+    return absl::OkStatus();
+  }
+  ZEROD_RETURN_IF_ERROR(caught_up);
+  ZEROD_RETURN_IF_ERROR(report_.WriteSummary(*end));
+  return UploadReport(out_.stored());
 }
 
 // Returns OK when the job has ended.
@@ -148,6 +154,8 @@ void JobRunner::Report(const v1::WatchJobResponse& news, Client& client) {
     if (!report_is_behind_) CheckReport(report_.Mend(step - 1, history));
     if (!report_is_behind_) CheckReport(report_.Add(record));
   }
+  if (std::ranges::count(news.events(), v1::JOB_EVENT_KIND_SAVED, &v1::JobEvent::kind) > 0)
+    UploadReport(out_.stored()).IgnoreError();  // The next save tries again.
   trackers_.StartIfWanted();
 }
 

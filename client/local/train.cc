@@ -20,6 +20,7 @@
 #include "job/prepare/out_folder.h"
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/registered_job.h"
+#include "job/prepare/stored_inputs.h"
 #include "rpc/convert.h"
 #include "storage/files.h"
 
@@ -34,6 +35,7 @@ class TrainCommand {
   absl::Status Run() {
     ZEROD_RETURN_IF_ERROR(BlameInput(FindRegistered(options_)));
     ZEROD_RETURN_IF_ERROR(BlameInput(FindGpus(options_)));
+    ZEROD_RETURN_IF_ERROR(BlameInput(DownloadInputs(options_, console_)));
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
     ZEROD_ASSIGN_OR_RETURN(out_, OutFolder::Claim(options_.out, OutFolder::Use::kTraining));
     ZEROD_RETURN_IF_ERROR(BlameInput(Prepare(std::move(config))));
@@ -120,7 +122,7 @@ class TrainCommand {
   }
 
   absl::Status Conclude(const absl::StatusOr<v1::JobStatus>& status) {
-    RemoveUnfinished(out_->path()).IgnoreError();  // The next run tries again.
+    RemoveUnfinished(out_->stored()).IgnoreError();  // The next run tries again.
     ZEROD_RETURN_IF_ERROR(runner_->CompleteReport(status));
     if (status.ok() && status->state() == v1::JOB_STATE_SUCCEEDED) {
       if (!options_.only_evaluates) ShowResult(*status);

@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "core/number_text.h"
 #include "nlohmann/json.hpp"
+#include "rpc/convert.h"
 #include "rpc/job_status.h"
 
 namespace zerod {
@@ -34,6 +35,24 @@ std::string Position(const v1::JobStatus& status) {
   } else if (status.start_time() > 0 && status.end_time() > 0) {
     absl::StrAppend(&text, ", in ", Clock(status.end_time() - status.start_time()));
   }
+  return text;
+}
+
+std::string DescribeReplicas(const v1::Job& job) {
+  const v1::JobStatus& status = job.status();
+  const int64_t every = FromProto(job.spec()).value_or(JobSpec()).replicate_every;
+  if (HasEnded(status.state()) || !job.has_spec() || job.spec().has_script()) return "";
+  if (every == kReplicateOff) return "off";
+  if (!status.replica_trouble().empty()) return "none: " + status.replica_trouble();
+  const int64_t interval = every > 0 ? every : status.replica_interval();
+  std::string text =
+      absl::StrCat(every > 0 ? "" : "auto", every < 0 && interval > 0 ? ", now " : "",
+                   interval > 0 ? "every " + Counted(interval, "step") : "");
+  int64_t bytes = 0;
+  for (const v1::ReplicaShard& shard : status.replica().shards()) bytes += shard.bytes();
+  if (status.has_replica())
+    absl::StrAppend(&text, "; ", ShortBytes(bytes), " of step ",
+                    status.replica().step_state().step());
   return text;
 }
 
@@ -86,6 +105,10 @@ Page Facts(const v1::Job& job) {
   if (status.checkpoint_step() > 0) {
     add("checkpoint", absl::StrCat("step ", status.checkpoint_step()));
   }
+  add("replicas", DescribeReplicas(job));
+  if (status.state() == v1::JOB_STATE_RUNNING && !job.spec().has_script())
+    add("at risk", Counted(progress.steps_at_risk(), "step"));
+  if (status.repeated_steps() > 0) add("repeated", Counted(status.repeated_steps(), "step"));
   if (const v1::Evaluation& best = status.result().best(); best.step() > 0) {
     add("best", absl::StrFormat("step %d, with eval loss %.4f", best.step(), best.loss()));
   }
@@ -147,10 +170,13 @@ Phrase DescribeEvent(const v1::JobEvent& event) {
       return {absl::StrCat("warning: step ", step, " was not saved: ", message), Style::kWarning};
     case v1::JOB_EVENT_KIND_WENT_BACK:
       if (message.empty()) return {};
-      return {
-          absl::StrCat(message, ". Rolling back to ",
-                       step > 0 ? absl::StrCat("the checkpoint of step ", step) : "the start", "."),
-          Style::kWarning};
+      return {absl::StrCat(
+                  message, ". Rolling back to ",
+                  step > 0 ? absl::StrCat("the ", event.from_replica() ? "replica" : "checkpoint",
+                                          " of step ", step)
+                           : "the start",
+                  "."),
+              Style::kWarning};
     case v1::JOB_EVENT_KIND_RESTARTED:
       return {message + ". Starting the script again.", Style::kWarning};
     case v1::JOB_EVENT_KIND_WARNING:
@@ -212,6 +238,9 @@ Json JobJson(const v1::Job& job) {
   json["straggler"] = If(!status.straggler().empty(), status.straggler());
   json["recoveries"] = status.recoveries();
   json["checkpoint_step"] = If(status.checkpoint_step() > 0, status.checkpoint_step());
+  json["replica_step"] = If(status.has_replica(), status.replica().step_state().step());
+  json["steps_at_risk"] = progress.steps_at_risk();
+  json["repeated_steps"] = status.repeated_steps();
   json["weights_hash"] = If(status.has_result(), status.result().weights_hash());
   json["out"] = OutDir(job);
   json["submit_time"] = If(job.submit_time() > 0, job.submit_time());

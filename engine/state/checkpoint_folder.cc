@@ -17,9 +17,9 @@ class FolderSink : public StateSink {
       : root_(root), id_{std::move(tag)}, model_files_(std::move(model_files)) {}
 
   std::string name() const override { return "the checkpoint " + id_.tag; }
-  std::string location() const override { return root_.dir() / id_.tag; }
+  std::string location() const override { return root_.PathOf(id_); }
 
-  void Open(Communicator& communicator) override {
+  void Open(Communicator& communicator, const CheckpointHeader& /*header*/) override {
     // Leftovers only take room. If the folder is unusable, the save will say so.
     if (communicator.rank() == 0) root_.Sweep().IgnoreError();
     id_.attempt =
@@ -76,7 +76,7 @@ std::unique_ptr<StateSink> CheckpointSink(const std::filesystem::path& root, std
 
 // The ranks verify a share each, so nothing is overwritten until all of it is known to be good.
 OpenedCheckpoint OpenCheckpoint(Communicator& communicator, const std::filesystem::path& root,
-                                const std::string& tag) {
+                                const std::string& tag, bool verifies) {
   const PlainOps plain;
   const CheckpointRoot folder(root);
   std::vector<std::string> damaged;
@@ -85,8 +85,8 @@ OpenedCheckpoint OpenCheckpoint(Communicator& communicator, const std::filesyste
     absl::StatusOr<Checkpoint> checkpoint = folder.Open(candidate);
     const absl::Status status = communicator.FirstError(
         "load the checkpoint " + candidate,
-        checkpoint.ok() ? checkpoint->Verify(communicator.rank(), communicator.size())
-                        : checkpoint.status());
+        checkpoint.ok() && verifies ? checkpoint->Verify(communicator.rank(), communicator.size())
+                                    : checkpoint.status());
     if (status.ok())
       return {std::make_unique<FolderSource>(*std::move(checkpoint)), candidate, damaged};
     if (absl::IsNotFound(status)) throw NoCheckpointError(std::string(status.message()));

@@ -22,9 +22,9 @@ struct OpenedCheckpoint {
 };
 
 // Collective. With no `tag`, the latest that is not damaged. Throws NoCheckpointError or
-// DamagedCheckpointError.
+// DamagedCheckpointError. Unless it `verifies`, damage to the shards shows only as they are read.
 OpenedCheckpoint OpenCheckpoint(Communicator& communicator, const std::filesystem::path& root,
-                                const std::string& tag);
+                                const std::string& tag, bool verifies = true);
 
 }  // namespace zerod
 

@@ -43,8 +43,11 @@ class StateSink {
   virtual std::string name() const = 0;
   virtual std::string location() const = 0;
 
+  // Whether Write() is only a copy in memory, which needs no other before it.
+  virtual bool is_memory() const { return false; }
+
   // Collective, and before any Write().
-  virtual void Open(Communicator& /*communicator*/) {}
+  virtual void Open(Communicator& /*communicator*/, const CheckpointHeader& /*header*/) {}
   // On a thread of its own. Returns a record, of whatever Commit() needs to know.
   virtual absl::StatusOr<std::string> Write(int rank, std::span<const ShardPiece> pieces) = 0;
   // Rank 0 calls one of these two when every rank's Write() has returned. Only a committed state
@@ -54,7 +57,7 @@ class StateSink {
   virtual void Discard() {}
 };
 
-// A state that is known to be complete and undamaged.
+// A state that is complete. A read of a damaged part is DataLoss.
 class StateSource {
  public:
   virtual ~StateSource() = default;

@@ -24,12 +24,6 @@ int64_t CopyBytes(const FlatArray& data) {
   return DivideUp(data.numel() * WidthOf(data), kAlignment) * kAlignment;
 }
 
-int64_t CopyBytes(const StateView& view) {
-  int64_t bytes = 0;
-  for (const StateView::Range& range : view.ranges) bytes += CopyBytes(range.data);
-  return bytes;
-}
-
 // What is on disk is there to stay out of memory.
 int64_t MostCopyBytes(const StateView& view, int64_t ranks_on_host) {
   const bool on_disk =
@@ -63,8 +57,14 @@ ShardPiece PieceOf(const StateView::Range& range) {
 
 }  // namespace
 
+int64_t StateSave::CountBytes(const StateView& view) {
+  int64_t bytes = 0;
+  for (const StateView::Range& range : view.ranges) bytes += CopyBytes(range.data);
+  return bytes;
+}
+
 void StateSave::Anticipate(const World& world, const StateView& view, CopyRoom& room) {
-  if (CopyBytes(view) <= MostCopyBytes(view, world.size())) room.Prepare(CopyBytes(view));
+  if (CountBytes(view) <= MostCopyBytes(view, world.size())) room.Prepare(CountBytes(view));
 }
 
 StateSave::StateSave(World world, StateView view, std::unique_ptr<StateSink> sink,
@@ -78,11 +78,15 @@ StateSave::StateSave(World world, StateView view, std::unique_ptr<StateSink> sin
   const PlainOps plain;
   Streams& streams = *communicator_.streams();
   streams.AwaitOnHost(streams.Record(Stream::kCompute));
-  sink_->Open(communicator_);
+  sink_->Open(communicator_, view_.header);
+  if (sink_->is_memory()) {
+    record_ = std::async(std::launch::async, &StateSave::Write, this, nullptr, std::move(released));
+    return;
+  }
 
   const int64_t ranks_on_host = std::ranges::count(
       communicator_.GatherStrings("save " + sink_->name(), HostName()), HostName());
-  const int64_t bytes = CopyBytes(view_);
+  const int64_t bytes = CountBytes(view_);
   char* const copy = bytes <= max_copy_bytes.value_or(MostCopyBytes(view_, ranks_on_host))
                          ? room_->Occupy(bytes)
                          : nullptr;

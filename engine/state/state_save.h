@@ -28,8 +28,9 @@ class StateSave {
   // Says so if the save was never committed.
   ~StateSave();
 
-  // Not collective. Readies the memory for a first save that is coming soon.
+  // Not collective, like the next. Readies the memory for a first save that is coming soon.
   static void Anticipate(const World& world, const StateView& view, CopyRoom& room);
+  static int64_t CountBytes(const StateView& view);
 
   int64_t step() const { return view_.header.step_state.step; }
   // Whether every rank has finished writing.
@@ -37,6 +38,9 @@ class StateSave {
   // Waits for the writers, and returns the sink's location. Rank 0 calls `last_check` just before
   // it commits. Throws SaveError on every rank.
   std::string Commit(const std::function<void()>& last_check = nullptr);
+  // In place of those two, for ranks that settle their parts themselves. Any one thread may call
+  // it.
+  absl::StatusOr<std::string> AwaitRecord() { return record_.get(); }
 
  private:
   // On the other thread. With no `room`, it writes from the engine's own memory.

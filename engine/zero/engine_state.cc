@@ -58,8 +58,7 @@ StateView EngineState::View() const {
   return view;
 }
 
-std::unique_ptr<StateSave> EngineState::StartSave(std::unique_ptr<StateSink> sink,
-                                                  SaveRequest request) {
+StateView EngineState::View(SaveRequest request) const {
   StateView view = View();
   if (!request.with_frozen) {
     std::set<std::string> frozen;
@@ -77,17 +76,24 @@ std::unique_ptr<StateSave> EngineState::StartSave(std::unique_ptr<StateSink> sin
   }
   view.header.job.merge(request.job);
   view.header.user_state = std::move(request.user_state);
+  return view;
+}
+
+std::unique_ptr<StateSave> EngineState::StartSave(std::unique_ptr<StateSink> sink,
+                                                  SaveRequest request) {
+  const std::optional<int64_t> max_copy_bytes = request.max_copy_bytes;
+  StateView view = View(std::move(request));
   std::promise<void> released;
-  released_ = released.get_future();
+  released_.push_back(released.get_future());
   return std::make_unique<StateSave>(world_, std::move(view), std::move(sink), copy_room_,
-                                     request.max_copy_bytes, std::move(released));
+                                     max_copy_bytes, std::move(released));
 }
 
 void EngineState::Reclaim() {
   for (Bucket* bucket : model_.trained_buckets()) bucket->FinishGather();
-  if (!released_.valid()) return;
+  if (released_.empty()) return;
   const absl::Time start = absl::Now();
-  std::exchange(released_, {}).wait();
+  for (const std::future<void>& released : std::exchange(released_, {})) released.wait();
   reclaim_time_ += absl::Now() - start;
 }
 

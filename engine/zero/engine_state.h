@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "engine/state/state_save.h"
@@ -42,6 +43,7 @@ class EngineState {
   void set_step_state(const StepState& state) { step_state_ = state; }
 
   StateView View() const;
+  StateView View(SaveRequest request) const;
   // The save may still be copying the state when this returns. Whatever changes the state calls
   // Reclaim() first, which waits for that, and for weights that are still being sent.
   std::unique_ptr<StateSave> StartSave(std::unique_ptr<StateSink> sink, SaveRequest request);
@@ -67,7 +69,7 @@ class EngineState {
   Optimizer* optimizer_;
   StepState step_state_;
   std::shared_ptr<CopyRoom> copy_room_ = std::make_shared<CopyRoom>();
-  std::future<void> released_;
+  std::vector<std::future<void>> released_;  // One for each save that is under way.
   absl::Duration reclaim_time_;
 };
 

@@ -89,8 +89,11 @@ void StateLoader::Read(const CheckpointTensor& entry, const std::string& slot, i
   const auto read = [&](Range part, std::span<const at::Tensor> tiles) {
     const bool direct = tiles[0].is_cpu() && tiles[0].scalar_type() == type;
     const at::Tensor stored = direct ? tiles[0] : at::empty(part.size(), type);
-    ThrowIfError(source_.Read(entry.name, slot, offset + part.begin,
-                              {static_cast<char*>(stored.data_ptr()), stored.nbytes()}));
+    const absl::Status status =
+        source_.Read(entry.name, slot, offset + part.begin,
+                     {static_cast<char*>(stored.data_ptr()), stored.nbytes()});
+    if (absl::IsDataLoss(status)) throw DamagedCheckpointError(std::string(status.message()));
+    ThrowIfError(status);
     if (!direct) tiles[0].copy_(stored);
   };
   Sweep().Add({{out, Intent::kWrite}}, read).Run();

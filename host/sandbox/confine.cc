@@ -77,6 +77,11 @@ constexpr const char* kGpuPaths[] = {
 constexpr const char* kGpuPathVariables[] = {"LD_LIBRARY_PATH", "NCCL_CONF_FILE", "NCCL_GRAPH_FILE",
                                              "NCCL_TOPO_FILE"};
 
+// Where the AWS SDK finds its credentials and certificates, besides ~/.aws.
+constexpr const char* kAwsPathVariables[] = {
+    "AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"};
+
 int64_t LandlockVersion() {
   return syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
 }
@@ -175,6 +180,14 @@ absl::Status Confine(const Roots& roots, const std::vector<fs::path>& also_reada
   readable.insert(std::begin(kSystemPaths), std::end(kSystemPaths));
   readable.insert(roots.read_only().begin(), roots.read_only().end());
   readable.insert(also_readable.begin(), also_readable.end());
+  if (roots.has_urls()) {
+    readable.insert(fs::path(Variable("HOME")) / ".aws");
+    for (const char* name : kAwsPathVariables) {
+      // Kubernetes renews a token by putting another file in its folder.
+      const fs::path file = Variable(name);
+      readable.insert(std::string_view(name).ends_with("TOKEN_FILE") ? file.parent_path() : file);
+    }
+  }
   const std::string python = Variable(kPythonPathsVariable);
   for (const std::string_view path : absl::StrSplit(python, ':')) {
     if (path.starts_with('/')) readable.emplace(path);

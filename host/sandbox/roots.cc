@@ -14,8 +14,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "host/environment.h"
+#include "storage/files.h"
+#include "storage/objects/cache.h"
 
 namespace zerod {
 namespace {
@@ -40,6 +44,11 @@ std::vector<fs::path> PathsIn(const char* variable) {
 absl::StatusOr<std::vector<fs::path>> Folders(const std::vector<std::string>& names) {
   std::vector<fs::path> folders;
   for (const std::string& name : names) {
+    if (IsUrl(name)) {
+      ZEROD_RETURN_IF_ERROR(CheckUrl(name));
+      folders.emplace_back(absl::StripSuffix(name, "/"));
+      continue;
+    }
     std::error_code error;
     const fs::path& folder = folders.emplace_back(fs::canonical(name, error));
     if (error || !fs::is_directory(folder, error)) {
@@ -56,6 +65,10 @@ absl::StatusOr<std::vector<fs::path>> Folders(const std::vector<std::string>& na
 // is missing, and one that comes after "missing/..": creating a file would follow both.
 absl::StatusOr<fs::path> Resolve(const fs::path& path) {
   constexpr int kMostLinks = 40;
+  if (IsUrl(path.native())) {
+    ZEROD_RETURN_IF_ERROR(CheckUrl(path.native()));
+    return path;
+  }
   if (!path.is_absolute() || absl::StrContains(path.native(), '\0')) {
     return absl::InvalidArgumentError(absl::StrCat("'", absl::Utf8SafeCEscape(path.native()),
                                                    "' is not an absolute path on the workers"));
@@ -94,7 +107,15 @@ absl::StatusOr<Roots> Roots::Of(const std::vector<std::string>& writable,
   Roots roots;
   ZEROD_ASSIGN_OR_RETURN(roots.writable_, Folders(writable));
   ZEROD_ASSIGN_OR_RETURN(roots.read_only_, Folders(read_only));
+  if (!roots.has_urls()) return roots;
+  ZEROD_RETURN_IF_ERROR(CreateDirectories(CacheDir()));
+  roots.writable_.push_back(CacheDir());
   return roots;
+}
+
+bool Roots::has_urls() const {
+  const auto is_url = [](const fs::path& root) { return IsUrl(root.native()); };
+  return std::ranges::any_of(writable_, is_url) || std::ranges::any_of(read_only_, is_url);
 }
 
 std::map<std::string, std::string> Roots::ToEnvironment() const {
@@ -133,6 +154,7 @@ absl::Status Roots::CheckTree(const fs::path& path, Access access) const {
     const fs::path next = std::move(ahead.back());
     ahead.pop_back();
     ZEROD_RETURN_IF_ERROR(Find(next, access).status());
+    if (IsUrl(next.native())) continue;
     ZEROD_ASSIGN_OR_RETURN(fs::path real, Resolve(next));
     if (!seen.insert(std::move(real)).second) continue;
     // What is no folder, or cannot be listed, is for whoever reads it to report.

@@ -23,7 +23,7 @@ class Roots {
 
   // With no folder at all, every path is allowed: `zerod train` runs only its own user's job.
   Roots() = default;
-  // InvalidArgument unless each is a folder.
+  // InvalidArgument unless each is a folder or a URL. With a URL, the CacheDir() is a last root.
   static absl::StatusOr<Roots> Of(const std::vector<std::string>& writable,
                                   const std::vector<std::string>& read_only);
 
@@ -32,6 +32,7 @@ class Roots {
   static Roots FromEnvironment();
 
   bool limited() const { return !writable_.empty() || !read_only_.empty(); }
+  bool has_urls() const;
   // With no links in them.
   const std::vector<std::filesystem::path>& writable() const { return writable_; }
   const std::vector<std::filesystem::path>& read_only() const { return read_only_; }

@@ -18,6 +18,7 @@
 #include "core/number_text.h"
 #include "core/status_macros.h"
 #include "storage/files.h"
+#include "storage/objects/cache.h"
 
 namespace zerod {
 namespace {
@@ -213,15 +214,21 @@ absl::Status JobReport::WriteSummary(const v1::JobStatus& status) {
   "steps": %d,
   "skipped_steps": %d,
   "recoveries": %d,
+  "repeated_steps": %d,
   "final_loss": %s,%s
   "weights_hash": %s,
   "peak_rss_bytes": [%s]
 }
 )",
                       state.step(), state.step() - state.applied(), status.recoveries(),
-                      JsonNumber(final_loss_), evaluation,
+                      status.repeated_steps(), JsonNumber(final_loss_), evaluation,
                       JsonLeaf::String(result.weights_hash()).text,
                       absl::StrJoin(result.peak_rss_bytes(), ", ")));
+}
+
+absl::Status UploadReport(const std::filesystem::path& out_dir) {
+  ZEROD_RETURN_IF_ERROR(Upload(out_dir / kMetricsFile));
+  return Upload(out_dir / kSummaryFile);
 }
 
 absl::StatusOr<v1::JobResult> ReadResult(const std::filesystem::path& out_dir) {

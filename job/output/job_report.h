@@ -83,6 +83,8 @@ class JobReport {
   double final_loss_ = 0;
 };
 
+// If `out_dir` is a URL, stores those of the two files that its LocalPath() has.
+absl::Status UploadReport(const std::filesystem::path& out_dir);
 // What the summary.json in `out_dir` says of the result.
 absl::StatusOr<v1::JobResult> ReadResult(const std::filesystem::path& out_dir);
 

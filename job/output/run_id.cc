@@ -5,14 +5,10 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
+#include "core/url.h"
 #include "storage/files.h"
 
 namespace zerod {
-namespace {
-
-constexpr char kRunIdFile[] = "state/run-id";
-
-}  // namespace
 
 std::string NewRunId() { return absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(absl::BitGen()))); }
 
@@ -27,14 +23,17 @@ absl::Status WriteRunId(const std::filesystem::path& out_dir, std::string_view r
 }
 
 absl::Status CheckRunId(const std::filesystem::path& out_dir, std::string_view run_id) {
-  const std::optional<std::string> found = ReadRunId(out_dir);
+  const absl::StatusOr<std::string> found = ReadFile(out_dir / kRunIdFile, /*max_bytes=*/100);
+  if (IsUrl(out_dir.native()) && !found.ok() && !absl::IsNotFound(found.status()))
+    return found.status();
   if (found.value_or("") == run_id) return absl::OkStatus();
   return absl::FailedPreconditionError(
-      found ? absl::StrCat("a later job has taken over ", out_dir.native(),
-                           ", and its files are now that job's. If it continued a finished job, it "
-                           "moved the earlier result to model.old")
-            : absl::StrCat(out_dir.native(), " has lost ", kRunIdFile,
-                           ", so its files may be another job's. Submit the job again"));
+      found.ok()
+          ? absl::StrCat("a later job has taken over ", out_dir.native(),
+                         ", and its files are now that job's. If it continued a finished job, it "
+                         "moved the earlier result to model.old")
+          : absl::StrCat(out_dir.native(), " has lost ", kRunIdFile,
+                         ", so its files may be another job's. Submit the job again"));
 }
 
 }  // namespace zerod

@@ -13,6 +13,8 @@
 
 namespace zerod {
 
+inline constexpr char kRunIdFile[] = "state/run-id";
+
 std::string NewRunId();
 // Nothing if release 0.1 wrote the folder, or if its state/ is lost.
 std::optional<std::string> ReadRunId(const std::filesystem::path& out_dir);

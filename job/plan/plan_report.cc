@@ -1,7 +1,9 @@
 #include "job/plan/plan_report.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -11,6 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "core/config/config_values.h"
 #include "core/number_text.h"
+#include "job/plan/memory_estimate.h"
 #include "job/plan/memory_fit.h"
 #include "models/spec/lora_layout.h"
 #include "nlohmann/json.hpp"
@@ -89,6 +92,46 @@ std::string DescribeLayouts(const Plan& plan) {
   return table;
 }
 
+struct Replicas {
+  std::string why_off;  // Empty if they are on.
+  int64_t bytes = 0;    // Of host memory, for each worker.
+};
+
+// The ranks decide, by the memory that is then spare.
+Replicas PlanReplicas(const Plan& plan, const MemoryFit& fit) {
+  const ConfigRequest& request = plan.request;
+  const TrainConfig& config = plan.resolved.config;
+  const bool is_auto = plan.replicate_every == kReplicateAuto;
+  if (plan.replicate_every == kReplicateOff) return {"of --replicate-every"};
+  if (fit.needed.disk() > 0) return {"the state is offloaded to disk"};
+  if (is_auto && request.workers == 1) return {"there is no other worker"};
+  const int on_host = std::clamp(request.workers_per_device, 1, request.workers);
+  std::vector<std::string> hosts(request.workers);
+  for (int rank = 0; rank < request.workers; ++rank) hosts[rank] = absl::StrCat(rank / on_host);
+  const bool with_frozen = config.lora.rank == 0 || request.from_scratch;
+  const std::vector<int64_t> shards(
+      hosts.size(), EstimateCheckpoint(request.model, config, with_frozen) / request.workers);
+  const int64_t bytes = ReplicaBytesOn(hosts[0], hosts, shards) / on_host;
+  const std::optional<int64_t> has = fit.on_gpu ? fit.host_available : fit.available;
+  const int64_t spare = has.value_or(0) - (fit.on_gpu ? fit.needed.offloaded : fit.device_bytes());
+  if (has &&
+      static_cast<double>(bytes) > (is_auto ? kAutoMemoryShare : 1) * static_cast<double>(spare))
+    return {absl::StrCat("they would take ", FormatGiB(bytes), " of host memory a worker")};
+  return {.bytes = bytes};
+}
+
+std::string DescribeReplicas(const Plan& plan, const MemoryFit& fit) {
+  const Replicas replicas = PlanReplicas(plan, fit);
+  if (!replicas.why_off.empty())
+    return absl::StrCat("No replicas, because ", replicas.why_off,
+                        ".\nA fault repeats the steps since the last checkpoint.");
+  return absl::StrCat(
+      "Replicas take ", FormatGiB(replicas.bytes), " more of host memory a worker.\n",
+      plan.replicate_every == kReplicateAuto
+          ? "They are made in 3% of the time, and a fault repeats the steps since the last."
+          : absl::StrCat("A fault repeats at most ", Counted(plan.replicate_every, "step"), "."));
+}
+
 Json ToJson(const MemoryFit& fit) {
   Json terms = Json::object();
   for (const auto& [name, bytes] : Terms(fit.needed)) terms[std::string(name)] = bytes;
@@ -133,6 +176,7 @@ std::string DescribePlan(const Plan& plan, bool with_config) {
   parts.push_back(absl::StrCat("GiB that a worker needs for rows of ", request.longest_row,
                                " tokens", fit.on_gpu ? " (the total is the GPU's):\n" : ":\n",
                                DescribeLayouts(plan)));
+  parts.push_back(DescribeReplicas(plan, fit));
   if (!plan.marked_row.empty()) {
     parts.push_back("The first row, with its targets marked:\n" + indented(plan.marked_row));
   }
@@ -156,6 +200,7 @@ std::string PlanToJson(const Plan& plan) {
                {"row", plan.marked_row},
                {"available_bytes", fit.available ? Json(*fit.available) : Json()}};
   json.update(ToJson(fit));
+  json["replica_bytes"] = PlanReplicas(plan, fit).bytes;
   for (const Layout& layout : ListLayouts(plan)) {
     Json entry = {{"stage", layout.stage}, {"offload", layout.offload != Offload::kNone}};
     entry.update(ToJson(layout.fit));

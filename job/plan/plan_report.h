@@ -3,9 +3,11 @@
 #ifndef ZEROD_JOB_PLAN_PLAN_REPORT_H_
 #define ZEROD_JOB_PLAN_PLAN_REPORT_H_
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
+#include "core/replica_plan.h"
 #include "job/plan/resolve_config.h"
 
 namespace zerod {
@@ -17,6 +19,7 @@ struct Plan {
   std::string data;        // A line on the rows.
   std::string marked_row;  // One of them, with its targets marked. May be empty.
   std::string gpu;         // The name of the card, if it is for one.
+  int64_t replicate_every = kReplicateOff;
   std::vector<std::string> warnings;
 };
 

@@ -7,8 +7,12 @@
 #include "absl/strings/str_cat.h"
 #include "core/job_description.h"
 #include "core/status_macros.h"
+#include "core/url.h"
+#include "job/output/run_id.h"
 #include "job/prepare/job_differences.h"
 #include "rpc/convert.h"
+#include "storage/checkpoint/checkpoint_root.h"
+#include "storage/checkpoint/layout.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -29,6 +33,7 @@ bool HaveSameArchitecture(const JobSpec& a, const JobSpec& b) {
 }
 
 absl::Status CopyCheckpoint(const fs::path& from, const fs::path& to) {
+  if (IsUrl(to.native())) return CopyFolder(from, to, kManifestFile);
   ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(to));
   std::error_code error;
   // A checkpoint's files never change.
@@ -36,13 +41,7 @@ absl::Status CopyCheckpoint(const fs::path& from, const fs::path& to) {
            error);
   if (error || !Checkpoint::Open(staged.path()).ok()) {
     ZEROD_RETURN_IF_ERROR(RemoveAll(staged.path()));
-    fs::copy(from, staged.path(), fs::copy_options::recursive, error);
-    if (error) return absl::ErrnoToStatus(error.value(), "cannot copy " + from.native());
-    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(staged.path())) {
-      if (!entry.is_regular_file()) continue;
-      ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(entry.path()));
-      ZEROD_RETURN_IF_ERROR(file.Sync());
-    }
+    ZEROD_RETURN_IF_ERROR(CopyFolder(from, staged.path()));
   }
   ZEROD_RETURN_IF_ERROR(staged.Publish());
   staged.RemoveAbandoned();
@@ -110,11 +109,10 @@ absl::StatusOr<v1::Inheritance> BorrowedCheckpoint::Lend(const OutFolder& out, c
   v1::Inheritance inheritance = out.earlier().inheritance;
   if (out.earlier().step() == 0) {
     if (IsFile(metrics) && !IsFile(out.path() / kMetricsFile)) {
-      std::error_code error;
-      fs::copy_file(metrics, out.path() / kMetricsFile, error);
-      if (error) return absl::ErrnoToStatus(error.value(), "cannot copy " + metrics.native());
+      ZEROD_RETURN_IF_ERROR(CopyToNewFile(metrics, out.path() / kMetricsFile));
     }
-    const fs::path copy = out.checkpoints() / absl::StrCat("step-", step());
+    const fs::path copy =
+        CheckpointRoot(out.checkpoints()).PathOf({absl::StrCat("step-", step()), NewRunId()});
     ZEROD_RETURN_IF_ERROR(CopyCheckpoint(checkpoint_.dir(), copy));
     v1::Checkpoint& kept = *inheritance.mutable_checkpoints()->add_kept();
     kept.set_path(copy.native());

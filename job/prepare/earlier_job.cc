@@ -116,6 +116,9 @@ absl::StatusOr<EarlierJob> EarlierJob::Read(const fs::path& store, const fs::pat
   earlier.inheritance.set_generation(status.generation());
   if (earlier.spec) {
     earlier.inheritance.set_recoveries(status.recoveries() + (cut_off ? 1 : 0));
+    earlier.inheritance.set_repeated_steps(
+        status.repeated_steps() +
+        std::max<int64_t>(status.step_state().step() - earlier.step(), 0));
     // The store also has the changes that came after the checkpoint.
     earlier.inheritance.set_lr_journal(status.lr_journal());
   }

@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "core/json_limits.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "core/version.h"
 #include "host/flags/suggestions.h"
 #include "job/prepare/prepare_job.h"
@@ -166,9 +167,10 @@ std::string RecordJob(const TrainOptions& options, const JobSpec& job) {
     if (name == "job" || name == "lease") continue;
     Json list = Json::array();
     for (const std::string& value : values) {
-      const bool is_path = type == "DIR|HUB_ID" ? IsDirectory(value)
-                                                : IsPathType(type) && !(options.registered &&
-                                                                        name.ends_with("data"));
+      const bool is_path =
+          !IsUrl(value) && (type == "DIR|HUB_ID" ? IsDirectory(value)
+                                                 : IsPathType(type) && !(options.registered &&
+                                                                         name.ends_with("data")));
       const bool is_number =
           (type == "N" || type == "X" || type == "SECONDS") && Json::accept(value);
       std::error_code ignored;

@@ -10,11 +10,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "core/best_choice.h"
 #include "core/json_limits.h"
 #include "core/number_text.h"
 #include "core/one_line.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "data/token_cache.h"
 #include "job/output/job_report.h"
 #include "job/output/run_id.h"
@@ -22,12 +24,15 @@
 #include "job/prepare/job_data.h"
 #include "job/prepare/job_file.h"
 #include "job/prepare/out_needs.h"
+#include "job/prepare/prepare_job.h"
 #include "models/hf/folder_layout.h"
 #include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/descriptor.h"
 #include "storage/files.h"
+#include "storage/objects/cache.h"
+#include "storage/objects/object_store.h"
 
 namespace zerod {
 namespace {
@@ -35,10 +40,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // A link exists even if its target does not.
-bool Exists(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
+bool Exists(const fs::path& path) { return FileSystem::Real().Examine(path).ok(); }
 
 absl::Status Remove(const fs::path& path) {
   std::error_code error;
@@ -47,6 +49,10 @@ absl::Status Remove(const fs::path& path) {
 }
 
 absl::Status Rename(const fs::path& from, const fs::path& to) {
+  if (IsUrl(from.native())) {
+    ZEROD_RETURN_IF_ERROR(CopyFolder(from, to));
+    return RemoveAll(from);
+  }
   std::error_code error;
   fs::rename(from, to, error);
   return absl::ErrnoToStatus(error.value(), "cannot rename " + from.native());
@@ -81,7 +87,9 @@ absl::Status WriteSecret(const fs::path& path, std::string_view text) {
 }  // namespace
 
 absl::Status RemoveUnfinished(const fs::path& out_dir) {
-  for (const fs::path& result : {out_dir / "model", out_dir / kAdapterDir / kAdapterWeightsFile}) {
+  if (IsUrl(out_dir.native())) ZEROD_RETURN_IF_ERROR(AbortUploads(out_dir));
+  const fs::path local = LocalPath(out_dir);
+  for (const fs::path& result : {local / "model", local / kAdapterDir / kAdapterWeightsFile}) {
     if (!IsDirectory(result.parent_path())) continue;
     ZEROD_ASSIGN_OR_RETURN(const StagedPath staged, StagedPath::For(result));
     staged.RemoveAbandoned();
@@ -106,26 +114,38 @@ absl::StatusOr<std::unique_ptr<OutFolder>> OutFolder::Claim(const std::string& o
 }
 
 absl::Status OutFolder::Take(const std::string& out) {
+  if (IsUrl(out)) ZEROD_RETURN_IF_ERROR(CheckUrl(out));
   name_ = OneLine(out);
+  if (IsUrl(out) && use_ == Use::kScript)
+    return Refuse("a script needs a folder, and no object store");
   std::error_code error;
-  path_ = fs::weakly_canonical(fs::absolute(out, error), error);
+  path_ = fs::weakly_canonical(fs::absolute(LocalPath(out), error), error);
   if (error) return Refuse(error.message());
   if (!path_.has_filename()) path_ = path_.parent_path();
+  stored_ = IsUrl(out) ? absl::StripSuffix(out, "/") : path_;
   // A worker could not make such a folder a root, in order to read from it.
   if (absl::StrContains(path_.native(), '\n')) return Refuse("its path has a line break");
   if (Exists(path_) && !IsDirectory(path_)) return Refuse("it is not a folder");
 
-  const bool was_marked = Exists(lock_file());
-  if (!was_marked && Exists(state()) && !fs::is_empty(state(), error)) {
+  bool was_marked = Exists(lock_file());
+  if (!was_marked && !in_store() && Exists(state()) && !fs::is_empty(state(), error)) {
     return Refuse("it holds 'state', which zerod did not write");
   }
   ZEROD_RETURN_IF_ERROR(Lock());
   const bool script = use_ == Use::kScript;
-  // They would count against the free space.
-  if (was_marked && !script) RemoveUnfinished(path_).IgnoreError();
+  if (in_store()) {
+    const absl::StatusOr<bool> has_job = FollowStore();
+    if (!has_job.ok())
+      return BlameInput(
+          {has_job.status().code(), absl::StrCat("--out: ", has_job.status().message())});
+    was_marked = *has_job;
+  } else if (was_marked && !script) {
+    RemoveUnfinished(path_).IgnoreError();  // They would count against the free space.
+  }
   absl::StatusOr<EarlierJob> earlier =
       script ? EarlierJob::OfScript(store())
              : EarlierJob::Read(store(), checkpoints(), IsFile(path_ / kSummaryFile));
+  if (absl::IsUnavailable(earlier.status())) return earlier.status();
   if (!earlier.ok()) return Refuse(earlier.status().message());
   earlier_ = *std::move(earlier);
   ZEROD_RETURN_IF_ERROR(CheckIsOurs(was_marked));
@@ -133,8 +153,42 @@ absl::Status OutFolder::Take(const std::string& out) {
   ZEROD_RETURN_IF_ERROR(Remove(scratch()));
   ZEROD_RETURN_IF_ERROR(CreateDirectories(scratch()));
   absl::Status able = RehearseSave(scratch());
-  if (able.ok() && IsDirectory(checkpoints())) able = RehearseSave(checkpoints());
+  if (able.ok() && !in_store() && IsDirectory(checkpoints())) able = RehearseSave(checkpoints());
   return able.ok() ? able : Refuse(able.message());
+}
+
+// Returns whether a job has begun there. Another host may have gone on with this one's.
+absl::StatusOr<bool> OutFolder::FollowStore() const {
+  const absl::StatusOr<std::string> run_id = ReadFile(stored_ / kRunIdFile);
+  if (!run_id.ok() && !absl::IsNotFound(run_id.status())) return run_id.status();
+  const fs::path probe = stored_ / "state" / "rehearsal";
+  ZEROD_RETURN_IF_ERROR(WriteNewFile(probe, ""));
+  ZEROD_RETURN_IF_ERROR(FileSystem::Real().Remove(probe));
+  // Only `train` has a job store here, and nobody else has then written its report.
+  if (!run_id.ok() || ReadRunId(path_) != *run_id || !IsDirectory(store())) {
+    ZEROD_RETURN_IF_ERROR(Remove(store()));
+    for (const char* name : {kMetricsFile, kSummaryFile, kJobFile, kRunIdFile}) {
+      ZEROD_RETURN_IF_ERROR(Remove(path_ / name));
+      ZEROD_RETURN_IF_ERROR(DownloadIfThere(stored_ / name));
+    }
+  }
+  for (const fs::path& folder : {model_files(), path_ / "model", path_ / kAdapterDir})
+    ZEROD_RETURN_IF_ERROR(Remove(folder));
+  ZEROD_RETURN_IF_ERROR(DownloadIfThere(WithUrls(model_files().native())));
+  return run_id.ok();
+}
+
+absl::Status OutFolder::BeginInStore(const JobSpec& now) const {
+  ZEROD_RETURN_IF_ERROR(RemoveUnfinished(stored_));
+  ZEROD_RETURN_IF_ERROR(Upload(stored_ / kJobFile));
+  ZEROD_RETURN_IF_ERROR(UploadReport(stored_));
+  const BuiltInSpec* inputs = now.built_in();
+  if (inputs == nullptr) return absl::OkStatus();
+  const fs::path files = WithUrls(model_files().native());
+  ZEROD_RETURN_IF_ERROR(RemoveAll(files));
+  ZEROD_RETURN_IF_ERROR(UploadAndForget(files));
+  ZEROD_RETURN_IF_ERROR(Upload(inputs->token_cache));
+  return Upload(inputs->eval_cache);
 }
 
 absl::Status OutFolder::Lock() {
@@ -190,9 +244,12 @@ bool OutFolder::HoldsResultOf(const JobSpec& now) const {
 }
 
 absl::Status OutFolder::CompleteSummary() const {
-  if (!earlier_.stored || IsFile(path_ / kSummaryFile)) return absl::OkStatus();
-  ZEROD_ASSIGN_OR_RETURN(JobReport report, OpenReport());
-  return report.WriteSummary(earlier_.stored->status());
+  if (!earlier_.stored) return absl::OkStatus();
+  if (!IsFile(path_ / kSummaryFile)) {
+    ZEROD_ASSIGN_OR_RETURN(JobReport report, OpenReport());
+    ZEROD_RETURN_IF_ERROR(report.WriteSummary(earlier_.stored->status()));
+  }
+  return UploadReport(stored_);
 }
 
 void OutFolder::NoteUnusedEvalData(const JobSpec& now, Observer& observer) const {
@@ -219,10 +276,12 @@ absl::Status OutFolder::MoveResultsAside(Observer& observer) const {
   if (Exists(model())) ZEROD_RETURN_IF_ERROR(MoveAside(model(), observer));
   if (Exists(path_ / kJobFile) &&
       !IsRecordOfJob(ReadFile(path_ / kJobFile, kMaxSettingsBytes).value_or(""))) {
+    if (in_store())
+      return Refuse(absl::StrCat("it holds '", kJobFile, "', which zerod did not write"));
     ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kJobFile, observer));
   }
-  if (Exists(path_ / kAdapterDir / kAdapterWeightsFile)) {
-    ZEROD_RETURN_IF_ERROR(MoveAside(path_ / kAdapterDir, observer));
+  if (Exists(stored_ / kAdapterDir / kAdapterWeightsFile)) {
+    ZEROD_RETURN_IF_ERROR(MoveAside(stored_ / kAdapterDir, observer));
   }
   for (const auto& [tag, why] : earlier_.damaged) {
     ZEROD_ASSIGN_OR_RETURN(const fs::path aside, CheckpointRoot(checkpoints()).SetAside(tag));
@@ -242,11 +301,16 @@ absl::Status OutFolder::MoveResultsAside(Observer& observer) const {
 
 absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
   std::error_code missing;
-  if (now.built_in() != nullptr && fs::equivalent(model(), now.built_in()->model_dir, missing)) {
+  if (now.built_in() != nullptr && (model() == now.built_in()->model_dir ||
+                                    fs::equivalent(model(), now.built_in()->model_dir, missing))) {
     return Refuse("its model/ is the --model");
   }
   // First, so that nothing of this job is ever taken for the earlier one's.
   ZEROD_RETURN_IF_ERROR(WriteRunId(path_, now.run_id.value_or("")));
+  if (in_store()) {
+    ZEROD_RETURN_IF_ERROR(Upload(stored_ / kRunIdFile));
+    ZEROD_RETURN_IF_ERROR(RemoveAll(stored_ / kSummaryFile));
+  }
   if (use_ == Use::kTraining) ZEROD_RETURN_IF_ERROR(MoveResultsAside(observer));
   created_.clear();
   // Without CURRENT there is no store, so being killed on the way leaves no damaged one.
@@ -265,6 +329,7 @@ absl::Status OutFolder::Begin(const JobSpec& now, Observer& observer) {
     ZEROD_RETURN_IF_ERROR(Rename(eval, EvalCacheOf(tokens())));
   }
   ZEROD_RETURN_IF_ERROR(Remove(scratch()));
+  if (in_store()) ZEROD_RETURN_IF_ERROR(BeginInStore(now));
   return CreateDirectories(logs());
 }
 

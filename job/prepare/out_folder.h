@@ -1,4 +1,7 @@
 // The folder of `--out`: who holds it, what ran in it before, and what may be replaced.
+//
+// If that is a URL, the work is done in its LocalPath(), and the lock holds only for this host. The
+// checkpoints and the result are in the store alone, and Begin() stores what other hosts need.
 
 #ifndef ZEROD_JOB_PREPARE_OUT_FOLDER_H_
 #define ZEROD_JOB_PREPARE_OUT_FOLDER_H_
@@ -35,13 +38,14 @@ class OutFolder {
                                                           const std::function<bool()>& wait = {});
   ~OutFolder();
 
-  const std::filesystem::path& path() const { return path_; }  // Absolute.
-  std::filesystem::path model() const { return path_ / "model"; }
+  const std::filesystem::path& path() const { return path_; }      // Absolute.
+  const std::filesystem::path& stored() const { return stored_; }  // That, or the URL.
+  std::filesystem::path model() const { return stored_ / "model"; }
   std::filesystem::path result(const JobSpec& job) const {
-    return job.merges() ? model() : path_ / kAdapterDir;
+    return job.merges() ? model() : stored_ / kAdapterDir;
   }
   std::filesystem::path logs() const { return path_ / "logs"; }
-  std::filesystem::path checkpoints() const { return path_ / "checkpoints"; }
+  std::filesystem::path checkpoints() const { return stored_ / "checkpoints"; }
   std::filesystem::path store() const { return state() / "db"; }
   std::filesystem::path tokens() const { return state() / "tokens"; }
   std::filesystem::path model_files() const { return state() / "model_files"; }
@@ -87,12 +91,16 @@ class OutFolder {
 
   absl::Status Take(const std::string& out);
   absl::Status Lock();
+  bool in_store() const { return stored_ != path_; }
+  absl::StatusOr<bool> FollowStore() const;
+  absl::Status BeginInStore(const JobSpec& now) const;
   absl::Status MoveResultsAside(Observer& observer) const;
   absl::Status CheckIsOurs(bool was_marked) const;
 
   Use use_ = Use::kTraining;
   std::string name_;  // As typed.
   std::filesystem::path path_;
+  std::filesystem::path stored_;
   std::unique_ptr<FileLock> lock_;
   bool contended_ = false;                      // Lock() failed because of another process.
   std::vector<std::filesystem::path> created_;  // Innermost first.

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "job/plan/memory_estimate.h"
 #include "job/plan/memory_fit.h"
 #include "models/spec/lora_layout.h"
@@ -32,6 +33,7 @@ absl::Status Needed(std::string_view ability, const absl::Status& status) {
 
 // checkpoints/ may be a link or a mount.
 bool HasOwnDiskForCheckpoints(const OutFolder& out) {
+  if (IsUrl(out.stored().native())) return true;
   struct stat top{};
   struct stat checkpoints{};
   return stat(out.path().c_str(), &top) == 0 &&

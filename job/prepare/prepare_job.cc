@@ -30,6 +30,7 @@
 #include "models/hf/export_adapter.h"
 #include "models/spec/lora_layout.h"
 #include "storage/files.h"
+#include "storage/objects/cache.h"
 
 namespace zerod {
 namespace {
@@ -175,7 +176,7 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path) {
 absl::Status BlameInput(const absl::Status& status) {
   const bool users = absl::IsNotFound(status) || absl::IsPermissionDenied(status) ||
                      absl::IsFailedPrecondition(status) || absl::IsUnauthenticated(status);
-  return users ? absl::InvalidArgumentError(status.message()) : status;
+  return {users ? absl::StatusCode::kInvalidArgument : status.code(), WithUrls(status.message())};
 }
 
 absl::StatusOr<ConfigRequest> CheckOptions(const TrainOptions& options) {
@@ -220,7 +221,12 @@ absl::StatusOr<PreparedJob> PrepareJob(const TrainOptions& options, ConfigReques
       options.registered
           ? PrepareRegisteredJob(options, std::move(request), earlier)
           : PrepareBuiltInJob(options, std::move(request), earlier, out, observer, least_workers));
-  job.spec.out_dir = out.path();
+  job.spec.out_dir = out.stored();
+  if (auto* inputs = std::get_if<BuiltInSpec>(&job.spec.workload)) {
+    for (std::string* path : inputs->paths()) *path = WithUrls(*path);
+  }
+  job.plan = WithUrls(job.plan);
+  for (std::string& warning : job.warnings) warning = WithUrls(warning);
   // A job that finds its result there shares it with the one that wrote it.
   job.spec.run_id = out.HoldsResultOf(job.spec) ? ReadRunId(out.path()) : NewRunId();
   std::ranges::move(CompareWithRecord(options, job.spec), std::back_inserter(job.warnings));

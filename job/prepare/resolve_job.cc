@@ -18,6 +18,8 @@
 namespace zerod {
 namespace {
 
+constexpr int64_t kDefaultStallSeconds = 600;  // As PyTorch's time limit for NCCL.
+
 int DefaultThreads(const TrainConfig& config, int workers) {
   // The bits depend on the threads, and must not depend on the number of workers.
   return config.reproducible ? 1 : std::max(InspectHost().cores / workers, 1);
@@ -121,6 +123,8 @@ absl::StatusOr<TrainConfig> ResolveJob(const TrainOptions& options, ConfigReques
   spec.eval_every = EvalInterval(options, spec.steps);
   if (options.checkpoint_seconds) spec.checkpoint_seconds = *options.checkpoint_seconds;
   if (options.keep_checkpoints) spec.keep_checkpoints = *options.keep_checkpoints;
+  spec.replicate_every = options.only_evaluates ? kReplicateOff : options.replicate_every;
+  spec.stall_seconds = options.stall_seconds.value_or(kDefaultStallSeconds);
   if (options.trace) {
     std::error_code error;
     spec.trace_file = std::filesystem::absolute(*options.trace, error).lexically_normal();

@@ -263,6 +263,24 @@ void AddWorkerFlags(CLI::App& app, TrainOptions& options) {
             [&options](const std::string& name) { options.device = name; });
 }
 
+void AddFaultFlags(CLI::App& app, TrainOptions& options) {
+  AddValue(
+      app, "--replicate-every", "N|auto|off",
+      "Steps between two copies of the state in the workers' memory (default: auto, which spends "
+      "up to 3% of the time on them)",
+      [&options](const std::string& text) {
+        int64_t& steps = options.replicate_every = text == "off" ? kReplicateOff : kReplicateAuto;
+        if (text == "auto" || text == "off" || (absl::SimpleAtoi(text, &steps) && steps > 0))
+          return;
+        throw CLI::ValidationError(
+            "--replicate-every", "'" + text + "' is not auto, off or a whole number of at least 1");
+      });
+  AddWhole(
+      app, "--stall-seconds", options.stall_seconds, 0,
+      "Replace the ranks when a step has stood still for so long; 0 turns that off (default: 600)",
+      1'000'000);
+}
+
 std::vector<TrainOptions::Given> ListGiven(const CLI::App& app) {
   std::vector<TrainOptions::Given> given;
   for (const CLI::Option* flag : app.get_options()) {
@@ -289,6 +307,7 @@ void AddJobFlags(CLI::App& app, TrainOptions& options) {
   AddTrainingFlags(app, options);
   AddLoraFlags(app, options.flags);
   AddWorkerFlags(app, options);
+  AddFaultFlags(app, options);
   app.add_option("--recorded", options.recorded)->group("");
   app.callback([&app, &options] { options.given = ListGiven(app); });
 }

@@ -74,6 +74,8 @@ struct TrainOptions {
   std::optional<double> checkpoint_seconds;
   std::optional<int> keep_checkpoints;
   std::optional<std::string> trace;
+  int64_t replicate_every = kReplicateAuto;
+  std::optional<int64_t> stall_seconds;
   // Those that share the cores. By default all of `workers`, as with `zerod train`.
   std::optional<int> workers_on_host;
   std::string rank_program;

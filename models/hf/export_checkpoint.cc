@@ -9,10 +9,12 @@
 #include <variant>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/job_description.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "models/hf/added_tokens.h"
 #include "models/hf/base_weights.h"
 #include "models/hf/export_adapter.h"
@@ -22,6 +24,8 @@
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/files.h"
+#include "storage/objects/cache.h"
+#include "storage/objects/object_store.h"
 #include "storage/safetensors.h"
 
 namespace zerod {
@@ -145,8 +149,8 @@ std::vector<ParameterSpec> ListFloats(const Checkpoint& checkpoint) {
 
 absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
                                              const ExportOptions& options) {
-  const WorkloadSpec workload = DescribedWorkload(checkpoint.header().job);
-  const auto* job = std::get_if<BuiltInSpec>(&workload);
+  WorkloadSpec workload = DescribedWorkload(checkpoint.header().job);
+  auto* job = std::get_if<BuiltInSpec>(&workload);
   const WeightReader read = ValuesOf(checkpoint, options);
   ExportedCheckpoint result{checkpoint.dir(), checkpoint.header().step_state.step};
   if (job == nullptr) {  // A rank program has registered the model.
@@ -158,6 +162,10 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
     return CannotExport(checkpoint,
                         "it has no Hugging Face config, since a program saved it with a model of "
                         "its own. Load it in that program");
+  }
+  if (job->omits_base && IsUrl(job->model_dir) && options.may_read(job->model_dir)) {
+    ZEROD_RETURN_IF_ERROR(DownloadIfThere(job->model_dir, {.wanted = IsOfModelFolder}));
+    job->model_dir = LocalPath(job->model_dir);
   }
   ZEROD_ASSIGN_OR_RETURN(auto files, checkpoint.ReadModelFiles());
   files = WithJobsChatSettings(std::move(files), *job);
@@ -201,12 +209,7 @@ absl::StatusOr<ExportedCheckpoint> ExportOne(const Checkpoint& checkpoint,
   return result;
 }
 
-}  // namespace
-
-absl::StatusOr<ExportedCheckpoint> ExportCheckpoint(const ExportOptions& options) {
-  if (options.source.empty() || options.out.empty()) {
-    return absl::InvalidArgumentError("the path of the checkpoint or of --out is empty");
-  }
+absl::StatusOr<ExportedCheckpoint> ExportToFolder(const ExportOptions& options) {
   FileSystem& system = FileSystem::Real();
   if (!IsDirectory(options.source) || IsCheckpointFolder(options.source, system)) {
     ZEROD_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(options.source));
@@ -224,6 +227,37 @@ absl::StatusOr<ExportedCheckpoint> ExportCheckpoint(const ExportOptions& options
   }
   return absl::NotFoundError(
       absl::StrCat(root.dir().string(), " has no ", entries.empty() ? "" : "good ", "checkpoint"));
+}
+
+// A store cannot swap two folders, so files of an earlier model would stay among the new ones.
+absl::Status CheckReplacesAll(const fs::path& url) {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<ObjectStore::Object> objects, ListObjectsAt(url));
+  for (const ObjectStore::Object& object : objects) {
+    if (IsFile(LocalPath(object.path))) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(object.path.native(), " is no part of this export. Choose another --out"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ExportedCheckpoint> ExportCheckpoint(const ExportOptions& options) {
+  if (options.source.empty() || options.out.empty()) {
+    return absl::InvalidArgumentError("the path of the checkpoint or of --out is empty");
+  }
+  if (IsUrl(options.source.native())) ZEROD_RETURN_IF_ERROR(CheckUrl(options.source.native()));
+  if (!IsUrl(options.out.native())) return ExportToFolder(options);
+  ZEROD_RETURN_IF_ERROR(CheckUrl(options.out.native()));
+  ZEROD_RETURN_IF_ERROR(ListObjects(options.out).status());  // Before the work.
+  ExportOptions local = options;
+  local.out = LocalPath(options.out);
+  ZEROD_ASSIGN_OR_RETURN(ExportedCheckpoint result, ExportToFolder(local));
+  const absl::Cleanup forget = [&local] { RemoveAll(local.out).IgnoreError(); };
+  ZEROD_RETURN_IF_ERROR(CheckReplacesAll(options.out));
+  ZEROD_RETURN_IF_ERROR(Upload(options.out));
+  result.adapter = WithUrls(result.adapter.native());
+  return result;
 }
 
 }  // namespace zerod

@@ -45,6 +45,10 @@ absl::StatusOr<std::vector<std::string>> ReadIndex(const fs::path& file) {
 
 }  // namespace
 
+bool IsOfModelFolder(const fs::path& name) {
+  return !name.has_parent_path() || name.parent_path() == kChatTemplatesDir;
+}
+
 std::vector<std::string> ListModelFiles(const fs::path& dir) {
   std::vector<std::string> names(std::begin(kCompanionFiles), std::end(kCompanionFiles));
   names.emplace_back(kConfigFile);

@@ -68,6 +68,9 @@ struct HubSnapshot {
   std::string commit;
 };
 
+// Whether a file of that relative name may be a part of the model, unlike a run's checkpoints.
+bool IsOfModelFolder(const std::filesystem::path& name);
+
 }  // namespace zerod
 
 #endif  // ZEROD_MODELS_HF_FOLDER_LAYOUT_H_

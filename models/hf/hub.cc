@@ -261,7 +261,8 @@ absl::StatusOr<fs::path> LocateModel(std::string_view dir_or_hub_id, bool with_w
                                                    "' cannot name a branch, a tag or a commit"));
   }
 
-  ZEROD_ASSIGN_OR_RETURN(const HubSettings settings, HubSettings::FromEnvironment());
+  ZEROD_ASSIGN_OR_RETURN(HubSettings settings, HubSettings::FromEnvironment());
+  if (!options.cache.empty()) settings.cache = options.cache;
   CachedRepo repo(dir_or_hub_id, settings, progress, options);
   const std::optional<fs::path> cached = repo.Find(with_weights);
   if (cached.has_value() && (settings.offline || repo.IsFinal())) return *cached;

@@ -24,6 +24,7 @@ using RetryWait = std::function<bool(std::string_view why, absl::Duration length
 struct HubOptions {
   std::optional<std::string> revision;  // A branch, a tag or a commit. By default "main".
   RetryWait wait;                       // By default it sleeps.
+  std::filesystem::path cache;          // By default huggingface_hub's.
 };
 
 // Whether it is spelt like one: NAME or OWNER/NAME.

@@ -15,6 +15,7 @@
 #include "core/config/flat_json.h"
 #include "core/config/relaxed_json.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "core/version.h"
 #include "rpc/convert.h"
 #include "server/jobs/limits.h"
@@ -75,7 +76,7 @@ absl::Status CheckCheckpoints(const v1::Checkpoints& checkpoints, int64_t steps)
   int64_t before = 0;
   for (const v1::Checkpoint& checkpoint : checkpoints.kept()) {
     const int64_t step = checkpoint.step_state().step();
-    if (step <= before || step > steps || !checkpoint.path().starts_with('/')) {
+    if (step <= before || step > steps || !IsAbsoluteOrUrl(checkpoint.path())) {
       return Invalid("checkpoints need absolute paths and rising steps within the job's: not '",
                      checkpoint.path(), "' at step ", step);
     }
@@ -109,6 +110,7 @@ absl::Status CheckInputs(const v1::JobRequest& request) {
   }
   if (request.model().empty()) return Invalid("model is empty");
   ZEROD_RETURN_IF_ERROR(CheckPathText("model", request.model()));
+  if (IsUrl(request.model())) ZEROD_RETURN_IF_ERROR(CheckUrl(request.model()));
   if (request.data().starts_with(kRegisteredPrefix)) return CheckName("data", request.data());
   if (request.data().empty() && request.model().starts_with(kRegisteredPrefix)) {
     return absl::OkStatus();
@@ -126,6 +128,7 @@ absl::Status CheckName(std::string_view field, std::string_view name) {
 
 absl::Status CheckAbsolutePath(std::string_view field, std::string_view path) {
   ZEROD_RETURN_IF_ERROR(CheckPathText(field, path));
+  if (IsUrl(path)) return CheckUrl(path);
   if (path.starts_with('/')) return absl::OkStatus();
   return Invalid(field, " must be an absolute path, not '", path, "'");
 }
@@ -204,6 +207,9 @@ absl::Status CheckSpec(const v1::JobSpec& spec, const v1::Checkpoints& checkpoin
   if (spec.checkpoint_every() < 0 || !std::isfinite(spec.checkpoint_seconds()) ||
       spec.checkpoint_seconds() < 0 || spec.eval_every() < 0) {
     return Invalid("checkpoint_every, checkpoint_seconds and eval_every must be 0 or more");
+  }
+  if (job.replicate_every < kReplicateAuto || job.stall_seconds < 0) {
+    return Invalid("replicate_every must be -1 or more, and stall_seconds 0 or more");
   }
   struct Path {
     std::string_view field;

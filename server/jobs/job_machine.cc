@@ -59,6 +59,9 @@ JobChange JobMachine::Start(std::span<const v1::WorkerId> workers,
   if (queued()) change.status.set_generation(status().generation() + 1);
   change.status.set_start_step(step());
   change.status.set_settled_step(step());
+  change.status.set_replicated_step(step());
+  change.status.clear_replica_interval();
+  change.status.clear_replica_trouble();
   change.status.clear_awaited_workers();
   change.status.mutable_members()->Assign(workers.begin(), workers.end());
   std::map<std::string_view, int> on_host;
@@ -79,6 +82,9 @@ absl::StatusOr<v1::JoinGenerationResponse> JobMachine::Join(const v1::RankId& id
   if (const auto& kept = job_.checkpoints().kept(); !kept.empty()) {
     response.set_resume_from(kept.rbegin()->path());
   }
+  if (status().has_replica()) *response.mutable_replica() = status().replica();
+  response.set_replica_key(job_.replica_key());
+  response.set_repeated_steps(status().repeated_steps());
   response.set_checkpoint_root(CheckpointRoot());
   response.set_world_size(status().members_size());
   response.set_local_rank(status().local_ranks().empty() ? id.rank()
@@ -90,13 +96,13 @@ absl::StatusOr<v1::JoinGenerationResponse> JobMachine::Join(const v1::RankId& id
   return response;
 }
 
-absl::Status JobMachine::Heartbeat(const v1::RankId& id, int64_t collective,
-                                   std::string_view label) {
+absl::Status JobMachine::Heartbeat(const v1::RankId& id, const v1::HeartbeatRequest& beat) {
   ZEROD_RETURN_IF_ERROR(CheckRunning(id));
   Rank& rank = ranks_[id.rank()];
   if (rank.phase == Rank::Phase::kStarting) rank.phase = Rank::Phase::kTraining;
   rank.silence = absl::ZeroDuration();
-  pace_.OnHeartbeat(id.rank(), collective, label);
+  if (beat.work() > 0) rank.replaceable = beat.replaceable();
+  pace_.OnHeartbeat(id.rank(), beat.collective(), beat.collective_label(), beat.work());
   return absl::OkStatus();
 }
 
@@ -112,6 +118,8 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::BeginTraining(
   ZEROD_RETURN_IF_ERROR(ParseConfig(request.config_json(), change.spec->workers()).status());
   *change.status.mutable_step_state() = request.step_state();
   change.status.set_start_step(step);
+  change.status.set_repeated_steps(status().repeated_steps() +
+                                   std::max<int64_t>(this->step() - step, 0));
   // It has found a later checkpoint of its own than the last time.
   if (step > status().checkpoint_step() && status().has_fault()) {
     change.status.mutable_fault()->clear_since_checkpoint();
@@ -122,7 +130,8 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::BeginTraining(
 }
 
 absl::StatusOr<JobMachine::Outcome> JobMachine::Report(const v1::RankId& id, StepReport report,
-                                                       Instant now, const v1::RankUsage& usage) {
+                                                       Instant now, const v1::RankUsage& usage,
+                                                       std::optional<v1::ReplicaOffer> offer) {
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (report.step >= 1 && report.step <= step()) return Outcome();
   ZEROD_RETURN_IF_ERROR(Heartbeat(id));
@@ -138,6 +147,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Report(const v1::RankId& id, Ste
   if (Rank& rank = ranks_[id.rank()]; !rank.report) {
     pace_.OnReport(id.rank(), usage, report.losses.size());
     rank.report = std::move(report);
+    rank.offer = std::move(offer);
     ++reports_;
   }
   return reports_ == ranks_.size() ? Decide(now) : Outcome();
@@ -211,6 +221,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Finish(const v1::FinishRankReque
 void JobMachine::Commit(const JobChange& change, Instant now) {
   const bool other_ranks = change.status.state() != status().state();
   const bool stop_withdrawn = change.status.stop_step() < status().stop_step();
+  if (other_ranks || change.status.replicated_step() != status().replicated_step()) copies_ = 0;
   // Both were checked when the change was made.
   if (change.status.lr_journal() != status().lr_journal()) {
     lr_journal_ = LrJournal::Parse(change.status.lr_journal()).value();
@@ -218,6 +229,7 @@ void JobMachine::Commit(const JobChange& change, Instant now) {
   if (change.spec) {
     *job_.mutable_spec() = *change.spec;
     config_ = ParseConfig(change.spec->config_json(), change.spec->workers()).value();
+    ReadDescription();
   }
   *job_.mutable_status() = change.status;
   if (change.step) pace_.OnStep(change.step->seconds(), change.step->decision().tokens());
@@ -229,7 +241,8 @@ void JobMachine::Commit(const JobChange& change, Instant now) {
     ranks_.assign(running() ? status().members_size() : 0, Rank());
     pace_ = Pace(static_cast<int>(ranks_.size()));
     peer_loss_.reset();
-    last_save_ = now;
+    // A job that lives on replicas must still get its checkpoints.
+    if (!status().has_replica()) last_save_ = now;
     state_steady_ = pool_steady_ = stop_pause_ = absl::ZeroDuration();
   } else if (stop_withdrawn) {
     stop_pause_ = lease_.stop_retry();
@@ -260,6 +273,7 @@ JobChange JobMachine::End(v1::JobState state, v1::JobEventKind kind,
   JobChange change = StopPreparing();
   change.ends_generation = true;
   change.status.set_state(state);
+  change.status.clear_replica();
   AddEvent(change, kind, step(), message);
   return change;
 }

@@ -1,7 +1,7 @@
 // One job's life as a pure state machine: no clock, disk, thread or network.
 //
 //   QUEUED --Start--> RUNNING --> SUCCEEDED or FAILED       Cancel: from any of the others
-//     ^                ^   |  a fault, or a planned stop: roll back to the newest checkpoint
+//     ^                ^   |  a fault, or a planned stop: roll back to a replica or checkpoint
 //     |            Start   v
 //     |             RECOVERING or PAUSED
 //     '----------------Resume-------'
@@ -21,6 +21,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/config/config.h"
+#include "core/replica_plan.h"
 #include "core/step_rule.h"
 #include "rpc/job_status.h"
 #include "rpc/lease.h"
@@ -87,10 +88,11 @@ class JobMachine {
   JobChange Start(std::span<const v1::WorkerId> workers,
                   std::span<const std::string> hosts = {}) const;
   absl::StatusOr<v1::JoinGenerationResponse> Join(const v1::RankId& id, Instant now);
-  absl::Status Heartbeat(const v1::RankId& id, int64_t collective = 0, std::string_view label = "");
+  absl::Status Heartbeat(const v1::RankId& id, const v1::HeartbeatRequest& beat = {});
   absl::StatusOr<Outcome> BeginTraining(const v1::BeginTrainingRequest& request) const;
   absl::StatusOr<Outcome> Report(const v1::RankId& id, StepReport report, Instant now,
-                                 const v1::RankUsage& usage = {});
+                                 const v1::RankUsage& usage = {},
+                                 std::optional<v1::ReplicaOffer> offer = {});
   absl::StatusOr<Outcome> Evaluated(const v1::RankId& id, const v1::Evaluation& evaluation) const;
   absl::StatusOr<Outcome> Finish(const v1::FinishRankRequest& request);
   void Commit(const JobChange& change, Instant now);
@@ -125,6 +127,17 @@ class JobMachine {
   // The rank waits for as long as status().stop_step() is `step`.
   absl::StatusOr<Outcome> Leave(const v1::RankId& id, int64_t step);
 
+  // Replicas, in job_machine_replicas.cc.
+  bool replicates() const { return replicate_every_ != kReplicateOff; }
+  // `record` is the stored one of the step. The rank waits until status().replicated_step() is
+  // that.
+  absl::StatusOr<Outcome> Replicated(const v1::ReportReplicaRequest& request,
+                                     const v1::StepRecord& record);
+  // A worker has left the pool, or has come back as another process. `how` is as in WorkerLost().
+  Outcome HolderLost(const v1::WorkerId& worker, std::string_view how) const;
+  // Those that a fault would repeat.
+  int64_t StepsAtRisk() const;
+
   // Faults, in job_machine_faults.cc.
   absl::StatusOr<Outcome> Fail(const v1::RankId& id, const absl::Status& cause);
   absl::StatusOr<Outcome> RankExited(const v1::RankId& id, std::string_view how);
@@ -140,6 +153,8 @@ class JobMachine {
   JobChange Failure(absl::StatusCode code, std::string_view reason) const;
 
   const Pace& pace() const { return pace_; }
+  // Whether no rank has got any further for much longer than a step takes.
+  bool StandsStill() const;
   // The rank at which the step has stalled, or else one that is steadily slow. `what` is a
   // sentence.
   std::optional<Pace::Straggler> Straggler() const;
@@ -150,8 +165,11 @@ class JobMachine {
 
     Phase phase = Phase::kStarting;
     absl::Duration silence;
-    std::optional<StepReport> report;  // Of the next step.
-    int64_t left_at = 0;               // The step of the latest stop that it has obeyed.
+    std::optional<StepReport> report;       // Of the next step.
+    std::optional<v1::ReplicaOffer> offer;  // That came with it.
+    v1::ReportReplicaRequest copy;          // Its latest.
+    bool replaceable = false;               // As in its latest heartbeat.
+    int64_t left_at = 0;                    // The step of the latest stop that it has obeyed.
     int64_t peak_rss_bytes = 0;
 
     bool done() const { return phase == Phase::kFinished || phase == Phase::kLostPeer; }
@@ -166,6 +184,7 @@ class JobMachine {
 
   JobMachine() = default;
 
+  void ReadDescription();
   static v1::JobEvent& AddEvent(JobChange& change, v1::JobEventKind kind, int64_t step,
                                 std::string_view message);
   JobChange Decide(Instant now) const;
@@ -185,22 +204,33 @@ class JobMachine {
   static void EnterPause(JobChange& change);
   absl::StatusOr<Outcome> Settle(const v1::RankId& id, const v1::StepRecord& record) const;
 
-  // Ends the generation, at the newest of `checkpoints`.
-  JobChange RollBack(const v1::Checkpoints& checkpoints, std::string_view cause) const;
+  // What all ranks offer. It notes an obstacle in `change`.
+  std::optional<v1::ReplicaOffer> CommonOffer(JobChange& change) const;
+  static bool IsWhole(const v1::Replica& replica);
+
+  // Ends the generation, at the job's replica or else at its newest checkpoint. `change` may have
+  // dropped either.
+  JobChange RollBack(std::string_view cause) const { return RollBack(cause, {.status = status()}); }
+  JobChange RollBack(std::string_view cause, JobChange change) const;
+  void VoidSteps(std::string cause, JobChange& change) const;
   JobChange Fault(absl::StatusCode code, std::string_view cause,
                   bool counts_as_attempt = true) const;
   JobChange RankFault(int rank, absl::StatusCode code, std::string_view what) const;
-  JobChange DropCheckpoint(std::string_view cause) const;
+  JobChange DropDamaged(std::string_view cause) const;
   JobChange PeerLossFault() const;
   bool Stalled() const;
+  Outcome OnStall() const;
   std::string Blame(int rank, std::string_view what) const;
 
   v1::Job job_;
   TrainConfig config_;
-  LrJournal lr_journal_;  // The status's, parsed.
+  LrJournal lr_journal_;                     // The status's, parsed.
+  int64_t replicate_every_ = kReplicateOff;  // These two are from the spec's description.
+  absl::Duration stall_limit_;
   Lease lease_;
   std::vector<Rank> ranks_;
   size_t reports_ = 0;
+  size_t copies_ = 0;  // Reports of the replica that is being made.
   Instant step_began_;
   Instant last_save_;
   v1::FinishRankRequest first_finish_;  // Rank 0's.

@@ -20,7 +20,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Fail(const v1::RankId& id,
     return AllRanks(Rank::Phase::kLostPeer) ? PeerLossFault() : Outcome();
   }
   if (absl::IsDataLoss(cause) && !is_script() && step() == status().start_step() && step() > 0) {
-    return Outcome(DropCheckpoint(cause.message()));
+    return Outcome(DropDamaged(cause.message()));
   }
   const std::string what = absl::StrCat("failed: ", cause.message());
   // Whatever kept it from saving and from finishing, to train again would not mend it.
@@ -41,7 +41,6 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Declined(const v1::RankId& id,
   ZEROD_RETURN_IF_ERROR(CheckCurrent(id));
   if (!running()) return Outcome();
   JobChange change = RollBack(
-      job_.checkpoints(),
       absl::StrCat("rank ", id.rank(), " on ", status().members(id.rank()).name(), " ", how));
   change.status.set_awaited_workers(0);
   return Outcome(std::move(change));
@@ -52,7 +51,7 @@ JobMachine::Outcome JobMachine::WorkerLost(int rank, std::string_view how,
   if (!running() || ranks_[rank].phase == Rank::Phase::kFinished) return std::nullopt;
   const std::string cause = absl::StrCat(status().members(rank).name(), " ", how);
   const bool joined = ranks_[rank].phase != Rank::Phase::kStarting;
-  if (!joined && earlier_loss) return RollBack(job_.checkpoints(), cause);
+  if (!joined && earlier_loss) return RollBack(cause);
   JobChange change = Fault(absl::StatusCode::kAborted, cause, /*counts_as_attempt=*/joined);
   change.culprit = Culprit{.rank = rank, .cause = cause, .worker_lost = true, .joined = joined};
   return change;
@@ -67,7 +66,7 @@ JobChange JobMachine::RankFault(int rank, absl::StatusCode code, std::string_vie
 }
 
 JobChange JobMachine::Excuse(std::string_view cause) const {
-  JobChange change = RollBack(job_.checkpoints(), cause);
+  JobChange change = RollBack(cause);
   v1::JobStatus& next = change.status;
   next.set_recoveries(status().recoveries() + 1);
   next.set_awaited_workers(std::max(next.awaited_workers() - 1, 0));
@@ -100,21 +99,37 @@ JobMachine::Outcome JobMachine::Tick(absl::Duration listened) {
     peer_loss_->waited += listened;
     return peer_loss_->waited > lease_.root_cause_wait() ? PeerLossFault() : Outcome();
   }
-  if (stall_reported_ || !Stalled()) return std::nullopt;
-  JobChange change{.status = status()};
-  AddEvent(change, v1::JOB_EVENT_KIND_STALLED, step(), Straggler().value().what);
+  return Stalled() ? OnStall() : std::nullopt;
+}
+
+JobMachine::Outcome JobMachine::OnStall() const {
+  const bool is_fault =
+      pace_.still() > stall_limit_ && std::ranges::all_of(ranks_, &Rank::replaceable);
+  if (!is_fault && stall_reported_) return std::nullopt;
+  const Pace::Straggler stuck = Straggler().value();
+  if (!is_fault) {
+    JobChange change{.status = status()};
+    AddEvent(change, v1::JOB_EVENT_KIND_STALLED, step(), stuck.what);
+    return change;
+  }
+  const std::string cause =
+      absl::StrCat(stuck.what, ", for over ", absl::FormatDuration(stall_limit_));
+  JobChange change = Fault(absl::StatusCode::kDeadlineExceeded, cause);
+  if (stuck.rank) change.culprit = Culprit{.rank = *stuck.rank, .cause = cause, .joined = true};
   return change;
 }
 
-// A rank that sends heartbeats is alive, and no limit fits every model. So this ends nothing.
-bool JobMachine::Stalled() const {
+bool JobMachine::StandsStill() const {
   constexpr int kSteps = 5;
-  // A script may do anything between two steps.
-  if (!running() || is_script() || step() == job_.spec().steps()) return false;
   const absl::Duration usual = absl::Seconds(pace_.seconds_per_step());
-  const absl::Duration limit =
-      usual > absl::ZeroDuration() ? std::max(lease_.length, kSteps * usual) : lease_.start_up();
-  return pace_.still() > limit && AllRanks(Rank::Phase::kTraining);
+  return pace_.still() > (usual > absl::ZeroDuration() ? std::max(lease_.length, kSteps * usual)
+                                                       : lease_.start_up());
+}
+
+bool JobMachine::Stalled() const {
+  // A script may do anything between two steps.
+  return running() && !is_script() && step() < job_.spec().steps() && StandsStill() &&
+         AllRanks(Rank::Phase::kTraining);
 }
 
 std::optional<Pace::Straggler> JobMachine::Straggler() const {
@@ -127,8 +142,8 @@ std::optional<Pace::Straggler> JobMachine::Straggler() const {
   return found;
 }
 
-JobChange JobMachine::RollBack(const v1::Checkpoints& checkpoints, std::string_view cause) const {
-  JobChange change{.status = status(), .ends_generation = true};
+JobChange JobMachine::RollBack(std::string_view cause, JobChange change) const {
+  change.ends_generation = true;
   v1::JobStatus& next = change.status;
   next.set_state(v1::JOB_STATE_RECOVERING);
   next.set_generation(next.generation() + 1);
@@ -143,11 +158,25 @@ JobChange JobMachine::RollBack(const v1::Checkpoints& checkpoints, std::string_v
     AddEvent(change, v1::JOB_EVENT_KIND_RESTARTED, step(), cause);
     return change;
   }
-  ResetToNewest(config_, checkpoints, next);
-  if (next.evaluation().step() > next.step_state().step()) next.clear_evaluation();
-  AddEvent(change, v1::JOB_EVENT_KIND_WENT_BACK, next.step_state().step(), cause);
+  VoidSteps(std::string(cause), change);
   if (next.pause_wanted()) EnterPause(change);
   return change;
+}
+
+void JobMachine::VoidSteps(std::string cause, JobChange& change) const {
+  v1::JobStatus& next = change.status;
+  ResetToNewest(config_, change.checkpoints.value_or(job_.checkpoints()), next);
+  if (next.has_replica() && !IsWhole(next.replica())) {
+    absl::StrAppend(&cause, cause.empty() ? "" : ". ",
+                    "Too many workers are lost for the replica of step ",
+                    next.replica().step_state().step(), " to be whole");
+    next.clear_replica();
+  }
+  if (next.has_replica()) *next.mutable_step_state() = next.replica().step_state();
+  const int64_t kept = next.step_state().step();
+  next.set_repeated_steps(next.repeated_steps() + step() - kept);
+  if (next.evaluation().step() > kept) next.clear_evaluation();
+  AddEvent(change, v1::JOB_EVENT_KIND_WENT_BACK, kept, cause).set_from_replica(next.has_replica());
 }
 
 JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause,
@@ -174,19 +203,23 @@ JobChange JobMachine::Fault(absl::StatusCode code, std::string_view cause,
     return Failure(code, absl::StrCat(cause, ". That makes ", fault.since_checkpoint(),
                                       " faults with no checkpoint between them: save more often"));
   }
-  JobChange change = RollBack(job_.checkpoints(), cause);
+  JobChange change = RollBack(cause);
   change.status.set_recoveries(status().recoveries() + 1);
   *change.status.mutable_fault() = std::move(fault);
   return change;
 }
 
-JobChange JobMachine::DropCheckpoint(std::string_view cause) const {
-  v1::Checkpoints rest = job_.checkpoints();
-  rest.mutable_kept()->RemoveLast();
-  JobChange change =
-      RollBack(rest, absl::StrCat("the checkpoint of step ", step(), " is damaged: ", cause));
-  change.checkpoints = std::move(rest);
-  return change;
+// What the generation was to start from.
+JobChange JobMachine::DropDamaged(std::string_view cause) const {
+  JobChange change{.status = status()};
+  if (status().has_replica()) {
+    change.status.clear_replica();
+    return RollBack(absl::StrCat("the replica of step ", step(), " cannot be read: ", cause),
+                    std::move(change));
+  }
+  change.checkpoints.emplace(job_.checkpoints()).mutable_kept()->RemoveLast();
+  return RollBack(absl::StrCat("the checkpoint of step ", step(), " is damaged: ", cause),
+                  std::move(change));
 }
 
 JobChange JobMachine::Failure(absl::StatusCode code, std::string_view reason) const {

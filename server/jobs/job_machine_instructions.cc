@@ -54,17 +54,31 @@ void JobMachine::AddInstructions(JobChange& change, Instant now) const {
   const int64_t step = change.status.step_state().step();
   const bool last = step == spec.steps();
   const bool stop = !last && (status().pause_wanted() || WantsOtherWorkers());
-  const bool by_steps = spec.checkpoint_every() > 0 && step % spec.checkpoint_every() == 0;
+  // The save of an earlier step may have been under way when the job rolled back to a replica.
+  const bool follows_replica = step == status().start_step() + 1 && status().has_replica();
+  const int64_t every = spec.checkpoint_every();
+  const bool by_steps =
+      every > 0 && step / every > (follows_replica ? status().checkpoint_step() : step - 1) / every;
   const bool by_time =
       spec.checkpoint_seconds() > 0 && now - last_save_ >= absl::Seconds(spec.checkpoint_seconds());
   if (!parameters_.empty()) {
     change.step->mutable_orders()->mutable_parameters()->Assign(parameters_.begin(),
                                                                 parameters_.end());
   }
-  if (is_script() || !(last || stop || by_steps || by_time || status().save_wanted())) return;
-  change.step->mutable_orders()->set_save(true);
-  change.step->mutable_orders()->set_stop(stop);
-  change.step->mutable_orders()->set_lr_journal(lr_journal_.Format(step));
+  if (is_script()) return;
+  const std::optional<v1::ReplicaOffer> offer = CommonOffer(change);
+  // After a pause or a drain, the workers may be gone before anybody has read their memory.
+  const bool may_stop_in_memory = offer && status().replica_trouble().empty() &&
+                                  !status().pause_wanted() && pool_.retiring_members == 0;
+  const bool save = last || by_steps || by_time || status().save_wanted() ||
+                    (stop && !may_stop_in_memory) || (follows_replica && !offer);
+  const bool replicate = stop ? !save : !last && offer && offer->due();
+  if (!save && !replicate) return;
+  v1::StepOrders& orders = *change.step->mutable_orders();
+  orders.set_save(save);
+  orders.set_replicate(replicate);
+  orders.set_stop(stop);
+  orders.set_lr_journal(lr_journal_.Format(step));
   if (stop) change.status.set_stop_step(step);
   if (status().save_wanted()) change.status.set_wanted_save_step(step);
   change.status.set_save_wanted(false);
@@ -101,6 +115,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Saved(const v1::RankId& id,
   kept.DeleteSubrange(0, std::max(kept.size() - job_.spec().keep_checkpoints(), 0));
   const int64_t step = record.decision().next().step();
   change->status.set_checkpoint_step(step);
+  if (status().replica().step_state().step() <= step) change->status.clear_replica();
   if (status().has_fault()) change->status.mutable_fault()->clear_since_checkpoint();
   AddEvent(*change, v1::JOB_EVENT_KIND_SAVED, step, path);
   return change;
@@ -150,7 +165,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Leave(const v1::RankId& id, int6
     return absl::FailedPreconditionError(absl::StrCat("step ", step, " has not been decided"));
   }
   if (step != status().stop_step()) return Outcome();
-  if (id.rank() == 0 && status().settled_step() < step) {
+  if (id.rank() == 0 && std::max(status().settled_step(), status().replicated_step()) < step) {
     return absl::FailedPreconditionError(
         absl::StrCat("the save of step ", step, " is neither committed nor reported as failed"));
   }
@@ -158,7 +173,7 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Leave(const v1::RankId& id, int6
   if (!std::ranges::all_of(ranks_, [step](const Rank& rank) { return rank.left_at == step; })) {
     return Outcome();
   }
-  return Outcome(RollBack(job_.checkpoints(), ""));
+  return Outcome(RollBack(""));
 }
 
 }  // namespace zerod

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "rpc/convert.h"
 #include "server/jobs/input_check.h"
 #include "server/jobs/job_machine.h"
 #include "server/jobs/limits.h"
@@ -31,6 +32,7 @@ absl::StatusOr<JobMachine> JobMachine::Create(v1::Job job, Lease lease, Instant 
   v1::JobStatus& status = *machine.job_.mutable_status();
   if (machine.prepared()) {
     ZEROD_ASSIGN_OR_RETURN(machine.config_, ConfigOf(spec, machine.job_.checkpoints()));
+    machine.ReadDescription();
   }
   ZEROD_ASSIGN_OR_RETURN(machine.lr_journal_, LrJournal::Parse(status.lr_journal()));
   if (status.state() == v1::JOB_STATE_UNSPECIFIED) {
@@ -53,6 +55,13 @@ absl::StatusOr<JobMachine> JobMachine::Create(v1::Job job, Lease lease, Instant 
     machine.pace_ = Pace(status.members_size());
   }
   return machine;
+}
+
+void JobMachine::ReadDescription() {
+  const JobSpec spec = FromProto(job_.spec()).value();  // CheckSpec() has read it.
+  replicate_every_ = spec.replicate_every;
+  stall_limit_ =
+      spec.stall_seconds > 0 ? absl::Seconds(spec.stall_seconds) : absl::InfiniteDuration();
 }
 
 v1::JobRequest JobMachine::FullRequest() const {
@@ -107,6 +116,7 @@ JobChange JobMachine::Prepared(const v1::PreparedJob& result, std::string_view d
   change.checkpoints = inheritance.checkpoints();
   next.set_generation(inheritance.generation());
   next.set_recoveries(inheritance.recoveries());
+  next.set_repeated_steps(inheritance.repeated_steps());
   ResetToNewest(*config, inheritance.checkpoints(), next);
   // A learning rate that was set meanwhile holds from the job's own first step.
   if (lr_journal_.size() > 0) journal->Set(next.step_state().step() + 1, lr_journal_.At(1));

@@ -56,9 +56,9 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Pause() const {
   if (ended()) return Refuse("has ended");
   if (is_script()) return CheckCanBeSteered();
   if (status().pause_wanted()) return Outcome();
-  const bool nothing_to_save = running() && step() == status().start_step();
-  JobChange change =
-      nothing_to_save ? RollBack(job_.checkpoints(), "") : JobChange{.status = status()};
+  const bool nothing_to_save =
+      running() && step() == status().start_step() && !status().has_replica();
+  JobChange change = nothing_to_save ? RollBack("") : JobChange{.status = status()};
   change.status.set_pause_wanted(true);
   if (change.status.state() != v1::JOB_STATE_RUNNING) EnterPause(change);
   return Outcome(std::move(change));

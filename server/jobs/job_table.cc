@@ -9,6 +9,7 @@
 #include "google/protobuf/util/message_differencer.h"
 #include "host/clock.h"
 #include "rpc/convert.h"
+#include "rpc/endpoint.h"
 #include "server/jobs/input_check.h"
 #include "server/jobs/needs.h"
 
@@ -52,6 +53,7 @@ v1::Job NewJob(const v1::SubmitJobRequest& request, int64_t sequence, double tim
   *job.mutable_checkpoints() = request.inheritance().checkpoints();
   job.mutable_status()->set_generation(request.inheritance().generation());
   job.mutable_status()->set_recoveries(request.inheritance().recoveries());
+  job.mutable_status()->set_repeated_steps(request.inheritance().repeated_steps());
   job.mutable_status()->set_lr_journal(request.inheritance().lr_journal());
   return job;
 }
@@ -109,9 +111,10 @@ absl::StatusOr<JobEntry*> JobTable::Submit(const v1::SubmitJobRequest& request) 
                                                      max_queue_, ". Wait for one, or cancel one"));
   }
   const int64_t sequence = jobs_.empty() ? 1 : jobs_.back().machine.job().sequence() + 1;
-  ZEROD_ASSIGN_OR_RETURN(
-      JobMachine machine,
-      JobMachine::Create(NewJob(request, sequence, WallTime()), lease_, SteadyNow()));
+  v1::Job job = NewJob(request, sequence, WallTime());
+  ZEROD_ASSIGN_OR_RETURN(*job.mutable_replica_key(), RandomToken());
+  ZEROD_ASSIGN_OR_RETURN(JobMachine machine,
+                         JobMachine::Create(std::move(job), lease_, SteadyNow()));
   ZEROD_RETURN_IF_ERROR(request.has_spec() ? CheckOutputsAreFree(request.spec(), nullptr)
                                            : CheckNobodyWrites(OutDirOf(machine.job()), nullptr));
   commits_.Add(machine.job());

@@ -23,6 +23,8 @@ v1::Progress ProgressOf(const JobEntry& entry) {
       progress.set_grad_norm(decision.grad_norm());
     }
   }
+  progress.set_steps_at_risk(machine.StepsAtRisk());
+  if (machine.StandsStill()) return progress;
   progress.set_seconds_per_step(machine.pace().seconds_per_step());
   progress.set_tokens_per_second(machine.pace().tokens_per_second());
   progress.set_seconds_left(
@@ -65,6 +67,7 @@ v1::RankStatus RankStatusOf(const JobMachine& machine, int rank) {
 v1::Job OutlineOf(const JobEntry& entry) {
   v1::Job job = entry.machine.job();
   AddSummary(entry, *job.mutable_status());
+  job.clear_replica_key();
   job.mutable_status()->clear_local_ranks();
   job.mutable_status()->clear_lr_journal();
   if (job.has_spec()) {

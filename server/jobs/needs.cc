@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "core/job_spec.h"
+#include "core/url.h"
 #include "rpc/convert.h"
 
 namespace zerod {
@@ -38,7 +39,7 @@ Needs Needs::Of(const v1::Job& job) {
              .registered_model = spec.registered_model(),
              .registered_data = spec.registered_data()};
     // A model from the hub lies in the workers' cache, which need not be below a root.
-    if (!job.has_request() || request.model().starts_with('/')) {
+    if (!job.has_request() || IsAbsoluteOrUrl(request.model())) {
       needs.reads.push_back(spec.model_dir());
     }
   } else {
@@ -52,7 +53,7 @@ Needs Needs::Of(const v1::Job& job) {
   needs.reads.push_back(script.directory());
   needs.scripts = !script.args().empty() || UsesTransformers(spec);
   needs.built_in_models = !needs.scripts && needs.registered_model.empty();
-  const auto is_no_path = [](const std::string& text) { return !text.starts_with('/'); };
+  const auto is_no_path = [](const std::string& text) { return !IsAbsoluteOrUrl(text); };
   std::erase_if(needs.reads, is_no_path);
   std::erase_if(needs.writes, is_no_path);
   return needs;

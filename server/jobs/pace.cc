@@ -21,7 +21,11 @@ constexpr double kNoiseSeconds = 0.01;
 
 }  // namespace
 
-void Pace::OnHeartbeat(int rank, int64_t collective, std::string_view label) {
+void Pace::OnHeartbeat(int rank, int64_t collective, std::string_view label, int64_t work) {
+  if (work > ranks_[rank].work) {
+    ranks_[rank].work = work;
+    still_ = absl::ZeroDuration();
+  }
   if (collective <= ranks_[rank].collective) return;
   ranks_[rank].collective = collective;
   ranks_[rank].label = label.substr(0, kMaxNameBytes);

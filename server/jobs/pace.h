@@ -15,8 +15,7 @@
 
 namespace zerod {
 
-// How fast a generation goes, and which rank holds it up. It is for people: no decision rests on
-// it, and a restart loses it.
+// How fast a generation goes, and which rank holds it up. A restart loses it.
 class Pace {
  public:
   struct Straggler {
@@ -26,7 +25,7 @@ class Pace {
 
   explicit Pace(int ranks = 0) : ranks_(ranks) {}
 
-  void OnHeartbeat(int rank, int64_t collective, std::string_view label);
+  void OnHeartbeat(int rank, int64_t collective, std::string_view label, int64_t work);
   void OnReport(int rank, const v1::RankUsage& usage, size_t micro_batches);
   void OnStep(double seconds, int64_t tokens);
   void Tick(absl::Duration listened) { still_ += listened; }
@@ -34,7 +33,7 @@ class Pace {
   // Over the latest steps. 0 before the first.
   double seconds_per_step() const;
   double tokens_per_second() const;
-  // Since any rank began a collective or reported.
+  // Since any rank began a collective, did other work or reported.
   absl::Duration still() const { return still_; }
   // Leaves `worker` empty.
   v1::RankStatus StatusOf(int rank) const;
@@ -49,6 +48,7 @@ class Pace {
     v1::RankUsage usage;
     int64_t collective = 0;
     std::string label;
+    int64_t work = 0;
     bool reported = false;
     // Moving averages of its compute. 0: it has run no micro-batch.
     double seconds_per_step = 0;

@@ -84,7 +84,7 @@ void AddJob(const v1::Job& job, Exposition& out) {
           {{"job_id", job.id()}, {"state", StateWord(status.state())}}, 1);
   if (progress.steps() == 0 && !job.spec().has_script()) return;  // It is not prepared yet.
 
-  add("zerod_job_step", "Steps decided. It falls when the job rolls back to a checkpoint.",
+  add("zerod_job_step", "Steps decided. It falls when the job rolls back.",
       status.step_state().step());
   if (progress.steps() > 0) {
     add("zerod_job_planned_steps", "Steps that the job is to take.", progress.steps());

@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "server/jobs/input_check.h"
@@ -144,6 +145,38 @@ const std::vector<std::string>& WorkerPool::free_workers() const {
   return names;
 }
 
+void WorkerPool::LeaseReplicas(std::span<JobEntry* const> jobs) {
+  absl::flat_hash_map<const WorkerSession*, std::vector<v1::ReplicaLease>> leases;
+  for (const auto& [name, session] : sessions_) session->serves_replica_ = false;
+  for (const JobEntry* entry : jobs) {
+    const JobMachine& machine = entry->machine;
+    if (!machine.replicates()) continue;
+    const v1::JobStatus& status = machine.status();
+    v1::ReplicaLease lease;
+    lease.set_job_id(entry->id());
+    lease.set_key(machine.job().replica_key());
+    lease.set_generation(status.generation());
+    for (const v1::WorkerId& member : status.members()) leases[Connected(member)].push_back(lease);
+    if (status.replica().generation() == status.generation()) continue;
+    lease.set_generation(status.replica().generation());
+    lease.set_step(status.replica().step_state().step());
+    for (const v1::ReplicaShard& shard : status.replica().shards()) {
+      WorkerSession* holder = shard.worker_lost() ? nullptr : Connected(shard.worker());
+      leases[holder].push_back(lease);
+      if (holder != nullptr && machine.running()) holder->serves_replica_ = true;
+    }
+  }
+  const auto same = [](const v1::ReplicaLease& a, const v1::ReplicaLease& b) {
+    return a.job_id() == b.job_id() && a.generation() == b.generation() && a.step() == b.step();
+  };
+  for (const auto& [name, session] : sessions_) {
+    std::vector<v1::ReplicaLease>& now = leases[session.get()];
+    if (std::ranges::equal(now, session->replicas_, same)) continue;
+    session->replicas_ = std::move(now);
+    session->has_news_ = true;
+  }
+}
+
 void WorkerPool::GiveTask(const v1::WorkerId& worker, const v1::Task& task) {
   if (WorkerSession* session = Connected(worker)) {
     session->tasks_[task.id()] = task;
@@ -174,7 +207,8 @@ void WorkerPool::Next(WorkerSession& session, Reply<v1::RegisterWorkerResponse> 
 void WorkerPool::Announce() {
   for (auto next = sessions_.begin(); next != sessions_.end();) {
     WorkerSession& session = *(next++)->second;
-    if (session.retiring_ && session.tasks_.empty() && !members_.contains(session.id_.name())) {
+    if (session.retiring_ && session.tasks_.empty() && !session.serves_replica_ &&
+        !members_.contains(session.id_.name())) {
       commits_.Log(session.id_.name() + " retired");
       Remove(session, EndOfStream());
     } else {
@@ -201,6 +235,7 @@ void WorkerPool::Tell(WorkerSession& session) {
     }
   }
   for (const auto& [id, task] : session.tasks_) *response.add_tasks() = task;
+  response.mutable_replicas()->Assign(session.replicas_.begin(), session.replicas_.end());
   std::string bytes = response.SerializeAsString();
   if (bytes == session.sent_) return;
   session.sent_ = std::move(bytes);

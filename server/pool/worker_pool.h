@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -48,7 +49,9 @@ class WorkerSession {
   bool retiring_ = false;
   std::map<uint64_t, v1::Task> tasks_;
   std::set<uint64_t> waiting_tasks_;
-  bool has_news_ = true;  // What it should run may differ from `sent_`.
+  std::vector<v1::ReplicaLease> replicas_;
+  bool serves_replica_ = false;  // A running job has no newer one than that which it holds.
+  bool has_news_ = true;         // What it should run may differ from `sent_`.
   std::optional<std::string> sent_;
   Reply<v1::RegisterWorkerResponse> waiting_;
   absl::Status end_;
@@ -104,6 +107,9 @@ class WorkerPool {
   std::optional<Member> MemberOf(const WorkerSession& session) const;
   // Those that stay, and have no job.
   const std::vector<std::string>& free_workers() const;
+
+  // Has each worker keep the replicas of these jobs, and no others.
+  void LeaseReplicas(std::span<JobEntry* const> jobs);
 
   // These do nothing for a worker that is not connected.
   void GiveTask(const v1::WorkerId& worker, const v1::Task& task);

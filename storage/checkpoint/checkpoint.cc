@@ -8,10 +8,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/checkpoint/manifest.h"
 #include "storage/files.h"
 #include "storage/hasher.h"
+#include "storage/objects/object_store.h"
 #include "storage/safetensors.h"
 
 namespace zerod {
@@ -57,8 +59,35 @@ class Checkpoint::Reader {
   fs::path PathOf(const StoredShard& shard) const { return dir / ShardFileName(shard.rank); }
   fs::path PathOf(const StoredModelFile& file) const { return dir / kModelFilesDir / file.name; }
 
-  absl::Status CheckSize(const fs::path& path, int64_t expected) {
-    const absl::StatusOr<FileSystem::Info> info = system.Examine(path);
+  absl::Status Index() {
+    absl::StatusOr<ManifestIndex> made = IndexManifest(manifest);
+    if (!made.ok()) {
+      return absl::DataLossError(
+          absl::StrCat((dir / kManifestFile).string(), " is damaged: ", made.status().message()));
+    }
+    index = *std::move(made);
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckSizes() {
+    std::map<fs::path, FileSystem::Info> listed;  // A store is asked once, and not for each shard.
+    if (IsUrl(dir.native())) {
+      ZEROD_ASSIGN_OR_RETURN(const std::vector<ObjectStore::Object> objects, ListObjects(dir));
+      for (const auto& object : objects)
+        listed[object.path] = {.is_file = true, .size = object.bytes};
+    }
+    const auto check = [&](const fs::path& path, int64_t expected) {
+      return CheckSize(path, listed.contains(path) ? listed[path] : system.Examine(path), expected);
+    };
+    for (const StoredShard& shard : manifest.shards)
+      ZEROD_RETURN_IF_ERROR(check(PathOf(shard), shard.bytes()));
+    for (const StoredModelFile& file : manifest.model_files)
+      ZEROD_RETURN_IF_ERROR(check(PathOf(file), file.bytes));
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckSize(const fs::path& path, const absl::StatusOr<FileSystem::Info>& info,
+                         int64_t expected) {
     if (absl::IsNotFound(info.status()) || (info.ok() && !info->is_file)) {
       return absl::DataLossError(absl::StrCat(path.string(), " is missing"));
     }
@@ -95,6 +124,7 @@ class Checkpoint::Reader {
   }
 
   absl::Status ReadShard(const StoredShard& shard, int64_t position, std::span<char> out) {
+    if (read_shard) return read_shard(shard.rank, position, out);
     std::shared_ptr<const File> file;
     {
       const absl::MutexLock lock(mutex_);
@@ -109,14 +139,19 @@ class Checkpoint::Reader {
     return file->ReadAt(position, out);
   }
 
-  // `out` is the whole chunk that begins at byte `start` of the piece.
-  absl::Status ReadChunk(const PieceLocation& location, int64_t start, std::span<char> out) {
+  // `out` is whole chunks, from byte `start` of the piece on.
+  absl::Status ReadChunks(const PieceLocation& location, int64_t start, std::span<char> out) {
     const StoredPiece& piece = *location.piece;
     ZEROD_RETURN_IF_ERROR(ReadShard(*location.shard, location.file_offset + start, out));
-    if (Checksum(AsBytes(out)) == piece.checksums[start / kChunkBytes]) return absl::OkStatus();
-    return Mismatch(PathOf(*location.shard),
-                    absl::StrCat(piece.tensor, " (", piece.slot, ") from element ",
-                                 piece.first + start / ElementBytes(piece.dtype), " on"));
+    for (int64_t at = start; at < start + std::ssize(out); at += kChunkBytes) {
+      if (Checksum(AsBytes(out).substr(at - start, kChunkBytes)) ==
+          piece.checksums[at / kChunkBytes])
+        continue;
+      return Mismatch(PathOf(*location.shard),
+                      absl::StrCat(piece.tensor, " (", piece.slot, ") from element ",
+                                   piece.first + at / ElementBytes(piece.dtype), " on"));
+    }
+    return absl::OkStatus();
   }
 
   // The range is within the slot.
@@ -131,14 +166,18 @@ class Checkpoint::Reader {
       const int64_t position = (offset - piece.first) * width;
       const int64_t start = position - position % kChunkBytes;
       const int64_t size = std::min(kChunkBytes, piece.bytes() - start);
-      const int64_t taken = std::min<int64_t>(std::ssize(out), start + size - position);
+      int64_t taken = std::min<int64_t>(std::ssize(out), start + size - position);
       if (taken == size) {
-        ZEROD_RETURN_IF_ERROR(ReadChunk(*location, start, out.first(size)));
+        // A request to a store takes long. A file's chunk is best checked while it is in the cache.
+        if (IsUrl(dir.native()))
+          taken = std::min(std::max(std::ssize(out) / kChunkBytes * kChunkBytes, size),
+                           piece.bytes() - start);
+        ZEROD_RETURN_IF_ERROR(ReadChunks(*location, start, out.first(taken)));
       } else {
         if (held == nullptr || held->piece != &piece || held->start != start) {
           held = nullptr;
           auto chunk = std::make_shared<Chunk>(Chunk{&piece, start, std::string(size, '\0')});
-          ZEROD_RETURN_IF_ERROR(ReadChunk(*location, start, chunk->bytes));
+          ZEROD_RETURN_IF_ERROR(ReadChunks(*location, start, chunk->bytes));
           held = std::move(chunk);
         }
         std::memcpy(out.data(), held->bytes.data() + (position - start), taken);
@@ -168,6 +207,7 @@ class Checkpoint::Reader {
   FileSystem& system;
   const Manifest manifest;
   // Constant once Open() returns.
+  ShardReader read_shard;
   ManifestIndex index;
   int64_t bytes = 0;
 
@@ -185,18 +225,16 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& dir, FileSystem& sys
   absl::StatusOr<Manifest> manifest = ReadManifest(dir, system);
   if (!manifest.ok()) return AsDamage(manifest.status());
   auto reader = std::make_shared<Reader>(dir, system, *std::move(manifest));
-  absl::StatusOr<ManifestIndex> index = IndexManifest(reader->manifest);
-  if (!index.ok()) {
-    return absl::DataLossError(
-        absl::StrCat((dir / kManifestFile).string(), " is damaged: ", index.status().message()));
-  }
-  reader->index = *std::move(index);
-  for (const StoredShard& shard : reader->manifest.shards) {
-    ZEROD_RETURN_IF_ERROR(reader->CheckSize(reader->PathOf(shard), shard.bytes()));
-  }
-  for (const StoredModelFile& file : reader->manifest.model_files) {
-    ZEROD_RETURN_IF_ERROR(reader->CheckSize(reader->PathOf(file), file.bytes));
-  }
+  ZEROD_RETURN_IF_ERROR(reader->Index());
+  ZEROD_RETURN_IF_ERROR(reader->CheckSizes());
+  return Checkpoint(std::move(reader));
+}
+
+absl::StatusOr<Checkpoint> Checkpoint::Of(const std::string& name, Manifest manifest,
+                                          ShardReader read) {
+  auto reader = std::make_shared<Reader>(name, FileSystem::Real(), std::move(manifest));
+  reader->read_shard = std::move(read);
+  ZEROD_RETURN_IF_ERROR(reader->Index());
   return Checkpoint(std::move(reader));
 }
 
@@ -281,7 +319,7 @@ absl::Status Checkpoint::Verify(int part, int parts) const {
         const int64_t size = std::min(kChunkBytes, piece.bytes() - start);
         if (!next_is_mine(size)) continue;
         buffer.resize(size);
-        ZEROD_RETURN_IF_ERROR(reader_->ReadChunk({&shard, &piece, file_offset}, start, buffer));
+        ZEROD_RETURN_IF_ERROR(reader_->ReadChunks({&shard, &piece, file_offset}, start, buffer));
       }
       file_offset += piece.bytes();
     }

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -16,6 +17,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "storage/checkpoint/header.h"
+#include "storage/checkpoint/manifest.h"
 #include "storage/file_system.h"
 
 namespace zerod {
@@ -26,6 +28,11 @@ class Checkpoint {
   // Checks the manifest, and that every file is there at its size. NotFound if `dir` is not.
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& dir,
                                          FileSystem& system = FileSystem::Real());
+
+  // Of a state that is in no folder. `read` gives the bytes of a rank's shard.
+  using ShardReader = std::function<absl::Status(int rank, int64_t offset, std::span<char> out)>;
+  static absl::StatusOr<Checkpoint> Of(const std::string& name, Manifest manifest,
+                                       ShardReader read);
 
   const std::filesystem::path& dir() const;
   const CheckpointHeader& header() const;

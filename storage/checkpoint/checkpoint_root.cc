@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <set>
 #include <system_error>
 
 #include "absl/strings/escaping.h"
@@ -13,6 +14,7 @@
 #include "storage/checkpoint/layout.h"
 #include "storage/checkpoint/manifest.h"
 #include "storage/files.h"
+#include "storage/objects/object_store.h"
 
 namespace zerod {
 namespace {
@@ -29,6 +31,48 @@ int64_t SequenceOfUnusable(const fs::path& dir, FileSystem& system) {
   return manifest.ok() ? manifest->sequence : std::numeric_limits<int64_t>::max();
 }
 
+// The folders of a root in an object store, by their names.
+struct StoredFolders {
+  static absl::StatusOr<StoredFolders> Of(const fs::path& root) {
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<ObjectStore::Object> objects, ListObjects(root));
+    std::map<std::string, std::set<std::string>> contents;
+    for (const ObjectStore::Object& object : objects) {
+      const fs::path inner = object.path.lexically_relative(root);
+      if (inner.has_parent_path()) contents[*inner.begin()].insert(*++inner.begin());
+    }
+    const auto is_of_save = [](const std::string& name) {
+      return IsShardFileName(name) || name == kModelFilesDir;
+    };
+    StoredFolders folders;
+    for (const auto& [name, files] : contents) {
+      if (!IsTag(name) || files.contains(std::string(kDamagedMark))) continue;
+      if (files.contains(std::string(kManifestFile))) {
+        folders.published.push_back({name, name});
+      } else if (fs::path(name).has_extension() && std::ranges::all_of(files, is_of_save)) {
+        folders.unfinished.push_back({name, name});
+      }
+    }
+    return folders;
+  }
+
+  std::vector<RootEntry> published;
+  std::vector<RootEntry> unfinished;
+};
+
+absl::StatusOr<std::vector<RootEntry>> ListCheckpointFolders(const fs::path& root,
+                                                             FileSystem& system) {
+  if (IsUrl(root.native())) {
+    ZEROD_ASSIGN_OR_RETURN(StoredFolders folders, StoredFolders::Of(root));
+    return std::move(folders.published);
+  }
+  ZEROD_ASSIGN_OR_RETURN(std::vector<RootEntry> found, ListRoot(root, system));
+  std::erase_if(found, [&](const RootEntry& entry) {
+    const fs::path dir = FolderOf(root, entry.tag, system);
+    return dir.filename() != entry.name || !IsCheckpointFolder(dir, system);
+  });
+  return found;
+}
+
 }  // namespace
 
 absl::Status CheckTag(std::string_view tag) {
@@ -41,17 +85,24 @@ absl::Status CheckTag(std::string_view tag) {
 
 absl::StatusOr<Checkpoint> CheckpointRoot::Open(std::string_view tag) const {
   ZEROD_RETURN_IF_ERROR(CheckTag(tag));
-  return Checkpoint::Open(FolderOf(dir_, tag, *system_), *system_);
+  if (!in_store()) return Checkpoint::Open(FolderOf(dir_, tag, *system_), *system_);
+  absl::StatusOr<Checkpoint> exact = Checkpoint::Open(dir_ / tag, *system_);
+  if (!absl::IsNotFound(exact.status())) return exact;
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Entry> entries, List());
+  for (const Entry& entry : entries) {
+    if (TagOfFolder(dir_ / entry.tag) == tag) return entry.checkpoint;
+  }
+  return exact;
 }
 
 absl::StatusOr<std::vector<CheckpointRoot::Entry>> CheckpointRoot::List() const {
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<RootEntry> found, ListRoot(dir_, *system_));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<RootEntry> found, ListCheckpointFolders(dir_, *system_));
   // Only checkpoints copied in from another root can tie, and then the step decides.
   std::map<std::tuple<int64_t, int64_t, std::string>, Entry, std::greater<>> newest_first;
   for (const RootEntry& candidate : found) {
-    const fs::path dir = FolderOf(dir_, candidate.tag, *system_);
-    if (dir.filename() != candidate.name || !IsCheckpointFolder(dir, *system_)) continue;
+    const fs::path dir = dir_ / candidate.name;
     const absl::StatusOr<Checkpoint> opened = Checkpoint::Open(dir, *system_);
+    if (absl::IsUnavailable(opened.status())) return opened.status();
     const int64_t sequence = opened.ok() ? opened->sequence() : SequenceOfUnusable(dir, *system_);
     const int64_t step = opened.ok() ? opened->header().step_state.step : 0;
     newest_first[{sequence, step, candidate.tag}] = {candidate.tag, opened};
@@ -71,7 +122,7 @@ absl::StatusOr<std::vector<CheckpointRoot::Entry>> CheckpointRoot::Candidates() 
 }
 
 bool HasAutomaticTag(const Checkpoint& checkpoint, std::string_view prefix) {
-  return checkpoint.dir().filename() == absl::StrCat(prefix, checkpoint.header().step_state.step);
+  return TagOfFolder(checkpoint.dir()) == absl::StrCat(prefix, checkpoint.header().step_state.step);
 }
 
 absl::StatusOr<std::vector<std::string>> CheckpointRoot::Retain(
@@ -87,7 +138,8 @@ absl::StatusOr<std::vector<std::string>> CheckpointRoot::Retain(
     if (info.is_link || keep-- > 0) continue;
     const auto leads_here = [folder = dir_ / tag](const std::string& path) {
       std::error_code missing;
-      return fs::equivalent(path, folder, missing);
+      return path == folder || path == folder.parent_path() / TagOfFolder(folder) ||
+             fs::equivalent(path, folder, missing);
     };
     if (std::ranges::any_of(spared, leads_here)) continue;
     ZEROD_RETURN_IF_ERROR(DeleteFromRoot(dir_, {tag, tag}, *system_));
@@ -103,6 +155,10 @@ absl::StatusOr<fs::path> CheckpointRoot::SetAside(std::string_view tag) const {
       absl::IsUnimplemented(opened)) {
     return opened;
   }
+  if (in_store()) {
+    ZEROD_RETURN_IF_ERROR(WriteNewFile(dir_ / tag / kDamagedMark, "", *system_));
+    return dir_ / tag;
+  }
   fs::path aside;
   for (int i = 1; aside.empty() || system_->Examine(aside).ok(); ++i) {
     aside = dir_ / absl::StrCat(tag, "~damaged-", i);
@@ -113,6 +169,13 @@ absl::StatusOr<fs::path> CheckpointRoot::SetAside(std::string_view tag) const {
 }
 
 absl::Status CheckpointRoot::Sweep() const {
+  if (in_store()) {
+    ZEROD_ASSIGN_OR_RETURN(const StoredFolders folders, StoredFolders::Of(dir_));
+    absl::Status status = AbortUploads(dir_);
+    for (const RootEntry& entry : folders.unfinished)
+      status.Update(RemoveAll(dir_ / entry.name, *system_));
+    return status;
+  }
   ZEROD_RETURN_IF_ERROR(SettleReplacements(dir_, *system_));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<RootEntry> entries, ListRoot(dir_, *system_));
   absl::Status status;

@@ -4,14 +4,13 @@
 //   one rank     root.Publish(id, header, all the records), then perhaps root.Retain()
 //                or, if a rank failed and all have returned, root.Discard(id)
 //
-// After a power cut at any moment, a tag is its old checkpoint or its new one, whole.
+// After a power cut at any moment, a tag is its old checkpoint or its new one, whole. In an object
+// store it may be both: see layout.h.
 
 #ifndef ZEROD_STORAGE_CHECKPOINT_CHECKPOINT_ROOT_H_
 #define ZEROD_STORAGE_CHECKPOINT_CHECKPOINT_ROOT_H_
 
-#include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,8 +19,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "core/url.h"
 #include "storage/checkpoint/checkpoint.h"
 #include "storage/checkpoint/header.h"
+#include "storage/checkpoint/shard.h"
 #include "storage/file_system.h"
 
 namespace zerod {
@@ -37,20 +38,6 @@ struct SaveId {
   std::string tag;
   // Spelt like a tag. It keeps apart saves of one tag that could overlap: a generation, say.
   std::string attempt;
-};
-
-// A run of a slot's elements, in flat order.
-struct ShardPiece {
-  std::string name;  // Not an alias.
-  std::string slot;
-  std::string dtype;
-  int64_t offset = 0;           // In elements.
-  std::span<const char> bytes;  // Must not change during WriteShard(). May be empty.
-  // In place of `bytes`, for what is not in memory: `read` gives so many, a part at a time.
-  int64_t streamed_bytes = 0;
-  std::function<absl::Status(int64_t first_byte, std::span<char> out)> read;
-
-  int64_t size() const { return read ? streamed_bytes : std::ssize(bytes); }
 };
 
 // Small files to copy into a checkpoint, so that it can be exported with no model folder.
@@ -73,6 +60,9 @@ class CheckpointRoot {
       : dir_(std::move(dir)), system_(&system) {}
 
   const std::filesystem::path& dir() const { return dir_; }
+  bool in_store() const { return IsUrl(dir_.native()); }
+  // The folder that Publish() makes of the save.
+  std::filesystem::path PathOf(const SaveId& id) const;
 
   // Writes and syncs one rank's file, with no copy of the bytes, and returns its record: about
   // 100 bytes a piece and 16 a MiB. A failure leaves nothing; a full disk is ResourceExhausted.
@@ -109,7 +99,7 @@ class CheckpointRoot {
   // the deleted tags. A copy under another name is safe.
   absl::StatusOr<std::vector<std::string>> Retain(std::string_view prefix, int keep,
                                                   std::span<const std::string> spared = {}) const;
-  // Renames a damaged checkpoint so that it is no longer listed, and returns its new path.
+  // Renames or marks a damaged checkpoint so that it is no longer listed, and returns its path.
   absl::StatusOr<std::filesystem::path> SetAside(std::string_view tag) const;
 
  private:

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -17,6 +18,10 @@ bool IsTag(std::string_view text) {
          std::ranges::all_of(text, [](char c) {
            return absl::ascii_isalnum(c) || c == '_' || c == '-' || c == '.';
          });
+}
+
+std::string TagOfFolder(const fs::path& dir) {
+  return IsUrl(dir.native()) ? dir.stem() : dir.filename();
 }
 
 std::string HiddenName(std::string_view tag, std::string_view role) {
@@ -53,6 +58,10 @@ absl::StatusOr<std::vector<RootEntry>> ListRoot(const fs::path& root, FileSystem
 }
 
 absl::Status DeleteFromRoot(const fs::path& root, const RootEntry& entry, FileSystem& system) {
+  if (IsUrl(root.native())) {
+    ZEROD_RETURN_IF_ERROR(system.Remove(root / entry.name / kManifestFile));
+    return RemoveAll(root / entry.name, system);
+  }
   const fs::path doomed = root / HiddenName(entry.tag, kDeleting);
   // What makes this folder needless must be durable first, though its writer may have been killed.
   ZEROD_RETURN_IF_ERROR(system.SyncDirectory(root));

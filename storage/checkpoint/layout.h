@@ -23,7 +23,13 @@ inline constexpr std::string_view kDeleting = "deleting";
 // The old checkpoint, while a new one replaces it by two renames. It stands in for a missing TAG.
 inline constexpr std::string_view kReplaced = "replaced";
 
+// An object store renames nothing. So there a save writes to ROOT/TAG.ATTEMPT, which is a
+// checkpoint from the moment that it has a manifest, and until it loses that or gets this file.
+inline constexpr std::string_view kDamagedMark = "damaged";
+
 bool IsTag(std::string_view text);
+// The name of a checkpoint's folder, less any attempt.
+std::string TagOfFolder(const std::filesystem::path& dir);
 std::string HiddenName(std::string_view tag, std::string_view role);
 
 std::string ShardFileName(int rank);

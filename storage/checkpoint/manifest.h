@@ -87,7 +87,8 @@ struct Preamble {
 absl::StatusOr<Preamble> ReadPreamble(const std::filesystem::path& dir, FileSystem& system);
 
 absl::StatusOr<std::string> EncodeManifest(const Manifest& manifest);
-// Checks the version, the checksum and the types. IndexManifest() checks the rest.
+// These check the version, the checksum and the types. IndexManifest() checks the rest.
+absl::StatusOr<Manifest> DecodeManifest(std::string_view text, std::string_view name);
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& dir, FileSystem& system);
 
 // What a rank tells the publisher. `save` names the staging folder.

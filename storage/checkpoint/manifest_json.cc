@@ -271,19 +271,21 @@ absl::StatusOr<std::string> EncodeManifest(const Manifest& manifest) try {
   return absl::InvalidArgumentError("a tensor's name, an alias or a key is not UTF-8");
 }
 
-absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& dir, FileSystem& system) try {
-  ZEROD_RETURN_IF_ERROR(ReadPreamble(dir, system).status());
-  ZEROD_ASSIGN_OR_RETURN(const std::string text,
-                         ReadFile(dir / kManifestFile, kMaxManifestBytes, system));
-  Require(text.starts_with(FirstLineFor(std::string_view(text).substr(text.find('\n') + 1))),
+absl::StatusOr<Manifest> DecodeManifest(std::string_view text, std::string_view name) try {
+  Require(text.starts_with(FirstLineFor(text.substr(text.find('\n') + 1))),
           "its checksum does not match");
   return ParseManifest(ParseJson(text));
 } catch (const std::invalid_argument& error) {
-  return absl::DataLossError(
-      absl::StrCat((dir / kManifestFile).string(), " is damaged: ", error.what()));
+  return absl::DataLossError(absl::StrCat(name, " is damaged: ", error.what()));
 } catch (const Json::exception& error) {
-  return absl::DataLossError(
-      absl::StrCat((dir / kManifestFile).string(), " is damaged: ", error.what()));
+  return absl::DataLossError(absl::StrCat(name, " is damaged: ", error.what()));
+}
+
+absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& dir, FileSystem& system) {
+  ZEROD_RETURN_IF_ERROR(ReadPreamble(dir, system).status());
+  ZEROD_ASSIGN_OR_RETURN(const std::string text,
+                         ReadFile(dir / kManifestFile, kMaxManifestBytes, system));
+  return DecodeManifest(text, (dir / kManifestFile).native());
 }
 
 std::string EncodeShardRecord(std::string_view save, const StoredShard& shard) {

@@ -3,17 +3,16 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "core/version.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/checkpoint/manifest.h"
 #include "storage/files.h"
 #include "storage/hasher.h"
-#include "storage/safetensors.h"
 
 namespace zerod {
 namespace {
@@ -23,33 +22,12 @@ namespace fs = std::filesystem;
 absl::StatusOr<fs::path> StagingFolder(const fs::path& root, const SaveId& id) {
   ZEROD_RETURN_IF_ERROR(CheckTag(id.tag));
   ZEROD_RETURN_IF_ERROR(CheckTag(id.attempt));
+  if (IsUrl(root.native())) return root / absl::StrCat(id.tag, ".", id.attempt);
   return root / HiddenName(id.tag, absl::StrCat(kSaving, id.attempt));
 }
 
 absl::Status SaveFailed(const SaveId& id, const absl::Status& cause) {
   return {cause.code(), absl::StrCat("checkpoint ", id.tag, " was not saved: ", cause.message())};
-}
-
-// Leaves out empty pieces, and puts wider types first, which aligns each for those who map the
-// file.
-absl::StatusOr<std::vector<const ShardPiece*>> InFileOrder(std::span<const ShardPiece> pieces) {
-  std::vector<const ShardPiece*> ordered;
-  for (const ShardPiece& piece : pieces) {
-    if (!IsUtf8(piece.name + " " + piece.slot)) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "the name ", absl::CHexEscape(piece.name + " " + piece.slot), " is not UTF-8"));
-    }
-    const int64_t width = ElementBytes(piece.dtype);
-    if (width == 0 || piece.size() % width != 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(piece.name, " (", piece.slot, ") has ", piece.size(),
-                       " bytes, which are not elements of a type ", piece.dtype));
-    }
-    if (piece.size() > 0) ordered.push_back(&piece);
-  }
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const ShardPiece* piece) { return ElementBytes(piece->dtype); });
-  return ordered;
 }
 
 absl::StatusOr<File> CreateShardFile(const fs::path& path, FileSystem& system) {
@@ -64,35 +42,10 @@ absl::StatusOr<File> CreateShardFile(const fs::path& path, FileSystem& system) {
 
 absl::StatusOr<StoredShard> WriteShardFile(const fs::path& path, int rank,
                                            std::span<const ShardPiece> pieces, FileSystem& system) {
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<const ShardPiece*> ordered, InFileOrder(pieces));
-  StoredShard shard{rank};
-  std::vector<StoredTensor> entries;
-  for (const ShardPiece* piece : ordered) {
-    const int64_t count = piece->size() / ElementBytes(piece->dtype);
-    shard.pieces.push_back({piece->name, piece->slot, piece->dtype, piece->offset, count});
-    entries.push_back(
-        {absl::StrCat(piece->name, ":", piece->slot, ":", piece->offset), piece->dtype, {count}});
-  }
-  const std::string header = EncodeSafetensorsHeader(entries);
-  shard.header_bytes = std::ssize(header);
-  shard.header_checksum = Checksum(header);
-
   ZEROD_ASSIGN_OR_RETURN(File file, CreateShardFile(path, system));
-  ZEROD_RETURN_IF_ERROR(file.Append(header));
-  std::string buffer;
-  for (size_t i = 0; i < ordered.size(); ++i) {
-    const ShardPiece& piece = *ordered[i];
-    for (int64_t start = 0; start < piece.size(); start += kChunkBytes) {
-      const int64_t size = std::min<int64_t>(kChunkBytes, piece.size() - start);
-      if (piece.read) {
-        buffer.resize(size);
-        ZEROD_RETURN_IF_ERROR(piece.read(start, buffer));
-      }
-      const std::string_view chunk = piece.read ? buffer : AsBytes(piece.bytes).substr(start, size);
-      shard.pieces[i].checksums.push_back(Checksum(chunk));  // Brings it into the cache.
-      ZEROD_RETURN_IF_ERROR(file.Append(chunk));
-    }
-  }
+  ZEROD_ASSIGN_OR_RETURN(
+      StoredShard shard,
+      WriteShardBytes(rank, pieces, [&](std::string_view bytes) { return file.Append(bytes); }));
   ZEROD_RETURN_IF_ERROR(file.Sync());
   // The publisher syncs the folder too, but perhaps on another machine.
   ZEROD_RETURN_IF_ERROR(system.SyncDirectory(path.parent_path()));
@@ -150,8 +103,9 @@ absl::StatusOr<int64_t> NextSequence(const fs::path& root, FileSystem& system) {
   int64_t highest = 0;
   for (const RootEntry& entry : entries) {
     if (!entry.role.empty()) continue;
-    highest =
-        std::max(highest, ReadPreamble(root / entry.name, system).value_or(Preamble()).sequence);
+    const absl::StatusOr<Preamble> preamble = ReadPreamble(root / entry.name, system);
+    if (absl::IsUnavailable(preamble.status())) return preamble.status();
+    highest = std::max(highest, preamble.value_or(Preamble()).sequence);
   }
   return highest + 1;
 }
@@ -238,6 +192,11 @@ absl::Status CheckpointRoot::Publish(const SaveId& id, const CheckpointHeader& h
                                      std::span<const std::string> records,
                                      const ModelFiles& model_files) const {
   ZEROD_ASSIGN_OR_RETURN(const fs::path staging, StagingFolder(dir_, id));
+  if (in_store()) {
+    const absl::Status status = CompleteFolder(staging, header, records, model_files, *system_);
+    if (!status.ok()) Discard(id).IgnoreError();
+    return status.ok() ? status : SaveFailed(id, status);
+  }
   absl::Status status = SettleReplacements(dir_, *system_);
   if (status.ok()) status = CheckReplaceable(dir_ / id.tag, *system_);
   if (status.ok()) status = CompleteFolder(staging, header, records, model_files, *system_);
@@ -246,8 +205,13 @@ absl::Status CheckpointRoot::Publish(const SaveId& id, const CheckpointHeader& h
   return status.ok() ? status : SaveFailed(id, status);
 }
 
+fs::path CheckpointRoot::PathOf(const SaveId& id) const {
+  return in_store() ? StagingFolder(dir_, id).value_or(dir_ / id.tag) : dir_ / id.tag;
+}
+
 absl::Status CheckpointRoot::Discard(const SaveId& id) const {
   ZEROD_ASSIGN_OR_RETURN(const fs::path staging, StagingFolder(dir_, id));
+  if (in_store()) return DeleteFromRoot(dir_, {staging.filename()}, *system_);
   // With a manifest it may have been at the tag, and a power cut must not bring it back in parts.
   if (IsFile(staging / kManifestFile, *system_))
     ZEROD_RETURN_IF_ERROR(system_->SyncDirectory(dir_));

@@ -30,7 +30,7 @@ struct JobChange {
   bool ends_generation = false;
   std::optional<v1::JobSpec> spec;  // Replaces the job's.
   std::optional<Culprit> culprit;   // Not stored.
-  bool moves_step = false;          // A script has said at which step it is.
+  bool moves_step = false;          // Within a generation, or between two.
 
   bool drops_later_steps() const { return ends_generation || moves_step; }
 };

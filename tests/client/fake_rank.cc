@@ -149,7 +149,7 @@ absl::Status Run(CoordinatorLink& link) {
   for (StepState state = me.state; state.step < me.job.steps;) {
     ZEROD_RETURN_IF_ERROR(ActAt(state.step + 1));
     ZEROD_ASSIGN_OR_RETURN(const StepDecision decision,
-                           link.ReportStep(MakeReport(me, config.batch, state), {}));
+                           link.ReportStep(MakeReport(me, config.batch, state), {}, {}));
     if (decision.action == StepDecision::Action::kFail) return absl::AbortedError("told to fail");
     state = decision.next;
     ++weight;

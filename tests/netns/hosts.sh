@@ -54,6 +54,22 @@ zerod() {
     ip netns exec "$prefix-head" "$bin/zerod" "$@"
 }
 
+# Packets vanish, and neither end is told: the link stays up.
+cut_off() { ip -n "$prefix-switch" link set "to-$1" nomaster; }
+reconnect() { ip -n "$prefix-switch" link set "to-$1" master switch; }
+
+# await WHAT COMMAND...
+await() {
+  local deadline=$((SECONDS + 300))
+  until "${@:2}"; do
+    ((SECONDS < deadline)) || fail "waited in vain until $1: $(zerod status "${job:-}")"
+    sleep 0.2
+  done
+  echo "$1"
+}
+
+has_said() { grep -q "$2" "$dir/$1.log"; }
+
 # field KEY: the first value of that key in the JSON on standard input.
 field() { grep -o "\"$1\": *[^,}]*" | sed -n '1{s/^[^:]*: *//; s/"//g; p}'; }
 

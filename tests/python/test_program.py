@@ -28,7 +28,7 @@ def command(out, workers, stage, model="net"):
         "micro-batch-size": 2,
         "precision": "fp32",
         "lr": 0.02,
-        "checkpoint-every": 3,
+        "replicate-every": 1,
         "set": "zero_optimization.stage3_param_persistence_threshold=0",
     }
     return [
@@ -39,7 +39,7 @@ def command(out, workers, stage, model="net"):
     ]
 
 
-def test_it_keeps_its_bits_through_a_kill_and_a_resize(tmp_path, monkeypatch):
+def test_it_keeps_its_bits_and_its_steps_through_a_kill_and_a_resize(tmp_path, monkeypatch):
     plain, out, gate = tmp_path / "plain", tmp_path / "out", tmp_path / "gate"
     call(*command(plain, 1, 0))
     assert summary(plain)["eval_loss"] < metrics(plain)[0]["loss"]
@@ -71,6 +71,8 @@ def test_it_keeps_its_bits_through_a_kill_and_a_resize(tmp_path, monkeypatch):
     assert steps[-1]["decision"]["next"]["step"] == STEPS
     assert {line["workers"] for line in metrics(out)} == {2, 3}
     assert [line["loss"] for line in metrics(out)] == [line["loss"] for line in metrics(plain)]
+    assert summary(out)["repeated_steps"] <= 1
+    assert [path.name for path in (out / "checkpoints").iterdir()] == [f"step-{STEPS}"]
     for key in "weights_hash", "eval_loss":
         assert summary(out)[key] == summary(plain)[key]
 

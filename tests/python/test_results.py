@@ -45,7 +45,8 @@ def test_an_overfitting_run_ends_with_its_best_model(command, flags, tmp_path):
     assert [folder.name for folder in (plain / "best").iterdir()] == [f"step-{best}"]
 
     # First the whole command dies, before the best step, and then a rank, after it.
-    words = command(out, "--keep-best", "--stage=3", *flags)
+    replicas = f"--replicate-every={3 * EVERY + 1 if flags else 'off'}"
+    words = command(out, "--keep-best", "--stage=3", replicas, *flags)
     with subprocess.Popen(list(map(str, words))) as process:
         wait_until(lambda: len(metrics(out)) >= best - EVERY)
         process.kill()

@@ -1,7 +1,10 @@
 // With the real rank, dropout and fp16: whatever happens to a reproducible job, it ends with the
 // bits of a run that nothing disturbed.
 
+#include <gmock/gmock.h>
 #include <csignal>
+#include <cstring>
+#include <fstream>
 #include <set>
 
 #include "tests/client/train_fixture.h"
@@ -63,7 +66,8 @@ class RecoveryTest : public TrainTest {
 
   // Returns once the job is in `step`, where it stays until the gate opens.
   std::unique_ptr<Process> StartUntil(int64_t step, Flags flags = {}) {
-    flags.insert(flags.end(), {"--checkpoint-every", "3"});
+    if (std::ranges::count(flags, "--replicate-every") == 0)
+      flags.insert(flags.end(), {"--checkpoint-every", "3", "--replicate-every", "off"});
     gate_.CloseAt(step);
     auto train = std::make_unique<Process>(TrainCommandLine(out_, Job(flags, gated_rank_)));
     gate_.AwaitRank();
@@ -115,6 +119,60 @@ TEST_F(RecoveryTest, AWorkerIsKilled) {
                     {"worker-1 is gone", "Rolling back to the checkpoint of step"});
 }
 
+// With no checkpoint on disk.
+const std::vector<std::string> kEveryStep = {"--replicate-every", "1"};
+
+TEST_F(RecoveryTest, WithReplicasARankIsKilledAndThenAWorkerDuringACopy) {
+  const std::unique_ptr<Process> train = StartUntil(5, kEveryStep);
+  WaitForText("logs/worker-0.log", "a warm rank waits");
+  EXPECT_TRUE(
+      Ended(Steer({"status", "1"})->Wait(), 0, {"every 1 step; ", " of step 4", "at risk"}));
+  kill(Find(*train, "zerod-rank"), SIGKILL);
+  train->WaitForLine("Going on after step 4");
+  gate_.CloseAtReplicaOf(kDisturbed);
+  gate_.AwaitRank();
+  kill(Find(*train, "--name worker-1"), SIGKILL);
+  train->WaitForLine("Going on after step 10");
+  const TrainRun run = Finish(*train);
+  ExpectUndisturbed(
+      run, 2, {"Rolling back to the replica of step 4", "Rolling back to the replica of step 10"});
+  EXPECT_EQ(run.summary->repeated_steps, 1);
+  const std::string log = Read("logs/worker-0.log");
+  const size_t warm = log.find("waits, in process ") + std::strlen("waits, in ");
+  EXPECT_TRUE(
+      absl::StrContains(log, "generation 2, is " + log.substr(warm, log.find('\n', warm) - warm)))
+      << log;
+}
+
+TEST_F(RecoveryTest, AReplicaThatIsLostOrDamagedGivesWayToTheCheckpoint) {
+  const std::unique_ptr<Process> train =
+      StartUntil(8, {"--replicate-every", "1", "--checkpoint-every", "4"});
+  WaitForText("logs/server.log", "step 4: JOB_EVENT_KIND_SAVED");
+  const pid_t workers[] = {Find(*train, "--name worker-0"), Find(*train, "--name worker-1")};
+  for (const int signal : {SIGSTOP, SIGKILL}) {
+    for (const pid_t worker : workers) kill(worker, signal);
+  }
+  train->WaitForLine("Going on after step 4");
+  GoOnUntil(kDisturbed);
+  WaitForText("logs/server.log", "step 8: JOB_EVENT_KIND_SAVED");
+  // The two workers share the pages.
+  for (const std::filesystem::path& file : std::filesystem::directory_iterator(
+           absl::StrCat("/proc/", Find(*train, "--name worker-0"), "/fd"))) {
+    std::error_code closed;
+    if (!absl::StrContains(std::filesystem::read_symlink(file, closed).native(), "zerod-replica"))
+      continue;
+    std::fstream(file).seekp(static_cast<int64_t>(std::filesystem::file_size(file) / 2))
+        << "damage";
+  }
+  kill(Find(*train, "zerod-rank"), SIGKILL);
+  train->WaitForLine("Going on after step 8");
+  const TrainRun run = Finish(*train);
+  ExpectUndisturbed(run, 2,
+                    {"Too many workers are lost for the replica of step 7 to be whole",
+                     "the replica of step 10 cannot be read", "does not match"});
+  EXPECT_EQ(run.summary->repeated_steps, 3 + 2);
+}
+
 using ShortLeaseRecoveryTest = RecoveryTest;
 
 // With a worker that `train` did not start, and so does not kill when it freezes. It holds rank 0.
@@ -152,14 +210,16 @@ TEST_F(RecoveryTest, EverythingIsKilledAndTheCommandIsRunAgain) {
                     {"Resuming after step"});
 }
 
-TEST_F(RecoveryTest, TwoWorkersBecomeThreeAndThenOne) {
-  const std::unique_ptr<Process> train = StartUntil(5);
+TEST_F(RecoveryTest, TwoWorkersBecomeThreeAndThenOneWithoutTheDisk) {
+  const std::unique_ptr<Process> train = StartUntil(5, {"--replicate-every", "100"});
   ASSERT_TRUE(Ended(Steer({"resize", "1", "3"})->Wait(), 0));
   WaitForText("logs/server.log", "worker-2 joined");
   GoOnUntil(kDisturbed);
   ASSERT_TRUE(Ended(Steer({"resize", "1", "1"})->Wait(), 0));
   const TrainRun run = Finish(*train);
   ExpectUndisturbed(run, 0, {"after step 5 with 3 workers", "after step 11 with 1 worker"});
+  EXPECT_THAT(FileSystem::Real().List(out_ / "checkpoints").value(),
+              testing::ElementsAre("step-20"));
   for (const StepMetrics& step : run.metrics) {
     EXPECT_EQ(step.workers, step.step <= 5 ? 2 : step.step <= kDisturbed ? 3 : 1) << step.step;
   }
@@ -167,14 +227,17 @@ TEST_F(RecoveryTest, TwoWorkersBecomeThreeAndThenOne) {
 
 TEST_F(RecoveryTest, WithItsStateOnDiskARankIsKilledAndTwoWorkersBecomeThree) {
   const std::unique_ptr<Process> train =
-      StartUntil(kDisturbed, {"--stage", "3", "--nvme-path", dir_ / "nvme", "--set",
+      StartUntil(kDisturbed, {"--replicate-every", "1", "--checkpoint-every", "3", "--stage", "3",
+                              "--nvme-path", dir_ / "nvme", "--set",
                               "zero_optimization.stage3_param_persistence_threshold=100"});
   kill(Find(*train, "zerod-rank"), SIGKILL);
   train->WaitForLine("Going on after step");
   GoOnUntil(kDisturbed + 2);
   ASSERT_TRUE(Ended(Steer({"resize", "1", "3"})->Wait(), 0));
   WaitForText("logs/server.log", "worker-2 joined");
-  ExpectUndisturbed(Finish(*train), 1, {"with 3 workers"});
+  ExpectUndisturbed(
+      Finish(*train), 1,
+      {"with 3 workers", "the job makes no replicas: the state is offloaded to disk"});
   EXPECT_TRUE(std::filesystem::is_empty(dir_ / "nvme"));
 }
 

@@ -40,6 +40,8 @@ class StepGate final : public v1::WorkerService::Service {
     closed_at_ = step;
     reached_ = false;
   }
+  // The same for the reports of that step's replica, which then never becomes whole.
+  void CloseAtReplicaOf(int64_t step) { CloseAt(-step); }
   void Open() { CloseAt(0); }
 
   // Returns once a rank has reported that step.
@@ -65,16 +67,21 @@ class StepGate final : public v1::WorkerService::Service {
     return (stub.*method)(context.get(), request, response);
   }
 
+  bool Holds(int64_t point) {
+    const absl::MutexLock lock(mutex_);
+    reached_ = reached_ || point == closed_at_;
+    return point == closed_at_;
+  }
+
   grpc::Status ReportStep(grpc::ServerContext* from, const v1::ReportStepRequest* request,
                           v1::ReportStepResponse* response) override {
-    {
-      const absl::MutexLock lock(mutex_);
-      if (request->report().step() == closed_at_) {
-        reached_ = true;
-        return Down();
-      }
-    }
-    return Pass(&Stub::ReportStep, *from, *request, response);
+    return Holds(request->report().step()) ? Down()
+                                           : Pass(&Stub::ReportStep, *from, *request, response);
+  }
+
+  grpc::Status ReportReplica(grpc::ServerContext* from, const v1::ReportReplicaRequest* request,
+                             v1::ReportReplicaResponse* response) override {
+    return Holds(-request->step()) ? Down() : Pass(&Stub::ReportReplica, *from, *request, response);
   }
 
 #define ZEROD_PASS(Name)                                                         \

@@ -6,7 +6,7 @@ zerod_executable(gated_rank HEADERS torch SOURCES gated_rank.cc DEPS zerod_train
 
 zerod_library(zerod_soak HEADERS rpc_test
   SOURCES deployment.cc descendants.cc plan.cc run_plan.cc testbed.cc workload.cc
-  DEPS zerod_client zerod_model_fixture zerod_test_process)
+  DEPS zerod_client zerod_model_fixture zerod_s3 zerod_store_server)
 add_dependencies(zerod_soak disk_hooks gated_rank zerod zerod-rank)
 
 zerod_tool(soak HEADERS test SOURCES soak.cc DEPS zerod_soak)

@@ -50,6 +50,9 @@ struct Controls {
   // The ranks of this worker die as they start.
   std::atomic<pid_t> broken_worker;
 
+  // This rank never gets past the end of its step.
+  std::atomic<pid_t> stuck_rank;
+
   // While it is kArmed, the first thread with a matching event puts its process's id here, and
   // waits until that is taken away.
   std::atomic<pid_t> tripwire;

@@ -33,6 +33,7 @@ JobView ViewOf(const v1::JobStatus& status) {
                .start_step = status.start_step(),
                .step = status.step_state().step(),
                .checkpoint_step = status.checkpoint_step(),
+               .settled_step = status.settled_step(),
                .workers = status.members_size(),
                .error = status.reason()};
   if (status.state() == v1::JOB_STATE_RUNNING) view.state = kRunning;
@@ -181,7 +182,7 @@ class TrainCommand final : public Coordinated {
 
  private:
   std::string Access() const {
-    return ReadFile(testbed_.out() / "state/coordinator.env").value_or("");
+    return ReadFile(testbed_.local_out() / "state/coordinator.env").value_or("");
   }
 
   void Tend() override {
@@ -291,11 +292,12 @@ class ClusterOfDaemons final : public Coordinated {
       if (Runs(workers_[i])) continue;
       RequireNoCrash(workers_[i]);
       const std::string name = absl::StrCat("worker-", i);
-      workers_[i] =
-          testbed_.Start(name,
-                         {"zerod-worker", "--name", name, "--root", testbed_.dir(), "--read-root",
-                          inputs_, "--no-query", "--rank-program", BuiltProgram("gated_rank")},
-                         EndpointVariables(endpoint_), /*pipe_stdout=*/true);
+      workers_[i] = testbed_.Start(
+          name,
+          {"zerod-worker", "--name", name, "--root", testbed_.dir(), "--root",
+           testbed_.store() != nullptr ? testbed_.out() : testbed_.dir(), "--read-root", inputs_,
+           "--no-query", "--rank-program", BuiltProgram("gated_rank")},
+          EndpointVariables(endpoint_), /*pipe_stdout=*/true);
     }
   }
 

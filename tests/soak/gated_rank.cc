@@ -5,6 +5,7 @@
 
 #include "engine/device/tensor_heap.h"
 #include "rpc/conventions.h"
+#include "storage/activity.h"
 #include "tests/soak/controls.h"
 #include "worker/rank/job/training_loop.h"
 #include "worker/rank/trainer/lm_workload.h"
@@ -29,7 +30,9 @@ int main() {
       if (step > job.steps()) return;
       // A rank that was frozen may wake after its successor has come.
       if (self.pid == getpid()) self.step = step;
+      while (controls->stuck_rank == getpid()) usleep(zerod::soak::kHoldMicroseconds);
       while (job.world().is_global_zero() && step >= controls->gate) {
+        zerod::Activity::Count();  // As in a long evaluation.
         usleep(zerod::soak::kHoldMicroseconds);
       }
     });

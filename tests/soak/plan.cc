@@ -29,11 +29,13 @@ struct ActionRow {
 constexpr std::array<ActionRow, kActions> kActionRows = {{
     {"kill a rank", 10},
     {"kill a worker", 10},
+    {"kill two workers", 7},
     {"kill the coordinator", 16},
     {"kill everything", 6},
     {"freeze a rank", 4},
     {"freeze a worker", 4},
     {"freeze the coordinator", 3},
+    {"make a rank stick", 4},
     {"send SIGTERM", 6},
     {"send SIGHUP", 5},
     {"block the standard output", 5},
@@ -43,6 +45,8 @@ constexpr std::array<ActionRow, kActions> kActionRows = {{
     {"pause and resume", 7},
     {"fill the disk", 12},
     {"fill the job store's disk", 9},
+    {"throttle the object store", 12},
+    {"cut off the object store", 12},
     {"damage a checkpoint", 7},
     {"change the model's folder", 7},
     {"kill until the job fails", 1},
@@ -57,6 +61,7 @@ constexpr MomentRow kMomentRows[kMoments] = {
     {"before it", ""},
     {"with its decision stored", "synced */db/*.log"},
     {"while loading, after a kill before it", "read */checkpoints/*/shard-*"},
+    {"while copying to a replica", "write /memfd:zerod-replica*"},
     {"while writing a shard", "write */.step-STEP~saving-*/shard-*"},
     {"while writing the manifest", "write */.step-STEP~saving-*/manifest.json"},
     {"about to publish", "rename */.step-STEP~saving-*"},
@@ -94,21 +99,34 @@ Action ChooseAction(Dice& dice) {
 
 bool NeedsSpareWorker(Action action) { return action == kBreakWorker || action == kFlapWorker; }
 
-Moment ChooseMoment(Action action, Dice& dice) {
-  if (action == kDamageCheckpoint || action == kKillUntilFailure || action == kBlockOutput ||
-      action == kChangeModel || NeedsSpareWorker(action)) {
+bool IsOfStore(Action action) { return action == kThrottleStore || action == kCutOffStore; }
+
+bool Suits(Action action, const Plan& plan, int workers) {
+  if (NeedsSpareWorker(action)) return plan.on_cluster || workers > 1;
+  if (action == kFillDisk || action == kDamageCheckpoint || action == kBlockOutput)
+    return !plan.in_store;
+  return !IsOfStore(action) || plan.in_store;
+}
+
+Moment ChooseMoment(Action action, const Plan& plan, Dice& dice) {
+  if (IsOfStore(action) || action == kStickRank || action == kDamageCheckpoint ||
+      action == kKillUntilFailure || action == kBlockOutput || action == kChangeModel ||
+      NeedsSpareWorker(action)) {
     return kBeforeStep;
   }
   if (action == kFillDisk) return dice.Among({kBeforeStep, kWritingShard, kWritingManifest});
   if ((action == kKillCoordinator || action == kKillEverything) && dice.Below(4) == 0) {
     return kDecisionStored;
   }
+  if (plan.replicate_every == 1 && dice.Below(3) == 0) return kCopying;
+  if (plan.in_store) return kBeforeStep;  // The other moments are operations on files.
   return dice.Among({kBeforeStep, kBeforeStep, kBeforeStep, kLoading, kWritingShard,
                      kWritingManifest, kPublishing, kPublished, kDeleting});
 }
 
 Fault ChooseLastFault(const Plan& plan, Dice& dice) {
   if (dice.Below(8) == 0) return {plan.steps, kChangeModel, kBeforeStep, 0, 0, dice.Below(1000)};
+  if (plan.in_store) return {plan.steps, dice.Among({kCutOffStore, kThrottleStore, kKillWorker})};
   Fault fault{.step = plan.steps};
   fault.action = dice.Among({kKillRank, kKillRank, kKillWorker, kKillCoordinator, kKillEverything,
                              kKillEverything, kFreezeWorker, kFillAtTheEnd});
@@ -125,6 +143,8 @@ Fault ChooseLastFault(const Plan& plan, Dice& dice) {
 Plan Plan::FromSeed(uint64_t seed) {
   Dice dice(seed);
   Plan plan{.on_cluster = seed % 2 == 0,
+            .in_store = seed % 10 >= 8,
+            .replicate_every = dice.Among({0, 1, 1, 3}),
             .precision = dice.Among({"fp32", "bf16", "fp16"}),
             .stage = dice.Below(4),
             .workers = dice.Among({1, 2, 2}),
@@ -132,10 +152,10 @@ Plan Plan::FromSeed(uint64_t seed) {
   int workers = plan.workers;
   for (int64_t step = kFirstStep; step < plan.steps; step += kStepsAFault) {
     Fault fault{.step = step, .action = ChooseAction(dice)};
-    while (NeedsSpareWorker(fault.action) && !plan.on_cluster && workers == 1) {
+    while (!Suits(fault.action, plan, workers)) {
       fault.action = ChooseAction(dice);
     }
-    fault.moment = ChooseMoment(fault.action, dice);
+    fault.moment = ChooseMoment(fault.action, plan, dice);
     if (fault.moment <= kDecisionStored && fault.action != kFillDisk) fault.step += dice.Below(2);
     fault.rank = std::max(0, dice.Below(kMostWorkers + 1) - 1);
     fault.variant = dice.Below(1000);
@@ -162,8 +182,9 @@ std::string Describe(const Fault& fault) {
 
 std::string Describe(const Plan& plan) {
   return absl::StrCat(plan.on_cluster ? "submit" : "train", " --precision ", plan.precision,
-                      " --stage ", plan.stage, " --workers ", plan.workers, " --steps ",
-                      plan.steps);
+                      " --stage ", plan.stage, " --workers ", plan.workers, " --steps ", plan.steps,
+                      " --replicate-every ", plan.replicate_every,
+                      plan.in_store ? ", in an object store" : "");
 }
 
 std::string TripwireOf(const Fault& fault) {

@@ -16,11 +16,13 @@ inline constexpr int kKeepCheckpoints = 2;
 enum class Action {
   kKillRank,
   kKillWorker,
+  kKillTwoWorkers,  // At once: a rank's, and its partner's.
   kKillCoordinator,
   kKillEverything,
   kFreezeRank,
   kFreezeWorker,  // With its rank. Both wake once the job has gone on without them.
   kFreezeCoordinator,
+  kStickRank,  // It goes on sending heartbeats.
   kTerminate,  // SIGTERM: to a cluster's worker, or to `zerod train`.
   kHangUp,     // SIGHUP: to the same, and to all that it has started.
   // Until the next fault's step, the standard output of `train` or of the daemons is a full pipe.
@@ -29,8 +31,10 @@ enum class Action {
   kFlapWorker,   // It is killed for as long as the job comes back to it.
   kResize,
   kPause,
-  kFillDisk,   // That of the checkpoints and the metrics, until the next fault's step.
-  kFillStore,  // That of the coordinator's database, for one write.
+  kFillDisk,       // That of the checkpoints and the metrics, until the next fault's step.
+  kFillStore,      // That of the coordinator's database, for one write.
+  kThrottleStore,  // The object store, until the next fault's step.
+  kCutOffStore,    // Until a save has failed. Perhaps a rank is killed meanwhile.
   kDamageCheckpoint,
   // Its folder is edited or moved, until the next fault's step, and then a rank is killed.
   kChangeModel,
@@ -45,6 +49,7 @@ enum class Moment {
   kBeforeStep,
   kDecisionStored,  // But not yet announced.
   kLoading,         // Rank 0 is killed before the step, and the next generation reads a checkpoint.
+  kCopying,         // In the replica that follows the step.
   // In the save that follows the step.
   kWritingShard,
   kWritingManifest,
@@ -71,6 +76,8 @@ struct Plan {
   static Plan FromSeed(uint64_t seed);
 
   bool on_cluster = false;  // `serve`, `worker` and `submit`, or else `train`.
+  bool in_store = false;    // --out is in an object store.
+  int replicate_every = 0;
   std::string precision = "fp32";
   int stage = 3;  // Each time that the command is run again, it takes the next.
   int workers = 2;

@@ -5,6 +5,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <functional>
 #include <limits>
 #include <list>
@@ -19,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "storage/files.h"
+#include "storage/objects/s3.h"
 #include "tests/soak/deployment.h"
 #include "tests/soak/descendants.h"
 #include "tests/support/blocked_output.h"
@@ -162,6 +164,16 @@ class PlanRun {
         return EndGeneration({RankOf(fault)}, SIGKILL);
       case kKillWorker:
         return EndGeneration({WorkerOf(fault)}, SIGKILL);
+      case kKillTwoWorkers:
+        return KillTwoWorkers(fault);
+      case kStickRank:
+        controls_.stuck_rank = RankOf(fault);
+        LetGo();
+        return AwaitNextGeneration();
+      case kThrottleStore:
+        return ThrottleStore();
+      case kCutOffStore:
+        return CutOffStore(fault);
       case kFreezeRank:
         return EndGeneration({RankOf(fault)}, SIGSTOP);
       case kFreezeWorker:
@@ -217,6 +229,37 @@ class PlanRun {
     if (signal == SIGSTOP) frozen_ = victims;
     LetGo();
     return struck && AwaitNextGeneration();
+  }
+
+  bool KillTwoWorkers(const Fault& fault) {
+    const pid_t own = WorkerOf(fault);
+    const pid_t partner = WorkerOf({.rank = fault.rank + 1});
+    return EndGeneration({own, partner}, SIGKILL) && own != partner;
+  }
+
+  bool ThrottleStore() {
+    FlakyLink& store = *testbed_.store();
+    const int64_t before = store.refusals();
+    store.Set(FlakyLink::Mode::kThrottling);
+    LetGo();
+    AwaitGate();
+    store.Set(FlakyLink::Mode::kUp);
+    return store.refusals() > before;
+  }
+
+  bool CutOffStore(const Fault& fault) {
+    FlakyLink& store = *testbed_.store();
+    store.Set(FlakyLink::Mode::kDown);
+    LetGo();
+    // A new generation waits for the store.
+    AwaitJob("a save is to fail", [&] {
+      return job_.settled_step >= fault.step || job_.generation > generation_ || AtGate();
+    });
+    const bool failed = job_.settled_step >= fault.step && job_.checkpoint_step < fault.step;
+    if (fault.variant % 2 == 1 && EndGeneration({RankOf(fault)}, SIGKILL))
+      absl::SleepFor(kLease / 2);
+    store.Set(FlakyLink::Mode::kUp);
+    return failed;
   }
 
   void Thaw() {
@@ -387,10 +430,10 @@ class PlanRun {
 
 }  // namespace
 
-Tally RunPlan(const Plan& plan, const Workload& workload, const fs::path& dir,
+Tally RunPlan(const Plan& plan, const Workload& workload, const fs::path& dir, int store_port,
               std::ostream& trace) {
   trace << Describe(plan) << '\n';
-  const Testbed testbed(dir);
+  const Testbed testbed(dir, plan.in_store ? store_port : 0);
   testbed.controls().gate = plan.faults.at(0).step;
   fs::copy(workload.model(), testbed.model());
   const DeploymentOptions options{workload.Flags(plan, testbed.model()), plan.stage, plan.workers,
@@ -401,7 +444,14 @@ Tally RunPlan(const Plan& plan, const Workload& workload, const fs::path& dir,
   const Tally tally = PlanRun(testbed, *deployment, trace).Run(plan.faults);
   deployment->ShutDown();
   testbed.RequireNoLeftovers();
-  workload.RequireUndisturbedResult(plan, testbed.out());
+  if (plan.in_store) {
+    for (const auto& [name, value] : StoreVariables(store_port, dir / "cache"))
+      setenv(name.c_str(), value.c_str(), 1);
+    UseS3();
+    if (const absl::Status copied = CopyFolder(testbed.out(), dir / "out"); !copied.ok())
+      throw std::runtime_error(copied.ToString());
+  }
+  workload.RequireUndisturbedResult(plan, dir / "out");
   return tally;
 }
 

@@ -15,8 +15,9 @@ using Tally = std::array<int, kActions>;
 
 // Trains the workload in `dir` under the plan's faults, and tells `trace` of each. Throws unless
 // the job ends as an undisturbed one does, and leaves nothing behind. One at a time in a process.
+// `store_port` is a StoreServer's, if the plan needs one.
 Tally RunPlan(const Plan& plan, const Workload& workload, const std::filesystem::path& dir,
-              std::ostream& trace);
+              int store_port, std::ostream& trace);
 
 }  // namespace zerod::soak
 

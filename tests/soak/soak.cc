@@ -24,6 +24,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "tests/soak/run_plan.h"
+#include "tests/store/store_server.h"
 #include "tests/support/temp_dir.h"
 
 namespace zerod::soak {
@@ -44,11 +45,12 @@ double CpuSecondsOfChildren() {
                                absl::DurationFromTimeval(usage.ru_stime));
 }
 
-void RunSeed(uint64_t seed, const Workload& workload, bool verbose, Totals& totals) {
+void RunSeed(uint64_t seed, const Workload& workload, int store_port, bool verbose,
+             Totals& totals) {
   const TempDir dir;
   std::ostringstream trace;
   try {
-    const Tally tally = RunPlan(Plan::FromSeed(seed), workload, dir / "run", trace);
+    const Tally tally = RunPlan(Plan::FromSeed(seed), workload, dir / "run", store_port, trace);
     for (int action = 0; action < kActions; ++action) totals.faults[action] += tally[action];
     ++totals.seeds;
     absl::PrintF("seed %d passed: %d faults, %.1f s of CPU\n%s", seed,
@@ -65,6 +67,7 @@ void RunSeed(uint64_t seed, const Workload& workload, bool verbose, Totals& tota
 bool RunSeeds(uint64_t first, int count) {
   const TempDir inputs;
   const Workload workload(inputs.path());
+  const StoreServer store(inputs / "store");
   auto& totals = *static_cast<Totals*>(
       mmap(nullptr, sizeof(Totals), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   for (int i = 0; i < count; ++i) workload.Undisturbed(Plan::FromSeed(first + i));
@@ -75,11 +78,11 @@ bool RunSeeds(uint64_t first, int count) {
     if (i >= at_once) wait(nullptr);
     if (fork() != 0) continue;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    RunSeed(first + i, workload, /*verbose=*/count == 1, totals);
+    RunSeed(first + i, workload, store.port(), /*verbose=*/count == 1, totals);
     std::fflush(stdout);
     std::_Exit(0);
   }
-  while (wait(nullptr) > 0) continue;
+  for (int left = std::min(count, at_once); left > 0; --left) wait(nullptr);
 
   int faults = 0;
   for (int action = 0; action < kActions; ++action) {

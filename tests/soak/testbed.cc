@@ -25,7 +25,8 @@ void Await(std::string_view what, const std::function<bool()>& done) {
   }
 }
 
-Testbed::Testbed(const fs::path& dir) : dir_(dir) {
+Testbed::Testbed(const fs::path& dir, int store_port)
+    : dir_(dir), store_(store_port != 0 ? std::make_unique<FlakyLink>(store_port) : nullptr) {
   AdoptOrphans();
   std::signal(SIGHUP, SIG_DFL);  // Under nohup, the processes would ignore it too.
   fs::create_directories(dir_ / "tmp");
@@ -33,6 +34,14 @@ Testbed::Testbed(const fs::path& dir) : dir_(dir) {
   std::ofstream(dir_.native() + kControlsFile) << std::string(sizeof(Controls), '\0');
   controls_ = Controls::Map(dir_);
   if (controls_ == nullptr) throw std::runtime_error("cannot map the controls in " + dir_.native());
+}
+
+fs::path Testbed::out() const {
+  return store_ ? "s3://jobs" / dir_.parent_path().filename() : dir_ / "out";
+}
+
+fs::path Testbed::local_out() const {
+  return store_ ? dir_ / "train-cache/s3/jobs" / out().filename() : out();
 }
 
 Testbed::~Testbed() {
@@ -47,6 +56,7 @@ std::unique_ptr<Subprocess> Testbed::Start(const std::string& name, Words argv,
                       {"LD_PRELOAD", BuiltProgram("libdisk_hooks.so")},
                       {"HOME", dir_ / "tmp"},
                       {"TMPDIR", dir_ / "tmp"}});
+  if (store_) environment.merge(StoreVariables(store_->port(), dir_ / (name + "-cache")));
   return Subprocess::Start({.argv = std::move(argv),
                             .environment = std::move(environment),
                             .log = dir_ / (name + ".log"),

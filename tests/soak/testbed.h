@@ -13,6 +13,7 @@
 
 #include "host/subprocess.h"
 #include "tests/soak/controls.h"
+#include "tests/store/store_server.h"
 #include "tests/support/process.h"
 
 namespace zerod::soak {
@@ -24,14 +25,17 @@ void Await(std::string_view what, const std::function<bool()>& done);
 
 class Testbed {
  public:
-  // Creates `dir`.
-  explicit Testbed(const std::filesystem::path& dir);
+  // Creates `dir`. With the port of a StoreServer, --out is in there.
+  explicit Testbed(const std::filesystem::path& dir, int store_port = 0);
   Testbed(const Testbed&) = delete;
   Testbed& operator=(const Testbed&) = delete;
   ~Testbed();
 
   const std::filesystem::path& dir() const { return dir_; }
-  std::filesystem::path out() const { return dir_ / "out"; }
+  // As the job names it, and as `train` has it on disk.
+  std::filesystem::path out() const;
+  std::filesystem::path local_out() const;
+  FlakyLink* store() const { return store_.get(); }
   std::filesystem::path model() const { return dir_ / "model"; }
   Controls& controls() const { return *controls_; }
 
@@ -45,6 +49,7 @@ class Testbed {
  private:
   const std::filesystem::path dir_;
   Controls* controls_;
+  std::unique_ptr<FlakyLink> store_;
 };
 
 }  // namespace zerod::soak

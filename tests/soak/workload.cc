@@ -21,12 +21,14 @@ using Json = nlohmann::json;
 
 // What may differ from one run to the next. A command that is run again moves a model aside.
 constexpr char kOwnFiles[] =
-    "@(logs/*.log|state/db/*|model.old*|checkpoints/step-+([0-9])?(~damaged-+([0-9]))?(/*))";
+    "@(logs/*.log|state/db/*|model.old*|checkpoints/"
+    "step-+([0-9])?(.+([0-9]))?(~damaged-+([0-9]))?(/*))";
 
 // Without what tells how the job ran.
 Json Outcome(const std::string& text) {
   Json object = Json::parse(text);
-  for (const char* key : {"seconds", "workers", "recoveries", "peak_rss_bytes"}) object.erase(key);
+  for (const char* key : {"seconds", "workers", "recoveries", "repeated_steps", "peak_rss_bytes"})
+    object.erase(key);
   return object;
 }
 
@@ -79,6 +81,9 @@ Words Workload::Flags(const Plan& plan, const fs::path& copy) const {
                  absl::StrCat("--steps=", plan.steps),
                  absl::StrCat("--checkpoint-every=", kCheckpointEvery),
                  absl::StrCat("--keep-checkpoints=", kKeepCheckpoints),
+                 plan.replicate_every > 0 ? absl::StrCat("--replicate-every=", plan.replicate_every)
+                                          : "--replicate-every=off",
+                 "--stall-seconds=12",
                  "--reproducible",
                  "--device=cpu",
                  "--threads=1",

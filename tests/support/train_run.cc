@@ -42,6 +42,7 @@ std::optional<TrainSummary> ReadSummary(const std::filesystem::path& file) {
   return TrainSummary{.steps = summary.at("steps"),
                       .skipped_steps = summary.at("skipped_steps"),
                       .recoveries = summary.at("recoveries"),
+                      .repeated_steps = summary.value("repeated_steps", int64_t{0}),
                       .final_loss = Number(summary.at("final_loss")),
                       .weights_hash = summary.at("weights_hash"),
                       .peak_rss_bytes = summary.at("peak_rss_bytes")};

@@ -33,6 +33,7 @@ struct TrainSummary {
   int64_t steps = 0;
   int64_t skipped_steps = 0;
   int64_t recoveries = 0;
+  int64_t repeated_steps = 0;
   double final_loss = 0;
   std::string weights_hash;
   std::vector<int64_t> peak_rss_bytes;

@@ -7,6 +7,8 @@ if(ZEROD_ENGINE_ONLY)
   return()
 endif()
 
+zerod_test(replica_store_test HEADERS rpc_test SOURCES replicas/replica_store_test.cc DEPS zerod_replicas)
+
 zerod_executable(faulty_rank HEADERS torch SOURCES rank/faulty_rank.cc DEPS zerod_trainer)
 
 zerod_torch_test(rank_test

@@ -1,10 +1,8 @@
 #include "worker/agent/agent.h"
 
-#include <chrono>
-#include <csignal>
-#include <cstdlib>
+#include <algorithm>
 #include <filesystem>
-#include <future>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -18,19 +16,13 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
-#include "host/leftover_files.h"
-#include "host/openmp.h"
-#include "host/python.h"
 #include "host/sandbox/confine.h"
-#include "host/standard_streams.h"
-#include "host/subprocess.h"
-#include "rpc/conventions.h"
 #include "rpc/rpc.h"
-#include "storage/descriptor.h"
-#include "storage/files.h"
+#include "worker/agent/rank_runner.h"
 #include "worker/agent/task_pool.h"
 #include "worker/link/heartbeat.h"
 #include "worker/link/worker_log.h"
+#include "worker/replicas/replica_store.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {
@@ -40,23 +32,6 @@ namespace {
 constexpr absl::Duration kCallTimeout = absl::Seconds(5);
 // For the coordinator to notice the death of the worker that had this one's name.
 constexpr absl::Duration kNameWait = absl::Seconds(3);
-// For a killed rank to go. Giving back much memory is slow.
-constexpr int kKillSeconds = 60;
-
-std::string DescribeRankExit(const ExitStatus& status) {
-  std::string how = status.Describe();
-  if (status.signal == SIGKILL) how += ", perhaps because memory ran out";
-  if (status.signal == 0 && status.code == 0) how += " before the job's end";
-  return how;
-}
-
-// The rank looks further, at what these folders hold and at what its config names.
-absl::StatusOr<Descriptor> OpenLog(const v1::Assignment& assignment, const Roots& roots) {
-  for (const std::string& path : assignment.paths()) {
-    if (!path.empty()) ZEROD_RETURN_IF_ERROR(roots.Find(path, Roots::Access::kRead).status());
-  }
-  return roots.Open(assignment.log_path(), Roots::Access::kWrite);
-}
 
 std::map<std::string, std::string> ChildEnvironment(const AgentOptions& options) {
   std::map<std::string, std::string> variables = EndpointVariables(options.coordinator);
@@ -70,10 +45,19 @@ class Agent {
       : options_(options),
         signals_(signals),
         connection_(std::move(connection)),
-        tasks_({connection_, log_, options.offer.info.rank_program(), ChildEnvironment(options)}) {}
+        tasks_({connection_, log_, options.offer.info.rank_program(), ChildEnvironment(options)}),
+        runner_(options.offer, ChildEnvironment(options), log_,
+                std::bind_front(&Agent::OnExit, this)) {}
 
   absl::Status Run() {
     const StopSignals::Handler leave(signals_, [this] { OnSignal(); });
+    // A coordinator with no credentials serves only its own host.
+    const Endpoint& coordinator = options_.coordinator;
+    ZEROD_ASSIGN_OR_RETURN(const Address address, ParseAddress(coordinator.address));
+    ZEROD_ASSIGN_OR_RETURN(
+        store_, ReplicaStore::Start(
+                    address.loopback && coordinator.credentials.empty() && !coordinator.insecure,
+                    [this](const std::string& job) { runner_.WarmUp(job); }));
     BecomeNew();
     if (options_.offer.roots.limited() && !KernelCanConfine()) {
       log_->Line(
@@ -88,7 +72,7 @@ class Agent {
     }
     for (absl::Duration name_taken;; absl::SleepFor(kRetryPause)) {
       const absl::Status end = Serve();
-      if (end.ok() || signals_.urgent() || (signals_.received() != 0 && !rank_)) break;
+      if (end.ok() || signals_.urgent() || (signals_.received() != 0 && !runner_.has_rank())) break;
       if (absl::IsDeadlineExceeded(end)) {
         log_->Line(absl::StrCat(end.message(), "; joining again as a new worker"));
         BecomeNew();
@@ -152,7 +136,7 @@ class Agent {
       }
       if (instruction.draining() && !std::exchange(draining_, true)) log_->Line("leaving the pool");
       tasks_.Follow(instruction.tasks());
-      Follow(instruction.assignment(), instruction.used_out_dir());
+      Follow(instruction);
     }
     return FromGrpc(stream->Finish());
   }
@@ -178,78 +162,28 @@ class Agent {
   }
 
   // An assignment with no rank is none.
-  void Follow(const v1::Assignment& assignment, const std::string& used_out_dir = "") {
+  void Follow(const v1::RegisterWorkerResponse& instruction) {
+    const v1::Assignment& assignment = instruction.assignment();
+    store_->Keep({instruction.replicas().begin(), instruction.replicas().end()});
+    if (std::ranges::count(instruction.replicas(), runner_.warm_job(), &v1::ReplicaLease::job_id) ==
+        0)
+      runner_.EndWarmRank();
     std::string wanted = assignment.SerializeAsString();
     if (wanted == following_) return;
     following_ = std::move(wanted);
-    KillRank();
+    runner_.EndRank();
     {
       const absl::MutexLock lock(mutex_);
       exit_.reset();
     }
     if (!assignment.has_rank()) return;
-    if (const absl::Status status = StartRank(assignment, used_out_dir); !status.ok()) {
+    if (const absl::Status status =
+            runner_.StartRank(assignment, instruction.used_out_dir(), store_->name());
+        !status.ok()) {
       // `zerod train` has no other worker that would do better.
       OnExit(assignment.rank(), absl::StrCat("did not start: ", status.message()),
              /*declined=*/options_.offer.roots.limited());
     }
-  }
-
-  // A process that is stuck in a driver or a dead file system outlasts SIGKILL, and keeps the
-  // device. The worker then leaves, so as not to look free.
-  void KillRank() {
-    if (!rank_) return;
-    const pid_t pid = rank_->pid();
-    const std::future<void> gone = std::async(std::launch::async, [this, pid] {
-      if (nccl_files_) nccl_files_->Look();
-      rank_.reset();
-      nccl_files_.reset();
-      RemoveOpenMpRegistration(pid);
-    });
-    // Waiting in turns keeps a suspension of this process from using up the time.
-    for (int turn = 0; turn < kKillSeconds; ++turn) {
-      if (gone.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return;
-    }
-    log_->Line(absl::StrCat("exiting: the rank, process ", pid, ", is still there ", kKillSeconds,
-                            " s after SIGKILL. Check this host's device and file systems"));
-    AwaitPrinted();
-    std::_Exit(1);
-  }
-
-  absl::Status StartRank(const v1::Assignment& assignment, const std::string& used_out_dir) {
-    // Opening the log would make the folder anew.
-    if (!used_out_dir.empty() && !IsDirectory(used_out_dir)) {
-      return absl::NotFoundError(used_out_dir + kNotOnHost);
-    }
-    ZEROD_ASSIGN_OR_RETURN(const Descriptor log, OpenLog(assignment, options_.offer.roots));
-    const v1::RankId& id = assignment.rank();
-    const std::string threads = absl::StrCat(assignment.threads());
-    const char* module = assignment.script()         ? "zerod.rank"
-                         : assignment.transformers() ? "zerod.hf.rank"
-                                                     : nullptr;
-    if (module != nullptr && !options_.offer.info.runs_scripts()) {
-      return absl::PermissionDeniedError(kPythonIsNotAllowed);
-    }
-    SubprocessOptions rank{.argv = module != nullptr
-                                       ? PythonCommand({"-m", module})
-                                       : RankCommand(options_.offer.info.rank_program()),
-                           .environment = ChildEnvironment(options_),
-                           .log = absl::StrCat("/proc/self/fd/", log.get()),
-                           .ignored_signals = {SIGHUP, SIGINT, SIGTERM}};
-    rank.environment.insert({{kJobVariable, id.job_id()},
-                             {kGenerationVariable, absl::StrCat(id.generation())},
-                             {kRankVariable, absl::StrCat(id.rank())},
-                             {"OMP_NUM_THREADS", threads},
-                             {"MKL_NUM_THREADS", threads}});
-    rank.on_exit = [this, id](const ExitStatus& status) {
-      const bool declined = status.code == kExitDeclined;
-      OnExit(id, declined ? status.last_line : DescribeRankExit(status), declined);
-    };
-    ZEROD_ASSIGN_OR_RETURN(rank_, Subprocess::Start(std::move(rank)));
-    if (options_.offer.info.device() == "cuda") nccl_files_.emplace(rank_->pid(), kNcclFiles);
-    log_->Line(absl::StrFormat("rank %d of job %s, generation %d, is process %d", id.rank(),
-                               id.job_id(), id.generation(), rank_->pid()));
-    return absl::OkStatus();
   }
 
   void OnExit(const v1::RankId& id, const std::string& how, bool declined) {
@@ -287,8 +221,8 @@ class Agent {
   std::shared_ptr<grpc::ClientContext> registration_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::ReportRankExitRequest> exit_ ABSL_GUARDED_BY(mutex_);  // Of the current rank.
   std::string following_;  // The assignment, serialized.
-  std::optional<LeftoverFiles> nccl_files_;
-  std::unique_ptr<Subprocess> rank_;
+  RankRunner runner_;
+  std::unique_ptr<ReplicaStore> store_;
 };
 
 }  // namespace

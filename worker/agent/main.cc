@@ -16,6 +16,7 @@
 #include "host/flags/program_flags.h"
 #include "host/standard_streams.h"
 #include "host/subprocess.h"
+#include "storage/objects/s3.h"
 #include "worker/agent/agent.h"
 #include "worker/tasks/run_task.h"
 
@@ -43,7 +44,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
   CLI::Option* any_path =
       app.add_flag("--any-path", flags.any_path,
                    "Let jobs read and write any path, instead of limiting them with --root");
-  app.add_option("--root", flags.offer.roots, "Folder in which jobs may read and write; repeatable")
+  app.add_option("--root", flags.offer.roots,
+                 "Folder, or s3://BUCKET/PREFIX, in which jobs may read and write; repeatable")
       ->type_name("DIR")
       ->excludes(any_path)
       ->allow_extra_args(false);
@@ -101,6 +103,7 @@ absl::Status Run(const Flags& flags, StopSignals& signals) {
 
 int main(int argc, char** argv) {
   zerod::ReserveStandardDescriptors();
+  zerod::UseS3();
   if (argc == 5 && std::string_view(argv[1]) == zerod::kRunTaskFlag) {
     zerod::Exit(zerod::RunTask(argv[2], argv[3], argv[4]));
   }

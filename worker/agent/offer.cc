@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "core/version.h"
 #include "host/environment.h"
 #include "host/gpu.h"
@@ -32,6 +33,7 @@ void ListRoots(const std::vector<std::string>& given, const std::vector<fs::path
                google::protobuf::RepeatedPtrField<std::string>& out) {
   for (size_t i = 0; i < given.size(); ++i) {
     out.Add(std::string(real[i]));
+    if (IsUrl(given[i])) continue;
     fs::path typed = fs::absolute(given[i]).lexically_normal();
     if (!typed.has_filename()) typed = typed.parent_path();
     if (typed != real[i]) out.Add(std::string(typed));

@@ -21,9 +21,9 @@ Heartbeat::~Heartbeat() {
   thread_.join();
 }
 
-void Heartbeat::CountCollectives(std::function<std::pair<int64_t, std::string>()> count) {
+void Heartbeat::Amend(std::function<void(v1::HeartbeatRequest&)> amend) {
   const absl::MutexLock lock(mutex_);
-  collectives_ = std::move(count);
+  amend_ = std::move(amend);
 }
 
 void Heartbeat::Run() {
@@ -33,11 +33,7 @@ void Heartbeat::Run() {
       const absl::MutexLock lock(mutex_);
       if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), interval_)) return;
       call = call_ = connection_.NewContext(5 * interval_);
-      if (collectives_) {
-        auto [number, label] = collectives_();
-        request_.set_collective(number);
-        request_.set_collective_label(std::move(label));
-      }
+      if (amend_) amend_(request_);
     }
     // What any other error means, the process learns from its other calls.
     v1::HeartbeatResponse response;

@@ -3,12 +3,9 @@
 #ifndef ZEROD_WORKER_LINK_HEARTBEAT_H_
 #define ZEROD_WORKER_LINK_HEARTBEAT_H_
 
-#include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
 #include <thread>
-#include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -26,8 +23,8 @@ class Heartbeat {
             std::function<void()> on_aborted = nullptr);
   ~Heartbeat();
 
-  // From now on each beat carries the number and the label that `count` returns, on that thread.
-  void CountCollectives(std::function<std::pair<int64_t, std::string>()> count);
+  // From now on `amend` gets each beat before it is sent, on that thread.
+  void Amend(std::function<void(v1::HeartbeatRequest&)> amend);
 
  private:
   void Run();
@@ -37,7 +34,7 @@ class Heartbeat {
   const absl::Duration interval_;
   const std::function<void()> on_aborted_;
   absl::Mutex mutex_;
-  std::function<std::pair<int64_t, std::string>()> collectives_ ABSL_GUARDED_BY(mutex_);
+  std::function<void(v1::HeartbeatRequest&)> amend_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<grpc::ClientContext> call_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;

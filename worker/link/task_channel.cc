@@ -44,16 +44,24 @@ void TaskChannel::Tell(std::string_view line) {
 absl::Status TaskChannel::SendFile(int file, int64_t offset, v1::RelayChunkRequest first) {
   struct stat info{};
   if (fstat(file, &info) != 0) return absl::ErrnoToStatus(errno, "cannot read the file");
-  const int64_t end = info.st_size;
+  const auto read = [file](int64_t at, std::span<char> out) {
+    const ssize_t size = TEMP_FAILURE_RETRY(pread(file, out.data(), out.size(), at));
+    if (size < 0) return absl::ErrnoToStatus(errno, "cannot read the file");
+    return size == std::ssize(out) ? absl::OkStatus()
+                                   : absl::AbortedError("the file shrank while it was read");
+  };
+  return Send(info.st_size, offset, read, std::move(first));
+}
+
+absl::Status TaskChannel::Send(int64_t end, int64_t offset,
+                               absl::FunctionRef<absl::Status(int64_t, std::span<char>)> read,
+                               v1::RelayChunkRequest first) {
   offset = std::clamp<int64_t>(offset < 0 ? end + offset : offset, 0, end);
   v1::RelayChunkRequest chunk = std::move(first);
   for (int64_t number = 0; number == 0 || offset < end; ++number, chunk.Clear()) {
     std::string& data = *chunk.mutable_data();
     data.resize(std::min<int64_t>(end - offset, kMaxChunkBytes));
-    const ssize_t size = TEMP_FAILURE_RETRY(pread(file, data.data(), data.size(), offset));
-    if (size < 0) return absl::ErrnoToStatus(errno, "cannot read the file");
-    if (size == 0 && offset < end) return absl::AbortedError("the file shrank while it was read");
-    data.resize(size);
+    ZEROD_RETURN_IF_ERROR(read(offset, data));
     chunk.set_task_id(task_id_);
     chunk.set_number(number);
     chunk.set_offset(offset);
@@ -61,7 +69,7 @@ absl::Status TaskChannel::SendFile(int file, int64_t offset, v1::RelayChunkReque
     ZEROD_RETURN_IF_ERROR(Repeat([&](grpc::ClientContext* call) {
       return v1::WorkerService::Stub(connection_.channel()).RelayChunk(call, chunk, &response);
     }));
-    offset += size;
+    offset += std::ssize(data);
   }
   return absl::OkStatus();
 }

@@ -4,6 +4,7 @@
 #define ZEROD_WORKER_LINK_TASK_CHANNEL_H_
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "absl/base/thread_annotations.h"
@@ -24,6 +25,10 @@ class TaskChannel {
   // Sends the open `file` from `offset` to where it ends now, a chunk at a time and at the reader's
   // pace. `first` has what else goes with the first chunk. NotFound if the reader has left.
   absl::Status SendFile(int file, int64_t offset, v1::RelayChunkRequest first = {});
+  // The same for `end` bytes, of which `read` gives each chunk in turn.
+  absl::Status Send(int64_t end, int64_t offset,
+                    absl::FunctionRef<absl::Status(int64_t, std::span<char>)> read,
+                    v1::RelayChunkRequest first = {});
   // Waits for a coordinator that is down.
   absl::Status Finish(const absl::Status& outcome, v1::FinishTaskRequest result = {});
 

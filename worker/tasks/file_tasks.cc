@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "job/output/run_id.h"
 #include "job/prepare/out_folder.h"
 #include "models/hf/export_checkpoint.h"
@@ -19,6 +20,8 @@
 #include "storage/descriptor.h"
 #include "storage/file_lock.h"
 #include "storage/files.h"
+#include "storage/objects/cache.h"
+#include "storage/objects/object_store.h"
 #include "worker/link/worker_log.h"
 #include "worker/tasks/tasks.h"
 
@@ -32,6 +35,10 @@ constexpr size_t kMostFiles = 10000;
 
 absl::Status NotHere(const fs::path& path) {
   return absl::NotFoundError(absl::StrCat("the worker has no ", path.native()));
+}
+
+absl::Status NotInFolder(const v1::ListTask& task) {
+  return absl::NotFoundError(absl::StrCat("there is no ", task.path(), " in ", task.dir()));
 }
 
 // A job's folder, as a root of its own: whoever may see one job may not see all that the worker
@@ -50,12 +57,85 @@ absl::Status CheckInside(const Roots& folder, const fs::path& path) {
   return absl::InvalidArgumentError(absl::StrCat(path.native(), " leads out of the job's folder"));
 }
 
+// `path` has passed CheckResultPath().
+absl::StatusOr<fs::path> StoredPath(const std::string& dir, const std::string& path,
+                                    TaskContext& context) {
+  const fs::path inner = fs::path(path).lexically_normal();
+  const fs::path url = inner.empty() || inner == "." ? fs::path(dir) : dir / inner;
+  ZEROD_RETURN_IF_ERROR(context.Decline(context.roots.Find(url, kRead).status()));
+  return url;
+}
+
+absl::Status ReadStored(const v1::ReadTask& task, TaskContext& context) {
+  constexpr int64_t kAheadBytes = int64_t{64} << 20;
+  ZEROD_ASSIGN_OR_RETURN(const fs::path url, StoredPath(task.dir(), task.path(), context));
+  ZEROD_ASSIGN_OR_RETURN(const File file, File::Open(task.from_cache() ? LocalPath(url) : url));
+  std::string ahead;
+  int64_t start = 0;
+  return context.channel.Send(file.size(), task.offset(), [&](int64_t offset, std::span<char> out) {
+    if (offset + std::ssize(out) > start + std::ssize(ahead)) {
+      start = offset;
+      ahead.resize(std::min(kAheadBytes, file.size() - start));
+      ZEROD_RETURN_IF_ERROR(file.ReadAt(start, ahead));
+    }
+    ahead.copy(out.data(), out.size(), offset - start);
+    return absl::OkStatus();
+  });
+}
+
+using Sizes = std::map<std::string, int64_t>;  // By the path within the job's folder.
+
+absl::StatusOr<Sizes> ListStored(const v1::ListTask& task, TaskContext& context) {
+  ZEROD_ASSIGN_OR_RETURN(const fs::path top, StoredPath(task.dir(), task.path(), context));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<ObjectStore::Object> objects, ListObjectsAt(top));
+  if (objects.empty()) return NotInFolder(task);
+  Sizes sizes;
+  for (const ObjectStore::Object& object : objects)
+    sizes[object.path.lexically_relative(task.dir())] = object.bytes;
+  return sizes;
+}
+
+absl::StatusOr<Sizes> ListOnDisk(const v1::ListTask& task, TaskContext& context) {
+  ZEROD_ASSIGN_OR_RETURN(const Roots folder, JobFolder(task.dir(), context));
+  const fs::path top = fs::path(task.dir()) / task.path();
+  ZEROD_RETURN_IF_ERROR(CheckInside(folder, top));
+  if (absl::IsNotFound(FileSystem::Real().Examine(top).status())) {
+    return NotInFolder(task);
+  }
+  Sizes sizes;
+  // A running job's files come and go, and a hidden one is not yet complete.
+  const auto add = [&](const fs::path& path) {
+    if (!CheckInside(folder, path).ok()) return;
+    std::error_code not_a_file;
+    const auto bytes = static_cast<int64_t>(fs::file_size(path, not_a_file));
+    if (!not_a_file) sizes[path.lexically_relative(task.dir()).lexically_normal()] = bytes;
+  };
+  add(top);
+  for (std::vector<fs::path> ahead = {top}; !ahead.empty() && sizes.size() <= kMostFiles;) {
+    const fs::path dir = std::move(ahead.back());
+    ahead.pop_back();
+    const absl::StatusOr<std::vector<std::string>> names =
+        IsDirectory(dir) ? FileSystem::Real().List(dir) : std::vector<std::string>();
+    if (absl::IsNotFound(names.status())) continue;
+    ZEROD_RETURN_IF_ERROR(names.status());
+    for (const std::string& name : *names) {
+      if (name.starts_with('.')) continue;
+      std::error_code gone;
+      if (fs::is_directory(fs::symlink_status(dir / name, gone))) ahead.push_back(dir / name);
+      add(dir / name);
+    }
+  }
+  return sizes;
+}
+
 }  // namespace
 
 absl::Status TaskContext::Reach(const fs::path& path, Roots::Access access) {
   ZEROD_RETURN_IF_ERROR(Decline(roots.CheckTree(path, access)));
+  if (access == kWrite) return absl::OkStatus();
+  if (IsUrl(path.native())) return Decline(FileSystem::Real().Examine(path).status());
   std::error_code ignored;
-  return access == kWrite || fs::exists(path, ignored) ? absl::OkStatus() : Decline(NotHere(path));
+  return fs::exists(path, ignored) ? absl::OkStatus() : Decline(NotHere(path));
 }
 
 absl::Status BlameRetention(const absl::Status& status, const fs::path& checkpoint) {
@@ -69,7 +149,8 @@ absl::Status BlameRetention(const absl::Status& status, const fs::path& checkpoi
 }
 
 absl::Status CheckFolder(const v1::JobFolder& folder, TaskContext& context) {
-  const bool readable = context.roots.Find(folder.dir(), kRead).ok() && IsDirectory(folder.dir());
+  const bool readable = context.roots.Find(folder.dir(), kRead).ok() &&
+                        (IsUrl(folder.dir()) || IsDirectory(folder.dir()));
   return readable ? CheckRunId(folder.dir(), folder.run_id()) : absl::OkStatus();
 }
 
@@ -77,6 +158,11 @@ absl::Status Sweep(const v1::JobFolder& folder, TaskContext& context) {
   constexpr absl::Duration kPause = absl::Milliseconds(100);
   ZEROD_RETURN_IF_ERROR(context.Decline(context.roots.Find(folder.dir(), kWrite).status()));
   if (!IsDirectory(folder.dir())) return context.Decline(NotHere(folder.dir()));
+  if (IsUrl(folder.dir())) {
+    absl::SleepFor(absl::Seconds(2));  // No lock tells when the ranks are dead.
+    ZEROD_RETURN_IF_ERROR(CheckFolder(folder, context));
+    return RemoveUnfinished(folder.dir());
+  }
   // Rank 0 has the lock until it is dead. The first pause is for the other ranks.
   for (absl::Duration waited;; waited += kPause) {
     absl::SleepFor(kPause);
@@ -94,7 +180,7 @@ absl::Status Export(const v1::ExportTask& task, TaskContext& context) {
   ZEROD_RETURN_IF_ERROR(context.Reach(task.out_dir(), kWrite));
   // The folder is staged beside its destination.
   ZEROD_RETURN_IF_ERROR(
-      context.Decline(context.roots.Find(fs::path(task.out_dir()) / "..", kWrite).status()));
+      context.Decline(context.roots.Find(LocalPath(task.out_dir()) / "..", kWrite).status()));
   const StopSignals::Handler handler(context.signals, [] {});
   ExportOptions options{.source = task.checkpoint(), .out = task.out_dir(), .precision = precision};
   options.trust_remote_code = true;  // A worker that runs Python at all runs any.
@@ -128,6 +214,7 @@ absl::Status Read(const v1::ReadTask& task, TaskContext& context) {
     return context.channel.SendFile(context.worker_log,
                                     std::max({offset, end - WorkerLog::kKeptBytes, int64_t{0}}));
   }
+  if (IsUrl(task.dir())) return ReadStored(task, context);
   ZEROD_ASSIGN_OR_RETURN(const Roots folder, JobFolder(task.dir(), context));
   const fs::path path = fs::path(task.dir()) / task.path();
   ZEROD_RETURN_IF_ERROR(CheckInside(folder, path));
@@ -138,38 +225,11 @@ absl::Status Read(const v1::ReadTask& task, TaskContext& context) {
 }
 
 absl::Status List(const v1::ListTask& task, TaskContext& context) {
-  ZEROD_ASSIGN_OR_RETURN(const Roots folder, JobFolder(task.dir(), context));
-  const fs::path top = fs::path(task.dir()) / task.path();
-  ZEROD_RETURN_IF_ERROR(CheckInside(folder, top));
-  if (absl::IsNotFound(FileSystem::Real().Examine(top).status())) {
-    return absl::NotFoundError(absl::StrCat("there is no ", task.path(), " in ", task.dir()));
-  }
-  std::map<std::string, int64_t> sizes;
-  // A running job's files come and go, and a hidden one is not yet complete.
-  const auto add = [&](const fs::path& path) {
-    if (!CheckInside(folder, path).ok()) return;
-    std::error_code not_a_file;
-    const auto bytes = static_cast<int64_t>(fs::file_size(path, not_a_file));
-    if (!not_a_file) sizes[path.lexically_relative(task.dir()).lexically_normal()] = bytes;
-  };
-  add(top);
-  for (std::vector<fs::path> ahead = {top}; !ahead.empty() && sizes.size() <= kMostFiles;) {
-    const fs::path dir = std::move(ahead.back());
-    ahead.pop_back();
-    const absl::StatusOr<std::vector<std::string>> names =
-        IsDirectory(dir) ? FileSystem::Real().List(dir) : std::vector<std::string>();
-    if (absl::IsNotFound(names.status())) continue;
-    ZEROD_RETURN_IF_ERROR(names.status());
-    for (const std::string& name : *names) {
-      if (name.starts_with('.')) continue;
-      std::error_code gone;
-      if (fs::is_directory(fs::symlink_status(dir / name, gone))) ahead.push_back(dir / name);
-      add(dir / name);
-    }
-  }
+  ZEROD_ASSIGN_OR_RETURN(const Sizes sizes,
+                         IsUrl(task.dir()) ? ListStored(task, context) : ListOnDisk(task, context));
   if (sizes.size() > kMostFiles) {
     return absl::ResourceExhaustedError(
-        absl::StrCat(top.native(), " has more than ", kMostFiles, " files"));
+        absl::StrCat(task.dir(), "/", task.path(), " has more than ", kMostFiles, " files"));
   }
   for (const auto& [path, bytes] : sizes) {
     v1::FileInfo& file = *context.result.add_files();

@@ -18,6 +18,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "data/data_files.h"
 #include "host/gpu.h"
 #include "host/python.h"
@@ -30,12 +31,14 @@
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/registered_job.h"
 #include "job/prepare/script_job.h"
+#include "job/prepare/stored_inputs.h"
 #include "job/prepare/train_flags.h"
 #include "models/hf/hub.h"
 #include "models/hf/hub_settings.h"
 #include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "storage/files.h"
+#include "storage/objects/cache.h"
 #include "worker/tasks/tasks.h"
 
 namespace zerod {
@@ -71,6 +74,7 @@ class Preparation : public Observer {
     ZEROD_RETURN_IF_ERROR(context_.Decline(FindGpus(options_)));
     ZEROD_RETURN_IF_ERROR(context_.Decline(ConfineThread()));
     ZEROD_RETURN_IF_ERROR(ReachPaths());
+    ZEROD_RETURN_IF_ERROR(DownloadInputs(options_, *this));
     ZEROD_ASSIGN_OR_RETURN(ConfigRequest config, CheckOptions(options_));
     if (!request_.config_json().empty()) config.config_text = request_.config_json();
     config.workers_per_device = std::clamp(task_.workers_on_host(), 1, config.workers);
@@ -165,12 +169,12 @@ class Preparation : public Observer {
       ZEROD_RETURN_IF_ERROR(OfCheckpoint(context_.Reach(request_.from_checkpoint(), kRead)));
     }
     if (options_.registered) return absl::OkStatus();
-    ZEROD_RETURN_IF_ERROR(options_.model.starts_with('/')
+    ZEROD_RETURN_IF_ERROR(IsAbsoluteOrUrl(options_.model)
                               ? context_.Reach(options_.model, kRead)
                               : ReachHubModel("--model", options_.model));
     if (options_.chat_template)
       ZEROD_RETURN_IF_ERROR(context_.Reach(*options_.chat_template, kRead));
-    if (options_.adapter.starts_with('/')) {
+    if (IsAbsoluteOrUrl(options_.adapter)) {
       ZEROD_RETURN_IF_ERROR(context_.Reach(options_.adapter, kRead));
     } else if (!options_.adapter.empty()) {
       ZEROD_RETURN_IF_ERROR(ReachHubModel("--adapter", options_.adapter));
@@ -205,7 +209,7 @@ class Preparation : public Observer {
 
   absl::Status ReachData(const fs::path& data) {
     const fs::path base = DataBase(data);
-    if (base == data) return context_.Reach(data, kRead);
+    if (base == data || IsUrl(data.native())) return context_.Reach(base, kRead);
     ZEROD_RETURN_IF_ERROR(context_.Decline(context_.roots.Find(base, kRead).status()));
     const absl::StatusOr<DataFiles> matches = ListDataFiles(data);
     ZEROD_RETURN_IF_ERROR(context_.Decline(matches.status()));
@@ -285,7 +289,9 @@ class Preparation : public Observer {
     if (!changes.empty()) {
       Note(absl::StrCat("the job differs from the checkpoint's: ", absl::StrJoin(changes, "; ")));
     }
-    fs::path metrics = fs::path(request_.from_checkpoint()) / "../.." / kMetricsFile;
+    const fs::path from = request_.from_checkpoint();
+    fs::path metrics = IsUrl(from.native()) ? from.parent_path().parent_path() : from / "../..";
+    metrics /= kMetricsFile;
     if (!context_.roots.Find(metrics, kRead).ok()) metrics.clear();
     Doing("Copying " + request_.from_checkpoint());
     ZEROD_ASSIGN_OR_RETURN(*result().mutable_inheritance(),
@@ -308,7 +314,7 @@ class Preparation : public Observer {
 void SettleHubEnvironment(const v1::PrepareTask& task, const Roots& roots) {
   // What is wrong here matters only to a download, which says so.
   const absl::StatusOr<HubSettings> hub = HubSettings::FromEnvironment();
-  const absl::StatusOr<fs::path> root = roots.Find(task.request().out_dir(), kWrite);
+  const absl::StatusOr<fs::path> root = roots.Find(LocalPath(task.request().out_dir()), kWrite);
   if (!hub.ok() || !root.ok()) return;
   const bool usable = roots.Find(hub->cache, hub->offline ? kRead : kWrite).ok();
   setenv("HF_HUB_CACHE", (usable ? hub->cache : *root / kHubCache).c_str(), /*overwrite=*/1);

@@ -13,7 +13,16 @@ secrets:
   # For the coordinator's probes.
   viewer: zerod-viewer
 
-# A ReadWriteMany claim that exists. It is the workers' root: models, data and results.
+# Where models, data and results are. Set this or `shared`, or both.
+objectStore:
+  # Such as s3://BUCKET/PREFIX.
+  roots: []
+  # A Secret that exists, whose keys are variables: AWS_ACCESS_KEY_ID, AWS_ENDPOINT_URL and so on.
+  secretName: ""
+  # Or an account of the workers' to which the cloud gives the rights.
+  serviceAccountName: ""
+
+# A ReadWriteMany claim that exists.
 shared:
   claimName: ""
   mountPath: /shared
@@ -32,7 +41,7 @@ coordinator:
 # The time that a worker gets, when its pod is to end, to finish a step and save.
 drainSeconds: 600
 
-# Only workers may connect to workers, since the traffic between them has no token.
+# Only workers may connect to workers, since the traffic between them is not encrypted.
 networkPolicy: true
 
 # Each set is a Deployment. A pod has one worker for each of its GPUs, or one on the CPU.

@@ -181,6 +181,10 @@ struct Case {
   // Collective, even for a rank that is alone.
   bool Holds(const Rank& rank, int laggard) {
     const late::Worlds& worlds = alone ? rank.alone : rank.together;
+    if (expected.empty() && has_own_products) {
+      late::Restart(late::kNoLaggard);
+      for (const at::Tensor& seen : run(worlds.late)) expected.push_back(seen.cpu());
+    }
     if (expected.empty()) expected = run(worlds.cpu);
     late::Restart(laggard);
     const auto same = [](const at::Tensor& a, const at::Tensor& b) { return a.cpu().equal(b); };
@@ -193,6 +197,7 @@ struct Case {
   std::string name;
   bool alone;
   std::function<Seen(const World&)> run;
+  bool has_own_products;  // On a CPU, so the device must only agree with itself.
   Seen expected;
 };
 
@@ -207,7 +212,8 @@ std::vector<Case> Cases(const Rank& rank, const TempDir& dir) {
   const auto add = [&](const std::string& name, bool alone, const auto& run, Settings settings) {
     settings.micro_batches = alone ? 2 : 3;
     cases.push_back({c10::str(name, alone ? " alone " : " ", settings), alone,
-                     [=](const World& world) { return run(world, settings); }});
+                     [=](const World& world) { return run(world, settings); },
+                     settings.optimizer.find("Muon") != std::string::npos});
   };
   const Settings offloaded{.stage = 3, .offload_optimizer = true, .offload_param = true};
   for (const Settings& settings : EveryLayout({.precision = kBf16})) {

@@ -14,6 +14,16 @@ using absl::Seconds;
 using absl::StatusCode;
 using Outcome = JobMachine::Outcome;
 
+v1::HeartbeatRequest Beat(int64_t collective, std::string_view label, int64_t work = 0,
+                          bool replaceable = false) {
+  v1::HeartbeatRequest beat;
+  beat.set_collective(collective);
+  beat.set_collective_label(label);
+  beat.set_work(work);
+  beat.set_replaceable(replaceable);
+  return beat;
+}
+
 class JobMachineTest : public testing::Test {
  protected:
   JobMachineTest() { StartGeneration(); }
@@ -22,6 +32,7 @@ class JobMachineTest : public testing::Test {
     v1::Job job;
     job.set_id("1");
     *job.mutable_spec() = SampleSpec(steps);
+    (*job.mutable_spec()->mutable_description())["stall_seconds"] = "60";
     return JobMachine::Create(job, Lease(), Instant()).value();
   }
 
@@ -214,8 +225,8 @@ TEST_F(JobMachineTest, ARankThatHoldsUpACollectiveIsNamedOnceAndEndsNothing) {
   Lengthen();
   Step(Seconds(1));
   const auto pass_ten_seconds = [&] {
-    EXPECT_TRUE(machine_.Heartbeat(Current(0), 8, "gather h.3").ok());
-    EXPECT_TRUE(machine_.Heartbeat(Current(1), 7, "gather h.2").ok());
+    EXPECT_TRUE(machine_.Heartbeat(Current(0), Beat(8, "gather h.3")).ok());
+    EXPECT_TRUE(machine_.Heartbeat(Current(1), Beat(7, "gather h.2")).ok());
     return machine_.Tick(Seconds(10));
   };
   EXPECT_FALSE(pass_ten_seconds());
@@ -228,6 +239,33 @@ TEST_F(JobMachineTest, ARankThatHoldsUpACollectiveIsNamedOnceAndEndsNothing) {
   EXPECT_EQ(machine_.Straggler().value().rank, 1);
   Step(Seconds(40));
   EXPECT_FALSE(machine_.Straggler());
+}
+
+TEST_F(JobMachineTest, OnlyARankThatDoesNoWorkAndWaitsForNoFileIsReplaced) {
+  Lengthen();
+  Step(Seconds(1));
+  // Returns whether the generation has ended within so many seconds.
+  int64_t work = 1;
+  const auto ends = [&](int seconds, bool works, bool replaceable) {
+    for (int second = 0; second < seconds && machine_.running(); ++second) {
+      EXPECT_TRUE(machine_.Heartbeat(Current(0), Beat(8, "gather h.3", 1, true)).ok());
+      EXPECT_TRUE(
+          machine_.Heartbeat(Current(1), Beat(7, "gather h.2", works ? ++work : work, replaceable))
+              .ok());
+      if (const Outcome change = machine_.Tick(Seconds(1))) machine_.Commit(*change, Instant());
+    }
+    return !machine_.running();
+  };
+  EXPECT_FALSE(ends(1000, /*works=*/true, /*replaceable=*/true));
+  EXPECT_FALSE(machine_.StandsStill());
+  EXPECT_FALSE(ends(1000, /*works=*/false, /*replaceable=*/false));
+  EXPECT_TRUE(machine_.StandsStill());
+  EXPECT_FALSE(ends(1, /*works=*/true, /*replaceable=*/true));
+  EXPECT_FALSE(ends(59, /*works=*/false, /*replaceable=*/true));
+  EXPECT_TRUE(ends(1, /*works=*/false, /*replaceable=*/true));
+  EXPECT_EQ(machine_.status().fault().cause(),
+            "step 2 has stalled: rank 1 on b got no further than collective 7 (gather h.2), while "
+            "rank 0 waits in collective 8 (gather h.3) (log: /out/logs/rank-1.log), for over 1m");
 }
 
 TEST(Pace, AStragglerIsSlowForEachMicroBatchAndNotJustBusier) {

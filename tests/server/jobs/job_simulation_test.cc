@@ -1,6 +1,6 @@
 // A job's state machine among simulated ranks, on a simulated clock. Messages and replies are lost,
 // repeated and delayed, the coordinator restarts, ranks outlive their generation, and people and
-// other jobs interfere.
+// other jobs interfere. Every other job replicates each step, and its workers' memory is simulated.
 
 #include <google/protobuf/util/message_differencer.h>
 #include <gtest/gtest.h>
@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "server/jobs/job_machine.h"
 #include "tests/server/sample_job.h"
 
@@ -27,7 +28,19 @@ constexpr int64_t kSteps = 12;
 constexpr int kMostWorkers = 3;
 constexpr double kConfigsLr = 0.5;
 
-enum class Call { kJoin, kReport, kCommit, kSaveFailed, kLeave, kFinish, kBeat, kFail, kExit };
+enum class Call {
+  kJoin,
+  kReport,
+  kCommit,
+  kSaveFailed,
+  kCopied,
+  kCopyFailed,
+  kLeave,
+  kFinish,
+  kBeat,
+  kFail,
+  kExit
+};
 
 struct Message {
   v1::RankId id;
@@ -46,12 +59,14 @@ struct Rank {
 
 class Simulation {
  public:
-  Simulation(uint64_t seed, Tally& tally) : random_(seed), tally_(tally) {
+  Simulation(uint64_t seed, Tally& tally)
+      : random_(seed), tally_(tally), replicates_(seed % 2 == 0) {
     disk_.set_id("1");
     *disk_.mutable_spec() = SampleSpec(kSteps);
     disk_.mutable_spec()->set_checkpoint_every(4);
     disk_.mutable_spec()->set_checkpoint_seconds(20);
     disk_.mutable_spec()->set_min_workers(static_cast<int>(seed % 3));
+    if (replicates_) (*disk_.mutable_spec()->mutable_description())["replicate_every"] = "1";
     Restart();
     disk_ = machine().job();
   }
@@ -126,14 +141,18 @@ class Simulation {
         failed_save_ = event.step();
       }
     }
-    if (change.ends_generation) steps_.erase(steps_.upper_bound(step), steps_.end());
+    CheckReplica(change);
+    if (change.drops_later_steps()) steps_.erase(steps_.upper_bound(step), steps_.end());
     if (change.checkpoints) *disk_.mutable_checkpoints() = *change.checkpoints;
     EXPECT_GE(change.status.generation(), before.generation());
     if (step < before.step_state().step()) {
       ++tally_["rolled back"];
-      EXPECT_GT(change.status.generation(), before.generation());
+      EXPECT_TRUE(change.status.generation() > before.generation() || !machine().running());
+      EXPECT_EQ(change.status.repeated_steps() - before.repeated_steps(),
+                before.step_state().step() - step);
       // A pause does not wait for a save that works.
       EXPECT_TRUE(change.status.recoveries() > before.recoveries() || change.checkpoints ||
+                  (before.has_replica() && !change.status.has_replica()) ||
                   (before.stop_step() > 0 && failed_save_ == before.stop_step()))
           << "steps were lost with no fault";
     }
@@ -151,6 +170,58 @@ class Simulation {
       EXPECT_EQ(kept.path(), Path(steps_.at(kept.step_state().step())));
     }
     *disk_.mutable_status() = change.status;
+  }
+
+  // A job goes on only from what is really there, and from the newest of that.
+  void CheckReplica(const JobChange& change) {
+    const v1::JobStatus& before = disk_.status();
+    const v1::Replica& replica = change.status.replica();
+    const int64_t step = replica.step_state().step();
+    if (change.status.has_replica()) {
+      EXPECT_GT(step, change.status.checkpoint_step());
+      EXPECT_EQ(steps_.at(step).generation(), replica.generation());
+      EXPECT_EQ(std::ssize(copied_[{replica.generation(), step}]), steps_.at(step).workers());
+    }
+    if (change.step && replicates_ && before.replica_trouble().empty() &&
+        before.start_step() < before.step_state().step() && !has_had_trouble_) {
+      EXPECT_EQ(std::max(before.replica().step_state().step(), before.checkpoint_step()),
+                before.step_state().step())
+          << "more than a step is at risk";
+    }
+    if (!change.status.replica_trouble().empty() || change.status.stop_step() > 0)
+      has_had_trouble_ = true;
+    for (const v1::JobEvent& event : change.events) {
+      if (event.kind() == v1::JOB_EVENT_KIND_STARTED) has_had_trouble_ = false;
+      if (event.kind() != v1::JOB_EVENT_KIND_WENT_BACK) continue;
+      EXPECT_EQ(event.step(), event.from_replica() ? step : change.status.checkpoint_step());
+      if (event.from_replica()) {
+        EXPECT_TRUE(IsHeld(replica));
+        ++tally_[event.message().empty() ? "resized in memory" : "rolled back to a replica"];
+      } else if (before.has_replica() && !absl::StrContains(event.message(), "cannot be read")) {
+        EXPECT_FALSE(IsHeld(before.replica())) << "a whole replica was passed over";
+        ++tally_["replica lost"];
+      }
+    }
+  }
+
+  bool IsHeld(const v1::Replica& replica) const {
+    return std::ranges::all_of(replica.shards(), [&](const v1::ReplicaShard& shard) {
+      return !dead_.contains(shard.worker().incarnation()) ||
+             !dead_.contains(replica.shards(shard.partner()).worker().incarnation());
+    });
+  }
+
+  // Each holder dies with even odds.
+  void KillHolders() {
+    const v1::Replica replica = disk_.status().replica();
+    for (const v1::ReplicaShard& shard : replica.shards()) {
+      if (!OneIn(2)) continue;
+      dead_.insert(shard.worker().incarnation());
+      while (!Event([&](JobMachine& m) { return m.HolderLost(shard.worker(), "is gone"); }).ok())
+        continue;
+    }
+    if (replica.shards_size() == 0) return;
+    while (!Event([](JobMachine& m) { return m.WorkerLost(0, "is gone"); }).ok()) continue;
   }
 
   static double Loss(int64_t generation, int64_t step) {
@@ -177,6 +248,7 @@ class Simulation {
       Event([&](JobMachine& m) { return m.Evaluated(id, evaluation); }).IgnoreError();
     }
     if (OneIn(400)) Event([](JobMachine& m) { return m.WorkerLost(0, "is gone"); }).IgnoreError();
+    if (OneIn(100)) KillHolders();
     if (ranks_.empty() || !OneIn(100)) return;
     Rank& victim = ranks_[ranks_.size() - 1 - random_() % std::min<size_t>(ranks_.size(), 4)];
     constexpr absl::StatusCode kCodes[] = {absl::StatusCode::kInternal, absl::StatusCode::kDataLoss,
@@ -206,7 +278,8 @@ class Simulation {
             min_workers > 0 && members > min_workers && members + taken_ > kMostWorkers ? 1 : 0};
     if (pool.surplus > 0) ++tally_["asked to shrink"];
     for (JobMachine& machine : machines_) machine.SetPool(pool);
-    const std::vector<v1::WorkerId> workers(machine().WorkersToStart());
+    std::vector<v1::WorkerId> workers(machine().WorkersToStart());
+    for (v1::WorkerId& worker : workers) worker.set_incarnation(++incarnations_);
     EXPECT_TRUE(workers.empty() || std::ssize(workers) >= min_workers);
     if (workers.empty() || !Event([&](JobMachine& m) { return Outcome(m.Start(workers)); }).ok())
       return;
@@ -266,7 +339,10 @@ class Simulation {
       case Call::kBeat:
         return no_change(machine.Heartbeat(id));
       case Call::kReport:
-        return machine.Report(id, MakeReport(message), now_);
+        return machine.Report(id, MakeReport(message), now_, {}, Offer());
+      case Call::kCopied:
+      case Call::kCopyFailed:
+        return machine.Replicated(MakeCopy(message), record);
       case Call::kCommit:
         return machine.Saved(id, record, Path(record));
       case Call::kSaveFailed:
@@ -285,6 +361,21 @@ class Simulation {
     return machine.Finish(finish);
   }
 
+  std::optional<v1::ReplicaOffer> Offer() const {
+    v1::ReplicaOffer offer;
+    offer.set_due(true);
+    return replicates_ ? std::optional(offer) : std::nullopt;
+  }
+
+  static v1::ReportReplicaRequest MakeCopy(const Message& message) {
+    v1::ReportReplicaRequest copy;
+    *copy.mutable_rank() = message.id;
+    copy.set_step(message.step);
+    copy.mutable_shard()->set_partner((message.id.rank() + 1) % message.world);
+    if (message.call == Call::kCopyFailed) copy.set_failure("is out of memory");
+    return copy;
+  }
+
   static StepReport MakeReport(const Message& message) {
     StepReport report = SampleReport(0, message.step, 0, /*overflow=*/message.step % 5 == 0);
     report.losses.clear();
@@ -296,7 +387,8 @@ class Simulation {
 
   // Moves the rank on to its next call, if the coordinator would answer this one now.
   void Answer(Message& call) {
-    if (call.call == Call::kFinish ||
+    const bool copies = call.call == Call::kCopied || call.call == Call::kCopyFailed;
+    if (call.call == Call::kFinish || (copies && call.step > disk_.status().replicated_step()) ||
         (call.call == Call::kReport && call.step > machine().step()) ||
         (call.call == Call::kLeave && call.step == disk_.status().stop_step())) {
       return;
@@ -304,7 +396,12 @@ class Simulation {
     if (call.call == Call::kJoin) call.step = machine().step();
     v1::StepRecord& record = history_[{call.id.generation(), call.step}];
     if (call.call == Call::kReport) record = steps_.at(call.step);
-    if (call.call == Call::kReport && record.orders().save() && call.id.rank() == 0) {
+    if (call.call == Call::kReport && record.orders().replicate()) {
+      call.call = OneIn(15) ? Call::kCopyFailed : Call::kCopied;
+      if (call.call == Call::kCopied)
+        copied_[{call.id.generation(), call.step}].insert(call.id.rank());
+    } else if ((call.call == Call::kReport || copies) && record.orders().save() &&
+               call.id.rank() == 0) {
       call.call = OneIn(4) ? Call::kSaveFailed : Call::kCommit;
     } else if (call.call != Call::kLeave && record.orders().stop()) {
       call.call = Call::kLeave;
@@ -318,6 +415,11 @@ class Simulation {
 
   std::mt19937_64 random_;
   Tally& tally_;
+  const bool replicates_;
+  std::map<std::pair<int64_t, int64_t>, std::set<int>> copied_;  // By generation and step.
+  uint64_t incarnations_ = 0;
+  std::set<uint64_t> dead_;
+  bool has_had_trouble_ = false;  // In this generation, a step may have gone without a replica.
   bool chaos_ = false;
   Instant now_;
   std::vector<JobMachine> machines_;
@@ -340,8 +442,9 @@ TEST(JobSimulation, NoStepHasTwoDecisionsAndNoStaleGenerationChangesAnything) {
     SCOPED_TRACE(seed);
     Simulation(seed, tally).Run();
   }
-  for (const char* happened : {"restart", "stale", "rolled back", "stopped", "went on", "paused",
-                               "lr replayed", "asked to shrink"}) {
+  for (const char* happened :
+       {"restart", "stale", "rolled back", "stopped", "went on", "paused", "lr replayed",
+        "asked to shrink", "rolled back to a replica", "resized in memory", "replica lost"}) {
     EXPECT_GT(tally[happened], 30) << happened;
   }
   EXPECT_GT(tally["JOB_STATE_SUCCEEDED"], 250);

@@ -8,6 +8,7 @@
 #include "core/status_macros.h"
 #include "engine/check.h"
 #include "engine/state/checkpoint_folder.h"
+#include "storage/objects/object_store.h"
 
 namespace zerod {
 
@@ -27,10 +28,22 @@ void BestWeights::Resume(Communicator& communicator, const JobDescription& descr
 }
 
 void BestWeights::Save(EngineState& state, SaveRequest request, ModelFiles files) {
+  const ObjectStore::Patience patience(kLongOutage);  // A checkpoint will name them.
   request.max_copy_bytes = 0;
   request.with_optimizer = false;
   state.StartSave(CheckpointSink(root_.dir(), choice_.tag(), std::move(files)), std::move(request))
       ->Commit([this] { ThrowIfError(link_.CheckCurrent()); });
+}
+
+int64_t BestWeights::OnReplicaStarted() {
+  if (spared_from_ == kNoReplica) spared_from_ = choice_.step;
+  return choice_.step;
+}
+
+void BestWeights::OnCommitted(int64_t named_step) {
+  for (int64_t before = spared_from_; before < named_step;) {
+    if (spared_from_.compare_exchange_weak(before, named_step)) return;
+  }
 }
 
 absl::Status BestWeights::RemoveUnneeded(const CheckpointRoot& checkpoints) const {
@@ -48,7 +61,8 @@ absl::Status BestWeights::RemoveUnneeded(const CheckpointRoot& checkpoints) cons
     const JobDescription& job = checkpoint->header().job;
     const auto choice = job.find(kBestKey);
     const std::string step = std::to_string(checkpoint->header().step_state.step);
-    if (choice == job.end() || !choice->second.starts_with(step + " "))
+    if (choice == job.end() || !choice->second.starts_with(step + " ") ||
+        checkpoint->header().step_state.step >= spared_from_)
       needed.push_back(root_.dir() / tag);
   }
   return root_.Retain("step-", 1, needed).status();
@@ -56,6 +70,7 @@ absl::Status BestWeights::RemoveUnneeded(const CheckpointRoot& checkpoints) cons
 
 std::optional<Checkpoint> BestWeights::OpenUnlessOf(int64_t step) const {
   if (choice_.step == 0 || choice_.step == step) return std::nullopt;
+  ObjectStore::SetPatience(kLongOutage);  // The result is read from them.
   return ValueOrThrow(root_.Open(choice_.tag()));
 }
 

@@ -5,7 +5,10 @@
 #ifndef ZEROD_WORKER_RANK_JOB_BEST_WEIGHTS_H_
 #define ZEROD_WORKER_RANK_JOB_BEST_WEIGHTS_H_
 
+#include <atomic>
+#include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <optional>
 
 #include "core/best_choice.h"
@@ -20,7 +23,7 @@ class BestWeights {
   explicit BestWeights(CoordinatorLink& link)
       : link_(link),
         job_(link.assignment().job),
-        root_(std::filesystem::path(job_.out_dir) / kBestDir) {}
+        root_(std::filesystem::path(link.assignment().stored_out_dir) / kBestDir) {}
 
   BestChoice& choice() { return choice_; }
 
@@ -28,7 +31,11 @@ class BestWeights {
   void Resume(Communicator& communicator, const JobDescription& description);
   // Collective. Saves the weights of `state`, which are the choice. No other save is under way.
   void Save(EngineState& state, SaveRequest request, ModelFiles files);
-  // On one rank: removes those that neither the choice nor one of `checkpoints` names.
+  // A replica names a choice too, as does each later one. This returns the step of that choice,
+  // which goes to the thread-safe OnCommitted() once the job cannot roll back beyond it.
+  int64_t OnReplicaStarted();
+  void OnCommitted(int64_t named_step);
+  // On one rank: removes those that neither the choice, a replica nor one of `checkpoints` names.
   absl::Status RemoveUnneeded(const CheckpointRoot& checkpoints) const;
   // Nothing if there is no choice, or if it is the weights after `step`.
   std::optional<Checkpoint> OpenUnlessOf(int64_t step) const;
@@ -38,6 +45,8 @@ class BestWeights {
   const JobSpec& job_;
   CheckpointRoot root_;
   BestChoice choice_;
+  static constexpr int64_t kNoReplica = std::numeric_limits<int64_t>::max();
+  std::atomic<int64_t> spared_from_ = kNoReplica;
 };
 
 }  // namespace zerod

@@ -50,12 +50,13 @@ class LinkedJob : public Job {
  public:
   explicit LinkedJob(CoordinatorLink& link)
       : link_(link), world_(JoinPeers(link)), authority_(std::make_shared<JobAuthority>(link)) {
-    link_.CountCollectives([this] {
+    link_.ShowProgress([this] {
       Communicator::Progress progress = world_.communicator().progress();
-      return std::pair(progress.collectives, std::move(progress.label));
+      return RankProgress{progress.collectives, std::move(progress.label),
+                          authority_->in_training_loop()};
     });
   }
-  ~LinkedJob() override { link_.CountCollectives(nullptr); }
+  ~LinkedJob() override { link_.ShowProgress(nullptr); }
 
   const World& world() const override { return world_; }
   const std::string& config() const override { return spec().config_json; }

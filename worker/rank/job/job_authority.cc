@@ -5,10 +5,15 @@
 #include <utility>
 #include <vector>
 
+#include "core/status_macros.h"
 #include "engine/check.h"
 #include "engine/state/checkpoint_folder.h"
 #include "engine/zero/engine_state.h"
+#include "job/output/run_id.h"
 #include "models/hf/folder_layout.h"
+#include "storage/objects/cache.h"
+#include "storage/objects/object_store.h"
+#include "worker/rank/job/replica_state.h"
 
 namespace zerod {
 namespace {
@@ -34,7 +39,10 @@ void JobAuthority::OnCreated(EngineState& state) {
   state_ = &state;
   RequireSharedFolder(state.world().communicator());
   if (resumes()) Resume(state);
+  if (assignment_.job.replicate_every != kReplicateOff)
+    replicator_.emplace(link_, state.world(), state.View(NewSaveRequest()));
   Log(c10::str("training from step ", state.step_state().step));
+  ObjectStore::SetPatience(2 * assignment_.lease);  // A save is not worth a longer wait.
   if (const std::string& file = assignment_.job.trace_file; !file.empty()) {
     trace_.emplace(file, state.world().communicator(), resumes());
   }
@@ -67,24 +75,57 @@ void JobAuthority::RequireSharedFolder(Communicator& communicator) {
   ZEROD_REQUIRE(failure.empty(), failure);
 }
 
+// No lock keeps a later job out of an object store.
+void JobAuthority::RequireOwnFolder() const {
+  const std::optional<std::string>& run_id = assignment_.job.run_id;
+  if (!root_.in_store() || !run_id) return;
+  const absl::Status own = CheckRunId(assignment_.stored_out_dir, *run_id);
+  ZEROD_REQUIRE(!absl::IsFailedPrecondition(own), own.message());
+}
+
 void JobAuthority::Resume(EngineState& state) {
+  Communicator& communicator = state.world().communicator();
+  const std::unique_ptr<StateSource> source = assignment_.replica
+                                                  ? OpenReplica(communicator, assignment_)
+                                                  : OpenNewestCheckpoint(state.world());
+  try {
+    user_state_ = state.Load(*source, {}, /*needs_frozen=*/!omits_base_).user_state;
+  } catch (const DamagedCheckpointError&) {  // Perhaps on this rank alone.
+    if (!assignment_.replica) root_.SetAside(TagOf(assignment_.resume_from)).IgnoreError();
+    throw;
+  }
+  if (!assignment_.job.keep_best) return;
+  best_.Resume(communicator, source->header().job);
+  if (assignment_.replica) best_.OnReplicaStarted();
+}
+
+std::unique_ptr<StateSource> JobAuthority::OpenNewestCheckpoint(const World& world) {
   const std::string tag = TagOf(assignment_.resume_from);
   try {
-    const OpenedCheckpoint opened = OpenCheckpoint(state.world().communicator(), root_.dir(), tag);
-    user_state_ = state.Load(*opened.source, {}, /*needs_frozen=*/!omits_base_).user_state;
-    if (state.step_state() != assignment_.state) {
+    // To verify it first would download it twice.
+    OpenedCheckpoint opened =
+        OpenCheckpoint(world.communicator(), root_.dir(), tag, /*verifies=*/!root_.in_store());
+    if (opened.source->header().step_state != assignment_.state) {
       throw DamagedCheckpointError(assignment_.resume_from +
                                    " is not the checkpoint that was recorded under that name");
     }
-    if (assignment_.job.keep_best)
-      best_.Resume(state.world().communicator(), opened.source->header().job);
+    return std::move(opened.source);
   } catch (const NoCheckpointError& error) {
     throw DamagedCheckpointError(error.what());
   } catch (const DamagedCheckpointError&) {
     if (leads()) root_.SetAside(tag).IgnoreError();
-    state.world().Barrier();  // The first rank to report this ends them all.
+    world.Barrier();  // The first rank to report this ends them all.
     throw;
   }
+}
+
+std::optional<ReplicaOffer> JobAuthority::OfferReplica(int64_t step) {
+  return replicator_ ? std::optional(replicator_->Offer(step)) : std::nullopt;
+}
+
+void JobAuthority::StartReplica(EngineState& state) {
+  replicator_.value().Start(state, NewSaveRequest(),
+                            [this, named = best_.OnReplicaStarted()] { best_.OnCommitted(named); });
 }
 
 void JobAuthority::OnStepEnded(EngineState& state) {
@@ -92,8 +133,11 @@ void JobAuthority::OnStepEnded(EngineState& state) {
   const StepInstructions instructions = link_.instructions();
   const bool pauses = instructions.stop || state.step_state().step >= assignment_.job.steps;
   ReportingAuthority::OnStepEnded(state);
-  stall_ += state.TakeReclaimTime();
+  const absl::Duration reclaiming = state.TakeReclaimTime();
+  stall_ += reclaiming;
+  if (replicator_) replicator_->AddStall(reclaiming);
   if (save_ && (instructions.save || save_->Written())) SettleSave();
+  if (instructions.replicate) StartReplica(state);
   if (instructions.save) StartSave(state, /*overlaps=*/!pauses);
   if (!anticipated_ && !pauses && (instructions.save || FirstSaveIsNear(state.step_state().step))) {
     anticipated_ = true;
@@ -101,6 +145,7 @@ void JobAuthority::OnStepEnded(EngineState& state) {
   }
   if (!pauses) return;
   if (save_) SettleSave();
+  if (replicator_) replicator_->Await();
   AwaitRemoval();
   if (instructions.stop && ValueOrThrow(link_.Leave()) == AfterStop::kExit) throw GenerationEnded();
 }
@@ -157,7 +202,10 @@ ModelFiles JobAuthority::ListFilesToSave() const {
 void JobAuthority::StartSave(EngineState& state, bool overlaps) {
   const absl::Time start = absl::Now();
   AwaitRemoval();
-  if (leads()) ThrowIfError(link_.CheckCurrent());
+  if (leads()) {
+    ThrowIfError(link_.CheckCurrent());
+    RequireOwnFolder();
+  }
   SaveRequest request = NewSaveRequest();
   // With no training to overlap, a copy would only cost memory.
   if (!overlaps) request.max_copy_bytes = 0;
@@ -176,6 +224,8 @@ std::string JobAuthority::WriteResult(absl::FunctionRef<absl::StatusOr<std::stri
     SettleSave();
     AwaitRemoval();
   };
+  // With a checkpoint, the ranks hold nothing that the user must hear of.
+  if (unsaved_ == nullptr) ObjectStore::SetPatience(kLongOutage);
   bool retried = false;
   for (absl::Duration pause = absl::Seconds(1);; pause = std::min(2 * pause, kLongestPause)) {
     ThrowIfError(link_.CheckCurrent());
@@ -192,6 +242,12 @@ std::string JobAuthority::WriteResult(absl::FunctionRef<absl::StatusOr<std::stri
   }
 }
 
+absl::Status JobAuthority::UploadResult() const {
+  const std::filesystem::path out = assignment_.stored_out_dir;
+  ZEROD_RETURN_IF_ERROR(UploadAndForget(out / kAdapterDir));
+  return UploadAndForget(out / "model");
+}
+
 void JobAuthority::SettleSave() {
   const absl::Time start = absl::Now();
   try {
@@ -200,6 +256,8 @@ void JobAuthority::SettleSave() {
     if (leads()) {
       ThrowIfError(link_.CommitCheckpoint(save_->step(), path));
       uncommitted_.erase(TagOf(path));
+      // No evaluation comes between a save's start and this.
+      best_.OnCommitted(best_.choice().step);
       removal_ = std::async(std::launch::async, [this] { RemoveOldCheckpoints(); });
     }
     Log(c10::str("saved ", save_->step(), " steps; training stalled for ",

@@ -42,8 +42,8 @@ StepDecision ReportingAuthority::Decide(const StepReport& report) {
   const absl::Duration waited = communicator_->progress().waited;
   const absl::Duration wait =
       std::min(elapsed, waited - std::exchange(waited_, waited) + decision_wait_);
-  StepDecision decision =
-      ValueOrThrow(link_.ReportStep(report, {.compute = elapsed - wait, .wait = wait}));
+  StepDecision decision = ValueOrThrow(link_.ReportStep(
+      report, {.compute = elapsed - wait, .wait = wait}, OfferReplica(report.step)));
   decision_wait_ = SteadyNow() - now;
   if (event_log_) CheckEventLog(event_log_->AddStep(decision, absl::Now()));
   return decision;

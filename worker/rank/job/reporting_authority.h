@@ -26,6 +26,8 @@ class ReportingAuthority : public StepAuthority {
  protected:
   // The steps after that of `state` will follow.
   void BeginReporting(const EngineState& state);
+  // Just before `step` is reported.
+  virtual std::optional<ReplicaOffer> OfferReplica(int64_t /*step*/) { return std::nullopt; }
   bool leads() const { return assignment_.rank == 0; }
   static void Log(const std::string& line);
 

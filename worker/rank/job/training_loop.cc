@@ -18,6 +18,7 @@
 #include "engine/check.h"
 #include "engine/comm/communicator.h"
 #include "engine/zero/engine_core.h"
+#include "storage/activity.h"
 #include "worker/rank/job/job_authority.h"
 
 namespace zerod {
@@ -40,6 +41,7 @@ void TakeStep(Workload& workload, const BatchPlan& plan) {
                          DeriveSeed(plan.seed, "rows", {step, number.value_or(0)}));
     engine.CountTokens(loss.tokens);
     engine.Backward(loss.sum, targets);
+    Activity::Count();
   }
   engine.Step();
 }
@@ -65,6 +67,7 @@ double Evaluate(Job& job, Workload& workload, const BatchPlan& plan) {
     std::iota(rows.begin(), rows.end(), number * size);
     sums[number].copy_(
         workload.Forward(Split::kEval, rows, DeriveSeed(plan.seed, "evaluation", {number})).sum);
+    Activity::Count();
   }
   world.AllReduce(sums);
   for (const auto& [module, training] : modes) module->train(training);
@@ -102,7 +105,8 @@ WeightReader ResultReader(EngineBase& engine, const std::optional<Checkpoint>& b
 // The ranks agree before each collective read. So if one fails, as the writer may, all return its
 // error, and none is left waiting.
 absl::StatusOr<std::string> ExportTogether(const World& world, Workload& workload,
-                                           const WeightReader& read) {
+                                           const WeightReader& read,
+                                           absl::FunctionRef<absl::Status()> store) {
   absl::Status agreed;
   const auto agree = [&](const absl::Status& own) {
     if (agreed.ok()) agreed = world.communicator().FirstError("write the result", own);
@@ -113,7 +117,7 @@ absl::StatusOr<std::string> ExportTogether(const World& world, Workload& workloa
         ZEROD_RETURN_IF_ERROR(agree(absl::OkStatus()));
         return read(name, offset, out);
       });
-  ZEROD_RETURN_IF_ERROR(agree(hash.status()));
+  ZEROD_RETURN_IF_ERROR(agree(hash.ok() && world.is_global_zero() ? store() : hash.status()));
   return hash;
 }
 
@@ -126,6 +130,7 @@ void RunTrainingLoop(Job& job, Workload& workload, const std::function<void()>& 
                        spec.shuffle,   config.seed.value_or(kDefaultSeed),
                        spec.row_limit, spec.data_parts};
   auto& authority = dynamic_cast<JobAuthority&>(*job.coordinator());
+  authority.EnterTrainingLoop();
   while (true) {
     if (between_steps) between_steps();
     const int64_t step = workload.engine().steps();
@@ -136,8 +141,9 @@ void RunTrainingLoop(Job& job, Workload& workload, const std::function<void()>& 
   }
   if (spec.only_evaluates) return;
   const WeightReader read = ResultReader(workload.engine(), authority.OpenBestWeights());
-  job.set_weights_hash(
-      authority.WriteResult([&] { return ExportTogether(job.world(), workload, read); }));
+  job.set_weights_hash(authority.WriteResult([&] {
+    return ExportTogether(job.world(), workload, read, [&] { return authority.UploadResult(); });
+  }));
 }
 
 }  // namespace zerod

@@ -1,5 +1,7 @@
 #include "worker/rank/link/coordinator_link.h"
 
+#include <unistd.h>
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <optional>
@@ -11,17 +13,23 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
 #include "host/sandbox/confine.h"
-#include "job/job_paths.h"
-#include "job/output/run_id.h"
+#include "job/output/event_log.h"
 #include "job/output/trackers.h"
 #include "rpc/conventions.h"
 #include "rpc/convert.h"
+#include "rpc/lease.h"
 #include "rpc/rpc.h"
+#include "storage/activity.h"
+#include "storage/objects/cache.h"
+#include "storage/objects/object_store.h"
+#include "storage/objects/s3.h"
 #include "worker/link/heartbeat.h"
+#include "worker/rank/link/job_files.h"
 #include "worker/rank/link/rank_report.h"
 #include "worker/rank/link/tensor_uploads.h"
 #include "zerod/v1/worker.grpc.pb.h"
@@ -38,24 +46,20 @@ std::string IpOf(const std::string& peer) {
                              {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}, {"%25", "%"}});
 }
 
-absl::Status CheckCanServe(const RankAssignment& assignment) {
-  const Roots roots = Roots::FromEnvironment();
-  if (!roots.limited()) return absl::OkStatus();
-  const JobSpec& job = assignment.job;
-  if (const absl::Status status = CheckJobPaths(job, roots); !status.ok()) {
-    return absl::PermissionDeniedError(status.message());
-  }
-  const BuiltInSpec* inputs = job.built_in();
-  if (inputs == nullptr) return absl::OkStatus();
-  ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ParseConfig(job.config_json, 1));
-  const bool reads_weights =
-      assignment.resume_from.empty() ? !inputs->from_scratch : inputs->RereadsItsBase(config);
-  for (const std::string& path :
-       {inputs->token_cache, inputs->files_dir(), reads_weights ? inputs->model_dir : ""}) {
-    if (path.empty() || IsFile(path) || IsDirectory(path)) continue;
-    return absl::PermissionDeniedError(absl::StrCat(path, kNotOnHost));
-  }
-  return absl::OkStatus();
+// See worker/agent/rank_runner.h.
+void AwaitGeneration() {
+  int number = -1;
+  if (!absl::SimpleAtoi(Variable(kWarmVariable), &number)) return;
+  const Descriptor signal(number);
+  if (char byte = 0; TEMP_FAILURE_RETRY(read(signal.get(), &byte, 1)) != 1) std::_Exit(0);
+}
+
+Replica ReplicaOf(const v1::Replica& proto) {
+  Replica replica{proto.generation()};
+  for (const v1::ReplicaShard& shard : proto.shards())
+    replica.shards.push_back(
+        {shard.store(), shard.host(), shard.partner(), shard.bytes(), shard.worker_lost()});
+  return replica;
 }
 
 class GrpcLink final : public CoordinatorLink {
@@ -78,26 +82,29 @@ class GrpcLink final : public CoordinatorLink {
     assignment_.checkpoint_root = joined.checkpoint_root();
     assignment_.resume_from = joined.resume_from();
     assignment_.keep_checkpoints = assignment_.job.keep_checkpoints;
+    assignment_.stored_out_dir = assignment_.job.out_dir;
+    if (joined.has_replica()) assignment_.replica = ReplicaOf(joined.replica());
+    assignment_.replica_key = joined.replica_key();
+    assignment_.lease = Lease::WithInterval(absl::Seconds(joined.heartbeat_seconds())).length;
     v1::HeartbeatRequest beat;
     *beat.mutable_rank() = id_;
     // A frozen worker cannot end its rank, which may be deep in a step or a write.
     heartbeat_.emplace(connection_, beat, absl::Seconds(joined.heartbeat_seconds()),
                        [] { std::_Exit(1); });
-    ZEROD_RETURN_IF_ERROR(CheckCanServe(assignment_));
-    // While this job had no ranks, another may have replaced its rows and its model's files.
-    if (const JobSpec& job = assignment_.job; job.run_id && ReadRunId(job.out_dir)) {
-      if (absl::Status own = CheckRunId(job.out_dir, *job.run_id); !own.ok()) {
-        Fail(absl::InvalidArgumentError(own.message())).IgnoreError();
-        return own;
-      }
+    if (absl::Status reached = ReachJobFiles(assignment_); !reached.ok()) {
+      if (absl::IsInvalidArgument(reached)) Fail(reached).IgnoreError();
+      return reached;
     }
 
     writes_report_ = joined.writes_report();
     *status_.mutable_step_state() = joined.step_state();
     status_.set_recoveries(joined.recoveries());
+    status_.set_repeated_steps(joined.repeated_steps());
     if (joined.has_evaluation()) *status_.mutable_evaluation() = joined.evaluation();
     if (id_.rank() != 0) return absl::OkStatus();
     if (!writes_report_) return StartTrackers(assignment_.job.config_json);
+    ZEROD_RETURN_IF_ERROR(
+        DownloadIfThere(std::filesystem::path(assignment_.stored_out_dir) / kMetricsFile));
     // A script has yet to say at which step it is.
     const int64_t step = assignment_.job.script() != nullptr ? kEveryStep : assignment_.state.step;
     absl::StatusOr<RankReport> report = RankReport::Open(
@@ -133,13 +140,20 @@ class GrpcLink final : public CoordinatorLink {
     request.set_config_json(config_json);
     *request.mutable_step_state() = ToProto(state);
     ZEROD_RETURN_IF_ERROR(Call(&Stub::BeginTraining, std::move(request)).status());
+    status_.set_repeated_steps(status_.repeated_steps() +
+                               std::max<int64_t>(status_.step_state().step() - state.step, 0));
+    *status_.mutable_step_state() = ToProto(state);
     if (report_) ZEROD_RETURN_IF_ERROR(report_->RollBack(state.step));
     return StartTrackers(config_json);
   }
 
-  absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
-                                          const RankUsage& usage) override {
+  absl::StatusOr<StepDecision> ReportStep(const StepReport& report, const RankUsage& usage,
+                                          const std::optional<ReplicaOffer>& offer) override {
     v1::ReportStepRequest request;
+    if (offer) {
+      request.mutable_offer()->set_obstacle(offer->obstacle);
+      request.mutable_offer()->set_due(offer->due);
+    }
     *request.mutable_report() = ToProto(report);
     request.mutable_usage()->set_memory_bytes(ResidentBytes());
     request.mutable_usage()->set_peak_memory_bytes(PeakResidentBytes());
@@ -149,7 +163,10 @@ class GrpcLink final : public CoordinatorLink {
                            Call(&Stub::ReportStep, std::move(request)));
     *status_.mutable_step_state() = response.decision().next();
     const v1::StepOrders& sent = response.orders();
-    instructions_ = {.save = sent.save(), .stop = sent.stop(), .lr_journal = sent.lr_journal()};
+    instructions_ = {.save = sent.save(),
+                     .replicate = sent.replicate(),
+                     .stop = sent.stop(),
+                     .lr_journal = sent.lr_journal()};
     for (const v1::ParameterOrder& wanted : sent.parameters()) {
       instructions_.parameters.push_back({wanted.task_id(), wanted.name()});
     }
@@ -180,8 +197,34 @@ class GrpcLink final : public CoordinatorLink {
     return absl::OkStatus();
   }
 
-  void CountCollectives(std::function<std::pair<int64_t, std::string>()> count) override {
-    if (heartbeat_) heartbeat_->CountCollectives(std::move(count));
+  void ShowProgress(std::function<RankProgress()> get) override {
+    if (!heartbeat_) return;
+    if (!get) return heartbeat_->Amend(nullptr);
+    heartbeat_->Amend([get = std::move(get)](v1::HeartbeatRequest& beat) {
+      const RankProgress progress = get();
+      beat.set_collective(progress.collective);
+      beat.set_collective_label(progress.label);
+      beat.set_work(Activity::done());
+      beat.set_replaceable(progress.in_training_loop && !Activity::waits());
+    });
+  }
+
+  absl::StatusOr<bool> ReportReplica(int64_t step,
+                                     const absl::StatusOr<ReplicaShard>& shard) override {
+    v1::ReportReplicaRequest request;
+    request.set_step(step);
+    if (shard.ok()) {
+      request.mutable_shard()->set_store(shard->store);
+      request.mutable_shard()->set_host(shard->host);
+      request.mutable_shard()->set_partner(shard->partner);
+      request.mutable_shard()->set_bytes(shard->bytes);
+    } else {
+      request.set_failure(absl::StrCat("cannot copy its shard: ",
+                                       shard.status().message().substr(0, kLongestMessage)));
+    }
+    ZEROD_ASSIGN_OR_RETURN(const v1::ReportReplicaResponse response,
+                           Call(&Stub::ReportReplica, std::move(request)));
+    return response.whole();
   }
 
   absl::Status CheckCurrent() override {
@@ -190,6 +233,9 @@ class GrpcLink final : public CoordinatorLink {
 
   absl::Status CommitCheckpoint(int64_t step, const std::string& path) override {
     if (report_) ZEROD_RETURN_IF_ERROR(report_->Sync());
+    // The coordinator has the steps too, and the next save tries again.
+    if (const absl::Status stored = UploadReports(); !stored.ok())
+      absl::FPrintF(stderr, "warning: %s\n", stored.message());
     v1::CommitCheckpointRequest request;
     request.set_step(step);
     request.set_path(path);
@@ -243,6 +289,8 @@ class GrpcLink final : public CoordinatorLink {
         (job.script() != nullptr || job.patience > 0 || status_.step_state().step() == job.steps)) {
       ZEROD_RETURN_IF_ERROR(WriteSummary(result));
     }
+    ObjectStore::SetPatience(kLongOutage);
+    if (id_.rank() == 0) ZEROD_RETURN_IF_ERROR(UploadReports());
     if (trackers_) trackers_->Finish();
     request.set_weights_hash(result.weights_hash);
     request.set_peak_rss_bytes(result.peak_rss_bytes);
@@ -259,6 +307,15 @@ class GrpcLink final : public CoordinatorLink {
   }
 
  private:
+  absl::Status UploadReports() const {
+    const std::filesystem::path out = assignment_.stored_out_dir;
+    if (!IsUrl(out.native())) return absl::OkStatus();
+    ZEROD_ASSIGN_OR_RETURN(const TrainConfig config, ParseConfig(assignment_.job.config_json, 1));
+    if (config.tensorboard.enabled)
+      ZEROD_RETURN_IF_ERROR(Upload(TensorBoardDir(config.tensorboard, out)));
+    return writes_report_ ? UploadReport(out) : absl::OkStatus();
+  }
+
   // On rank 0. If another process writes the report, that one finds the settings.
   absl::Status StartTrackers(const std::string& config_json) {
     if (!ParseConfig(config_json, assignment_.world_size).value_or(TrainConfig()).has_trackers)
@@ -336,6 +393,9 @@ absl::StatusOr<std::unique_ptr<CoordinatorLink>> CoordinatorLink::FromEnvironmen
                                                       kGenerationVariable, " and ", kRankVariable,
                                                       " are not set): run `zerod train`"));
   }
+  AwaitGeneration();
+  UseS3();
+  ObjectStore::SetPatience(kLongOutage);
   v1::RankId id;
   id.set_job_id(Variable(kJobVariable));
   id.set_generation(generation);

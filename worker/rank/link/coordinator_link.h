@@ -3,8 +3,8 @@
 // A rank's life:
 //
 //   check with its peers that all see one `checkpoint_root`; if not, Fail(InvalidArgument)
-//   load `resume_from`, if there is one; if it is damaged or missing, Fail(DataLoss)
-//   for each step after `state.step`, up to `job.steps` (there may be none):
+//   load `replica` or else `resume_from`, if there is one; if it is damaged or missing,
+//   Fail(DataLoss) for each step after `state.step`, up to `job.steps` (there may be none):
 //     ReportStep(), apply the decision, and follow instructions()
 //   write the result, and Finish()
 //
@@ -17,8 +17,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -31,18 +31,40 @@
 
 namespace zerod {
 
+// See ReplicaShard in records.proto.
+struct ReplicaShard {
+  std::string store;
+  std::string host;
+  int partner = 0;
+  int64_t bytes = 0;
+  bool worker_lost = false;
+};
+
+struct Replica {
+  int64_t generation = 0;
+  std::vector<ReplicaShard> shards;
+};
+
 struct RankAssignment {
-  JobSpec job;                 // Its `workers` is the number at the job's start: use `world_size`.
+  bool resumes() const { return replica || !resume_from.empty(); }
+
+  // Its `workers` is the number at the job's start: use `world_size`. It has this host's copies in
+  // place of URLs.
+  JobSpec job;
+  std::string stored_out_dir;  // As the job names it, perhaps by a URL.
   JobDescription description;  // Not for reading: each manifest gets it as its `job`.
-  StepState state;             // Where this generation starts: that of `resume_from`, or of step 0.
+  StepState state;             // Where this generation starts.
   int rank = 0;
   int world_size = 1;
   int local_rank = 0;
   std::string coordinator_ip;  // As this rank reached it.
   int64_t generation = 0;
-  std::string checkpoint_root;  // OUT/checkpoints. It may not exist yet.
-  std::string resume_from;      // A checkpoint's folder. Empty at step 0.
-  int keep_checkpoints = 1;     // See CommitCheckpoint().
+  std::string checkpoint_root;     // OUT/checkpoints. It may not exist yet.
+  std::string resume_from;         // The newest checkpoint's folder, if there is one.
+  int keep_checkpoints = 1;        // See CommitCheckpoint().
+  std::optional<Replica> replica;  // If there is one, it has `state`.
+  std::string replica_key;
+  absl::Duration lease;
 };
 
 // Somebody wants to see a parameter.
@@ -63,22 +85,39 @@ struct RankUsage {
   absl::Duration wait;
 };
 
+// See ReplicaOffer in worker.proto.
+struct ReplicaOffer {
+  std::string obstacle;
+  bool due = false;
+};
+
+// What a heartbeat says of how far the rank has got. See HeartbeatRequest in worker.proto.
+struct RankProgress {
+  int64_t collective = 0;
+  std::string label;
+  bool in_training_loop = false;
+};
+
 // What to do once a step's decision is applied. The same for every rank.
 struct StepInstructions {
   // Write a checkpoint, with the assignment's `description` in it. Rank 0 settles each save,
   // in the order of their steps, with CommitCheckpoint() or ReportSaveFailure(): at a later step's
   // boundary, or at once after `stop` and after the last step, which always has `save`.
   bool save = false;
-  // Report no further step, but call Leave(). It comes with `save`, and never on the last step.
+  // Copy the state to the workers' memory, and call ReportReplica(). Only if every rank has
+  // offered.
+  bool replicate = false;
+  // Report no further step, but call Leave(). It comes with one of those, and never on the last
+  // step.
   bool stop = false;
-  std::string lr_journal;  // With `save`: for the manifest's `job`, under kLrJournalKey.
+  std::string lr_journal;  // With one of those: for the manifest's `job`, under kLrJournalKey.
   // First of all, every rank helps to copy each of these, and rank 0 calls SendTensor().
   std::vector<ParameterRequest> parameters;
 };
 
 enum class AfterStop {
   kExit,  // The generation has ended. Call nothing more, not even Finish().
-  kGoOn,  // The save failed, so the generation goes on with the next step.
+  kGoOn,  // The save or the replica failed, so the generation goes on with the next step.
 };
 
 struct RankResult {
@@ -87,11 +126,16 @@ struct RankResult {
   BestChoice best;
 };
 
-// The store and CheckCurrent() are thread-safe. The rest is for one thread at a time.
+// For how long a rank waits for an object store where it cannot do without: as it starts and ends.
+inline constexpr absl::Duration kLongOutage = absl::Hours(1);
+
+// The store, CheckCurrent() and ReportReplica() are thread-safe. The rest is for one thread at a
+// time.
 class CoordinatorLink {
  public:
   // Joins the generation that the worker started this process for, as its environment says, and
-  // confines the process to that worker's roots.
+  // confines the process to that worker's roots. A warm rank first waits for that generation. An
+  // ObjectStore then has the patience of kLongOutage.
   // PermissionDenied if this worker cannot serve the job: exit with kExitDeclined.
   static absl::StatusOr<std::unique_ptr<CoordinatorLink>> FromEnvironment();
 
@@ -106,8 +150,8 @@ class CoordinatorLink {
   // From a script's rank 0, while no rank has a report under way.
   virtual absl::Status BeginTraining(const std::string& config_json, const StepState& state) = 0;
   // Returns when every rank has reported and the decision is stored.
-  virtual absl::StatusOr<StepDecision> ReportStep(const StepReport& report,
-                                                  const RankUsage& usage) = 0;
+  virtual absl::StatusOr<StepDecision> ReportStep(const StepReport& report, const RankUsage& usage,
+                                                  const std::optional<ReplicaOffer>& offer) = 0;
   // Those that came with the latest decision. A skipped step may have some; kFail has none.
   virtual StepInstructions instructions() const = 0;
 
@@ -115,9 +159,11 @@ class CoordinatorLink {
   virtual void SendTensor(uint64_t task_id, absl::StatusOr<TensorCopy> copy) = 0;
   // From rank 0, once `step` is decided.
   virtual absl::Status ReportEvaluation(int64_t step, double loss, int64_t targets) = 0;
-  // `count` gives the latest collective's number and label. It is called on another thread, for
-  // each heartbeat, until it is replaced. It may be null.
-  virtual void CountCollectives(std::function<std::pair<int64_t, std::string>()> count) = 0;
+  // `get` is called on another thread, for each heartbeat, until it is replaced. It may be null.
+  virtual void ShowProgress(std::function<RankProgress()> get) = 0;
+  // Returns, once all ranks have called, whether the replica is whole.
+  virtual absl::StatusOr<bool> ReportReplica(int64_t step,
+                                             const absl::StatusOr<ReplicaShard>& shard) = 0;
 
   // Aborted unless the generation still runs. Call it just before publishing a checkpoint or the
   // result, so that a rank that was frozen and has been replaced overwrites nothing.
@@ -147,11 +193,12 @@ class CoordinatorLink {
 
   // Ends the generation. What follows depends on the code:
   //   InvalidArgument  The user's input was wrong. The job fails at once.
-  //   DataLoss         Before the generation's first step, it means that `resume_from` is damaged,
+  //   DataLoss         Before the generation's first step, it means that what was loaded is
+  //   damaged,
   //                    so use it for nothing else. The job rolls back to the checkpoint before it.
   //                    The first call ends every rank: let rank 0 set the folder aside before it.
   //   Unavailable      A peer was lost: a symptom, which gives way to the root cause if one comes.
-  //   any other        The job rolls back to its newest checkpoint, and fails after a few attempts.
+  //   any other        The job rolls back, and fails after a few attempts.
   virtual absl::Status Fail(const absl::Status& cause) = 0;
 };
 

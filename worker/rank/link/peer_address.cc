@@ -39,14 +39,16 @@ absl::StatusOr<std::string> AddressTowards(const std::string& ip) {
 
 }  // namespace
 
+absl::StatusOr<std::string> OwnAddress(const RankAssignment& assignment) {
+  return IsLoopback(assignment.coordinator_ip) ? "" : AddressTowards(assignment.coordinator_ip);
+}
+
 absl::StatusOr<std::string> ChoosePeerAddress(CoordinatorLink& link) {
   const RankAssignment& assignment = link.assignment();
   std::string loopback = "127.0.0.1";
   if (assignment.world_size == 1) return loopback;
-  std::string own = loopback;
-  if (!IsLoopback(assignment.coordinator_ip)) {
-    ZEROD_ASSIGN_OR_RETURN(own, AddressTowards(assignment.coordinator_ip));
-  }
+  ZEROD_ASSIGN_OR_RETURN(std::string own, OwnAddress(assignment));
+  if (own.empty()) own = loopback;
   ZEROD_RETURN_IF_ERROR(link.StoreSet(absl::StrCat("address/", assignment.rank), own));
   for (int peer = 0; own == loopback && peer < assignment.world_size; ++peer) {
     ZEROD_ASSIGN_OR_RETURN(const std::string other, link.StoreGet(absl::StrCat("address/", peer)));

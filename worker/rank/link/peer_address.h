@@ -11,6 +11,9 @@
 
 namespace zerod {
 
+// The address from which this host reaches the coordinator. Empty if that is loopback.
+absl::StatusOr<std::string> OwnAddress(const RankAssignment& assignment);
+
 // Collective. The address from which this host reaches the coordinator or, if that is loopback, the
 // one from which it reaches a peer on another host. Loopback if there is no such peer.
 absl::StatusOr<std::string> ChoosePeerAddress(CoordinatorLink& link);

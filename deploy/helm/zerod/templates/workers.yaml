@@ -1,4 +1,8 @@
-{{- $claim := required "set shared.claimName to a ReadWriteMany claim for the jobs' files" .Values.shared.claimName }}
+{{- $claim := .Values.shared.claimName }}
+{{- $store := .Values.objectStore | default dict }}
+{{- if not (or $claim $store.roots) }}
+{{- fail "set objectStore.roots, or shared.claimName to a ReadWriteMany claim, for the jobs' files" }}
+{{- end }}
 {{- range $name, $set := .Values.workers }}
 ---
 apiVersion: apps/v1
@@ -22,6 +26,9 @@ spec:
         zerod/worker-set: {{ $name }}
     spec:
       {{- include "zerod.pod" $ | nindent 6 }}
+      {{- with $store.serviceAccountName }}
+      serviceAccountName: {{ . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ $.Values.drainSeconds }}
       nodeSelector: {{ toJson ($set.nodeSelector | default dict) }}
       tolerations: {{ toJson ($set.tolerations | default list) }}
@@ -33,7 +40,12 @@ spec:
             - worker
             - --coordinator={{ $.Release.Name }}-coordinator:7070
             - --credentials=/secrets/worker
+            {{- if $claim }}
             - --root={{ $.Values.shared.mountPath }}
+            {{- end }}
+            {{- range $store.roots }}
+            - {{ printf "--root=%s" . | quote }}
+            {{- end }}
             - --device={{ $set.device | default "auto" }}
             - --name=$(POD_NAME)
           env:
@@ -44,17 +56,25 @@ spec:
             {{- range $set.env }}
             - {{ toJson . }}
             {{- end }}
+          {{- with $store.secretName }}
+          envFrom: [{secretRef: {name: {{ . }}}}]
+          {{- end }}
           resources: {{ toJson ($set.resources | default dict) }}
           volumeMounts:
+            {{- if $claim }}
             - {name: shared, mountPath: {{ $.Values.shared.mountPath }}}
+            {{- end }}
             - {name: worker, mountPath: /secrets/worker, readOnly: true}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
+        {{- if $claim }}
         - name: shared
           persistentVolumeClaim: {claimName: {{ $claim }}}
+        {{- end }}
         - name: worker
           secret: {secretName: {{ $.Values.secrets.worker }}, defaultMode: 288}
+        # It is HOME, and so has the cache of an object store.
         - {name: tmp, emptyDir: {}}
         # NCCL takes 33 MiB for each rank, and a pod would have 64 in all.
         - {name: shm, emptyDir: {medium: Memory}}

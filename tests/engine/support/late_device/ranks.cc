@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <map>
 #include <ranges>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -82,7 +83,12 @@ class Wires {
   }
 
   void Read(int peer, void* to, size_t bytes) {
-    if (bytes > 0) Require(peer, recv(sockets_[peer], to, bytes, MSG_WAITALL), bytes);
+    // The end of a disk's io_uring interrupts a call that has a time limit.
+    for (std::span rest(static_cast<char*>(to), bytes); !rest.empty();) {
+      const ssize_t got = TEMP_FAILURE_RETRY(recv(sockets_[peer], rest.data(), rest.size(), 0));
+      if (got <= 0) Require(peer, got, bytes);
+      rest = rest.subspan(got);
+    }
   }
 
   std::map<int, at::Tensor> ByPeer(const std::vector<Message>& messages) const {
