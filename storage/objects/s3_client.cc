@@ -88,23 +88,31 @@ std::filesystem::path S3Name::UrlOf(std::string_view other_key) const {
 
 S3Client::S3Client() : client_(StartSdk()) {}
 
-// An outage is waited for once: the calls that follow one another in it share their patience.
+// An outage is waited for once: the calls in it share their patience. After that a call makes one
+// attempt, or none if it follows directly on one that has failed.
 absl::Status S3Client::Repeat(std::string_view action, const std::filesystem::path& url,
                               absl::Duration patience,
                               absl::FunctionRef<const Aws::S3::S3Error*()> attempt) {
   constexpr absl::Duration kLongestPause = absl::Seconds(5);
-  constexpr double kOutageEnds = 2;  // Seconds with no call.
-  const auto now = [] { return absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()); };
-  const double earlier = now() - last_failure_ < kOutageEnds ? down_since_.load() : 0;
-  const double since = earlier > 0 ? earlier : now();
+  constexpr absl::Duration kDirectly = absl::Milliseconds(500);
+  constexpr absl::Duration kOutageMayHaveEnded = absl::Minutes(1);
+  absl::Time since = absl::Now();
+  {
+    const absl::MutexLock lock(mutex_);
+    const absl::Duration quiet = since - outage_.latest;
+    if (quiet < kDirectly && since - outage_.start > patience) return outage_.error;
+    if (quiet < kOutageMayHaveEnded) since = outage_.start;
+  }
   bool has_told = false;
   for (absl::Duration pause = absl::Milliseconds(50);; pause = std::min(2 * pause, kLongestPause)) {
     const Aws::S3::S3Error* error = attempt();
     absl::Status status = error == nullptr ? absl::OkStatus() : StatusOf(*error, action, url);
-    down_since_ = absl::IsUnavailable(status) ? since : 0;
-    if (!absl::IsUnavailable(status)) return status;
-    last_failure_ = now();
-    if (absl::Seconds(now() - since) > patience) return status;
+    const bool is_down = absl::IsUnavailable(status);
+    {
+      const absl::MutexLock lock(mutex_);
+      outage_ = is_down ? Outage{since, absl::Now(), status} : Outage();
+    }
+    if (!is_down || absl::Now() - since > patience) return status;
     if (pause == kLongestPause && !std::exchange(has_told, true)) {
       absl::FPrintF(stderr, "zerod: %s. Retrying for up to %s\n", status.message(),
                     absl::FormatDuration(patience));

@@ -5,7 +5,6 @@
 
 #include <aws/s3/S3Client.h>
 
-#include <atomic>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -13,6 +12,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
 namespace zerod {
@@ -48,14 +48,20 @@ class S3Client {
   }
 
  private:
+  // Since the store last answered.
+  struct Outage {
+    absl::Time start = absl::InfinitePast();
+    absl::Time latest = absl::InfinitePast();  // Of its failures.
+    absl::Status error;
+  };
+
   absl::Status Repeat(std::string_view action, const std::filesystem::path& url,
                       absl::Duration patience,
                       absl::FunctionRef<const Aws::S3::S3Error*()> attempt);
 
   Aws::S3::S3Client client_;
-  // When a call first failed, if none has been answered since, and when one last did.
-  std::atomic<double> down_since_ = 0;
-  std::atomic<double> last_failure_ = 0;
+  absl::Mutex mutex_;
+  Outage outage_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace zerod
