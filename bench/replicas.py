@@ -19,33 +19,32 @@ EVERY_STEP = "--replicate-every=1"
 DEATH_AFTER = 25  # Steps since the last checkpoint, of the 50 between two.
 
 
-def shared_bytes() -> int:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return 1024 * int(next(line for line in lines if line.startswith("Shmem:")).split()[1])
+def held_bytes(worker: int) -> int:
+    """With two ranks, each worker holds both shards."""
+    files = [f for f in Path(f"/proc/{worker}/fd").iterdir() if "memfd:" in str(f.readlink())]
+    return sum(512 * file.stat().st_blocks for file in files)
 
 
 def zerod_death(workload: Workload, stage: int, step_seconds: float) -> tuple[float, int]:
-    """Returns the time from a worker's death to the end of the first new step, and the peak of
-    shared memory. With replicas, the steps since the last checkpoint make no difference."""
+    """Returns the time from a worker's death to the end of the first new step, and the replicas'
+    memory. With replicas, the steps since the last checkpoint make no difference."""
     out, last = workload.dir / "killed", 4
-    idle = peak = shared_bytes()
 
     def await_step(step: int) -> None:
-        nonlocal peak
         while not (out / "metrics.jsonl").exists() or len(read_lines(out / "metrics.jsonl")) < step:
             if train.poll() is not None:
                 sys.exit("zerod ended early")
-            peak = max(peak, shared_bytes())
             time.sleep(0.02)
 
     command = [*workload.zerod_command(stage, last + 2, out), EVERY_STEP]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as train:
         await_step(last)
         time.sleep(step_seconds / 2)
-        killed = time.time()
-        os.kill(worker_of(train.pid), signal.SIGKILL)
+        worker = worker_of(train.pid)
+        memory, killed = held_bytes(worker), time.time()
+        os.kill(worker, signal.SIGKILL)
         await_step(last + 1)
-        return time.time() - killed, peak - idle
+        return time.time() - killed, memory
 
 
 def deepspeed_death(workload: Workload, stage: int) -> float:
