@@ -92,9 +92,9 @@ def until_adapter(command: list[str], out: Path, threads: int) -> tuple[float, i
 
 def run_zerod(model: str, data: Path) -> Outcome:
     out = data.with_name("out")
-    flags = f"""--replicate-every=off --lora-rank={LORA_RANK} --lora-targets=all-linear --lr={LEARNING_RATE}
+    flags = f"""--lora-rank={LORA_RANK} --lora-targets=all-linear --lr={LEARNING_RATE}
         --set=scheduler=null --seq-len={ROW_TOKENS} --batch-size=4 --micro-batch-size=1 --workers=2
-        --precision=fp32 --device=cpu"""
+        --precision=fp32 --device=cpu --replicate-every=off"""
     paths = [f"--model={model}", f"--data={data}", f"--out={out}"]
     seconds, peak = until_adapter(
         [os.environ["ZEROD"], "train", *paths, *flags.split()], out, threads=1

@@ -58,23 +58,22 @@ def measure(name: str, folder: Path, more: list[str]) -> bool:
     write_model(config, folder / "model") if is_loaded else config.save_pretrained(folder / "model")
     ids = random.Random(0).choices(range(100), k=TOKENS)
     (folder / "rows.jsonl").write_text(4 * (json.dumps({"input_ids": ids}) + "\n"))
-    flags = (
-        (
-            f"--model={folder}/model --data={folder}/rows.jsonl --steps={STEPS} --workers=2 --stage=3 "
-            f"--batch-size=2 --lr=1e-4 --checkpoint-seconds=0 --replicate-every=off {own_flags.format(folder=folder)}"
-        ).split()
-        + ([] if is_loaded else ["--from-scratch"])
-        + more
-    )
+    flags = f"""--model={folder}/model --data={folder}/rows.jsonl --steps={STEPS} --workers=2
+        --stage=3 --batch-size=2 --lr=1e-4 --checkpoint-seconds=0 --replicate-every=off
+        {own_flags.format(folder=folder)}""".split()
+    flags += more if is_loaded else ["--from-scratch", *more]
     plan = plan_zerod(*flags)
     resident = watch([os.environ["ZEROD"], "train", f"--out={out}", *flags])
     peak = max(json.loads((out / "summary.json").read_text())["peak_rss_bytes"])
     steps = read_lines(out / "metrics.jsonl")
     ratio = plan["bytes_per_worker"] / peak
     print(
-        f"| {name} | {plan['parameters'] / 1e9:.2f}B | {plan['disk_bytes'] * plan['workers'] / 1e9:.1f} | {resident / 1e9:.2f} "
-        f"| {peak / 1e9:.2f} | {ratio:.2f} | {statistics.median(s['seconds'] for s in steps[1:]):.0f} "
-        f"| {steps[0]['loss']:.2f} to {steps[-1]['loss']:.2f} | {any(out.glob('checkpoints/step-*'))} |",
+        f"| {name} | {plan['parameters'] / 1e9:.2f}B "
+        f"| {plan['disk_bytes'] * plan['workers'] / 1e9:.1f} | {resident / 1e9:.2f} "
+        f"| {peak / 1e9:.2f} | {ratio:.2f} "
+        f"| {statistics.median(s['seconds'] for s in steps[1:]):.0f} "
+        f"| {steps[0]['loss']:.2f} to {steps[-1]['loss']:.2f} "
+        f"| {any(out.glob('checkpoints/step-*'))} |",
         flush=True,
     )
     return bool(resident < LIMIT and abs(ratio - 1) <= TOLERANCE)
@@ -87,7 +86,8 @@ def main() -> None:
     arguments, more = parser.parse_known_args()
     print(f"On {cpu_name()}\n")
     print(
-        "| case | parameters | on disk, GB | all processes, GB | a rank, GB | plan / rank | step, s | loss | saved |"
+        "| case | parameters | on disk, GB | all processes, GB | a rank, GB | plan / rank "
+        "| step, s | loss | saved |"
     )
     print("|---|---|---|---|---|---|---|---|---|")
     within = True

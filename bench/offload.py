@@ -1,4 +1,4 @@
-"""Compares disk offload with what fio gets from the same disk, and with DeepSpeed's NVMe offload."""
+"""Compares disk offload with fio on the same disk, and with DeepSpeed's NVMe offload."""
 
 import argparse
 import json
@@ -21,8 +21,9 @@ READ, WRITTEN = 16, 12
 def fio_seconds(folder: Path, parameters: int) -> float:
     """For an update's bytes, in that mix of sequential reads and writes, at its best block size."""
     flags = (
-        f"--name=update --directory={folder} --size={16 * parameters // WORKERS} --numjobs={WORKERS} --overwrite=1 "
-        f"--io_size={(READ + WRITTEN) * parameters // WORKERS} --rw=rw --rwmixread={100 * READ // (READ + WRITTEN)} "
+        f"--name=update --directory={folder} --size={16 * parameters // WORKERS} "
+        f"--numjobs={WORKERS} --overwrite=1 --io_size={(READ + WRITTEN) * parameters // WORKERS} "
+        f"--rw=rw --rwmixread={100 * READ // (READ + WRITTEN)} "
         "--direct=1 --ioengine=libaio --iodepth=64 --group_reporting --output-format=json"
     )
     rates = []
@@ -88,7 +89,8 @@ def main() -> None:
     moved = (READ + WRITTEN) * parameters / 1e9
     print(f"GPT-2 124M at stage 3 on two ranks, on {cpu_name()}\n")
     print(
-        f"fio moves {moved / statistics.median(fio):.2f} GB/s, and zerod's update {moved / statistics.median(updates):.2f}: {speed_ratio(updates, fio)}"
+        f"fio moves {moved / statistics.median(fio):.2f} GB/s, and zerod's update "
+        f"{moved / statistics.median(updates):.2f}: {speed_ratio(updates, fio)}"
     )
     for trainer, runs in ("zerod", own), ("DeepSpeed", peer):
         seconds = statistics.median(run.seconds for run in runs)

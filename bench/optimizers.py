@@ -1,4 +1,4 @@
-"""Fine-tunes a model on a text with AdamW and with AdamW8bit, and compares their held-out losses."""
+"""Fine-tunes a model with AdamW and with AdamW8bit, and compares their held-out losses."""
 
 import argparse
 import json
@@ -30,7 +30,8 @@ def main() -> None:
             peak = max(json.loads(Path(out, "summary.json").read_text())["peak_rss_bytes"])
         losses.append(steps[-1]["eval_loss"])
         print(
-            f"{optimizer}: from {steps[0]['loss']:.2f} to a held-out loss of {losses[-1]:.4f}, in {peak / 2**30:.2f} GiB a rank",
+            f"{optimizer}: from {steps[0]['loss']:.2f} to a held-out loss of {losses[-1]:.4f}, "
+            f"in {peak / 2**30:.2f} GiB a rank",
             flush=True,
         )
     if abs(losses[1] / losses[0] - 1) > TOLERANCE:

@@ -79,11 +79,13 @@ def main() -> None:
 
     print(f"GPT-2 124M in {workload.precision} at stage {stage}, two ranks, on {cpu_name()}\n")
     print(
-        f"A step takes {statistics.median(off):.2f} s, and {statistics.median(on):.2f} s with a replica: {speed_ratio(off, on)} times as long."
+        f"A step takes {statistics.median(off):.2f} s, and {statistics.median(on):.2f} s with a "
+        f"replica: {speed_ratio(off, on)} times as long."
     )
     print(f"The update takes {update:.2f} s. The replicas take {memory / 2**30:.2f} GiB in all.")
     print(
-        f"From a death to the end of the first new step: zerod {own:.1f} s, DeepSpeed {peer:.1f} s, ratio {own / peer:.3f}."
+        f"From a death to the end of the first new step: zerod {own:.1f} s, "
+        f"DeepSpeed {peer:.1f} s, ratio {own / peer:.3f}."
     )
 
 

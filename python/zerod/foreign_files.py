@@ -64,7 +64,7 @@ class Stored(NamedTuple):
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+    return memoryview(tensor.view(-1).view(torch.uint8).numpy())
 
 
 class Joined:

@@ -33,7 +33,7 @@ def assert_goes_on(case, folder, tmp_path):
         torch.tensor(json.loads(path.read_text()), dtype=torch.float64)
         for path in (tmp_path / "losses.json", SAVED / f"{case}.json")
     )
-    # The loss, whose error in 16 bits is their rounding; and then the rate, scale and skipped steps.
+    # The loss, whose error in 16 bits is their rounding; then the rate, scale and skipped steps.
     tolerance = {"stage-1": 1e-2, "fp16": 2e-3}.get(case, 1e-5)
     torch.testing.assert_close(actual[:, 0], expected[:, 0], atol=tolerance, rtol=0)
     torch.testing.assert_close(actual[:, 1:], expected[:, 1:], atol=1e-12, rtol=0)

@@ -34,6 +34,7 @@ JobView ViewOf(const v1::JobStatus& status) {
                .step = status.step_state().step(),
                .checkpoint_step = status.checkpoint_step(),
                .settled_step = status.settled_step(),
+               .has_replica = status.has_replica(),
                .workers = status.members_size(),
                .error = status.reason()};
   if (status.state() == v1::JOB_STATE_RUNNING) view.state = kRunning;

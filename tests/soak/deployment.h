@@ -28,6 +28,7 @@ struct JobView {
   int64_t step = 0;
   int64_t checkpoint_step = 0;
   int64_t settled_step = 0;  // Of its latest save that was committed or has failed.
+  bool has_replica = false;
   int workers = 0;
   std::string error;
 };

@@ -356,14 +356,21 @@ class PlanRun {
     return controls_.refusals_made > 0;
   }
 
-  // The newest, and then the job has to roll back to it.
+  // The newest, and then the job has to roll back to it, which takes the loss of any replica.
   bool DamageCheckpoint(const Fault& fault) {
     Await("the coordinator is to answer", [&] { return Poll(); });
     const int64_t step = job_.checkpoint_step;
-    if (step > 0) Damage(testbed_.out() / absl::StrCat("checkpoints/step-", step), fault.variant);
-    if (EndGeneration({RankOf(fault)}, SIGKILL)) Count(kKillRank);
-    return AwaitBeforeGate("the job is to go on",
-                           [&] { return job_.state == kRunning && job_.start_step < step; });
+    const fs::path checkpoint = testbed_.out() / absl::StrCat("checkpoints/step-", step);
+    if (step > 0) Damage(checkpoint, fault.variant);
+    if (job_.has_replica) {
+      if (KillTwoWorkers(fault)) Count(kKillTwoWorkers);
+    } else if (EndGeneration({RankOf(fault)}, SIGKILL)) {
+      Count(kKillRank);
+    }
+    const bool was_read = AwaitBeforeGate(
+        "the job is to go on", [&] { return job_.state == kRunning && job_.start_step < step; });
+    if (!was_read) fs::remove_all(checkpoint);  // Retention would leave it alone.
+    return was_read;
   }
 
   // The job has a checkpoint by now, so it must need nothing from there, not even for its result.
