@@ -208,7 +208,8 @@ class Disk::Cache {
   }
 
   void Finish(DiskBuffer& buffer, int64_t result) {
-    if (result > 0 && (buffer.done += result) < buffer.tile->bytes) return Continue(buffer);
+    if (result > 0) buffer.done += result;
+    if (result > 0 && buffer.done < buffer.tile->bytes) return Continue(buffer);
     buffer.busy = false;
     if (result > 0 || !failure_.empty()) return;
     failure_ =

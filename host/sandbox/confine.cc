@@ -78,9 +78,14 @@ constexpr const char* kGpuPathVariables[] = {"LD_LIBRARY_PATH", "NCCL_CONF_FILE"
                                              "NCCL_TOPO_FILE"};
 
 // Where the AWS SDK finds its credentials and certificates, besides ~/.aws.
-constexpr const char* kAwsPathVariables[] = {
-    "AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-    "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"};
+constexpr const char* kAwsPathVariables[] = {"AWS_CA_BUNDLE",
+                                             "AWS_CONFIG_FILE",
+                                             "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+                                             "AWS_SHARED_CREDENTIALS_FILE",
+                                             "AWS_WEB_IDENTITY_TOKEN_FILE",
+                                             "CURL_CA_BUNDLE",
+                                             "REQUESTS_CA_BUNDLE",
+                                             "SSL_CERT_FILE"};
 
 int64_t LandlockVersion() {
   return syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);

@@ -160,7 +160,7 @@ class S3Store final : public ObjectStore {
 
   absl::StatusOr<Object> FindObject(const Path& path) override {
     const S3Name name(path);
-    const absl::Status missing = absl::NotFoundError("there is no " + path.native());
+    absl::Status missing = absl::NotFoundError("there is no " + path.native());
     if (name.key.empty()) return missing;
     const auto head = Try("read", path, [&](Sdk& sdk) {
       return sdk.HeadObject(For<model::HeadObjectRequest>(path));

@@ -32,7 +32,11 @@ Aws::S3::S3ClientConfiguration StartSdk() {
     config.endpointOverride = endpoint;
     config.useVirtualAddressing = false;  // Such a store seldom has a host name for each bucket.
   }
-  if (const char* bundle = std::getenv("AWS_CA_BUNDLE")) config.caFile = bundle;
+  for (const char* variable :
+       {"AWS_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}) {
+    const char* bundle = std::getenv(variable);
+    if (bundle != nullptr && config.caFile.empty()) config.caFile = bundle;
+  }
   config.allowSystemProxy = true;
   config.connectTimeoutMs = 5'000;
   config.requestTimeoutMs = 20'000;  // With no byte moved.

@@ -61,7 +61,7 @@ absl::Status CheckInside(const Roots& folder, const fs::path& path) {
 absl::StatusOr<fs::path> StoredPath(const std::string& dir, const std::string& path,
                                     TaskContext& context) {
   const fs::path inner = fs::path(path).lexically_normal();
-  const fs::path url = inner.empty() || inner == "." ? fs::path(dir) : dir / inner;
+  fs::path url = inner.empty() || inner == "." ? fs::path(dir) : dir / inner;
   ZEROD_RETURN_IF_ERROR(context.Decline(context.roots.Find(url, kRead).status()));
   return url;
 }

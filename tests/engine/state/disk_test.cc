@@ -15,7 +15,7 @@ namespace zerod {
 namespace {
 
 constexpr int64_t kTile = 4096;
-constexpr int64_t kBeyondThePool = 2 * kDiskBuffers * kTile;
+constexpr int64_t kBeyondThePool = 2 * kTile * kDiskBuffers;
 
 int DescriptorIn(const std::filesystem::path& folder) {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {

@@ -20,7 +20,7 @@ TEST(Quantize, TrainsAsAPlainLoopDoesOnTheRoundedWeights) {
   RunOnRanks(2, [](const World& world) {
     const Settings settings{.stage = 3, .quantize = true};
     Engine engine(WithFrozenMatrices(), world, settings.Json());
-    const std::shared_ptr<Model> plain = WithFrozenMatrices();
+    std::shared_ptr<Model> plain = WithFrozenMatrices();
     for (const auto& [name, rounded] : Weights(engine)) {
       const at::Tensor weight = plain->named_parameters()[name];
       EXPECT_EQ(rounded.equal(weight), weight.requires_grad()) << name;
