@@ -132,7 +132,7 @@ def test_a_damaged_or_foreign_checkpoint_is_an_error(tmp_path):
         engine.load_checkpoint(tmp_path)
     (tmp_path / "b").mkdir()
     (tmp_path / "b" / "mp_rank_00_model_states.pt").touch()
-    with pytest.raises(zerod.UsageError, match="checkpoint of DeepSpeed's"):
+    with pytest.raises(zerod.DamagedCheckpointError, match="model_states.pt cannot be read"):
         engine.load_checkpoint(tmp_path, "b")
 
 

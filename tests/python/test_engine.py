@@ -307,7 +307,7 @@ def test_a_copy_of_the_module_is_a_plain_one(stage):
         ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "needs a loss scale"),
         ({"torch_autocast": {"enabled": "yes"}}, "must be true or false"),
         ({"data_types": {"buffer_dtype": "int8"}}, "must be fp32"),
-        ({"sparse_attention": {"mode": "fixed"}}, "sparse_attention"),
+        ({"progressive_layer_drop": {"enabled": True}}, "progressive_layer_drop"),
         ({"zero": {"leaf_module": {"klasses": []}}}, "no key klasses"),
         ({"scheduler": {"type": "Warmup"}}, "scheduler.type = 'Warmup' must be"),
         ({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 0}}}, "total_num"),
