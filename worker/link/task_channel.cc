@@ -17,8 +17,8 @@ namespace zerod {
 TaskChannel::TaskChannel(Connection connection, uint64_t task_id)
     : connection_(std::move(connection)), task_id_(task_id) {}
 
-template <typename Send>
-absl::Status TaskChannel::Repeat(const Send& send) {
+template <typename Attempt>
+absl::Status TaskChannel::Repeat(const Attempt& send) {
   while (true) {
     const std::shared_ptr<grpc::ClientContext> call = connection_.NewContext();
     {

@@ -36,8 +36,8 @@ class TaskChannel {
   void Cancel();
 
  private:
-  template <typename Send>
-  absl::Status Repeat(const Send& send);
+  template <typename Attempt>
+  absl::Status Repeat(const Attempt& send);
 
   const Connection connection_;
   const uint64_t task_id_;
