@@ -5,6 +5,6 @@ if(ZEROD_ENGINE_ONLY)
 endif()
 
 zerod_tool(coordinator_bench HEADERS rpc
-  SOURCES coordinator.cc simulated_workers.cc
-  DEPS zerod_cli11 zerod_control_proto zerod_job_machine zerod_job_store zerod_host zerod_rpc)
-add_dependencies(coordinator_bench zerod-server)
+  SOURCES coordinator.cc simulated_hosts.cc
+  DEPS zerod_cli11 zerod_client zerod_host zerod_rpc)
+add_dependencies(coordinator_bench zerod)

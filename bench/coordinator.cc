@@ -1,204 +1,317 @@
-// How long a real zerod-server keeps a step waiting, by the number of workers and the length of the
-// job's history. docs/performance.md explains the columns.
+// How long a real zerod-server keeps its callers waiting, by the number of ranks and of jobs.
+// docs/performance.md explains the tables.
 
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdio>
-#include <filesystem>
-#include <iterator>
+#include <cstdlib>
+#include <fstream>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/blocking_counter.h"
 #include "absl/time/clock.h"
-#include "bench/simulated_workers.h"
-#include "core/status_macros.h"
+#include "bench/simulated_hosts.h"
+#include "client/client.h"
+#include "host/clock.h"
 #include "host/subprocess.h"
 #include "rpc/convert.h"
-#include "rpc/rpc.h"
-#include "server/jobs/job_machine.h"
-#include "storage/job_store/job_store.h"
 #include "tests/support/temp_dir.h"
-#include "zerod/v1/control.grpc.pb.h"
 
 namespace zerod {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr int kWarmUpSteps = 5;
+constexpr int kRanks = SimulatedHosts::kRanks;
+
+void Must(const absl::Status& status) {
+  if (status.ok()) return;
+  absl::FPrintF(stderr, "coordinator_bench: %s\n", status.ToString());
+  std::_Exit(1);
+}
+
+template <typename T>
+T Must(absl::StatusOr<T> value) {
+  Must(value.status());
+  return *std::move(value);
+}
 
 class Timings {
  public:
-  void Add(BenchClock::duration time) {
-    milliseconds_.push_back(std::chrono::duration<double, std::milli>(time).count());
+  void Time(const auto& work) {
+    const absl::Duration start = SteadyNow();
+    work();
+    Add(SteadyNow() - start);
   }
+  void Add(absl::Duration time) { milliseconds_.push_back(absl::ToDoubleMilliseconds(time)); }
 
-  // The median and the 99th percentile, by nearest rank.
-  std::string Summary() {
+  // By nearest rank.
+  double At(double share) {
     std::ranges::sort(milliseconds_);
-    const auto at = [this](double share) {
-      return milliseconds_[std::lround(
-                               std::ceil(share * static_cast<double>(milliseconds_.size()))) -
-                           1];
-    };
-    return absl::StrFormat("%7.2f %7.2f", at(0.5), at(0.99));
+    return milliseconds_[std::lround(std::ceil(share * static_cast<double>(milliseconds_.size()))) -
+                         1];
   }
+  std::string Summary() { return absl::StrFormat("%7.2f %7.2f", At(0.5), At(0.99)); }
 
  private:
   std::vector<double> milliseconds_;
 };
 
-// A store with one queued job that has taken `history` steps.
-absl::Status WriteStore(const fs::path& dir, int workers, int64_t history) {
-  v1::Job job;
-  job.set_id("1");
-  job.set_sequence(1);
-  *job.mutable_spec() = ToProto(JobSpec{
-      .workload = BuiltInSpec{.model_dir = "/shared/model", .token_cache = "/shared/tokens"},
-      .config_json = absl::StrFormat(
-          R"({"train_batch_size": %d, "train_micro_batch_size_per_gpu": 1,
-          "optimizer": {"type": "AdamW", "params": {"lr": 0.001}}})",
-          workers),
-      .steps = history + 1'000'000'000,
-      .out_dir = "/shared/out",
-      .workers = workers});
-  ZEROD_ASSIGN_OR_RETURN(const JobMachine machine, JobMachine::Create(job, Lease(), Instant()));
-  ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store,
-                         JobStore::Open(dir, JobStore::Mode::kReadWrite));
-  ZEROD_RETURN_IF_ERROR(store->Write({machine.job()}));
-  JobChange change{.status = machine.status()};
-  for (int64_t step = 1; step <= history; ++step) {
-    change.status.mutable_step_state()->set_step(step);
-    change.status.mutable_step_state()->set_applied(step);
-    const double noise = std::sin(static_cast<double>(step));
-    v1::StepRecord& record = change.step.emplace();
-    *record.mutable_decision() =
-        ToProto(StepDecision{.loss = 3 + noise,
-                             .grad_norm = 2 + noise,
-                             .lr = 0.001,
-                             .tokens = 1024,
-                             .next = FromProto(change.status.step_state())});
-    record.set_seconds(2 - noise);
-    ZEROD_RETURN_IF_ERROR(store->Write({JobUpdate{job.id(), change}}));
+class Server {
+ public:
+  Server() {
+    endpoint_.token = Must(RandomToken());
+    Start();
   }
-  return absl::OkStatus();
-}
 
-// Each write is synced, so a million of them are made in memory and then moved to the disk.
-absl::Status MakeStore(const fs::path& dir, int workers, int64_t history) {
-  if (history == 0 || access("/dev/shm", W_OK) != 0) return WriteStore(dir, workers, history);
-  const fs::path fast = absl::StrCat("/dev/shm/zerod-bench-", getpid());
-  const bool written = WriteStore(fast, workers, history).ok();
-  if (written) fs::copy(fast, dir);
-  fs::remove_all(fast);
-  sync();
-  return written ? absl::OkStatus() : WriteStore(dir, workers, history);
-}
+  void Stop() { process_.reset(); }
+  void Start() {
+    process_ = Must(Subprocess::Start(
+        {.argv = {SiblingProgram("zerod-server"), "--state", dir_ / "db", "--max-queue=100000"},
+         .environment = EndpointVariables(endpoint_),
+         .log = dir_ / "server.log",
+         .pipe_stdout = true}));
+    endpoint_.address = Must(process_->ReadLine(absl::Minutes(2)));
+    client_ = Must(Client::Connect(endpoint_));
+  }
 
-int64_t ThreadsOf(pid_t pid) {
-  return std::distance(fs::directory_iterator(absl::StrCat("/proc/", pid, "/task")), {});
-}
+  const Endpoint& endpoint() const { return endpoint_; }
+  Client& client() const { return *client_; }
 
-absl::Status Measure(int workers, int64_t history, int steps, int sharing) {
-  const TempDir dir;
-  ZEROD_RETURN_IF_ERROR(MakeStore(dir / "db", workers, history));
-  Endpoint endpoint;
-  ZEROD_ASSIGN_OR_RETURN(endpoint.token, RandomToken());
-  ZEROD_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Subprocess> server,
-      Subprocess::Start({.argv = {SiblingProgram("zerod-server"), "--state", dir / "db"},
-                         .environment = EndpointVariables(endpoint),
-                         .log = dir / "server.log",
-                         .pipe_stdout = true}));
-  ZEROD_ASSIGN_OR_RETURN(endpoint.address, server->ReadLine(absl::Minutes(2)));
-  ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<SimulatedWorkers> pool,
-                         SimulatedWorkers::Start(endpoint, workers, sharing));
-  ZEROD_ASSIGN_OR_RETURN(const Connection connection, Connection::Open(endpoint));
-  const auto control = v1::ControlService::NewStub(connection.channel());
-  const auto count_reports = [&]() -> absl::StatusOr<int64_t> {
-    v1::GetJobRequest request;
-    request.set_job_id("1");
-    v1::GetJobResponse response;
-    ZEROD_RETURN_IF_ERROR(
-        FromGrpc(control->GetJob(connection.NewContext().get(), request, &response)));
-    const v1::JobStatus& status = response.job().status();
-    if (status.generation() != 1) return absl::InternalError(status.fault().cause());
-    return std::ranges::count_if(status.ranks(), &v1::RankStatus::reported);
-  };
+  std::string Submit(int workers) {
+    v1::SubmitJobRequest request;
+    *request.mutable_spec() = ToProto(JobSpec{
+        .workload = BuiltInSpec{.model_dir = "/shared/model", .token_cache = "/shared/tokens"},
+        .config_json =
+            absl::StrFormat(R"({"train_batch_size": %d, "train_micro_batch_size_per_gpu": 1,
+          "optimizer": {"type": "AdamW", "params": {"lr": 0.001}}})",
+                            workers),
+        .steps = 1'000'000'000,
+        .out_dir = absl::StrCat("/shared/out/", ++submitted_),
+        .workers = workers});
+    return Must(client_->Submit(request)).id();
+  }
 
+  // From several threads, which share the syncs.
+  void Fill(int jobs, bool cancel) {
+    std::atomic<int> left = jobs;
+    std::vector<std::jthread> threads(16);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        while (--left >= 0) {
+          const std::string id = Submit(kRanks);
+          if (cancel) Must(client_->Cancel(id));
+        }
+      });
+    }
+  }
+
+  void RunJobsCommand() const {
+    const auto command = Must(Subprocess::Start({.argv = {SiblingProgram("zerod"), "jobs"},
+                                                 .environment = EndpointVariables(endpoint_),
+                                                 .log = dir_ / "jobs.log"}));
+    if (command->Wait(absl::Minutes(1)).value().code != 0)
+      Must(absl::InternalError("`zerod jobs` failed"));
+  }
+
+  double ResidentMiB() const {
+    double pages = 0;
+    std::ifstream(absl::StrCat("/proc/", process_->pid(), "/statm")) >> pages >> pages;
+    return pages * getpagesize() / 0x1p20;
+  }
+
+ private:
+  const TempDir dir_;
+  Endpoint endpoint_;
+  std::unique_ptr<Subprocess> process_;
+  std::unique_ptr<Client> client_;
+  std::atomic<int> submitted_ = 0;
+};
+
+// The reports of some hosts, until all have their answers.
+class Step {
+ public:
+  Step(SimulatedHosts& pool, int64_t step, int hosts) : pool_(pool), step_(step), left_(hosts) {}
+
+  void Report(int host) {
+    pool_.Report(host, step_, [this](const absl::Status& status) {
+      Must(status);
+      left_.DecrementCount();
+    });
+  }
+  void Await() { left_.Wait(); }
+
+ private:
+  SimulatedHosts& pool_;
+  const int64_t step_;
+  absl::BlockingCounter left_;
+};
+
+void TimeRanks(int ranks, int steps) {
+  Server server;
+  const std::string id = server.Submit(ranks);
+  const int hosts = ranks / kRanks;
+  const auto pool = Must(SimulatedHosts::Start(server.endpoint(), hosts));
   Timings one_late;
   Timings all_at_once;
   Timings status;
-  int64_t threads = 0;
-  int64_t step = history;
-  for (int round = -kWarmUpSteps; round < steps; ++round) {
+  for (int round = -kWarmUpSteps, number = 0; round < steps; ++round) {
     for (const bool late : {true, false}) {
-      ++step;
-      for (int rank = 0; rank < workers - 1; ++rank) pool->Report(rank, step);
-      while (late) {
-        ZEROD_ASSIGN_OR_RETURN(const int64_t reports, count_reports());
-        if (reports == workers - 1) break;
+      Step step(*pool, ++number, hosts);
+      absl::Duration start = SteadyNow();
+      for (int host = 1; host < hosts; ++host) step.Report(host);
+      for (int64_t reported = -1; late && reported < ranks - kRanks; start = SteadyNow()) {
         absl::SleepFor(absl::Milliseconds(1));
+        status.Time([&] {
+          reported = std::ranges::count_if(Must(server.client().Get(id)).status().ranks(),
+                                           &v1::RankStatus::reported);
+        });
       }
-      if (late) threads = std::max(threads, ThreadsOf(server->pid()));
-      const BenchClock::time_point sent = BenchClock::now();
-      pool->Report(workers - 1, step);
-      ZEROD_ASSIGN_OR_RETURN(const BenchClock::time_point answered, pool->AwaitReplies());
-      if (round >= 0) (late ? one_late : all_at_once).Add(answered - sent);
+      step.Report(0);
+      step.Await();
+      if (round >= 0) (late ? one_late : all_at_once).Add(SteadyNow() - start);
     }
-    const BenchClock::time_point asked = BenchClock::now();
-    ZEROD_RETURN_IF_ERROR(count_reports().status());
-    if (round >= 0) status.Add(BenchClock::now() - asked);
   }
-  absl::PrintF("%7d %9d   %s   %s   %s %8d\n", workers, history, one_late.Summary(),
-               all_at_once.Summary(), status.Summary(), threads);
-  std::fflush(stdout);
-  return absl::OkStatus();
+  absl::PrintF("%7d   %s   %s   %s %8.0f\n", ranks, one_late.Summary(), all_at_once.Summary(),
+               status.Summary(), server.ResidentMiB());
+  server.Stop();
+}
+
+// The others are idle and busy by turns.
+void TimeNeighbours(absl::Duration compute, int steps) {
+  constexpr int kOthers = 20;
+  constexpr int kTurns = 6;
+  Server server;
+  for (int job = 0; job <= kOthers; ++job) server.Submit(kRanks);
+  const auto pool = Must(SimulatedHosts::Start(server.endpoint(), kOthers + 1));
+  std::vector<int64_t> done(kOthers + 1);
+  const auto decide = [&](int host) {
+    Step step(*pool, ++done[host], 1);
+    step.Report(host);
+    step.Await();
+  };
+  Timings decisions[2];
+  Timings whole[2];
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int busy = turn % 2;
+    std::vector<std::jthread> others;
+    for (int host = 1; busy == 1 && host <= kOthers; ++host) {
+      others.emplace_back([&, host](const std::stop_token& stop) {
+        for (absl::SleepFor(compute * host / kOthers); !stop.stop_requested();
+             absl::SleepFor(compute))
+          decide(host);
+      });
+    }
+    for (int i = 0; i < 2 * steps / kTurns + 1; ++i) {
+      whole[busy].Time([&] {
+        absl::SleepFor(compute);
+        decisions[busy].Time([&] { decide(0); });
+      });
+    }
+  }
+  absl::PrintF("%7.0f   %s   %s   %7.2f %7.2f %7.2f\n", absl::ToDoubleMilliseconds(compute),
+               decisions[0].Summary(), decisions[1].Summary(), whole[0].At(0.5), whole[1].At(0.5),
+               whole[1].At(0.5) / whole[0].At(0.5));
+  server.Stop();
+}
+
+void PrintRatio(const char* what, Timings (&times)[2]) {
+  absl::PrintF("%-8s %8.2f %8.2f %8.2f\n", what, times[0].At(0.5), times[1].At(0.5),
+               times[1].At(0.5) / times[0].At(0.5));
+}
+
+// By turns on the two.
+void TimeSubmits(Server (&servers)[2], int samples) {
+  Timings submit[2];
+  Timings cancel[2];
+  for (int i = 0; i < 2 * samples; ++i) {
+    std::string id;
+    submit[i % 2].Time([&] { id = servers[i % 2].Submit(kRanks); });
+    cancel[i % 2].Time([&] { Must(servers[i % 2].client().Cancel(id)); });
+  }
+  PrintRatio("submit", submit);
+  PrintRatio("cancel", cancel);
+}
+
+void TimeQueue(int jobs, int samples) {
+  Server servers[2];
+  servers[0].Fill(10, /*cancel=*/false);
+  servers[1].Fill(jobs, /*cancel=*/false);
+  const auto one = Must(SimulatedHosts::Start(servers[0].endpoint(), 1));
+  const auto other = Must(SimulatedHosts::Start(servers[1].endpoint(), 1));
+  absl::PrintF("\n%-8s %8d %8d    ratio\n", "queued", 10, jobs);
+  TimeSubmits(servers, samples);
+}
+
+void TimeHistory(int jobs, int samples) {
+  constexpr int kRuns = 21;
+  Server servers[2];
+  servers[0].Fill(100, /*cancel=*/true);
+  absl::PrintF("\nMiB after each tenth of %d jobs:", jobs);
+  for (int tenth = 0; tenth < 10; ++tenth) {
+    servers[1].Fill(jobs / 10, /*cancel=*/true);
+    absl::SleepFor(absl::Seconds(3));  // It unloads them with its next checks.
+    absl::PrintF(" %.1f", servers[1].ResidentMiB());
+  }
+  absl::PrintF("\n%-8s %8d %8d    ratio\n", "ended", 100, jobs);
+  Timings start[2];
+  Timings list[2];
+  for (int i = 0; i < 2 * kRuns; ++i) {
+    Server& server = servers[i % 2];
+    server.Stop();
+    start[i % 2].Time([&] { server.Start(); });
+    list[i % 2].Time([&] { server.RunJobsCommand(); });
+  }
+  PrintRatio("start", start);
+  PrintRatio("jobs", list);
+  TimeSubmits(servers, samples);
 }
 
 }  // namespace
 }  // namespace zerod
 
 int main(int argc, char** argv) {
-  std::vector<int> sizes = {8, 64, 1024};
-  int64_t history = 1'000'000;
-  int steps = 300;
-  int sharing = 1;
+  std::vector<std::string> tables = {"ranks", "neighbours", "queue", "history"};
+  std::vector<int> sizes = {8, 1024, 16384};
+  int queued = 10'000;
+  int ended = 100'000;
+  int samples = 300;
   CLI::App app("Times a coordinator with simulated workers, over gRPC on loopback.");
-  app.add_option("--workers", sizes, "A row for each")
-      ->check(CLI::Range(1, 16384))
-      ->capture_default_str();
-  app.add_option("--history", history, "Earlier steps, for one more row at the first size")
-      ->check(CLI::NonNegativeNumber)
-      ->capture_default_str();
-  app.add_option("--steps", steps, "Samples a column")
-      ->check(CLI::PositiveNumber)
-      ->capture_default_str();
-  app.add_option("--sharing", sharing, "Workers on each connection; real ones share none")
-      ->check(CLI::PositiveNumber)
-      ->capture_default_str();
+  app.option_defaults()->always_capture_default();
+  app.add_option("TABLE", tables, "The tables to make")->check(CLI::IsMember(tables));
+  app.add_option("--ranks", sizes, "A row for each; multiples of 8")->check(CLI::Range(8, 16384));
+  app.add_option("--queued", queued, "Jobs in the long queue")->check(CLI::Range(1, 99'999));
+  app.add_option("--ended", ended, "Jobs in the long history")->check(CLI::PositiveNumber);
+  app.add_option("--samples", samples, "For each figure")->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
 
-  absl::PrintF("%17s   %15s   %15s   %15s %8s\n", "", "one late, ms", "all at once, ms",
-               "status, ms", "server");
-  const char* columns = "    p50     p99";
-  absl::PrintF("workers   history   %s   %s   %s  threads\n", columns, columns, columns);
-  absl::Status status;
-  for (const int workers : sizes) {
-    if (status.ok()) status = zerod::Measure(workers, 0, steps, sharing);
+  const auto wants = [&](const char* table) { return std::ranges::count(tables, table) > 0; };
+  std::puts("Milliseconds: the median and, in a pair, the 99th percentile.");
+  if (wants("ranks")) {
+    absl::PrintF("\n  ranks   %15s   %15s   %15s      MiB\n", "last report", "first report",
+                 "status");
+    for (const int ranks : sizes) zerod::TimeRanks(ranks - ranks % zerod::kRanks, samples);
   }
-  if (status.ok() && history > 0) status = zerod::Measure(sizes[0], history, steps, sharing);
-  if (!status.ok()) absl::FPrintF(stderr, "coordinator_bench: %s\n", status.ToString());
-  return status.ok() ? 0 : 1;
+  if (wants("neighbours")) {
+    absl::PrintF("\ncompute   %15s   %15s   %7s %7s   ratio\n", "decision alone", "beside 20",
+                 "step", "beside");
+    for (const int compute : {100, 10, 0})
+      zerod::TimeNeighbours(absl::Milliseconds(compute), samples);
+  }
+  if (wants("queue")) zerod::TimeQueue(queued, samples);
+  if (wants("history")) zerod::TimeHistory(ended, samples);
 }

@@ -12,7 +12,7 @@ zerod_program(zerod HEADERS rpc
     commands/daemons.cc commands/export.cc commands/import.cc
     commands/param.cc commands/plan.cc commands/remote.cc
     commands/reports.cc commands/results.cc commands/run.cc commands/steer.cc commands/submit.cc
-    commands/train.cc commands/watch.cc commands/worker_group.cc local/job_runner.cc
+    commands/train.cc commands/upkeep.cc commands/watch.cc commands/worker_group.cc local/job_runner.cc
     local/local_cluster.cc local/run_script.cc local/train.cc terminal/console.cc
     terminal/job_view.cc terminal/progress.cc
   DEPS zerod_client zerod_page zerod_prepare zerod_s3 OpenSSL::Crypto)

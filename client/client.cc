@@ -68,10 +68,16 @@ class GrpcClient final : public Client {
   }
 
   absl::StatusOr<std::vector<v1::Job>> ListJobs(bool only_active, int64_t most) override {
-    constexpr int64_t kPage = 100;
-    std::vector<v1::Job> jobs;
     v1::ListJobsRequest request;
     request.set_only_active(only_active);
+    return FindJobs(request, most);
+  }
+
+  absl::StatusOr<std::vector<v1::Job>> FindJobs(const v1::ListJobsRequest& filter,
+                                                int64_t most) override {
+    constexpr int64_t kPage = 100;
+    std::vector<v1::Job> jobs;
+    v1::ListJobsRequest request = filter;
     while (std::ssize(jobs) < most) {
       request.set_page_size(static_cast<int>(std::min<int64_t>(most - std::ssize(jobs), kPage)));
       ZEROD_ASSIGN_OR_RETURN(const auto page, Call(&Stub::ListJobs, request));
@@ -85,7 +91,8 @@ class GrpcClient final : public Client {
   absl::StatusOr<v1::JobStatus> Watch(const Place& start, const Watcher& watcher) override {
     Place position = start;
     // The stream has no deadline, so this is what finds a coordinator that is down or silent.
-    ZEROD_RETURN_IF_ERROR(Get(position.job_id).status());
+    ZEROD_ASSIGN_OR_RETURN(const v1::Job job, Get(position.job_id));
+    position.job_id = job.id();  // A name may come to mean another job.
     v1::JobStatus last;
     const auto take = [&](const v1::WatchJobResponse& news) {
       position.Advance(news);
@@ -218,6 +225,40 @@ class GrpcClient final : public Client {
     return absl::DataLossError(absl::StrCat("the bytes of ", name, " do not fit its shape"));
   }
 
+  absl::Status Delete(std::string_view job_id, bool files) override {
+    auto request = About<v1::DeleteJobRequest>(job_id);
+    request.set_files(files);
+    return CallOnce(&Stub::DeleteJob, request, kNoLimit).status();
+  }
+
+  absl::StatusOr<std::string> AddUser(std::string_view name, v1::UserRole role) override {
+    v1::AddUserRequest request;
+    request.set_name(name);
+    request.set_role(role);
+    ZEROD_ASSIGN_OR_RETURN(const auto response,
+                           CallOnce(&Stub::AddUser, request, options_.deadline));
+    return response.token();
+  }
+
+  absl::Status RemoveUser(std::string_view name) override {
+    v1::RemoveUserRequest request;
+    request.set_name(name);
+    return CallOnce(&Stub::RemoveUser, request, options_.deadline).status();
+  }
+
+  absl::StatusOr<std::vector<v1::User>> ListUsers() override {
+    ZEROD_ASSIGN_OR_RETURN(const auto response, Call(&Stub::ListUsers, v1::ListUsersRequest()));
+    return ToVector(response.users());
+  }
+
+  absl::Status BackUp(const BackupSink& sink) override {
+    return caller_.CallWithRetries(kNoLimit, options_.patience, [&](grpc::ClientContext& context) {
+      Caller::Outcome outcome = ReadAll(context, NewStub().BackUp(&context, {}), sink);
+      outcome.final = outcome.advanced;  // A repeat would be of another moment.
+      return outcome;
+    });
+  }
+
   absl::Status Sleep(absl::Duration duration) override { return caller_.Sleep(duration); }
   void Interrupt() override { caller_.Interrupt(); }
 
@@ -285,7 +326,18 @@ class GrpcClient final : public Client {
   Caller caller_;
 };
 
+absl::Status Missing() { return absl::UnimplementedError("this client does not have that call"); }
+
 }  // namespace
+
+absl::StatusOr<std::vector<v1::Job>> Client::FindJobs(const v1::ListJobsRequest&, int64_t) {
+  return Missing();
+}
+absl::Status Client::Delete(std::string_view, bool) { return Missing(); }
+absl::StatusOr<std::string> Client::AddUser(std::string_view, v1::UserRole) { return Missing(); }
+absl::Status Client::RemoveUser(std::string_view) { return Missing(); }
+absl::StatusOr<std::vector<v1::User>> Client::ListUsers() { return Missing(); }
+absl::Status Client::BackUp(const BackupSink&) { return Missing(); }
 
 Client::Place Client::Place::Now(std::string job_id, const v1::JobStatus& status) {
   return {std::move(job_id), status.step_state().step(), status.events()};

@@ -42,6 +42,7 @@ class Client {
   using Watcher = std::function<absl::Status(const v1::WatchJobResponse&)>;
   using ByteSink = std::function<absl::Status(std::string_view)>;
   using TensorSink = std::function<absl::Status(const v1::TensorInfo&, std::string_view)>;
+  using BackupSink = std::function<absl::Status(const v1::BackUpResponse&)>;
 
   // How far a watch has come.
   struct Place {
@@ -94,6 +95,17 @@ class Client {
   // The first call of `sink` has no bytes. The rest have all of the tensor's, or this is an error.
   virtual absl::Status GetParameter(std::string_view job_id, std::string_view name,
                                     const TensorSink& sink) = 0;
+
+  // These are not pure, so that a class of release 0.1 that implements Client still compiles.
+  // Like ListJobs(), by state and owner too.
+  virtual absl::StatusOr<std::vector<v1::Job>> FindJobs(const v1::ListJobsRequest& filter,
+                                                        int64_t most);
+  virtual absl::Status Delete(std::string_view job_id, bool files);
+  // Returns the user's token.
+  virtual absl::StatusOr<std::string> AddUser(std::string_view name, v1::UserRole role);
+  virtual absl::Status RemoveUser(std::string_view name);
+  virtual absl::StatusOr<std::vector<v1::User>> ListUsers();
+  virtual absl::Status BackUp(const BackupSink& sink);
 
   // For a caller that polls. Cancelled once the client is interrupted.
   virtual absl::Status Sleep(absl::Duration duration) = 0;

@@ -44,6 +44,7 @@ class CommandLine final : public Commands {
     group_ = "Running a cluster";
     AddCredentialsCommand(*this);
     AddDaemonCommands(*this);
+    AddAdministrationCommands(*this);
 
     group_ = "Using a cluster, or steering a running `zerod train`";
     AddSubmitCommand(*this);
@@ -52,6 +53,7 @@ class CommandLine final : public Commands {
     AddSteeringCommands(*this);
     AddResultCommands(*this);
     AddParamCommand(*this);
+    AddDeleteCommand(*this);
   }
 
   int Run(int argc, char** argv, StopSignals& signals) {

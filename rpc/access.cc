@@ -1,6 +1,5 @@
 #include "rpc/access.h"
 
-#include <openssl/crypto.h>
 #include <openssl/pem.h>
 #include <openssl/x509.h>
 
@@ -13,21 +12,12 @@
 #include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
+#include "rpc/tokens.h"
 
 namespace zerod {
 namespace {
 
 constexpr size_t kShortestToken = 16;
-
-std::string_view NameOf(Role role) {
-  if (role == Role::kViewer) return "viewer";
-  return role == Role::kOperator ? "operator" : "worker";
-}
-
-// Takes the same time wherever the first difference is.
-bool SecretsEqual(std::string_view a, std::string_view b) {
-  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
-}
 
 // gRPC would only say that it cannot listen.
 absl::Status CheckKeyPair(const Access& access) {
@@ -64,20 +54,20 @@ absl::StatusOr<Access> Access::Load(const std::string& credentials, bool insecur
   access.insecure_ = insecure;
   if (credentials.empty()) {
     ZEROD_ASSIGN_OR_RETURN(const std::string token, TokenFromEnvironment());
-    access.Grant(token, Role::kOperator);
-    access.Grant(token, Role::kWorker);
+    access.holders_.push_back({token, Role::kAll});
     const std::string viewer = Variable(kViewerTokenVariable);
     if (viewer.empty()) return access;
     if (!IsToken(viewer)) {
       return absl::InvalidArgumentError(
           absl::StrCat(kViewerTokenVariable, " must be printable ASCII, with no spaces"));
     }
-    access.Grant(viewer, Role::kViewer);
+    access.holders_.push_back({viewer, Role::kViewer});
     return access;
   }
-  for (const Role role : {Role::kViewer, Role::kOperator, Role::kWorker}) {
-    ZEROD_RETURN_IF_ERROR(access.ReadTokens(role));
-  }
+  ZEROD_RETURN_IF_ERROR(access.ReadTokens("viewer", Role::kViewer));
+  // Compatibility: in release 0.1 these tokens could do everything.
+  ZEROD_RETURN_IF_ERROR(access.ReadTokens("operator", Role::kAdministrator));
+  ZEROD_RETURN_IF_ERROR(access.ReadTokens("worker", Role::kWorker));
   if (insecure) return access;
   ZEROD_ASSIGN_OR_RETURN(access.certificate_, ReadCredential(credentials, kCertificateFile));
   ZEROD_ASSIGN_OR_RETURN(access.key_, ReadCredential(credentials, kKeyFile));
@@ -85,11 +75,11 @@ absl::StatusOr<Access> Access::Load(const std::string& credentials, bool insecur
   return access;
 }
 
-absl::Status Access::ReadTokens(Role role) {
-  const std::string name = absl::StrCat(NameOf(role), ".token");
-  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadCredential(folder_, name));
+absl::Status Access::ReadTokens(std::string_view name, Role role) {
+  const std::string file = absl::StrCat(name, ".token");
+  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadCredential(folder_, file));
   const auto refuse = [&](const auto&... words) {
-    return absl::InvalidArgumentError(absl::StrCat(folder_, "/", name, words...));
+    return absl::InvalidArgumentError(absl::StrCat(folder_, "/", file, words...));
   };
   const size_t before = holders_.size();
   int number = 0;
@@ -103,40 +93,27 @@ absl::Status Access::ReadTokens(Role role) {
     }
     for (const Holder& holder : holders_) {
       if (holder.token != token || holder.role == role) continue;
-      return refuse(", line ", number, ": that token has the role ", NameOf(holder.role), " too");
+      return refuse(", line ", number, ": that token has the role ", holder.name, " too");
     }
-    Grant(std::string(token), role);
+    holders_.push_back({std::string(token), role, std::string(name)});
   }
   return holders_.size() > before ? absl::OkStatus() : refuse(" holds no token");
 }
 
-void Access::Grant(std::string token, Role role) {
-  holders_.push_back({.token = std::move(token), .role = role});
-}
-
-absl::Status Access::Check(std::string_view token, Role needed) const {
-  const Holder* known = nullptr;
-  for (const Holder& holder : holders_) {
-    if (!SecretsEqual(holder.token, token)) continue;
-    if (holder.role == needed || (holder.role == Role::kOperator && needed == Role::kViewer)) {
-      return absl::OkStatus();
-    }
-    known = &holder;
-  }
-  if (known != nullptr) {
-    return absl::PermissionDeniedError(absl::StrCat("this needs the role ", NameOf(needed),
-                                                    ", and the token has the role ",
-                                                    NameOf(known->role)));
-  }
-  return absl::UnauthenticatedError(absl::StrCat("the token is wrong or missing: set ",
-                                                 kTokenVariable, " or ", kCredentialsVariable,
-                                                 " to the coordinator's"));
-}
-
-absl::Status Access::CheckHeader(std::string_view header, Role needed) const {
+Principal Access::Identify(std::string_view header) const {
   constexpr std::string_view kScheme = "Bearer ";
-  return Check(absl::StartsWithIgnoreCase(header, kScheme) ? header.substr(kScheme.size()) : "",
-               needed);
+  const std::string_view token =
+      absl::StartsWithIgnoreCase(header, kScheme) ? header.substr(kScheme.size()) : "";
+  for (const Holder& holder : holders_) {
+    if (SecretsEqual(holder.token, token)) return {.role = holder.role, .name = holder.name};
+  }
+  const std::string_view scope = ScopeOf(token);
+  for (const Holder& holder : holders_) {
+    const bool is_worker = holder.role == Role::kWorker || holder.role == Role::kAll;
+    if (is_worker && !scope.empty() && SecretsEqual(DeriveToken(holder.token, scope), token))
+      return {.role = Role::kChild, .scope = std::string(scope)};
+  }
+  return {.role = Role::kStranger, .token_hash = HashOfToken(token)};
 }
 
 absl::StatusOr<Address> Access::ListenAddress(std::string_view address) const {
@@ -152,5 +129,24 @@ std::string Access::certificate_file() const {
 }
 
 std::string Access::key_file() const { return absl::StrCat(folder_, "/", kKeyFile); }
+
+std::shared_ptr<const Access> LiveAccess::current() const {
+  const absl::MutexLock lock(mutex_);
+  return current_;
+}
+
+std::string LiveAccess::Reload() {
+  const std::shared_ptr<const Access> before = current();
+  absl::StatusOr<Access> now = before->LoadAgain();
+  const bool is_news = std::exchange(last_, now.status()) != now.status();
+  if (!now.ok()) {
+    return is_news ? absl::StrCat("warning: the credentials stay as they were: ", last_.message())
+                   : "";
+  }
+  if (*now == *before) return "";
+  const absl::MutexLock lock(mutex_);
+  current_ = std::make_shared<Access>(*std::move(now));
+  return "reloaded the credentials";
+}
 
 }  // namespace zerod

@@ -26,6 +26,11 @@ inline std::string WorkerRange(const v1::JobStatus& status) {
          Counted(status.wanted_workers(), "worker");
 }
 
+// Continues a sentence about a job.
+inline std::string Ownership(std::string_view owner) {
+  return absl::StrCat("belongs to ", owner.empty() ? "the administrators" : owner);
+}
+
 // A value of a later release has no `name`.
 inline std::string EnumWord(std::string_view name, std::string_view prefix) {
   return name.empty() ? "unknown" : absl::AsciiStrToLower(absl::StripPrefix(name, prefix));
@@ -34,6 +39,11 @@ inline std::string EnumWord(std::string_view name, std::string_view prefix) {
 // "running".
 inline std::string StateWord(v1::JobState state) {
   return EnumWord(v1::JobState_Name(state), "JOB_STATE_");
+}
+
+// "operator".
+inline std::string RoleWord(v1::UserRole role) {
+  return EnumWord(v1::UserRole_Name(role), "USER_ROLE_");
 }
 
 // "went_back".

@@ -114,8 +114,10 @@ absl::StatusOr<Connection> Connection::Open(const Endpoint& endpoint) {
   if (address.numeric) scheme = address.host.starts_with('[') ? "ipv6:" : "ipv4:";
   const std::string target = absl::StrCat(scheme, address.host, ":", address.port);
   Connection connection;
-  connection.channels_ = std::make_shared<Channels>(
-      [=] { return grpc::CreateCustomChannel(target, credentials, arguments); });
+  connection.channels_ = std::make_shared<Channels>([=, last = credentials]() mutable {
+    last = Credentials(endpoint, address).value_or(last);  // The CA may have been renewed.
+    return grpc::CreateCustomChannel(target, last, arguments);
+  });
   connection.token_ = endpoint.token;
   return connection;
 }

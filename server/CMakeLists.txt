@@ -9,7 +9,7 @@ zerod_library(zerod_job_machine HEADERS rpc
   DEPS zerod_rpc absl::str_format absl::time utf8_range::utf8_validity)
 
 zerod_library(zerod_coordinator HEADERS rpc
-  SOURCES cluster.cc commit_queue.cc control_handlers.cc coordinator.cc file_handlers.cc
+  SOURCES admin_handlers.cc users.cc jobs/folders.cc pool/lineup.cc cluster.cc commit_queue.cc control_handlers.cc coordinator.cc file_handlers.cc
     worker_handlers.cc jobs/job_table.cc jobs/job_view.cc jobs/rendezvous.cc pool/placement.cc
     pool/standings.cc pool/worker_pool.cc tasks/relay.cc tasks/task_broker.cc
   DEPS zerod_checkpoint zerod_job_machine zerod_job_store zerod_control_proto zerod_host zerod_rpc

@@ -14,21 +14,24 @@
 
 namespace zerod {
 
-Cluster::Cluster(CommitQueue& commits, Lease lease, int max_queue)
+Cluster::Cluster(CommitQueue& commits, const ClusterOptions& options)
     : commits_(commits),
-      lease_(lease),
-      jobs_(commits, lease, max_queue),
-      pool_(commits, lease),
-      tasks_(pool_, lease),
+      lease_(options.lease),
+      keep_ended_(options.keep_ended),
+      users_(commits),
+      jobs_(commits, lease_, options.max_queue),
+      pool_(commits, lease_),
+      tasks_(pool_, lease_),
       rendezvous_(commits) {}
 
-absl::Status Cluster::Restore(const JobStore& store) {
-  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, store.ReadJobs());
-  for (v1::Job& job : jobs) ZEROD_RETURN_IF_ERROR(jobs_.Restore(std::move(job)));
+absl::Status Cluster::Restore() {
+  ZEROD_RETURN_IF_ERROR(users_.Restore());
+  ZEROD_RETURN_IF_ERROR(jobs_.Restore());
   for (JobEntry* entry : jobs_.active()) {
+    lineup_.Update(*entry);
     if (entry->machine.status().has_preparer()) AddPrepareTask(*entry);
     if (!entry->machine.running()) continue;
-    ZEROD_ASSIGN_OR_RETURN(auto values, store.ReadRendezvous(entry->id()));
+    ZEROD_ASSIGN_OR_RETURN(auto values, commits_.store().ReadRendezvous(entry->id()));
     rendezvous_.Restore(entry->id(), std::move(values));
     pool_.UpdateMembers(*entry);
   }
@@ -36,9 +39,31 @@ absl::Status Cluster::Restore(const JobStore& store) {
   return absl::OkStatus();
 }
 
+void Cluster::Log(std::string_view user, std::string_view action) {
+  commits_.Log(absl::StrCat(user.empty() ? "somebody" : user, " ", action));
+}
+
+absl::StatusOr<JobEntry*> Cluster::Submit(const v1::SubmitJobRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, jobs_.Submit(request, caller_));
+  lineup_.Update(*entry);
+  Schedule();
+  return entry;
+}
+
+void Cluster::CommitFor(const std::string& user, JobEntry& entry, JobChange change,
+                        std::string_view action) {
+  if (change.events.empty() && !user.empty() && !action.empty()) {
+    change.events = entry.machine.Note(v1::JOB_EVENT_KIND_ACTION, action).events;
+    change.status.set_events(change.events.back().number());
+  }
+  for (v1::JobEvent& event : change.events) event.set_user(user);
+  Commit(entry, std::move(change));
+}
+
 void Cluster::Commit(JobEntry& entry, JobChange change, Instant now) {
   const JobMachine& machine = entry.machine;
   const bool changes_state = change.status.state() != machine.status().state();
+  const bool ran = machine.running();
   const bool ends_generation = change.ends_generation;
   if (std::ranges::count(change.events, v1::JOB_EVENT_KIND_SAVED, &v1::JobEvent::kind) > 0) {
     for (const v1::WorkerId& member : change.status.members())
@@ -46,13 +71,14 @@ void Cluster::Commit(JobEntry& entry, JobChange change, Instant now) {
   }
   if (change.status.state() == v1::JOB_STATE_FAILED) pool_.standings().BlameJob(entry.id());
   jobs_.Commit(entry, std::move(change), now);
+  lineup_.Update(entry);
   if (ends_generation) rendezvous_.EndGeneration(machine);
   if (ends_generation || machine.ended()) tasks_.WithdrawTasksOf(entry);
-  if (changes_state) pool_.UpdateMembers(entry);
+  if (changes_state && (ran || machine.running())) pool_.UpdateMembers(entry);
   if (changes_state && machine.ended()) Sweep(machine.job());
   entry.ranks.Wake();
-  // Otherwise Schedule() follows, and finds what the job waits for.
-  if (machine.running() || machine.ended()) entry.watchers.Wake();
+  if (machine.running() || machine.ended()) return entry.watchers.Wake();
+  changed_.push_back(jobs_.Share(entry));  // Schedule() follows, and finds what it waits for.
 }
 
 void Cluster::Apply(JobEntry& entry, Outcome outcome, Instant now) {
@@ -75,19 +101,32 @@ JobChange Cluster::Judge(const JobEntry& entry, JobChange change) {
   return entry.machine.Excuse(cause);
 }
 
-// No job ends in here, so the list of the active ones stands still.
 void Cluster::Schedule() {
-  for (JobEntry* entry : jobs_.active()) {
-    if (!entry->machine.prepared() && entry->machine.queued()) Prepare(*entry);
+  for (bool began = true; std::exchange(began, false);) {
+    std::vector<JobEntry*> waiting = lineup_.Front();
+    std::erase_if(
+        waiting, [](auto* entry) { return entry->machine.prepared() || !entry->machine.queued(); });
+    std::ranges::stable_sort(waiting, {}, [this](const JobEntry* entry) {
+      return std::pair(-int64_t{entry->machine.status().priority()},
+                       lineup_.UsageOf(entry->owner()));
+    });
+    for (JobEntry* entry : waiting) began = Prepare(*entry) || began;
   }
   const auto start = [this](JobEntry& entry, JobChange change) {
     Commit(entry, std::move(change));
   };
-  while (PlaceJobs(jobs_.active(), pool_, start)) {
+  while (PlaceJobs(lineup_, pool_, start)) {
   }
-  for (JobEntry* entry : jobs_.active()) entry->watchers.Wake();
-  pool_.LeaseReplicas(jobs_.active());
+  const std::vector<JobEntry*> front = lineup_.Front();
+  for (JobEntry* entry : front) entry->watchers.Wake();
+  for (const std::shared_ptr<JobEntry>& entry : std::exchange(changed_, {})) entry->watchers.Wake();
+  pool_.LeaseReplicas(front);
   pool_.Announce();
+}
+
+void Cluster::ScheduleSoon() {
+  constexpr size_t kLargePool = 256;
+  if (pool_.sessions().size() <= kLargePool || !changed_.empty()) Schedule();
 }
 
 absl::StatusOr<std::shared_ptr<WorkerSession>> Cluster::AddWorker(
@@ -103,7 +142,7 @@ absl::StatusOr<std::shared_ptr<WorkerSession>> Cluster::AddWorker(
   }
   tasks_.Resume(request.worker());
   commits_.Log(name + " joined");
-  Schedule();
+  ScheduleSoon();
   return session;
 }
 
@@ -162,7 +201,7 @@ void Cluster::LoseWorker(WorkerSession& session, absl::StatusCode code, std::str
 }
 
 void Cluster::LoseReplicas(const v1::WorkerId& worker, std::string_view how) {
-  for (JobEntry* entry : jobs_.active()) {
+  for (JobEntry* entry : lineup_.Front()) {
     if (Outcome change = entry->machine.HolderLost(worker, how)) Commit(*entry, *std::move(change));
   }
 }
@@ -176,7 +215,8 @@ void Cluster::Tick() {
         absl::StrCat("is frozen: it sent no heartbeat for ", absl::FormatDuration(lease_.length)));
   }
   const auto is_fading = [this](const v1::WorkerId& worker) { return pool_.IsFading(worker); };
-  for (JobEntry* entry : std::vector<JobEntry*>(jobs_.active())) {
+  lineup_.Tick(listened);
+  for (JobEntry* entry : lineup_.Front()) {
     entry->refusals.Tick(listened);
     Outcome outcome = entry->machine.Tick(listened);
     // When a host freezes, a rank's lease may end just before its worker's. To roll back for the
@@ -189,21 +229,26 @@ void Cluster::Tick() {
   }
   tasks_.Tick(listened);
   Schedule();
+  jobs_.Unload();
+  if (keep_ended_ != absl::InfiniteDuration())
+    jobs_.DeleteEndedBefore(WallTime() - absl::ToDoubleSeconds(keep_ended_));
 }
 
-void Cluster::Prepare(JobEntry& entry) {
+bool Cluster::Prepare(JobEntry& entry) {
   const JobMachine& machine = entry.machine;
-  if (!machine.status().has_preparer()) {
+  const bool begins = !machine.status().has_preparer();
+  if (begins) {
     const WorkerSession* worker = ChoosePreparer(entry, pool_);
     if (worker == nullptr) {
       entry.waits_for = DescribeWaitForPreparer(entry, pool_);
-      return;
+      return false;
     }
     Commit(entry, machine.BeginPreparing(worker->id(), tasks_.NewId()));
     AddPrepareTask(entry);
   }
   entry.waits_for = absl::StrCat(machine.status().preparer().name(), " is preparing it",
                                  entry.preparer_says.empty() ? "" : ": ", entry.preparer_says);
+  return begins;
 }
 
 void Cluster::AddPrepareTask(JobEntry& entry) {
@@ -260,7 +305,7 @@ JobChange Cluster::EndPreparing(JobEntry& entry, const absl::Status& status,
       machine.Prepared(result->prepared(), preparer.ok() ? (*preparer)->info().device() : "");
   if (!change.spec) return change;
   // The worker has followed the links.
-  const absl::Status free = jobs_.CheckOutputsAreFree(*change.spec, &entry);
+  const absl::Status free = jobs_.folders().CheckOutputsAreFree(*change.spec, entry.id());
   return free.ok() ? change : machine.Failure(kInvalid, free.message());
 }
 

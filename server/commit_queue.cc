@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
+#include "host/log_line.h"
 #include "host/standard_streams.h"
 
 namespace zerod {
@@ -29,26 +30,26 @@ CommitQueue::Group* CommitQueue::Newest() {
 
 void CommitQueue::Log(std::string_view line) {
   if (Group* const group = Newest()) {
-    absl::StrAppend(&group->log, line, "\n");
+    group->log += LogLine(line);
   } else {
-    PrintWithoutWaiting(STDERR_FILENO, absl::StrCat(line, "\n"));
+    PrintWithoutWaiting(STDERR_FILENO, LogLine(line));
   }
 }
 
 void CommitQueue::Flush() {
-  const int64_t last = groups_closed_ + (open_.writes.empty() ? 0 : 1);
-  const auto answered = [&] { return groups_answered_ >= last; };
+  const auto answered = [this, last = latest_group()] {
+    return groups_closed_ >= last && (unanswered_.empty() || *unanswered_.begin() > last);
+  };
   mutex_.Await(absl::Condition(&answered));
 }
 
 bool CommitQueue::CloseGroup() {
   const absl::MutexLock lock(mutex_);
-  groups_answered_ = groups_closed_;
   const auto has_work = [this] { return !open_.writes.empty() || stopping_; };
   mutex_.Await(absl::Condition(&has_work));
   if (open_.writes.empty()) return false;
   std::swap(open_, syncing_);
-  ++groups_closed_;
+  unanswered_.insert(++groups_closed_);
   return true;
 }
 
@@ -69,7 +70,11 @@ void CommitQueue::WriteGroups() {
       // Under the lock, so that no line overtakes it.
       if (!durable.log.empty()) PrintWithoutWaiting(STDERR_FILENO, durable.log);
     }
-    for (absl::AnyInvocable<void()>& reply : durable.replies) reply();
+    const auto on_sent = [this, group = groups_closed_](void*) {
+      const absl::MutexLock lock(mutex_);
+      unanswered_.erase(group);
+    };
+    outbox_.Post(std::move(durable.replies), std::shared_ptr<void>(nullptr, on_sent));
   }
 }
 

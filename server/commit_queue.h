@@ -4,15 +4,16 @@
 #define ZEROD_SERVER_COMMIT_QUEUE_H_
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/outbox.h"
 #include "server/reply.h"
 #include "storage/job_store/job_store.h"
 
@@ -34,19 +35,26 @@ class CommitQueue {
 
   void Add(JobWrite write) { open_.writes.push_back(std::move(write)); }
 
+  // The group of the latest write, and the last one that the store has.
+  int64_t latest_group() const { return groups_closed_ + (open_.writes.empty() ? 0 : 1); }
+  int64_t durable_group() const { return groups_closed_ - (syncing_.writes.empty() ? 0 : 1); }
+  const JobStore& store() const { return store_; }
+
   // Returns a Reply that passes its answer on once all the writes before that answer are durable.
+  // `lane` is as in Outbox.
   template <typename Response>
-  Reply<Response> Hold(Reply<Response> reply) {
-    return [this, reply = std::move(reply)](absl::StatusOr<Response> answer) {
-      if (Group* const group = Newest()) {
-        group->replies.emplace_back(
-            [reply, answer = std::move(answer)]() mutable { reply(std::move(answer)); });
-      } else {
-        reply(std::move(answer));
-      }
-    };
+  Reply<Response> Hold(Reply<Response> reply, std::string lane = "") {
+    return
+        [this, lane = std::move(lane), reply = std::move(reply)](absl::StatusOr<Response> answer) {
+          if (Group* const group = Newest()) {
+            group->replies.emplace_back(
+                lane, [reply, answer = std::move(answer)]() mutable { reply(std::move(answer)); });
+          } else {
+            reply(std::move(answer));
+          }
+        };
   }
-  // Prints to stderr, on the same terms.
+  // Prints to stderr with the time, on the same terms.
   void Log(std::string_view line);
   // Waits, with `mutex` released, until the writes so far are durable and their replies are out.
   void Flush();
@@ -61,7 +69,7 @@ class CommitQueue {
   struct Group {
     std::vector<JobWrite> writes;
     std::string log;
-    std::vector<absl::AnyInvocable<void()>> replies;
+    Outbox::Replies replies;
   };
 
   // The group with the latest write. Null if that is durable.
@@ -76,8 +84,9 @@ class CommitQueue {
   Group open_;
   Group syncing_;  // The writer reads its `writes` without the lock.
   int64_t groups_closed_ = 0;
-  int64_t groups_answered_ = 0;
+  std::set<int64_t> unanswered_;  // The closed groups whose replies are not all out.
   bool stopping_ = false;
+  Outbox outbox_;
   std::thread writer_;
 };
 

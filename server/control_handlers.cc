@@ -1,17 +1,20 @@
 // The calls by which people submit, watch and steer jobs, and see the workers.
 
 #include <algorithm>
-#include <deque>
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "server/handlers.h"
+#include "server/jobs/input_check.h"
 #include "server/jobs/job_view.h"
+#include "server/pool/placement.h"
 
 namespace zerod::handlers {
 namespace {
@@ -25,14 +28,15 @@ Response WithJob(Cluster& cluster, const JobEntry& entry) {
   return response;
 }
 
+// `action` is for the timeline, if the request has no event of its own yet.
 template <typename Response>
 absl::StatusOr<Response> Steer(
-    Cluster& cluster, const std::string& job_id,
+    Cluster& cluster, const std::string& job_id, std::string_view action,
     const std::function<absl::StatusOr<JobMachine::Outcome>(const JobMachine&)>& request) {
-  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(job_id));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.FindJob(job_id));
   ZEROD_ASSIGN_OR_RETURN(JobMachine::Outcome outcome, request(entry->machine));
   if (outcome) {
-    cluster.Commit(*entry, *std::move(outcome));
+    cluster.CommitFor(cluster.caller().name, *entry, *std::move(outcome), action);
     cluster.Schedule();
   }
   Response response;
@@ -44,13 +48,16 @@ absl::StatusOr<Response> Steer(
 
 absl::StatusOr<v1::SubmitJobResponse> SubmitJob(Cluster& cluster,
                                                 const v1::SubmitJobRequest& request) {
-  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.jobs().Submit(request));
-  cluster.Schedule();
-  return WithJob<v1::SubmitJobResponse>(cluster, *entry);
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.Submit(request));
+  auto response = WithJob<v1::SubmitJobResponse>(cluster, *entry);
+  if (entry->machine.queued())
+    response.mutable_job()->mutable_status()->set_obstacle(
+        ObstacleTo(entry->machine.job(), cluster.pool()));
+  return response;
 }
 
 absl::StatusOr<v1::GetJobResponse> GetJob(Cluster& cluster, const v1::GetJobRequest& request) {
-  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.jobs().Find(request.job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.FindJob(request.job_id()));
   return WithJob<v1::GetJobResponse>(cluster, *entry);
 }
 
@@ -61,58 +68,66 @@ absl::StatusOr<v1::ListJobsResponse> ListJobs(Cluster& cluster,
   if (request.page_size() < 0) return absl::InvalidArgumentError("page_size is negative");
   const int size =
       request.page_size() == 0 ? kUsualPage : std::min(request.page_size(), kLargestPage);
-  const std::deque<JobEntry>& jobs = cluster.jobs().all();
-  // A token is the number of jobs that are older than the page before. No job is ever removed.
-  size_t left = jobs.size();
+  if (!v1::JobState_IsValid(request.state()))
+    return absl::InvalidArgumentError("state has an unknown value");
+  ZEROD_RETURN_IF_ERROR(CheckName("owner", request.owner()));
+  // A token is the sequence of its page's first job.
+  const int64_t last = cluster.jobs().last_sequence();
+  int64_t newest = last;
   if (!request.page_token().empty() &&
-      (!absl::SimpleAtoi(request.page_token(), &left) || left > jobs.size())) {
+      (!absl::SimpleAtoi(request.page_token(), &newest) || newest < 0 || newest > last)) {
     return absl::InvalidArgumentError("page_token is not one that ListJobs has returned");
   }
+  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::Job> jobs,
+                         cluster.jobs().List({request.owner(), request.state()},
+                                             request.only_active(), newest, size + 1));
   v1::ListJobsResponse response;
-  for (; left > 0; --left) {
-    const JobEntry& entry = jobs[left - 1];
-    if (request.only_active() && entry.machine.ended()) continue;
-    if (response.jobs_size() == size) {
-      response.set_next_page_token(absl::StrCat(left));
-      break;
+  for (v1::Job& job : jobs) {
+    if (response.jobs_size() < size) {
+      *response.add_jobs() = std::move(job);
+    } else {
+      response.set_next_page_token(absl::StrCat(job.sequence()));
     }
-    *response.add_jobs() = OutlineOf(entry);
   }
   return response;
 }
 
 absl::StatusOr<v1::ListCheckpointsResponse> ListCheckpoints(
     Cluster& cluster, const v1::ListCheckpointsRequest& request) {
-  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.jobs().Find(request.job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* entry, cluster.FindJob(request.job_id()));
   v1::ListCheckpointsResponse response;
   *response.mutable_checkpoints() = entry->machine.job().checkpoints().kept();
   return response;
 }
 
 absl::StatusOr<v1::SaveJobResponse> SaveJob(Cluster& cluster, const v1::SaveJobRequest& request) {
-  return Steer<v1::SaveJobResponse>(cluster, request.job_id(), &JobMachine::Save);
+  return Steer<v1::SaveJobResponse>(cluster, request.job_id(), "Asked for a checkpoint",
+                                    &JobMachine::Save);
 }
 
 absl::StatusOr<v1::ResizeJobResponse> ResizeJob(Cluster& cluster,
                                                 const v1::ResizeJobRequest& request) {
-  return Steer<v1::ResizeJobResponse>(cluster, request.job_id(), [&](const JobMachine& machine) {
-    return machine.Resize(request.workers(), request.min_workers());
-  });
+  return Steer<v1::ResizeJobResponse>(
+      cluster, request.job_id(), "", [&](const JobMachine& machine) {
+        return machine.Resize(request.workers(), request.min_workers());
+      });
 }
 
 absl::StatusOr<v1::PauseJobResponse> PauseJob(Cluster& cluster,
                                               const v1::PauseJobRequest& request) {
-  return Steer<v1::PauseJobResponse>(cluster, request.job_id(), &JobMachine::Pause);
+  return Steer<v1::PauseJobResponse>(cluster, request.job_id(), "Asked to pause",
+                                     &JobMachine::Pause);
 }
 
 absl::StatusOr<v1::ResumeJobResponse> ResumeJob(Cluster& cluster,
                                                 const v1::ResumeJobRequest& request) {
-  return Steer<v1::ResumeJobResponse>(cluster, request.job_id(), &JobMachine::Resume);
+  return Steer<v1::ResumeJobResponse>(cluster, request.job_id(), "Withdrew the pause",
+                                      &JobMachine::Resume);
 }
 
 absl::StatusOr<v1::CancelJobResponse> CancelJob(Cluster& cluster,
                                                 const v1::CancelJobRequest& request) {
-  return Steer<v1::CancelJobResponse>(cluster, request.job_id(), &JobMachine::Cancel);
+  return Steer<v1::CancelJobResponse>(cluster, request.job_id(), "", &JobMachine::Cancel);
 }
 
 absl::StatusOr<v1::SetLearningRateResponse> SetLearningRate(
@@ -120,19 +135,21 @@ absl::StatusOr<v1::SetLearningRateResponse> SetLearningRate(
   if (!request.has_lr() && !request.follow_schedule()) {
     return absl::InvalidArgumentError("give lr, or follow_schedule");
   }
-  ZEROD_ASSIGN_OR_RETURN(
-      v1::SetLearningRateResponse response,
-      Steer<v1::SetLearningRateResponse>(cluster, request.job_id(), [&](const JobMachine& machine) {
-        return machine.SetLearningRate(request.has_lr() ? LrJournal::Value(request.lr())
-                                                        : std::nullopt);
-      }));
+  ZEROD_ASSIGN_OR_RETURN(v1::SetLearningRateResponse response,
+                         Steer<v1::SetLearningRateResponse>(
+                             cluster, request.job_id(), "", [&](const JobMachine& machine) {
+                               return machine.SetLearningRate(request.has_lr()
+                                                                  ? LrJournal::Value(request.lr())
+                                                                  : std::nullopt);
+                             }));
   response.set_step(response.status().step_state().step() + 1);
   return response;
 }
 
 absl::StatusOr<Stream<v1::WatchJobResponse>> WatchJob(Cluster& cluster,
                                                       const v1::WatchJobRequest& request) {
-  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const found, cluster.FindJob(request.job_id()));
+  const std::shared_ptr<JobEntry> entry = cluster.jobs().Share(*found);
   // A step that is ahead of the job may be one that a later event has voided: Poll() finds out.
   const int64_t events = entry->machine.status().events();
   if (request.after_step() < 0 || request.after_event() < 0 || request.after_event() > events) {
@@ -173,13 +190,6 @@ absl::StatusOr<v1::ListWorkersResponse> ListWorkers(Cluster& cluster,
     }
   }
   return response;
-}
-
-absl::StatusOr<v1::DrainWorkerResponse> DrainWorker(Cluster& cluster,
-                                                    const v1::DrainWorkerRequest& request) {
-  ZEROD_ASSIGN_OR_RETURN(WorkerSession* const session, cluster.pool().Find(request.name()));
-  cluster.RetireWorker(*session);
-  return v1::DrainWorkerResponse();
 }
 
 }  // namespace zerod::handlers

@@ -5,16 +5,17 @@
 #define ZEROD_SERVER_COORDINATOR_H_
 
 #include <memory>
+#include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "rpc/lease.h"
+#include "server/admission.h"
 #include "server/cluster.h"
 #include "server/commit_queue.h"
-#include "server/jobs/limits.h"
 #include "server/reply.h"
 #include "storage/job_store/job_store.h"
 
@@ -23,37 +24,47 @@ namespace zerod {
 // Thread-safe. Each `handler` is one of server/handlers.h.
 class Coordinator {
  public:
-  // `max_queue` limits the jobs that have not ended.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Create(std::unique_ptr<JobStore> store,
-                                                             Lease lease,
-                                                             int max_queue = kDefaultMaxQueue);
+                                                             const ClusterOptions& options);
 
   // These three never wait for the disk.
   template <typename Request, typename Response>
   void Call(absl::StatusOr<Response> (*handler)(Cluster&, const Request&),
-            const std::type_identity_t<Request>& request, Reply<Response> reply) {
+            const std::type_identity_t<Request>& request, Reply<Response> reply,
+            const Visit& visit = {}) {
     const absl::MutexLock lock(mutex_);
-    commits_.Hold(std::move(reply))(handler(cluster_, request));
+    const absl::Status allowed = Admit(cluster_, visit, request);
+    commits_.Hold(std::move(reply),
+                  LaneOf(request))(allowed.ok() ? handler(cluster_, request) : allowed);
   }
 
   template <typename Request, typename Response>
   void Call(absl::Status (*handler)(Cluster&, const Request&, Reply<Response>),
-            const std::type_identity_t<Request>& request, Reply<Response> reply) {
+            const std::type_identity_t<Request>& request, Reply<Response> reply,
+            const Visit& visit = {}) {
     const absl::MutexLock lock(mutex_);
-    const Reply<Response> held = commits_.Hold(std::move(reply));
-    if (const absl::Status status = handler(cluster_, request, held); !status.ok()) held(status);
+    const Reply<Response> held = commits_.Hold(std::move(reply), LaneOf(request));
+    absl::Status status = Admit(cluster_, visit, request);
+    if (status.ok()) status = handler(cluster_, request, held);
+    if (!status.ok()) held(status);
   }
 
-  // An error comes in place of the first message.
+  // An error comes in place of the first message, or of the next after its user is removed.
   template <typename Request, typename Response>
   Stream<Response> Open(absl::StatusOr<Stream<Response>> (*handler)(Cluster&, const Request&),
-                        const std::type_identity_t<Request>& request) {
+                        const std::type_identity_t<Request>& request, const Visit& visit = {}) {
     const absl::MutexLock lock(mutex_);
-    const absl::StatusOr<Stream<Response>> stream = handler(cluster_, request);
-    const auto next = [this, stream](Reply<Response> reply) {
+    const absl::Status allowed = Admit(cluster_, visit, request);
+    const absl::StatusOr<Stream<Response>> stream =
+        allowed.ok() ? handler(cluster_, request) : allowed;
+    const auto next = [this, stream, caller = visit.caller](Reply<Response> reply) {
       const absl::MutexLock next_lock(mutex_);
       Reply<Response> held = commits_.Hold(std::move(reply));
-      stream.ok() ? stream->next(std::move(held)) : held(stream.status());
+      if (!stream.ok()) return held(stream.status());
+      stream->next([&users = cluster_.users(), caller, held](absl::StatusOr<Response> message) {
+        const absl::Status known = users.Identify(caller).status();
+        held(known.ok() ? std::move(message) : known);
+      });
     };
     const auto close = [this, stream] {
       const absl::MutexLock close_lock(mutex_);
@@ -66,12 +77,17 @@ class Coordinator {
   template <typename Request, typename Response>
   absl::StatusOr<Response> CallAndWait(absl::StatusOr<Response> (*handler)(Cluster&,
                                                                            const Request&),
-                                       const std::type_identity_t<Request>& request) {
+                                       const std::type_identity_t<Request>& request,
+                                       const Visit& visit = {}) {
     const absl::MutexLock lock(mutex_);
-    absl::StatusOr<Response> answer = handler(cluster_, request);
+    const absl::Status allowed = Admit(cluster_, visit, request);
+    absl::StatusOr<Response> answer = allowed.ok() ? handler(cluster_, request) : allowed;
     commits_.Flush();
     return answer;
   }
+
+  absl::Status CheckViewer(const Principal& caller);
+  void Log(std::string_view line);
 
   // Waits until every change so far is durable, and the answers that waited for it are out.
   void Flush();
@@ -82,7 +98,16 @@ class Coordinator {
   const JobStore& store() const { return *store_; }
 
  private:
-  Coordinator(std::unique_ptr<JobStore> store, Lease lease, int max_queue);
+  Coordinator(std::unique_ptr<JobStore> store, const ClusterOptions& options);
+
+  // See Outbox.
+  template <typename Request>
+  static std::string LaneOf(const Request& request) {
+    if constexpr (requires { request.rank().job_id(); }) return request.rank().job_id();
+    if constexpr (requires { request.reports(); })
+      return request.reports().empty() ? "" : LaneOf(request.reports(0));
+    return "";
+  }
 
   const std::unique_ptr<JobStore> store_;
   absl::Mutex mutex_;

@@ -40,7 +40,7 @@ absl::StatusOr<v1::Checkpoint> FindCheckpoint(const v1::Job& job, const std::str
 // Until a job is prepared, what its out_dir holds is somebody else's.
 absl::StatusOr<const v1::Job*> FindJobWithFiles(Cluster& cluster, const std::string& id,
                                                 absl::StatusCode otherwise) {
-  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(id));
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.FindJob(id));
   if (entry->machine.prepared()) return &entry->machine.job();
   return absl::Status(
       otherwise, absl::StrCat("job ", id, " has no files: it ",
@@ -87,10 +87,41 @@ absl::StatusOr<Stream<Response>> AsStream(Cluster& cluster,
 
 }  // namespace
 
+absl::Status DeleteJob(Cluster& cluster, const v1::DeleteJobRequest& request,
+                       Reply<v1::DeleteJobResponse> reply) {
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.FindJob(request.job_id()));
+  const v1::Job& job = entry->machine.job();
+  if (!entry->machine.ended())
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", job.id(), " has not ended: cancel it first"));
+  const bool has_files = request.files() && entry->machine.prepared();
+  TaskEntry task{.needs = {.writes = {OutDirOf(job)}}};
+  // The files go first. A crash in between leaves the record, to be deleted without them.
+  task.on_end = [&cluster, entry = cluster.jobs().Share(*entry), has_files,
+                 user = cluster.caller().name,
+                 reply = std::move(reply)](const absl::Status& status, const auto*) {
+    if (!status.ok()) return reply(status);
+    cluster.jobs().Delete(*entry);
+    cluster.Log(user, absl::StrCat("deleted job ", entry->id(), has_files ? " and its files" : ""));
+    reply(v1::DeleteJobResponse());
+  };
+  if (!has_files) {
+    task.on_end(absl::OkStatus(), nullptr);
+    return absl::OkStatus();
+  }
+  const Folders& folders = cluster.jobs().folders();
+  ZEROD_RETURN_IF_ERROR(folders.CheckNobodyWrites(OutDirOf(job), job.id()));
+  ZEROD_RETURN_IF_ERROR(folders.CheckNobodyReads(OutDirOf(job)));
+  ZEROD_RETURN_IF_ERROR(folders.CheckIsLatest(job));
+  *task.work.mutable_folder() = FolderOf(job);
+  task.work.mutable_purge()->set_script(entry->machine.is_script());
+  return cluster.tasks().Start(std::move(task));
+}
+
 absl::Status DeleteCheckpoint(Cluster& cluster, const v1::DeleteCheckpointRequest& request,
                               Reply<v1::DeleteCheckpointResponse> reply) {
   if (request.tag().empty()) return absl::InvalidArgumentError("tag is empty");
-  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.FindJob(request.job_id()));
   const v1::Job& job = entry->machine.job();
   ZEROD_ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, FindCheckpoint(job, request.tag()));
   const std::string& path = checkpoint.path();
@@ -103,20 +134,20 @@ absl::Status DeleteCheckpoint(Cluster& cluster, const v1::DeleteCheckpointReques
     return absl::FailedPreconditionError(
         absl::StrCat("job ", job.id(), " only started from ", path, ", which is not its own"));
   }
-  ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyWrites(OutDirOf(job), entry));
+  ZEROD_RETURN_IF_ERROR(cluster.jobs().folders().CheckNobodyWrites(OutDirOf(job), entry->id()));
 
   TaskEntry task{.needs = {.writes = {path}}};
   *task.work.mutable_folder() = FolderOf(job);
   task.work.mutable_delete_checkpoint()->set_checkpoint(path);
   // The folder goes first. A crash in between leaves a record, which a repeat removes.
-  task.on_end = [&cluster, entry, path, reply = std::move(reply)](const absl::Status& status,
-                                                                  const auto*) {
+  task.on_end = [&cluster, entry = cluster.jobs().Share(*entry), path, user = cluster.caller().name,
+                 reply = std::move(reply)](const absl::Status& status, const auto*) {
     if (!status.ok()) {
       reply(status);
       return;
     }
     if (JobMachine::Outcome change = entry->machine.CheckpointDeleted(path)) {
-      cluster.Commit(*entry, *std::move(change));
+      cluster.CommitFor(user, *entry, *std::move(change));
     }
     reply(v1::DeleteCheckpointResponse());
   };
@@ -131,7 +162,7 @@ absl::Status ExportCheckpoint(Cluster& cluster, const v1::ExportCheckpointReques
   if (!v1::Precision_IsValid(request.precision())) {
     return absl::InvalidArgumentError("precision has an unknown value");
   }
-  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  ZEROD_ASSIGN_OR_RETURN(const JobEntry* const entry, cluster.FindJob(request.job_id()));
   const v1::Job& job = entry->machine.job();
   ZEROD_ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, FindCheckpoint(job, request.tag()));
   v1::ExportCheckpointResponse response;
@@ -139,9 +170,13 @@ absl::Status ExportCheckpoint(Cluster& cluster, const v1::ExportCheckpointReques
   response.set_out_dir(request.out_dir().empty()
                            ? absl::StrCat(OutDirOf(job), "/exports/", response.tag())
                            : request.out_dir());
-  if (!request.out_dir().empty())
-    ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyWrites(request.out_dir(), entry));
-  ZEROD_RETURN_IF_ERROR(cluster.jobs().CheckNobodyReads(response.out_dir()));
+  const Folders& folders = cluster.jobs().folders();
+  if (!request.out_dir().empty()) {
+    ZEROD_RETURN_IF_ERROR(
+        folders.CheckMayUse(request.out_dir(), /*writes=*/true, cluster.caller()));
+    ZEROD_RETURN_IF_ERROR(folders.CheckNobodyWrites(request.out_dir(), entry->id()));
+  }
+  ZEROD_RETURN_IF_ERROR(folders.CheckNobodyReads(response.out_dir()));
 
   TaskEntry task{.needs = {.reads = {checkpoint.path()}, .writes = {response.out_dir()}}};
   *task.work.mutable_folder() = FolderOf(job);
@@ -151,8 +186,12 @@ absl::Status ExportCheckpoint(Cluster& cluster, const v1::ExportCheckpointReques
   what.set_precision(request.precision() == v1::PRECISION_UNSPECIFIED
                          ? job.spec().export_precision()
                          : request.precision());
-  task.on_end = [response, reply = std::move(reply)](const absl::Status& status, const auto*) {
-    reply(status.ok() ? absl::StatusOr<v1::ExportCheckpointResponse>(response) : status);
+  task.on_end = [&cluster, entry = cluster.jobs().Share(*entry), user = cluster.caller().name,
+                 response, reply = std::move(reply)](const absl::Status& status, const auto*) {
+    if (!status.ok()) return reply(status);
+    cluster.CommitFor(user, *entry, {entry->machine.status()},
+                      absl::StrCat("Exported ", response.tag(), " to ", response.out_dir()));
+    reply(response);
   };
   return cluster.tasks().Start(std::move(task));
 }
@@ -230,7 +269,7 @@ absl::StatusOr<Stream<v1::GetParameterResponse>> GetParameter(
     return absl::InvalidArgumentError(
         absl::StrCat("the tensor's name must have 1 to ", kMaxPathBytes, " bytes"));
   }
-  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.job_id()));
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.FindJob(request.job_id()));
   return AsStream<v1::GetParameterResponse>(cluster,
                                             cluster.tasks().ReadTensor(*entry, request.name()));
 }

@@ -34,10 +34,17 @@ ZEROD_CALL(CancelJob);
 ZEROD_CALL(SetLearningRate);
 ZEROD_CALL(ListCheckpoints);
 ZEROD_CALL(ListWorkers);
-ZEROD_CALL(DrainWorker);
 ZEROD_STREAM(WatchJob);
 
+// ControlService, for administrators: admin_handlers.cc.
+ZEROD_CALL(DrainWorker);
+ZEROD_CALL(AddUser);
+ZEROD_CALL(RemoveUser);
+ZEROD_CALL(ListUsers);
+ZEROD_STREAM(BackUp);
+
 // ControlService, for files and tensors: file_handlers.cc.
+ZEROD_WAITING_CALL(DeleteJob);
 ZEROD_WAITING_CALL(DeleteCheckpoint);
 ZEROD_WAITING_CALL(ExportCheckpoint);
 ZEROD_WAITING_CALL(ListFiles);
@@ -49,6 +56,7 @@ ZEROD_STREAM(GetParameter);
 ZEROD_STREAM(RegisterWorker);
 ZEROD_CALL(RetireWorker);
 ZEROD_CALL(Heartbeat);
+ZEROD_CALL(BatchHeartbeats);
 ZEROD_CALL(ReportRankExit);
 ZEROD_CALL(JoinGeneration);
 ZEROD_CALL(StoreSet);
@@ -62,6 +70,7 @@ ZEROD_CALL(FailRank);
 ZEROD_CALL(FinishTask);
 ZEROD_WAITING_CALL(StoreGet);
 ZEROD_WAITING_CALL(ReportStep);
+ZEROD_WAITING_CALL(BatchReports);
 ZEROD_WAITING_CALL(ReportReplica);
 ZEROD_WAITING_CALL(LeaveGeneration);
 ZEROD_WAITING_CALL(FinishRank);

@@ -35,8 +35,7 @@ struct Options {
   std::string http = "127.0.0.1:0";
   std::string credentials;
   bool insecure = false;
-  Lease lease;
-  int max_queue = kDefaultMaxQueue;
+  ClusterOptions cluster;
 };
 
 // Each worker and each rank has a connection, and the usual soft limit is 1,024.
@@ -58,20 +57,24 @@ absl::Status Serve(const Options& options) {
   sigemptyset(&finish);
   sigaddset(&finish, kFinishSignal);
   pthread_sigmask(SIG_BLOCK, &finish, nullptr);  // Before there is another thread.
-  ZEROD_ASSIGN_OR_RETURN(const Access access, Access::Load(options.credentials, options.insecure));
-  ZEROD_ASSIGN_OR_RETURN(const Address wanted, access.ListenAddress(options.listen));
+  ZEROD_ASSIGN_OR_RETURN(Access first, Access::Load(options.credentials, options.insecure));
+  ZEROD_ASSIGN_OR_RETURN(const Address wanted, first.ListenAddress(options.listen));
+  LiveAccess access(std::move(first));
   ZEROD_RETURN_IF_ERROR(AllowManyConnections());
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<JobStore> store,
                          JobStore::Open(options.state, JobStore::Mode::kReadWrite));
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,
-                         Coordinator::Create(std::move(store), options.lease, options.max_queue));
+                         Coordinator::Create(std::move(store), options.cluster));
   ZEROD_ASSIGN_OR_RETURN(const RunningMonitor monitor,
                          ServeMonitor(*coordinator, access, options.http));
   ZEROD_ASSIGN_OR_RETURN(const RpcServer rpcs, ServeRpcs(*coordinator, wanted, access));
   PrintWithoutWaiting(STDOUT_FILENO,
                       absl::StrCat(rpcs.address, "\n", monitor.server ? monitor.url + "\n" : ""));
-  const timespec interval = absl::ToTimespec(options.lease.interval());
-  while (sigtimedwait(&finish, nullptr, &interval) < 0) coordinator->Tick();
+  const timespec interval = absl::ToTimespec(options.cluster.lease.interval());
+  while (sigtimedwait(&finish, nullptr, &interval) < 0) {
+    coordinator->Tick();
+    if (const std::string news = access.Reload(); !news.empty()) coordinator->Log(news);
+  }
   rpcs.finish();
   coordinator->Flush();
   AwaitPrinted();
@@ -100,10 +103,19 @@ int main(int argc, char** argv) {
       ->type_name("DIR")
       ->envname(zerod::kCredentialsVariable);
   app.add_flag("--insecure", options.insecure, "Use no TLS, even beyond loopback");
-  zerod::AddLeaseFlag(app, options.lease.length);
-  app.add_option("--max-queue", options.max_queue, "Most unfinished jobs that it holds at once")
+  zerod::AddLeaseFlag(app, options.cluster.lease.length);
+  app.add_option("--max-queue", options.cluster.max_queue,
+                 "Most unfinished jobs that it holds at once")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
+  zerod::AddValue(app, "--keep-ended", "DAYS",
+                  "Delete jobs, but not their files, so long after they end (default: never)",
+                  [&options](const std::string& text) {
+                    const double days = zerod::ParseNumber("--keep-ended", text);
+                    if (days <= 0)
+                      throw CLI::ValidationError("--keep-ended", "it must be more than 0");
+                    options.cluster.keep_ended = absl::Hours(24) * days;
+                  });
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -1,5 +1,5 @@
-// gRPC's methods. Each checks the caller's role, has the coordinator run its handler, and passes
-// the answer on.
+// gRPC's methods. Each says who may call it, has the coordinator run its handler, and passes the
+// answer on.
 
 #include "server/rpc_server.h"
 
@@ -18,6 +18,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "grpc/credentials.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
@@ -42,11 +43,7 @@ template <typename Response>
 class StreamReactor final : public grpc::ServerWriteReactor<Response> {
  public:
   template <typename Open>
-  StreamReactor(Strand& strand, const absl::Status& allowed, const Open& open) : strand_(strand) {
-    if (!allowed.ok()) {
-      this->Finish(ToGrpc(allowed));
-      return;
-    }
+  StreamReactor(Strand& strand, const Open& open) : strand_(strand) {
     strand_.Run([this, open] {
       stream_ = open();
       AskForNext();
@@ -99,35 +96,34 @@ class StreamReactor final : public grpc::ServerWriteReactor<Response> {
 // The two shapes of call. No method reaches the coordinator but through one of them.
 class Gate {
  public:
-  Gate(Coordinator& coordinator, const Access& access)
+  Gate(Coordinator& coordinator, const LiveAccess& access)
       : coordinator_(coordinator), access_(access) {}
 
   template <typename Request, typename Response, typename Handler>
-  Unary* Call(Context* context, Role role, const Request* request, Response* response,
+  Unary* Call(Context* context, Need need, const Request* request, Response* response,
               Handler* handler) const {
     Unary* reactor = context->DefaultReactor();
-    if (const absl::Status allowed = Check(*context, role); allowed.ok()) {
-      strand_.Run([=, this] { coordinator_.Call(handler, *request, ReplyTo(reactor, response)); });
-    } else {
-      reactor->Finish(ToGrpc(allowed));
-    }
+    strand_.Run([=, this, visit = Visit{Identify(*context), need}] {
+      coordinator_.Call(handler, *request, ReplyTo(reactor, response), visit);
+    });
     return reactor;
   }
 
   template <typename Response, typename Request, typename Handler>
-  grpc::ServerWriteReactor<Response>* Open(Context* context, Role role, const Request* request,
+  grpc::ServerWriteReactor<Response>* Open(Context* context, Need need, const Request* request,
                                            Handler* handler) const {
-    return new StreamReactor<Response>(strand_, Check(*context, role),
-                                       [=, this] { return coordinator_.Open(handler, *request); });
+    return new StreamReactor<Response>(strand_, [=, this, visit = Visit{Identify(*context), need}] {
+      return coordinator_.Open(handler, *request, visit);
+    });
   }
 
  private:
-  absl::Status Check(const Context& context, Role role) const {
+  Principal Identify(const Context& context) const {
     const auto header = context.client_metadata().find(kAuthorizationHeader);
-    return access_.CheckHeader(header == context.client_metadata().end()
-                                   ? std::string_view()
-                                   : std::string_view(header->second.data(), header->second.size()),
-                               role);
+    return access_.current()->Identify(
+        header == context.client_metadata().end()
+            ? std::string_view()
+            : std::string_view(header->second.data(), header->second.size()));
   }
 
   template <typename Response>
@@ -140,46 +136,53 @@ class Gate {
   }
 
   Coordinator& coordinator_;
-  const Access& access_;
+  const LiveAccess& access_;
   mutable Strand strand_;
 };
 
-#define ZEROD_UNARY_METHOD(Name, role)                                                          \
+#define ZEROD_UNARY_METHOD(Name, need)                                                          \
   Unary* Name(Context* context, const v1::Name##Request* request, v1::Name##Response* response) \
       override {                                                                                \
-    return gate_.Call(context, role, request, response, handlers::Name);                        \
+    return gate_.Call(context, Need::need, request, response, handlers::Name);                  \
   }
 
-#define ZEROD_STREAM_METHOD(Name, role)                                                           \
+#define ZEROD_STREAM_METHOD(Name, need)                                                           \
   grpc::ServerWriteReactor<v1::Name##Response>* Name(Context* context,                            \
                                                      const v1::Name##Request* request) override { \
-    return gate_.Open<v1::Name##Response>(context, role, request, handlers::Name);                \
+    return gate_.Open<v1::Name##Response>(context, Need::need, request, handlers::Name);          \
   }
 
 class ControlMethods final : public v1::ControlService::CallbackService {
  public:
   explicit ControlMethods(const Gate& gate) : gate_(gate) {}
 
-  ZEROD_UNARY_METHOD(GetJob, Role::kViewer)
-  ZEROD_UNARY_METHOD(ListJobs, Role::kViewer)
-  ZEROD_UNARY_METHOD(ListCheckpoints, Role::kViewer)
-  ZEROD_UNARY_METHOD(ListWorkers, Role::kViewer)
-  ZEROD_STREAM_METHOD(WatchJob, Role::kViewer)
-  ZEROD_STREAM_METHOD(ReadLog, Role::kViewer)
+  ZEROD_UNARY_METHOD(GetJob, kViewer)
+  ZEROD_UNARY_METHOD(ListJobs, kViewer)
+  ZEROD_UNARY_METHOD(ListCheckpoints, kViewer)
+  ZEROD_UNARY_METHOD(ListWorkers, kViewer)
+  ZEROD_STREAM_METHOD(WatchJob, kViewer)
+  ZEROD_STREAM_METHOD(ReadLog, kViewer)
 
-  ZEROD_UNARY_METHOD(SubmitJob, Role::kOperator)
-  ZEROD_UNARY_METHOD(SaveJob, Role::kOperator)
-  ZEROD_UNARY_METHOD(ResizeJob, Role::kOperator)
-  ZEROD_UNARY_METHOD(PauseJob, Role::kOperator)
-  ZEROD_UNARY_METHOD(ResumeJob, Role::kOperator)
-  ZEROD_UNARY_METHOD(CancelJob, Role::kOperator)
-  ZEROD_UNARY_METHOD(SetLearningRate, Role::kOperator)
-  ZEROD_UNARY_METHOD(DrainWorker, Role::kOperator)
-  ZEROD_UNARY_METHOD(DeleteCheckpoint, Role::kOperator)
-  ZEROD_UNARY_METHOD(ExportCheckpoint, Role::kOperator)
-  ZEROD_UNARY_METHOD(ListFiles, Role::kOperator)
-  ZEROD_STREAM_METHOD(ReadFile, Role::kOperator)
-  ZEROD_STREAM_METHOD(GetParameter, Role::kOperator)
+  ZEROD_UNARY_METHOD(SubmitJob, kOperator)
+
+  ZEROD_UNARY_METHOD(SaveJob, kOwner)
+  ZEROD_UNARY_METHOD(ResizeJob, kOwner)
+  ZEROD_UNARY_METHOD(PauseJob, kOwner)
+  ZEROD_UNARY_METHOD(ResumeJob, kOwner)
+  ZEROD_UNARY_METHOD(CancelJob, kOwner)
+  ZEROD_UNARY_METHOD(SetLearningRate, kOwner)
+  ZEROD_UNARY_METHOD(DeleteJob, kOwner)
+  ZEROD_UNARY_METHOD(DeleteCheckpoint, kOwner)
+  ZEROD_UNARY_METHOD(ExportCheckpoint, kOwner)
+  ZEROD_UNARY_METHOD(ListFiles, kOwner)
+  ZEROD_STREAM_METHOD(ReadFile, kOwner)
+  ZEROD_STREAM_METHOD(GetParameter, kOwner)
+
+  ZEROD_UNARY_METHOD(DrainWorker, kAdministrator)
+  ZEROD_UNARY_METHOD(AddUser, kAdministrator)
+  ZEROD_UNARY_METHOD(RemoveUser, kAdministrator)
+  ZEROD_UNARY_METHOD(ListUsers, kAdministrator)
+  ZEROD_STREAM_METHOD(BackUp, kAdministrator)
 
  private:
   const Gate& gate_;
@@ -189,46 +192,69 @@ class WorkerMethods final : public v1::WorkerService::CallbackService {
  public:
   explicit WorkerMethods(const Gate& gate) : gate_(gate) {}
 
-  ZEROD_STREAM_METHOD(RegisterWorker, Role::kWorker)
-  ZEROD_UNARY_METHOD(RetireWorker, Role::kWorker)
-  ZEROD_UNARY_METHOD(Heartbeat, Role::kWorker)
-  ZEROD_UNARY_METHOD(ReportRankExit, Role::kWorker)
-  ZEROD_UNARY_METHOD(JoinGeneration, Role::kWorker)
-  ZEROD_UNARY_METHOD(StoreSet, Role::kWorker)
-  ZEROD_UNARY_METHOD(StoreGet, Role::kWorker)
-  ZEROD_UNARY_METHOD(BeginTraining, Role::kWorker)
-  ZEROD_UNARY_METHOD(ReportStep, Role::kWorker)
-  ZEROD_UNARY_METHOD(ReportEvaluation, Role::kWorker)
-  ZEROD_UNARY_METHOD(CommitCheckpoint, Role::kWorker)
-  ZEROD_UNARY_METHOD(ReportSaveFailure, Role::kWorker)
-  ZEROD_UNARY_METHOD(ReportReplica, Role::kWorker)
-  ZEROD_UNARY_METHOD(ListNeededCheckpoints, Role::kWorker)
-  ZEROD_UNARY_METHOD(ReadSteps, Role::kWorker)
-  ZEROD_UNARY_METHOD(LeaveGeneration, Role::kWorker)
-  ZEROD_UNARY_METHOD(FinishRank, Role::kWorker)
-  ZEROD_UNARY_METHOD(FailRank, Role::kWorker)
-  ZEROD_UNARY_METHOD(RelayChunk, Role::kWorker)
-  ZEROD_UNARY_METHOD(FinishTask, Role::kWorker)
+  ZEROD_STREAM_METHOD(RegisterWorker, kWorker)
+  ZEROD_UNARY_METHOD(RetireWorker, kWorker)
+  ZEROD_UNARY_METHOD(ReportRankExit, kWorker)
+  ZEROD_UNARY_METHOD(BatchHeartbeats, kWorker)
+  ZEROD_UNARY_METHOD(BatchReports, kWorker)
+
+  ZEROD_UNARY_METHOD(Heartbeat, kChild)
+  ZEROD_UNARY_METHOD(JoinGeneration, kChild)
+  ZEROD_UNARY_METHOD(StoreSet, kChild)
+  ZEROD_UNARY_METHOD(StoreGet, kChild)
+  ZEROD_UNARY_METHOD(BeginTraining, kChild)
+  ZEROD_UNARY_METHOD(ReportStep, kChild)
+  ZEROD_UNARY_METHOD(ReportEvaluation, kChild)
+  ZEROD_UNARY_METHOD(CommitCheckpoint, kChild)
+  ZEROD_UNARY_METHOD(ReportSaveFailure, kChild)
+  ZEROD_UNARY_METHOD(ReportReplica, kChild)
+  ZEROD_UNARY_METHOD(ListNeededCheckpoints, kChild)
+  ZEROD_UNARY_METHOD(ReadSteps, kChild)
+  ZEROD_UNARY_METHOD(LeaveGeneration, kChild)
+  ZEROD_UNARY_METHOD(FinishRank, kChild)
+  ZEROD_UNARY_METHOD(FailRank, kChild)
+  ZEROD_UNARY_METHOD(RelayChunk, kChild)
+  ZEROD_UNARY_METHOD(FinishTask, kChild)
 
  private:
   const Gate& gate_;
 };
 
 struct Services {
-  Services(Coordinator& coordinator, const Access& access) : gate(coordinator, access) {}
+  Services(Coordinator& coordinator, const LiveAccess& access) : gate(coordinator, access) {}
 
   Gate gate;
   ControlMethods control{gate};
   WorkerMethods worker{gate};
+  std::shared_ptr<grpc::ServerCredentials> credentials;
   std::unique_ptr<grpc::Server> server;
 };
 
-std::shared_ptr<grpc::ServerCredentials> Credentials(const Access& access) {
-  if (!access.tls()) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions tls;
-  tls.pem_key_cert_pairs.push_back({access.key(), access.certificate()});
-  return grpc::SslServerCredentials(tls);
-}
+// Each new connection gets the certificate that is in force. gRPC's own watcher of files would also
+// take up a key that is not the certificate's.
+class LiveTls final : public grpc::ServerCredentials {
+ public:
+  explicit LiveTls(const LiveAccess& access)
+      : ServerCredentials(grpc_ssl_server_credentials_create_with_options(
+            grpc_ssl_server_credentials_create_options_using_config_fetcher(
+                GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE, Fetch, this))),
+        access_(access) {}
+
+ private:
+  // gRPC calls it under a lock.
+  static grpc_ssl_certificate_config_reload_status Fetch(
+      void* data, grpc_ssl_server_certificate_config** config) {
+    LiveTls& self = *static_cast<LiveTls*>(data);
+    const std::shared_ptr<const Access> now = self.access_.current();
+    if (std::exchange(self.given_, now) == now) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
+    const grpc_ssl_pem_key_cert_pair pair{now->key().c_str(), now->certificate().c_str()};
+    *config = grpc_ssl_server_certificate_config_create(nullptr, &pair, 1);
+    return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
+  }
+
+  const LiveAccess& access_;
+  std::shared_ptr<const Access> given_;
+};
 
 // gRPC only logs the cause, so this tries the same once more.
 std::string WhyNotListening(const Address& listen) {
@@ -251,7 +277,7 @@ std::string WhyNotListening(const Address& listen) {
 }  // namespace
 
 absl::StatusOr<RpcServer> ServeRpcs(Coordinator& coordinator, const Address& listen,
-                                    const Access& access) {
+                                    const LiveAccess& access) {
   // Only reflection takes a thread for a call, and it needs no token.
   constexpr int kReflectionThreads = 4;
   static absl::NoDestructor<Services> services(coordinator, access);
@@ -260,7 +286,9 @@ absl::StatusOr<RpcServer> ServeRpcs(Coordinator& coordinator, const Address& lis
   const std::string address = absl::StrCat(listen.host, ":", listen.port);
   int port = 0;
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(address, Credentials(access), &port);
+  services->credentials = access.current()->tls() ? std::make_shared<LiveTls>(access)
+                                                  : grpc::InsecureServerCredentials();
+  builder.AddListeningPort(address, services->credentials, &port);
   builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kReflectionThreads));
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   // Otherwise two coordinators could share a port, and each get some of the calls.

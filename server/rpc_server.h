@@ -23,7 +23,7 @@ struct RpcServer {
 // Serves `coordinator` over gRPC. Port 0 in `listen` picks a free one. Call it once. `coordinator`
 // and `access` must last as long as the process.
 absl::StatusOr<RpcServer> ServeRpcs(Coordinator& coordinator, const Address& listen,
-                                    const Access& access);
+                                    const LiveAccess& access);
 
 }  // namespace zerod
 

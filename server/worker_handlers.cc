@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,33 @@ absl::StatusOr<v1::ReportStepResponse> DecisionOf(const absl::StatusOr<v1::StepR
   *response.mutable_orders() = record->orders();
   response.set_seconds(record->seconds());
   return response;
+}
+
+absl::Status TakeReport(Cluster& cluster, JobEntry& entry, const v1::ReportStepRequest& request) {
+  ZEROD_ASSIGN_OR_RETURN(StepReport report, FromProto(request.report()));
+  const Instant now = SteadyNow();
+  ZEROD_ASSIGN_OR_RETURN(
+      JobMachine::Outcome outcome,
+      entry.machine.Report(request.rank(), std::move(report), now, request.usage(),
+                           request.has_offer() ? std::optional(request.offer()) : std::nullopt));
+  cluster.Apply(entry, std::move(outcome), now);
+  return absl::OkStatus();
+}
+
+void AwaitDecision(Cluster& cluster, JobEntry& entry, const v1::ReportStepRequest& request,
+                   Reply<v1::ReportStepResponse> reply) {
+  entry.ranks.Add([&cluster, &entry, step = request.report().step(), id = request.rank(),
+                   reply = std::move(reply)] {
+    const JobMachine& machine = entry.machine;
+    if (machine.CheckCurrent(id).ok() && step <= machine.step()) {
+      reply(DecisionOf(cluster.jobs().DecidedStep(entry, id, step)));
+    } else if (absl::Status status = machine.CheckRunning(id); !status.ok()) {
+      reply(std::move(status));
+    } else {
+      return false;
+    }
+    return true;
+  });
 }
 
 // A worker's or a rank's error, within bounds.
@@ -62,7 +90,7 @@ absl::StatusOr<Stream<v1::RegisterWorkerResponse>> RegisterWorker(
   const auto close = [&cluster, session] {
     if (!session->connected()) return;
     cluster.LoseWorker(*session, absl::StatusCode::kCancelled, "is gone: its connection closed");
-    cluster.Schedule();
+    cluster.ScheduleSoon();
   };
   return Stream<v1::RegisterWorkerResponse>{next, close};
 }
@@ -85,6 +113,15 @@ absl::StatusOr<v1::HeartbeatResponse> Heartbeat(Cluster& cluster,
   ZEROD_ASSIGN_OR_RETURN(WorkerSession* const session, cluster.pool().Find(request.worker()));
   cluster.pool().Heartbeat(*session);
   return v1::HeartbeatResponse();
+}
+
+absl::StatusOr<v1::BatchHeartbeatsResponse> BatchHeartbeats(
+    Cluster& cluster, const v1::BatchHeartbeatsRequest& request) {
+  v1::BatchHeartbeatsResponse response;
+  for (int i = 0; i < request.beats_size(); ++i) {
+    if (!Heartbeat(cluster, request.beats(i)).ok()) response.add_refused(i);
+  }
+  return response;
 }
 
 absl::Status RelayChunk(Cluster& cluster, const v1::RelayChunkRequest& request,
@@ -141,26 +178,32 @@ absl::StatusOr<v1::BeginTrainingResponse> BeginTraining(Cluster& cluster,
 
 absl::Status ReportStep(Cluster& cluster, const v1::ReportStepRequest& request,
                         Reply<v1::ReportStepResponse> reply) {
-  ZEROD_ASSIGN_OR_RETURN(StepReport report, FromProto(request.report()));
-  const int64_t step = report.step;
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(request.rank().job_id()));
-  const Instant now = SteadyNow();
-  ZEROD_ASSIGN_OR_RETURN(
-      JobMachine::Outcome outcome,
-      entry->machine.Report(request.rank(), std::move(report), now, request.usage(),
-                            request.has_offer() ? std::optional(request.offer()) : std::nullopt));
-  cluster.Apply(*entry, std::move(outcome), now);
-  entry->ranks.Add([&cluster, entry, step, id = request.rank(), reply = std::move(reply)] {
-    const JobMachine& machine = entry->machine;
-    if (machine.CheckCurrent(id).ok() && step <= machine.step()) {
-      reply(DecisionOf(cluster.jobs().DecidedStep(*entry, id, step)));
-    } else if (absl::Status status = machine.CheckRunning(id); !status.ok()) {
-      reply(std::move(status));
-    } else {
-      return false;
-    }
-    return true;
-  });
+  ZEROD_RETURN_IF_ERROR(TakeReport(cluster, *entry, request));
+  AwaitDecision(cluster, *entry, request, std::move(reply));
+  return absl::OkStatus();
+}
+
+absl::Status BatchReports(Cluster& cluster, const v1::BatchReportsRequest& request,
+                          Reply<v1::BatchReportsResponse> reply) {
+  const auto occasion = [](const v1::ReportStepRequest& one) {
+    return std::tuple(std::string_view(one.rank().job_id()), one.rank().generation(),
+                      one.report().step());
+  };
+  const auto& reports = request.reports();
+  if (reports.empty() ||
+      std::ranges::count(reports, occasion(reports[0]), occasion) != reports.size())
+    return absl::InvalidArgumentError("the reports must be of one job, generation and step");
+  ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, cluster.jobs().Find(reports[0].rank().job_id()));
+  for (const v1::ReportStepRequest& report : reports)
+    ZEROD_RETURN_IF_ERROR(TakeReport(cluster, *entry, report));
+  AwaitDecision(cluster, *entry, reports[0],
+                [reply = std::move(reply)](absl::StatusOr<v1::ReportStepResponse> answer) {
+                  if (!answer.ok()) return reply(answer.status());
+                  v1::BatchReportsResponse response;
+                  *response.mutable_answer() = *std::move(answer);
+                  reply(std::move(response));
+                });
   return absl::OkStatus();
 }
 

@@ -23,5 +23,5 @@ target_link_libraries(zerod_s3 PRIVATE absl::synchronization aws-cpp-sdk-core aw
 
 find_package(RocksDB CONFIG REQUIRED)
 zerod_library(zerod_job_store HEADERS rpc
-  SOURCES job_store/job_store.cc job_store/locking_env.cc
+  SOURCES job_store/job_store.cc job_store/job_store_reads.cc job_store/locking_env.cc
   DEPS zerod_files zerod_records_proto absl::status absl::statusor absl::strings RocksDB::rocksdb-shared)

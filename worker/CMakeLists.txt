@@ -17,7 +17,7 @@ endif()
 
 # How a worker's processes reach the coordinator.
 zerod_library(zerod_link HEADERS rpc
-  SOURCES link/heartbeat.cc link/task_channel.cc link/worker_log.cc rank/link/coordinator_link.cc
+  SOURCES link/batcher_link.cc link/heartbeat.cc link/task_channel.cc link/worker_log.cc rank/link/coordinator_link.cc
     rank/link/job_files.cc rank/link/peer_address.cc rank/link/rank_report.cc
     rank/link/tensor_uploads.cc
   DEPS zerod_hub zerod_job_output zerod_program_query zerod_rpc zerod_s3)
@@ -26,10 +26,12 @@ zerod_library(zerod_replicas HEADERS rpc
   SOURCES replicas/replica_client.cc replicas/replica_store.cc replicas/wire.cc
   DEPS zerod_files zerod_host zerod_rpc)
 
+zerod_library(zerod_batcher HEADERS rpc SOURCES agent/batcher.cc DEPS zerod_link)
+
 zerod_program(zerod-worker HEADERS rpc
   SOURCES agent/agent.cc agent/main.cc agent/offer.cc agent/rank_runner.cc agent/task_pool.cc
-    tasks/file_tasks.cc tasks/prepare_task.cc tasks/run_task.cc
-  DEPS zerod_link zerod_prepare zerod_replicas)
+    tasks/clean_tasks.cc tasks/file_tasks.cc tasks/prepare_task.cc tasks/run_task.cc
+  DEPS zerod_batcher zerod_prepare zerod_replicas)
 
 # The library of zerod/job.h and zerod/program.h.
 zerod_library(zerod_job HEADERS torch

@@ -64,7 +64,8 @@ void AddCompletionCommand(Commands& commands, const CLI::App& root);
 
 // Running a cluster.
 void AddCredentialsCommand(Commands& commands);
-void AddDaemonCommands(Commands& commands);  // serve, worker
+void AddDaemonCommands(Commands& commands);          // serve, worker
+void AddAdministrationCommands(Commands& commands);  // users, backup
 
 // Using a cluster.
 void AddSubmitCommand(Commands& commands);
@@ -73,6 +74,7 @@ void AddWatchCommands(Commands& commands);     // watch, wait, logs
 void AddSteeringCommands(Commands& commands);  // pause, resume, cancel, save, resize, set, drain
 void AddResultCommands(Commands& commands);    // checkpoints, fetch
 void AddParamCommand(Commands& commands);
+void AddDeleteCommand(Commands& commands);
 
 }  // namespace zerod
 

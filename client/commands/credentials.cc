@@ -90,7 +90,7 @@ int Credentials(const CredentialsOptions& options, StopSignals& signals) {
   };
   add("coordinator", "for `zerod serve`; it holds every secret");
   add("worker", "for `zerod worker`");
-  add("operator", "for people who submit and steer jobs");
+  add("operator", "for the administrator, who adds the others with `zerod users`");
   add("viewer", "for people who only look, and for Prometheus");
   console.Lines(Tabulate(roles, "ll"));
   console.Line(

@@ -1,11 +1,13 @@
 #include "client/commands/remote.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <memory>
 #include <system_error>
 #include <utility>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "core/url.h"
@@ -42,7 +44,7 @@ void Session::Print(const Json& value) const {
 }
 
 void AddRemoteFlags(CLI::App& app, RemoteOptions& options, RemoteFlags flags) {
-  if (flags.job_id) AddText(app, "ID", options.job_id, "", "The job's id")->required();
+  if (flags.job_id) AddText(app, "ID", options.job_id, "", "The job's id or name")->required();
   if (flags.json) app.add_flag("--json", options.json, "Print JSON");
   const std::string group = "The coordinator";
   AddText(app, "--coordinator", options.coordinator, "HOST:PORT", "The coordinator's address")
@@ -50,7 +52,7 @@ void AddRemoteFlags(CLI::App& app, RemoteOptions& options, RemoteFlags flags) {
       ->required()
       ->group(group);
   AddText(app, "--credentials", options.credentials, "DIR",
-          "Your role's folder from `zerod credentials` (default: ZEROD_CREDENTIALS)")
+          "Your folder of credentials (default: ZEROD_CREDENTIALS)")
       ->group(group);
   AddSeconds(
       app, "--connect-timeout", options.connect_timeout,
@@ -77,6 +79,12 @@ int RunRemote(const RemoteOptions& options, StopSignals& signals,
   if (status.ok()) return kExitDone;
   console.Note(status.message());
   return IsBadInput(status) ? kExitBadInput : kExitFailed;
+}
+
+absl::StatusOr<std::string> IdOf(const std::string& job, Client& client) {
+  if (std::ranges::all_of(job, absl::ascii_isdigit)) return job;
+  ZEROD_ASSIGN_OR_RETURN(const v1::Job found, client.Get(job));
+  return found.id();
 }
 
 absl::StatusOr<v1::JobStatus> WatchUntil(

@@ -11,6 +11,7 @@
 #include "client/client.h"
 #include "client/commands/commands.h"
 #include "client/terminal/console.h"
+#include "core/status_macros.h"
 #include "nlohmann/json_fwd.hpp"
 
 namespace zerod {
@@ -45,14 +46,20 @@ void AddRemoteFlags(CLI::App& app, RemoteOptions& options, RemoteFlags flags);
 int RunRemote(const RemoteOptions& options, StopSignals& signals,
               const std::function<absl::Status(const Session&)>& command);
 
+// `job` is an id or a name. A command asks once, since a name may come to mean another job.
+absl::StatusOr<std::string> IdOf(const std::string& job, Client& client);
+
 template <typename Options>
 Commands::Command<Options> AddRemote(Commands& commands, const std::string& name,
                                      const std::string& help, RemoteFlags flags,
                                      absl::Status (*run)(const Options&, const Session&)) {
   const Commands::Command<Options> command =
       commands.Add<Options>(name, help, [run](const Options& options, StopSignals& signals) {
-        return RunRemote(options, signals,
-                         [&](const Session& session) { return run(options, session); });
+        return RunRemote(options, signals, [&](const Session& session) -> absl::Status {
+          Options resolved = options;
+          ZEROD_ASSIGN_OR_RETURN(resolved.job_id, IdOf(options.job_id, session.client));
+          return run(resolved, session);
+        });
       });
   AddRemoteFlags(command.app, command.options, flags);
   return command;

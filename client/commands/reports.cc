@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -21,6 +22,8 @@ namespace {
 
 struct JobsOptions : RemoteOptions {
   bool active = false;
+  v1::JobState state = v1::JOB_STATE_UNSPECIFIED;
+  std::string owner;
   std::optional<int64_t> limit;
 };
 
@@ -29,6 +32,8 @@ Row JobRow(const v1::Job& job) {
   const v1::Progress& progress = status.progress();
   return {{job.id(), Style::kBold},
           {job.name()},
+          {status.owner()},
+          {absl::StrCat(status.priority())},
           StateName(status.state()),
           {progress.steps() > 0 ? absl::StrCat(status.step_state().step(), "/", progress.steps())
            : job.spec().has_script() ? absl::StrCat(status.step_state().step())
@@ -41,9 +46,23 @@ Row JobRow(const v1::Job& job) {
 }
 
 absl::Status Jobs(const JobsOptions& options, const Session& session) {
-  const int64_t most = options.limit.value_or(std::numeric_limits<int64_t>::max());
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs,
-                         session.client.ListJobs(options.active, most));
+  constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
+  constexpr int64_t kNewest = 100;
+  v1::ListJobsRequest filter;
+  filter.set_only_active(options.active);
+  filter.set_state(options.state);
+  filter.set_owner(options.owner);
+  const bool is_short = !options.limit && !options.json && !options.active;
+  ZEROD_ASSIGN_OR_RETURN(
+      std::vector<v1::Job> jobs,
+      session.client.FindJobs(filter, options.limit.value_or(is_short ? kNewest : kAll)));
+  const bool is_cut = is_short && std::ssize(jobs) == kNewest;
+  if (is_cut) {
+    filter.set_only_active(true);
+    filter.set_page_token(absl::StrCat(jobs.back().sequence() - 1));
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> older, session.client.FindJobs(filter, kAll));
+    jobs.insert(jobs.end(), older.begin(), older.end());
+  }
   if (options.json) {
     Json list = Json::array();
     for (const v1::Job& job : jobs) {
@@ -52,11 +71,17 @@ absl::Status Jobs(const JobsOptions& options, const Session& session) {
     }
     session.Print(list);
   } else if (jobs.empty()) {
-    session.console.Line(options.active ? "No job is active." : "No job has been submitted.");
+    const bool filters = options.state != v1::JOB_STATE_UNSPECIFIED || !options.owner.empty();
+    session.console.Line(filters          ? "No job matches."
+                         : options.active ? "No job is active."
+                                          : "No job has been submitted.");
   } else {
-    Page table = {Heading({"ID", "NAME", "STATE", "STEP", "LOSS", "WORKERS", "LEFT", "SUBMITTED"})};
+    Page table = {Heading({"ID", "NAME", "OWNER", "PRIORITY", "STATE", "STEP", "LOSS", "WORKERS",
+                           "LEFT", "SUBMITTED"})};
     for (const v1::Job& job : jobs) table.push_back(JobRow(job));
-    session.console.Lines(Tabulate(table, "rllrrrrrl", session.console.width()));
+    session.console.Lines(Tabulate(table, "rllrlrrrrrl", session.console.width()));
+    if (is_cut)
+      session.console.Line("Older jobs that have ended are left out. --limit N lists more.");
   }
   return absl::OkStatus();
 }
@@ -141,7 +166,21 @@ void AddReportCommands(Commands& commands) {
   auto [app, options] =
       AddRemote(commands, "jobs", "List the jobs, newest first", {.json = true}, Jobs);
   app.add_flag("--active", options.active, "List only the jobs that have not ended");
-  AddWhole(app, "--limit", options.limit, 1, "List at most N jobs");
+  AddValue(
+      app, "--state", "STATE", "List only the jobs in this state, such as running or failed",
+      [&state = options.state](const std::string& text) {
+        if (v1::JobState_Parse("JOB_STATE_" + absl::AsciiStrToUpper(text), &state) &&
+            state != v1::JOB_STATE_UNSPECIFIED)
+          return;
+        throw CLI::ValidationError(
+            "--state",
+            "'" + text +
+                "' is not queued, running, recovering, paused, succeeded, failed or cancelled");
+      });
+  AddText(app, "--owner", options.owner, "NAME", "List only this user's jobs");
+  AddWhole(
+      app, "--limit", options.limit, 1,
+      "List at most N jobs (default: the newest 100 and all unfinished ones, or all with --json)");
   AddRemote(commands, "workers", "List the workers", {.json = true}, Workers);
   AddRemote(commands, "status", "Show a job and its workers", {.job_id = true, .json = true},
             ShowStatus);

@@ -38,6 +38,7 @@ struct SubmitOptions : RemoteOptions {
   std::string request_id;
   std::string from_checkpoint;
   std::optional<int> min_workers;
+  std::optional<int> priority;
 };
 
 // With a registered model, data goes by name too.
@@ -146,6 +147,7 @@ absl::Status Submit(const SubmitOptions& options, const Session& session) {
   v1::SubmitJobRequest submission;
   submission.set_request_id(options.request_id);
   submission.set_name(options.name);
+  submission.set_priority(options.priority.value_or(0));
   v1::JobRequest& request = *submission.mutable_request();
   ZEROD_RETURN_IF_ERROR(script ? DescribeScript(options, request)
                                : DescribeTraining(options, session.client, request));
@@ -155,6 +157,10 @@ absl::Status Submit(const SubmitOptions& options, const Session& session) {
   if (train.device != "auto") request.set_device(train.device);
 
   ZEROD_ASSIGN_OR_RETURN(const v1::Job job, session.client.Submit(std::move(submission)));
+  if (const std::string& obstacle = job.status().obstacle(); !obstacle.empty()) {
+    session.console.Note(absl::StrCat("warning: job ", job.id(), " is queued, but ", obstacle,
+                                      ". Start a worker that can, or cancel the job."));
+  }
   if (options.json) {
     session.Print({{"id", job.id()}});
   } else {
@@ -187,7 +193,10 @@ void AddSubmitCommand(Commands& commands) {
   AddWhole(app, "--min-workers", options.min_workers, 1,
            "Fewest workers that the job may run on (default: --workers)");
   app.option_defaults()->group("The job on the cluster");
-  AddText(app, "--name", options.name, "TEXT", "Name to show for the job in lists");
+  AddText(app, "--name", options.name, "TEXT",
+          "Name to show in lists, and to use in place of the id");
+  AddWhole(app, "--priority", options.priority, -1000,
+           "A job makes those of a lower priority shrink or wait (default: 0)", 1000);
   AddText(app, "--from-checkpoint", options.from_checkpoint, "DIR|ID[:TAG]",
           "Continue from a checkpoint: a folder, or a job's newest or tagged one");
   AddText(app, "--request-id", options.request_id, "TEXT",

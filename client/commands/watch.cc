@@ -93,7 +93,8 @@ class Viewer {
   void Show(const v1::JobEvent& event) const {
     if (options_.json) {
       session_.Print({{"event", EventJson(event)}});
-    } else if (const Phrase text = DescribeEvent(event); !text.text.empty()) {
+    } else if (Phrase text = DescribeEvent(event); !text.text.empty()) {
+      if (!event.user().empty()) absl::StrAppend(&text.text, " (", event.user(), ")");
       const absl::Time time = absl::UnixEpoch() + absl::Seconds(event.time());
       const Phrase when{absl::FormatTime("%H:%M:%S  ", time, absl::LocalTimeZone()), Style::kDim};
       for (const std::string_view line : absl::StrSplit(text.text, '\n')) {
@@ -259,7 +260,7 @@ void AddWatchCommands(Commands& commands) {
              "Give up after this long, with exit status 1");
 
   auto [app, options] = AddRemote(commands, "logs", "Print a rank's or a worker's log", {}, Logs);
-  AddText(app, "ID", options.job_id, "", "The job's id");
+  AddText(app, "ID", options.job_id, "", "The job's id or name");
   CLI::Option* rank =
       AddWhole(app, "--rank", options.rank, 0, "Rank of the job whose log to print (default: 0)");
   AddText(app, "--worker", options.worker, "NAME", "Print this worker's own log instead of a job's")

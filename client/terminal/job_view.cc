@@ -65,6 +65,8 @@ Page Facts(const v1::Job& job) {
   };
   add("job", job.name().empty() ? job.id() : absl::StrCat(job.id(), " (", job.name(), ")"),
       Style::kBold);
+  add("owner", status.owner());
+  if (status.priority() != 0) add("priority", absl::StrCat(status.priority()));
   Phrase state = StateName(status.state());
   if (status.state() == v1::JOB_STATE_RUNNING) {
     absl::StrAppend(&state.text, " on ", Counted(status.members_size(), "worker"));
@@ -197,6 +199,8 @@ Phrase DescribeEvent(const v1::JobEvent& event) {
       return {"Deleted " + message};
     case v1::JOB_EVENT_KIND_PAUSED:
       return {absl::StrCat("Paused after step ", step)};
+    case v1::JOB_EVENT_KIND_PREEMPTED:
+      return {message, Style::kWarning};
     case v1::JOB_EVENT_KIND_RESUMED:
       return {"Resumed"};
     case v1::JOB_EVENT_KIND_CANCELLED:
@@ -218,6 +222,8 @@ Json JobJson(const v1::Job& job) {
   Json json;
   json["id"] = job.id();
   json["name"] = job.name();
+  json["owner"] = If(!status.owner().empty(), status.owner());
+  json["priority"] = status.priority();
   json["state"] = StateWord(status.state());
   json["reason"] = status.reason();
   json["step"] = status.step_state().step();
@@ -284,6 +290,7 @@ Json EventJson(const v1::JobEvent& event) {
   json["message"] = event.message();
   json["value"] = If(event.has_value(), event.value());
   json["time"] = event.time();
+  json["user"] = If(!event.user().empty(), event.user());
   return json;
 }
 

@@ -175,7 +175,7 @@ void AddOwnKeys(Table& t) {
   t.Honoured("reproducible", Flag(), "false",
              "The weights do not depend on the stage, offload or the number of workers.");
   t.Honoured("recompute", Flag(), "false",
-             "The built-in models recompute each block's activations in the backward pass.");
+             "`zerod train` recomputes each block's activations in the backward pass.");
   t.Honoured("quantize", Choice("none, nf4"), "`none`",
              "`nf4` holds frozen linear layers in [4 bits](memory.md#qlora).");
   t.Honoured("max_consecutive_skips", Steps(1), "50", "This many overflows in a row fail the job.");
@@ -225,7 +225,7 @@ void AddKeysWithNoEffect(Table& t) {
   t.NoEffect(
       "fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads "
       "bf16.bf16_optimizer_states",
-      "master weights and optimizer state stay in fp32", "false");
+      "master weights stay in fp32, and optimizer.type chooses the state", "false");
   for (const std::string_view section : {"bf16", "fp8"}) {
     t.In(section);
     t.NoEffect("loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale",
@@ -253,9 +253,9 @@ void AddKeysWithNoEffect(Table& t) {
       "memory_efficient_linear",
       "a unit is gathered for its use, and released after it");
   t.NoEffect("zero_hpz_partition_size mics_hierarchical_params_gather zeropp_loco_param.*",
-             "mics_shard_size alone groups the ranks, and shards are sent as they are");
+             "only mics_shard_size groups the ranks, and shards are sent as they are");
   t.NoEffect("zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
-             "weights and gradients are held and sent unquantized", "false");
+             "only zerod.quantize quantizes weights, and gradients are never quantized", "false");
   t.NoEffect(
       "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save "
       "load_from_fp32_weights elastic_checkpoint pipeline_loading_checkpoint",

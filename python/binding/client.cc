@@ -183,7 +183,11 @@ void BindClient(py::module_& module) {
              return py::make_tuple(ToPython(tensor), values);
            })
       .def("get", Asking(&Client::Get))
-      .def("list_jobs", Asking(&Client::ListJobs))
+      .def("list_jobs",
+           [](Client& self, const std::string& json, int64_t most) {
+             return Asking(&Client::FindJobs)(self, FromJson<v1::ListJobsRequest>(json), most);
+           })
+      .def("delete", Asking(&Client::Delete))
       .def("save", Asking(&Client::Save))
       .def("resize", Asking(&Client::Resize))
       .def("pause", Asking(&Client::Pause))

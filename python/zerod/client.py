@@ -54,11 +54,13 @@ class Client:
         from_checkpoint: Path = "",
         device: str = "",
         name: str = "",
+        priority: int = 0,
     ) -> str:
         """Returns the job's id. Paths are absolute, and `flags` are those of `zerod train`."""
         text = "" if config is None else json.dumps(configs.read(config))
         return self._submit(
             name,
+            priority,
             model=model,
             data=data,
             out_dir=out,
@@ -79,17 +81,30 @@ class Client:
         directory: Path = ".",
         device: str = "",
         name: str = "",
+        priority: int = 0,
     ) -> str:
         """`args` are a script and its arguments. Returns the job's id."""
         script = {"args": list(args), "directory": os.path.abspath(directory)}
-        return self._submit(name, script=script, out_dir=out, max_workers=workers, device=device)
+        return self._submit(
+            name, priority, script=script, out_dir=out, max_workers=workers, device=device
+        )
 
-    def _submit(self, name: str, **request: object) -> str:
-        text = json.dumps({"name": name, "request": request}, default=os.fspath)
+    def _submit(self, name: str, priority: int, **request: object) -> str:
+        text = json.dumps(
+            {"name": name, "priority": priority, "request": request}, default=os.fspath
+        )
         return str(self._native.submit(text)["id"])
 
-    def jobs(self, only_active: bool = False, limit: int = 1000) -> list[Message]:
-        return self._native.list_jobs(only_active, limit)
+    def jobs(
+        self, only_active: bool = False, limit: int = 1000, *, state: str = "", owner: str = ""
+    ) -> list[Message]:
+        """Newest first. `state` is a word such as "running"."""
+        wanted = f"JOB_STATE_{state.upper() or 'UNSPECIFIED'}"
+        request = json.dumps({"only_active": only_active, "state": wanted, "owner": owner})
+        return self._native.list_jobs(request, limit)
+
+    def delete(self, job: str, files: bool = False) -> None:
+        self._native.delete(job, files)
 
     def resize(self, job: str, workers: int, min_workers: int = 0) -> Message:
         return self._native.resize(job, workers, min_workers)

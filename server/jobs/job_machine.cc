@@ -271,7 +271,7 @@ v1::JobEvent& JobMachine::AddEvent(JobChange& change, v1::JobEventKind kind, int
 JobChange JobMachine::End(v1::JobState state, v1::JobEventKind kind,
                           std::string_view message) const {
   JobChange change = StopPreparing();
-  change.ends_generation = true;
+  change.ends_generation = running();
   change.status.set_state(state);
   change.status.clear_replica();
   AddEvent(change, kind, step(), message);

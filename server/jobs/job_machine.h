@@ -4,7 +4,7 @@
 //     ^                ^   |  a fault, or a planned stop: roll back to a replica or checkpoint
 //     |            Start   v
 //     |             RECOVERING or PAUSED
-//     '----------------Resume-------'
+//     '----------------Resume-------'       A job that yields all its workers is QUEUED again.
 //
 // A job that came as a request stays QUEUED until a worker has prepared it. A script has no
 // checkpoint here to roll back to: it is started anew, and says at which step it goes on.
@@ -50,7 +50,10 @@ class JobMachine {
   struct Pool {
     int free = 0;  // That are set aside for it.
     int retiring_members = 0;
-    int surplus = 0;  // Of its members, for a job that waits.
+    int surplus = 0;  // Of its members, for other jobs. If that is all, it returns to the queue.
+    // The id and the owner of one of those, if it is more urgent.
+    std::string yields_to;
+    std::string yields_to_owner;
 
     bool operator==(const Pool&) const = default;
   };
@@ -82,6 +85,8 @@ class JobMachine {
   JobChange PreparerLost(std::string_view cause) const;
   // `device` is the preparer's.
   JobChange Prepared(const v1::PreparedJob& result, std::string_view device) const;
+  // A job from a backup, as it was submitted: what is in its folder by now is unknown.
+  static v1::Job Unprepared(v1::Job job);
 
   // Steps, in job_machine.cc.
   // Forms a generation of these workers, in rank order. With no `hosts`, they share one.
@@ -104,6 +109,8 @@ class JobMachine {
   absl::StatusOr<Outcome> Resume() const;
   absl::StatusOr<Outcome> Cancel() const;
   absl::StatusOr<Outcome> SetLearningRate(LrJournal::Value lr) const;
+  // For the timeline alone.
+  JobChange Note(v1::JobEventKind kind, std::string_view message) const;
   // Goes out with the next decision, unless the generation ends first.
   absl::Status RequestParameter(uint64_t task_id, std::string_view name);
   void WithdrawParameter(uint64_t task_id);
@@ -197,6 +204,8 @@ class JobMachine {
 
   void AddInstructions(JobChange& change, Instant now) const;
   bool WantsOtherWorkers() const;
+  bool YieldsAll() const;
+  JobChange Stop() const;
   bool LastSaveHasFailed() const;
   absl::Status Refuse(std::string_view why) const;
   absl::Status CheckStepsAreLeft() const;

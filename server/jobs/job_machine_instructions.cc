@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "core/number_text.h"
 #include "core/status_macros.h"
 #include "server/jobs/job_machine.h"
 
@@ -16,7 +17,9 @@ void JobMachine::SetPool(const Pool& pool) {
 Claim JobMachine::ClaimOnPool(int retiring_members) const {
   Claim claim{.min_workers = std::max(status().min_workers(), 1),
               .max_workers = status().wanted_workers(),
-              .elastic = status().min_workers() > 0};
+              .elastic = status().min_workers() > 0,
+              .priority = status().priority(),
+              .can_pause = !is_script()};
   if (running()) {
     claim.state = Claim::State::kRunning;
     claim.had = status().members_size() - retiring_members;
@@ -49,6 +52,10 @@ bool JobMachine::WantsOtherWorkers() const {
          (pool_.free >= missing || pool_steady_ > lease_.worker_wait());
 }
 
+bool JobMachine::YieldsAll() const {
+  return pool_.surplus > 0 && pool_.surplus + pool_.retiring_members >= status().members_size();
+}
+
 void JobMachine::AddInstructions(JobChange& change, Instant now) const {
   const v1::JobSpec& spec = job_.spec();
   const int64_t step = change.status.step_state().step();
@@ -69,7 +76,8 @@ void JobMachine::AddInstructions(JobChange& change, Instant now) const {
   const std::optional<v1::ReplicaOffer> offer = CommonOffer(change);
   // After a pause or a drain, the workers may be gone before anybody has read their memory.
   const bool may_stop_in_memory = offer && status().replica_trouble().empty() &&
-                                  !status().pause_wanted() && pool_.retiring_members == 0;
+                                  !status().pause_wanted() && pool_.retiring_members == 0 &&
+                                  !YieldsAll();
   const bool save = last || by_steps || by_time || status().save_wanted() ||
                     (stop && !may_stop_in_memory) || (follows_replica && !offer);
   const bool replicate = stop ? !save : !last && offer && offer->due();
@@ -173,7 +181,20 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::Leave(const v1::RankId& id, int6
   if (!std::ranges::all_of(ranks_, [step](const Rank& rank) { return rank.left_at == step; })) {
     return Outcome();
   }
-  return Outcome(RollBack(""));
+  return Outcome(Stop());
+}
+
+JobChange JobMachine::Stop() const {
+  JobChange change = RollBack("");
+  if (pool_.yields_to.empty() || status().pause_wanted()) return change;
+  if (YieldsAll()) change.status.set_state(v1::JOB_STATE_QUEUED);
+  v1::JobEvent& event = AddEvent(
+      change, v1::JOB_EVENT_KIND_PREEMPTED, change.status.step_state().step(),
+      absl::StrCat("Gave ", YieldsAll() ? "all its workers" : Counted(pool_.surplus, "worker"),
+                   " to job ", pool_.yields_to, ", which is more urgent"));
+  event.set_value(pool_.surplus);
+  event.set_user(pool_.yields_to_owner);
+  return change;
 }
 
 }  // namespace zerod

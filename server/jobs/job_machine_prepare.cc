@@ -139,4 +139,20 @@ JobChange JobMachine::Prepared(const v1::PreparedJob& result, std::string_view d
   return change;
 }
 
+v1::Job JobMachine::Unprepared(v1::Job job) {
+  const v1::JobStatus before = std::exchange(*job.mutable_status(), {});
+  job.clear_spec();
+  job.clear_checkpoints();
+  v1::JobStatus& status = *job.mutable_status();
+  status.set_state(before.pause_wanted() ? v1::JOB_STATE_PAUSED : v1::JOB_STATE_QUEUED);
+  status.set_pause_wanted(before.pause_wanted());
+  status.set_events(before.events());
+  status.set_wanted_workers(before.wanted_workers());
+  status.set_min_workers(before.min_workers());
+  status.set_resizes(before.resizes());
+  status.set_owner(before.owner());
+  status.set_priority(before.priority());
+  return job;
+}
+
 }  // namespace zerod

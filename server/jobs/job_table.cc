@@ -1,16 +1,19 @@
 #include "server/jobs/job_table.h"
 
 #include <algorithm>
+#include <iterator>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "core/one_line.h"
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "host/clock.h"
 #include "rpc/convert.h"
 #include "rpc/endpoint.h"
 #include "server/jobs/input_check.h"
+#include "server/jobs/job_view.h"
 #include "server/jobs/needs.h"
 
 namespace zerod {
@@ -28,23 +31,29 @@ absl::Status CheckSubmission(const v1::SubmitJobRequest& request) {
   return request.has_request() ? CheckRequest(request.request()) : absl::OkStatus();
 }
 
-bool IsSameJob(const v1::Job& job, const v1::SubmitJobRequest& request) {
+bool IsSameJob(const v1::Job& job, const v1::SubmitJobRequest& request, const Principal& caller) {
   using google::protobuf::util::MessageDifferencer;
   v1::JobSpec spec = job.spec();
   if (FromProto(spec).value_or(JobSpec()).most_threads) spec.set_threads(request.spec().threads());
   if (spec.has_script()) spec.set_config_json(request.spec().config_json());
-  return job.name() == request.name() && job.has_request() == request.has_request() &&
+  // Compatibility: a job of release 0.1 has no owner.
+  const std::string& owner = job.status().owner();
+  return (owner == caller.name || (owner.empty() && IsAdministrator(caller))) &&
+         job.status().priority() == request.priority() && job.name() == request.name() &&
+         job.has_request() == request.has_request() &&
          (job.has_request() ? MessageDifferencer::Equals(job.request(), request.request())
                             : MessageDifferencer::Equals(spec, request.spec()));
 }
 
-v1::Job NewJob(const v1::SubmitJobRequest& request, int64_t sequence, double time) {
+v1::Job NewJob(const v1::SubmitJobRequest& request, int64_t sequence, const std::string& owner) {
   v1::Job job;
   job.set_sequence(sequence);
   job.set_id(absl::StrCat(sequence));
   job.set_request_id(request.request_id());
   job.set_name(request.name());
-  job.set_submit_time(time);
+  job.set_submit_time(WallTime());
+  job.mutable_status()->set_owner(owner);
+  job.mutable_status()->set_priority(request.priority());
   if (request.has_request()) {
     *job.mutable_request() = request.request();
     return job;
@@ -81,28 +90,69 @@ void Stamp(JobChange& change, double time) {
   }
 }
 
+EndedJob AsEnded(const JobEntry& entry) {
+  const v1::Job& job = entry.machine.job();
+  return {OutlineOf(entry), job.has_spec() ? FolderKey(OutDirOf(job)) : ""};
+}
+
 }  // namespace
 
-absl::Status JobTable::Restore(v1::Job job) {
-  const absl::Status refusal = JobMachine::Create(job, lease_, SteadyNow()).status();
+absl::Status JobTable::Restore() {
+  const JobStore& store = commits_.store();
+  ZEROD_ASSIGN_OR_RETURN(last_sequence_, store.ReadLastSequence());
+  ZEROD_ASSIGN_OR_RETURN(const bool from_backup, store.IsBackup());
+  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, store.ReadOpenJobs());
+  for (v1::Job& job : jobs) ZEROD_RETURN_IF_ERROR(Restore(std::move(job), from_backup));
+  if (from_backup) commits_.Add(BackupMark{false});
+  return absl::OkStatus();
+}
+
+absl::Status JobTable::Restore(v1::Job job, bool from_backup) {
+  last_sequence_ = std::max(last_sequence_, job.sequence());
+  const bool is_stale = from_backup && !HasEnded(job.status().state());
+  if (is_stale && job.has_request()) {
+    job = JobMachine::Unprepared(std::move(job));
+    commits_.Add(job);
+  }
+  absl::Status refusal = JobMachine::Create(job, lease_, SteadyNow()).status();
+  if (is_stale && !job.has_request())
+    refusal =
+        absl::AbortedError("the coordinator was restored from a backup: submit the job again");
   // A job that this release cannot run fails alone. An ended one is taken as it is.
   if (!refusal.ok()) job.mutable_status()->set_state(v1::JOB_STATE_FAILED);
   ZEROD_ASSIGN_OR_RETURN(JobMachine machine,
                          JobMachine::Create(std::move(job), lease_, SteadyNow()));
   JobEntry& entry = Add(std::move(machine));
+  ReadLastStep(entry);
   if (!refusal.ok()) {
     Commit(entry, entry.machine.Failure(refusal.code(), refusal.message()), SteadyNow());
+  } else if (is_stale) {
+    JobChange change = entry.machine.Note(
+        v1::JOB_EVENT_KIND_WARNING,
+        "the coordinator was restored from a backup. The job goes on from what its --out holds");
+    change.ends_generation = true;
+    Commit(entry, std::move(change), SteadyNow());
+  } else if (entry.machine.ended()) {
+    File(entry);
   }
-  ReadLastStep(entry);
   return absl::OkStatus();
 }
 
-absl::StatusOr<JobEntry*> JobTable::Submit(const v1::SubmitJobRequest& request) {
+absl::StatusOr<JobEntry*> JobTable::FindRequest(const std::string& request_id) {
+  if (const auto loaded = by_request_id_.find(request_id); loaded != by_request_id_.end())
+    return loaded_.at(loaded->second).get();
+  ZEROD_ASSIGN_OR_RETURN(const std::string id, commits_.store().FindRequest(request_id));
+  return Find(id);
+}
+
+absl::StatusOr<JobEntry*> JobTable::Submit(const v1::SubmitJobRequest& request,
+                                           const Principal& caller) {
   ZEROD_RETURN_IF_ERROR(CheckSubmission(request));
-  if (const auto same = by_request_id_.find(request.request_id()); same != by_request_id_.end()) {
-    if (IsSameJob(same->second->machine.job(), request)) return same->second;
+  if (absl::StatusOr<JobEntry*> same = FindRequest(request.request_id());
+      !absl::IsNotFound(same.status())) {
+    if (!same.ok() || IsSameJob((*same)->machine.job(), request, caller)) return same;
     return absl::AlreadyExistsError(absl::StrCat("request_id '", request.request_id(),
-                                                 "' was used for job ", same->second->id(),
+                                                 "' was used for job ", (*same)->id(),
                                                  ", which differs"));
   }
   if (std::ssize(active_) >= max_queue_) {
@@ -110,26 +160,36 @@ absl::StatusOr<JobEntry*> JobTable::Submit(const v1::SubmitJobRequest& request) 
                                                      " jobs have not ended, and --max-queue is ",
                                                      max_queue_, ". Wait for one, or cancel one"));
   }
-  const int64_t sequence = jobs_.empty() ? 1 : jobs_.back().machine.job().sequence() + 1;
-  v1::Job job = NewJob(request, sequence, WallTime());
+  v1::Job job = NewJob(request, last_sequence_ + 1, caller.name);
   ZEROD_ASSIGN_OR_RETURN(*job.mutable_replica_key(), RandomToken());
   ZEROD_ASSIGN_OR_RETURN(JobMachine machine,
                          JobMachine::Create(std::move(job), lease_, SteadyNow()));
-  ZEROD_RETURN_IF_ERROR(request.has_spec() ? CheckOutputsAreFree(request.spec(), nullptr)
-                                           : CheckNobodyWrites(OutDirOf(machine.job()), nullptr));
+  ZEROD_RETURN_IF_ERROR(folders_.CheckMayUse(machine.job(), caller));
+  ZEROD_RETURN_IF_ERROR(request.has_spec()
+                            ? folders_.CheckOutputsAreFree(request.spec(), "")
+                            : folders_.CheckNobodyWrites(OutDirOf(machine.job()), ""));
+  ++last_sequence_;
   commits_.Add(machine.job());
-  return &Add(std::move(machine));
+  JobEntry& entry = Add(std::move(machine));
+  if (!caller.name.empty()) {
+    JobChange change = entry.machine.Note(v1::JOB_EVENT_KIND_ACTION, "Submitted");
+    change.events[0].set_user(caller.name);
+    Commit(entry, std::move(change), SteadyNow());
+  }
+  return &entry;
 }
 
 JobEntry& JobTable::Add(JobMachine machine) {
-  JobEntry& entry = jobs_.emplace_back(JobEntry{.machine = std::move(machine)});
-  by_id_[entry.id()] = &entry;
-  by_request_id_[entry.machine.job().request_id()] = &entry;
-  if (!entry.machine.ended()) active_.push_back(&entry);
+  const int64_t sequence = machine.job().sequence();
+  JobEntry& entry = *(loaded_[sequence] = std::make_shared<JobEntry>(std::move(machine)));
+  by_request_id_[entry.machine.job().request_id()] = sequence;
+  (entry.machine.ended() ? ended_ : active_)[sequence] = &entry;
+  folders_.Update(entry.machine.job());
   return entry;
 }
 
 void JobTable::Commit(JobEntry& entry, JobChange change, Instant now) {
+  if (entry.deleted) return;
   JobMachine& machine = entry.machine;
   Stamp(change, WallTime());
   // First, so that the lines of the log wait for it.
@@ -145,22 +205,119 @@ void JobTable::Commit(JobEntry& entry, JobChange change, Instant now) {
   machine.Commit(change, now);
   if (change.step) entry.last_step = *std::move(change.step);
   if (change.drops_later_steps()) ReadLastStep(entry);
+  if (change.spec || machine.ended()) folders_.Update(machine.job());
+  if (machine.ended()) File(entry);
   for (const v1::JobEvent& event : change.events) {
-    commits_.Log(absl::StrFormat("job %s, step %d: %s %s", entry.id(), event.step(),
-                                 v1::JobEventKind_Name(event.kind()), OneLine(event.message())));
+    commits_.Log(absl::StrFormat("job %s, step %d: %s %s%s", entry.id(), event.step(),
+                                 v1::JobEventKind_Name(event.kind()), event.message(),
+                                 event.user().empty() ? "" : " (" + event.user() + ")"));
   }
   if (same_state) return;
   commits_.Log(absl::StrFormat("job %s, generation %d, step %d: %s", entry.id(),
                                change.status.generation(), machine.step(),
                                v1::JobState_Name(change.status.state())));
   entry.waits_for.clear();
-  if (machine.ended()) std::erase(active_, &entry);
+  entry.is_owners_next = false;
+  entry.next_for = absl::ZeroDuration();
 }
 
-absl::StatusOr<JobEntry*> JobTable::Find(const std::string& job_id) const {
-  const auto found = by_id_.find(job_id);
-  if (found != by_id_.end()) return found->second;
-  return absl::NotFoundError(absl::StrCat("there is no job '", job_id, "'"));
+void JobTable::File(JobEntry& entry) {
+  ended_.insert(active_.extract(entry.sequence()));
+  commits_.Add(AsEnded(entry));
+  entry.written_in = commits_.latest_group();
+}
+
+void JobTable::Delete(JobEntry& entry) {
+  if (std::exchange(entry.deleted, true)) return;
+  by_request_id_.erase(entry.machine.job().request_id());
+  commits_.Add(RemovedJob{AsEnded(entry), last_sequence_});
+  entry.written_in = commits_.latest_group();
+  entry.watchers.Wake();
+}
+
+void JobTable::DeleteEndedBefore(double time) {
+  constexpr size_t kAtATime = 20;  // Steps wait meanwhile.
+  const auto ids = commits_.store().ListEndedBefore(time, kAtATime);
+  for (const std::string& id : ids.value_or(std::vector<std::string>())) {
+    if (const absl::StatusOr<JobEntry*> entry = Find(id); entry.ok()) {
+      Delete(**entry);
+      commits_.Log(absl::StrCat("job ", id, " is deleted, by --keep-ended"));
+    }
+  }
+}
+
+void JobTable::Unload() {
+  std::erase_if(ended_, [this](const auto& ended) {
+    const auto [sequence, entry] = ended;
+    if (loaded_.at(sequence).use_count() > 1 || entry->written_in > commits_.durable_group())
+      return false;
+    if (!entry->deleted) by_request_id_.erase(entry->machine.job().request_id());
+    loaded_.erase(sequence);
+    return true;
+  });
+}
+
+absl::StatusOr<JobEntry*> JobTable::Find(std::string_view job_id) {
+  int64_t sequence = 0;
+  const auto loaded = absl::SimpleAtoi(job_id, &sequence) ? loaded_.find(sequence) : loaded_.end();
+  if (loaded != loaded_.end() && loaded->second->id() == job_id && !loaded->second->deleted)
+    return loaded->second.get();
+  if (loaded != loaded_.end() || sequence < 1)
+    return absl::NotFoundError(absl::StrCat("there is no job '", job_id, "'"));
+  ZEROD_ASSIGN_OR_RETURN(v1::Job job, commits_.store().ReadJob(job_id));
+  ZEROD_ASSIGN_OR_RETURN(JobMachine machine,
+                         JobMachine::Create(std::move(job), lease_, SteadyNow()));
+  JobEntry& entry = Add(std::move(machine));
+  ReadLastStep(entry);
+  return &entry;
+}
+
+absl::StatusOr<JobEntry*> JobTable::Find(std::string_view job, const Principal& caller) {
+  if (std::ranges::all_of(job, absl::ascii_isdigit) || !CheckName("", job).ok()) return Find(job);
+  for (const std::string& owner : {caller.name, std::string()}) {
+    for (const bool only_active : {true, false}) {
+      ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> named,
+                             List({.owner = owner, .name = std::string(job)}, only_active,
+                                  last_sequence_, only_active ? 2 : 1));
+      if (named.size() == 1) return Find(named[0].id());
+      if (named.empty()) continue;
+      return absl::InvalidArgumentError(absl::StrCat("jobs ", named[1].id(), " and ", named[0].id(),
+                                                     " are both named '", job, "': give an id"));
+    }
+  }
+  return absl::NotFoundError(absl::StrCat("there is no job '", job, "'"));
+}
+
+absl::StatusOr<std::vector<v1::Job>> JobTable::List(const JobFilter& filter, bool only_active,
+                                                    int64_t newest, size_t limit) const {
+  const bool any_state = filter.state == v1::JOB_STATE_UNSPECIFIED;
+  std::vector<v1::Job> jobs;
+  const auto add = [&](const JobsBySequence& entries) {
+    const size_t most = jobs.size() + limit;
+    for (auto next = std::reverse_iterator(entries.upper_bound(newest));
+         next != entries.rend() && jobs.size() < most; ++next) {
+      const JobEntry& entry = *next->second;
+      if (!entry.deleted && (any_state || entry.machine.status().state() == filter.state) &&
+          (filter.owner.empty() || entry.owner() == filter.owner) &&
+          (filter.name.empty() || entry.machine.job().name() == filter.name)) {
+        jobs.push_back(OutlineOf(entry));
+      }
+    }
+  };
+  add(active_);
+  if (!only_active && (any_state || HasEnded(filter.state))) {
+    // The store may be behind for those that are loaded.
+    add(ended_);
+    const size_t deleted = std::ranges::count_if(std::views::values(ended_), &JobEntry::deleted);
+    ZEROD_ASSIGN_OR_RETURN(std::vector<v1::Job> stored,
+                           commits_.store().ListEnded(filter, newest, limit + deleted));
+    for (v1::Job& job : stored) {
+      if (!ended_.contains(job.sequence())) jobs.push_back(std::move(job));
+    }
+  }
+  std::ranges::sort(jobs, std::greater(), &v1::Job::sequence);
+  jobs.resize(std::min(jobs.size(), limit));
+  return jobs;
 }
 
 void JobTable::ReadLastStep(JobEntry& entry) const {
@@ -184,40 +341,6 @@ absl::StatusOr<v1::StepRecord> JobTable::DecidedStep(const JobEntry& entry, cons
                          commits_.ReadSteps(entry.id(), step - 1, 1));
   if (!steps.empty() && steps[0].decision().next().step() == step) return steps[0];
   return absl::InternalError(absl::StrCat("step ", step, " is missing from the job store"));
-}
-
-absl::Status JobTable::CheckNobodyWrites(const std::string& path, const JobEntry* own) const {
-  for (const JobEntry* entry : active_) {
-    if (entry == own) continue;
-    const v1::Job& job = entry->machine.job();
-    for (const std::string* other : {&OutDirOf(job), &job.spec().trace_file()}) {
-      if (other->empty() || !(IsWithin(path, *other) || IsWithin(*other, path))) continue;
-      return absl::FailedPreconditionError(absl::StrCat("job ", job.id(),
-                                                        " has not ended and writes to ", *other,
-                                                        ", so no other job can use ", path));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status JobTable::CheckOutputsAreFree(const v1::JobSpec& spec, const JobEntry* own) const {
-  ZEROD_RETURN_IF_ERROR(CheckNobodyWrites(spec.out_dir(), own));
-  return spec.trace_file().empty() ? absl::OkStatus() : CheckNobodyWrites(spec.trace_file(), own);
-}
-
-absl::Status JobTable::CheckNobodyReads(const std::string& folder) const {
-  for (const JobEntry* entry : active_) {
-    const v1::Job& job = entry->machine.job();
-    std::vector<std::string> inputs = Needs::Of(job).reads;
-    inputs.insert(inputs.end(), {job.spec().model_dir(), job.request().model()});
-    for (const std::string& input : inputs) {
-      if (!IsWithin(input, folder)) continue;
-      return absl::FailedPreconditionError(absl::StrCat("job ", job.id(),
-                                                        " has not ended and reads ", input,
-                                                        ", so no export can replace ", folder));
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace zerod

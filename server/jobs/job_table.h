@@ -1,20 +1,25 @@
-// Every job that was ever submitted, and the one way in which a job changes.
+// The jobs, and the one way in which a job changes. One that has ended is in memory only while it
+// is in use.
 
 #ifndef ZEROD_SERVER_JOBS_JOB_TABLE_H_
 #define ZEROD_SERVER_JOBS_JOB_TABLE_H_
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
+#include <memory>
+#include <ranges>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
+#include "rpc/access.h"
 #include "server/commit_queue.h"
+#include "server/jobs/folders.h"
 #include "server/jobs/job_machine.h"
 #include "server/jobs/refusals.h"
 #include "zerod/v1/control.pb.h"
@@ -35,9 +40,12 @@ class Waiters {
   std::vector<std::function<bool()>> waiters_;
 };
 
-// A job, and what is known of it only in memory. It keeps its address.
+// A job, and what is known of it only in memory. Whoever needs one that has ended beyond the
+// current call must share it: see JobTable::Share().
 struct JobEntry {
   const std::string& id() const { return machine.job().id(); }
+  int64_t sequence() const { return machine.job().sequence(); }
+  const std::string& owner() const { return machine.status().owner(); }
 
   JobMachine machine;
   v1::StepRecord last_step;  // Spares the ranks and the watchers a read each. Empty if it has none.
@@ -49,7 +57,15 @@ struct JobEntry {
   double last_loss_time = 0;  // Of a worker whose loss counted against the job.
   std::string waits_for;
   std::string preparer_says;
+  std::string line;  // Its key in the Lineup.
+  // Whether it is its owner's next job to start, and for how long it has been.
+  bool is_owners_next = false;
+  absl::Duration next_for;
+  int64_t written_in = 0;  // The CommitQueue's group of its latest change.
+  bool deleted = false;
 };
+
+using JobsBySequence = std::map<int64_t, JobEntry*>;
 
 class JobTable {
  public:
@@ -57,39 +73,54 @@ class JobTable {
   JobTable(CommitQueue& commits, Lease lease, int max_queue)
       : commits_(commits), lease_(lease), max_queue_(max_queue) {}
 
-  // Takes a job from the store, in order of submission.
-  absl::Status Restore(v1::Job job);
+  // Takes up the jobs that have not ended.
+  absl::Status Restore();
   // A repeat returns the same job.
-  absl::StatusOr<JobEntry*> Submit(const v1::SubmitJobRequest& request);
+  absl::StatusOr<JobEntry*> Submit(const v1::SubmitJobRequest& request, const Principal& caller);
   // Applies the change, and queues it for the store.
   void Commit(JobEntry& entry, JobChange change, Instant now);
+  // For a job that has ended.
+  void Delete(JobEntry& entry);
+  // Deletes a few of those that ended before `time`.
+  void DeleteEndedBefore(double time);
+  // Frees the ended jobs that nobody shares.
+  void Unload();
 
-  absl::StatusOr<JobEntry*> Find(const std::string& job_id) const;
-  // In order of submission: all jobs, and those that have not ended.
-  const std::deque<JobEntry>& all() const { return jobs_; }
-  const std::vector<JobEntry*>& active() const { return active_; }
+  absl::StatusOr<JobEntry*> Find(std::string_view job_id);
+  // By its id or its name, as control.proto says.
+  absl::StatusOr<JobEntry*> Find(std::string_view job, const Principal& caller);
+  std::shared_ptr<JobEntry> Share(const JobEntry& entry) const {
+    return loaded_.at(entry.sequence());
+  }
+  // In order of submission. Those that have not ended.
+  auto active() const { return std::views::values(active_); }
+  int64_t last_sequence() const { return last_sequence_; }
+  // Outlines, from the sequence `newest` down.
+  absl::StatusOr<std::vector<v1::Job>> List(const JobFilter& filter, bool only_active,
+                                            int64_t newest, size_t limit) const;
 
   // The record of a step that the rank's generation has decided.
   absl::StatusOr<v1::StepRecord> DecidedStep(const JobEntry& entry, const v1::RankId& id,
                                              int64_t step) const;
 
-  // These fail if a job that has not ended, other than `own`, writes there.
-  absl::Status CheckNobodyWrites(const std::string& path, const JobEntry* own) const;
-  absl::Status CheckOutputsAreFree(const v1::JobSpec& spec, const JobEntry* own) const;
-  // Fails if a job that has not ended reads its model or its data from in there.
-  absl::Status CheckNobodyReads(const std::string& folder) const;
+  const Folders& folders() const { return folders_; }
 
  private:
+  absl::Status Restore(v1::Job job, bool from_backup);
+  absl::StatusOr<JobEntry*> FindRequest(const std::string& request_id);
   JobEntry& Add(JobMachine machine);
+  void File(JobEntry& entry);
   void ReadLastStep(JobEntry& entry) const;
 
   CommitQueue& commits_;
   const Lease lease_;
   const int max_queue_;
-  std::deque<JobEntry> jobs_;
-  std::vector<JobEntry*> active_;
-  std::map<std::string, JobEntry*> by_id_;
-  std::map<std::string, JobEntry*> by_request_id_;
+  int64_t last_sequence_ = 0;
+  std::map<int64_t, std::shared_ptr<JobEntry>> loaded_;
+  JobsBySequence active_;
+  JobsBySequence ended_;                          // The rest of those that are loaded.
+  std::map<std::string, int64_t> by_request_id_;  // Of those that are loaded.
+  Folders folders_{commits_.store()};
 };
 
 // The value of a record's `time`.

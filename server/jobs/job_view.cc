@@ -37,7 +37,10 @@ v1::Progress ProgressOf(const JobEntry& entry) {
 void AddSummary(const JobEntry& entry, v1::JobStatus& status) {
   const JobMachine& machine = entry.machine;
   *status.mutable_progress() = ProgressOf(entry);
-  if (machine.queued() || machine.recovering()) status.set_reason(entry.waits_for);
+  if (machine.queued() || machine.recovering())
+    status.set_reason(entry.waits_for.empty()
+                          ? "waiting for its turn, behind earlier jobs of its owner"
+                          : entry.waits_for);
   if (const std::optional<Pace::Straggler> straggler = machine.Straggler()) {
     if (straggler->rank) status.set_straggler(status.members(*straggler->rank).name());
     status.set_straggler_reason(straggler->what);
@@ -86,6 +89,7 @@ std::optional<absl::StatusOr<v1::WatchJobResponse>> Watch::Poll(
   constexpr size_t kStepsInAMessage = 1000;
   constexpr size_t kEventsInAMessage = 100;
   if (closed_) return absl::CancelledError("the watcher has left");
+  if (entry_.deleted) return absl::NotFoundError(absl::StrCat("job ", entry_.id(), " was deleted"));
   const JobMachine& machine = entry_.machine;
   v1::WatchJobResponse response;
   if (after_event_ < machine.status().events()) {

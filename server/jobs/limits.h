@@ -10,6 +10,7 @@ namespace zerod {
 
 inline constexpr int kDefaultMaxQueue = 1000;  // Jobs that have not ended.
 inline constexpr int kMaxWorkers = 16384;
+inline constexpr size_t kMaxUsers = 10000;
 inline constexpr size_t kMaxConfigBytes = 256 << 10;
 inline constexpr size_t kMaxFlagBytes = 64 << 10;  // Of a request, in all.
 inline constexpr size_t kMaxNameBytes = 200;

@@ -59,6 +59,23 @@ Needs Needs::Of(const v1::Job& job) {
   return needs;
 }
 
+Needs Needs::WithFlags(const v1::Job& job) {
+  Needs needs = Of(job);
+  std::string_view before;
+  for (const std::string_view word : job.request().flags()) {
+    const size_t equals = word.starts_with("--") ? word.find('=') : std::string_view::npos;
+    const std::string_view flag =
+        equals == std::string_view::npos ? before : word.substr(0, equals);
+    const std::string_view value = word.substr(equals + 1);
+    before = word;
+    if (!IsAbsoluteOrUrl(value)) continue;
+    if (flag == "--trace") needs.writes.emplace_back(value);
+    if (flag == "--data" || flag == "--eval-data" || flag == "--adapter")
+      needs.reads.emplace_back(value);
+  }
+  return needs;
+}
+
 std::string Needs::Lack(const v1::WorkerInfo& worker) const {
   if (!device.empty() && worker.device() != device) return absl::StrCat("has no ", device);
   if (scripts && !worker.runs_scripts()) return "was not started with --allow-python";
@@ -88,11 +105,12 @@ std::string OfferOf(v1::WorkerInfo worker) {
   return worker.SerializeAsString();
 }
 
+std::string FolderKey(std::string_view path) {
+  return (std::filesystem::path(path) / "").lexically_normal().native();
+}
+
 bool IsWithin(std::string_view path, std::string_view folder) {
-  const auto with_slash = [](std::string_view text) {
-    return (std::filesystem::path(text) / "").lexically_normal().native();
-  };
-  return with_slash(path).starts_with(with_slash(folder));
+  return FolderKey(path).starts_with(FolderKey(folder));
 }
 
 const std::string& OutDirOf(const v1::Job& job) {

@@ -17,6 +17,9 @@ struct Needs {
   // Of its spec or, until it has one, of its request.
   static Needs Of(const v1::Job& job);
 
+  // Of a request, with the paths in its flags too.
+  static Needs WithFlags(const v1::Job& job);
+
   // What the worker lacks, continuing a sentence that begins with its name. Empty if nothing.
   std::string Lack(const v1::WorkerInfo& worker) const;
 
@@ -32,6 +35,8 @@ struct Needs {
 // Equal for two workers that Lack() cannot tell apart.
 std::string OfferOf(v1::WorkerInfo worker);
 
+// Normalized, and with a slash at its end: all that lies below it starts with that.
+std::string FolderKey(std::string_view path);
 // Whether the absolute `path` is `folder` or lies below it.
 bool IsWithin(std::string_view path, std::string_view folder);
 

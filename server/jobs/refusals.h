@@ -35,6 +35,8 @@ class Refusals {
     return holds ? &found->second.why : nullptr;
   }
 
+  bool empty() const { return refusals_.empty(); }
+
   void Tick(absl::Duration listened) {
     for (auto& [worker, refusal] : refusals_) refusal.left -= listened;
   }

@@ -5,7 +5,8 @@ find_package(utf8proc CONFIG REQUIRED)
 
 # Not a glob, which would have every ./zerod run the build.
 set(page_files
-  app.js chart.js dom.js format.js icon.svg index.html job.js style.css timeline.js workers.js)
+  app.js chart.js charts.js compare.js details.js dom.js format.js icon.svg index.html job.js
+  style.css timeline.js workers.js)
 list(TRANSFORM page_files PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/page/)
 add_custom_command(OUTPUT page_files.cc
   COMMAND ${CMAKE_COMMAND} "-DFILES=${page_files}" -DOUT=page_files.cc

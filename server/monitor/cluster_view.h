@@ -23,6 +23,8 @@ class ClusterView {
       const v1::ListJobsRequest& request) const = 0;
   virtual absl::StatusOr<v1::GetJobResponse> GetJob(const v1::GetJobRequest& request) const = 0;
   virtual absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const = 0;
+  // Only the first chunk.
+  virtual absl::StatusOr<std::string> ReadLog(const v1::ReadLogRequest& request) const = 0;
 
   // As in JobStore. No step waits for these, and a job may roll back between two calls.
   virtual absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(const std::string& job_id,

@@ -62,7 +62,7 @@ void HttpConnection::Send(std::string_view response) {
 }
 
 void HttpConnection::Accept(
-    int listener, SSL_CTX* tls,
+    int listener, const std::function<SSL_CTX*()>& tls,
     const std::function<void(std::shared_ptr<HttpConnection>)>& on_request) {
   fcntl(listener, F_SETFL, O_NONBLOCK);
   std::deque<std::shared_ptr<HttpConnection>> silent;  // Oldest first.
@@ -85,7 +85,7 @@ void HttpConnection::Accept(
     Descriptor socket(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket.valid() && errno == EINVAL) return;
     const bool no_descriptor = !socket.valid() && (errno == EMFILE || errno == ENFILE);
-    if (socket.valid()) silent.emplace_back(new HttpConnection(std::move(socket), tls));
+    if (socket.valid()) silent.emplace_back(new HttpConnection(std::move(socket), tls()));
     if (no_descriptor && silent.empty()) {
       absl::SleepFor(absl::Milliseconds(100));
     } else if (no_descriptor || silent.size() > kMostSilent) {

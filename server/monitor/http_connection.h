@@ -22,8 +22,8 @@ namespace zerod {
 class HttpConnection {
  public:
   // Accepts connections until `listener` is shut down, and passes each on once its head has come.
-  // With a null `tls` they are plain.
-  static void Accept(int listener, SSL_CTX* tls,
+  // If `tls` returns null they are plain.
+  static void Accept(int listener, const std::function<SSL_CTX*()>& tls,
                      const std::function<void(std::shared_ptr<HttpConnection>)>& on_request);
 
   // The request's line and headers.

@@ -27,14 +27,32 @@ constexpr char kContentPolicy[] =
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'";
 
-std::unique_ptr<httplib::SSLServer> NewTls(const HttpServer::Options& options) {
-  if (options.certificate.empty()) return nullptr;
-  return std::make_unique<httplib::SSLServer>(
-      httplib::SSLServer::PemMemory{.cert_pem = options.certificate.c_str(),
-                                    .cert_pem_len = options.certificate.size(),
-                                    .key_pem = options.key.c_str(),
-                                    .key_pem_len = options.key.size()});
-}
+// A connection keeps the context that it began with.
+class Tls {
+ public:
+  explicit Tls(const HttpServer::Options& options) : get_(options.tls) {}
+
+  // Null without TLS, or if there has never been a certificate that can be used.
+  SSL_CTX* Context() {
+    if (!get_) return nullptr;
+    if (auto now = get_(); now != pem_) {
+      pem_ = std::move(now);
+      const auto& [certificate, key] = pem_;
+      auto server = std::make_unique<httplib::SSLServer>(
+          httplib::SSLServer::PemMemory{.cert_pem = certificate.c_str(),
+                                        .cert_pem_len = certificate.size(),
+                                        .key_pem = key.c_str(),
+                                        .key_pem_len = key.size()});
+      if (server->is_valid()) server_ = std::move(server);
+    }
+    return server_ ? static_cast<SSL_CTX*>(server_->tls_context()) : nullptr;
+  }
+
+ private:
+  std::function<std::pair<std::string, std::string>()> get_;
+  std::pair<std::string, std::string> pem_;
+  std::unique_ptr<httplib::SSLServer> server_;  // Only for its context.
+};
 
 void Answer(const HttpServer::Handler& handler, const httplib::Request& request,
             httplib::Response& response) {
@@ -85,18 +103,16 @@ class Exchange final : public httplib::Stream {
 // The library's server, but for its loop, which gives each connection a thread from its start.
 class HttpServer::Protocol final : public httplib::Server {
  public:
-  explicit Protocol(std::unique_ptr<httplib::SSLServer> tls) : tls_(std::move(tls)) {}
+  explicit Protocol(Tls tls) : tls_(std::move(tls)) {}
   ~Protocol() override {
     if (svr_sock_ != INVALID_SOCKET) close(svr_sock_);
   }
-
-  bool is_valid() const override { return !tls_ || tls_->is_valid(); }
 
   // Once it is bound, and until Stop().
   void Run() {
     httplib::ThreadPool threads(kFewestThreads, kMostThreads, kMostWaiting);
     HttpConnection::Accept(
-        svr_sock_, tls_ ? static_cast<SSL_CTX*>(tls_->tls_context()) : nullptr,
+        svr_sock_, [this] { return tls_.Context(); },
         [&](std::shared_ptr<HttpConnection> connection) {
           threads.enqueue([this, own = std::move(connection)] { Respond(*own); });
         });
@@ -112,15 +128,16 @@ class HttpServer::Protocol final : public httplib::Server {
     connection.Send(exchange.response());
   }
 
-  const std::unique_ptr<httplib::SSLServer> tls_;  // Only for its context.
+  Tls tls_;
 };
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& options,
                                                               Handler handler) {
-  auto server = std::make_unique<Protocol>(NewTls(options));
-  if (!server->is_valid()) {
+  Tls tls(options);
+  if (options.tls && tls.Context() == nullptr) {
     return absl::InvalidArgumentError("the page cannot use this certificate and key");
   }
+  auto server = std::make_unique<Protocol>(std::move(tls));
   server->set_tcp_nodelay(true);
   // The library's default, SO_REUSEPORT, would let a second coordinator share the port unnoticed.
   server->set_socket_options([](socket_t socket) {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 
 #include "absl/status/statusor.h"
 
@@ -33,9 +34,8 @@ class HttpServer {
   struct Options {
     std::string host;  // An IPv6 address is in brackets.
     int port = 0;      // 0 picks a free one.
-    // In PEM. Both empty: no TLS.
-    std::string certificate;
-    std::string key;
+    // The certificate and its key for a new connection, in PEM. Null: no TLS.
+    std::function<std::pair<std::string, std::string>()> tls;
   };
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options, Handler handler);

@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "nlohmann/json.hpp"
 #include "rpc/convert.h"
@@ -19,6 +24,8 @@ namespace {
 using Json = nlohmann::json;  // It writes a number that is not finite as null.
 
 constexpr int kNewestJobs = 100;
+constexpr int kSearchedJobs = 1000;
+constexpr int64_t kLogBytes = 64 << 10;
 constexpr size_t kEventsAtATime = 2000;
 
 Json Optional(bool present, double value) { return present ? Json(value) : Json(); }
@@ -30,10 +37,20 @@ Json ListOf(const Items& items, Convert convert) {
   return list;
 }
 
+const v1::Script& ScriptOf(const v1::Job& job) {
+  return job.has_request() ? job.request().script() : job.spec().script();
+}
+
+std::string ModelOf(const v1::Job& job) {
+  if (!ScriptOf(job).args().empty()) return FromProto(ScriptOf(job)).name();
+  return job.has_request() ? job.request().model() : job.spec().model_dir();
+}
+
 Json JobInShort(const v1::Job& job) {
   Json json;
   json["id"] = job.id();
   json["name"] = job.name();
+  json["owner"] = job.status().owner();
   json["state"] = StateWord(job.status().state());
   json["step"] = job.status().step_state().step();
   json["steps"] = job.status().progress().steps();
@@ -75,11 +92,9 @@ Json JobJson(const v1::Job& job) {
   const v1::Progress& progress = status.progress();
   const bool paced = progress.seconds_per_step() > 0;
   Json json = JobInShort(job);
-  json["model"] = job.has_request() ? job.request().model() : job.spec().model_dir();
-  if (const v1::Script& script = job.has_request() ? job.request().script() : job.spec().script();
-      !script.args().empty()) {
-    json["model"] = FromProto(script).name();
-  }
+  json["model"] = ModelOf(job);
+  json["priority"] = status.priority();
+  json["has_run"] = status.start_time() > 0 || status.members_size() > 0;
   json["reason"] = status.reason();
   json["events"] = status.events();
   json["recoveries"] = status.recoveries();
@@ -97,12 +112,39 @@ Json JobJson(const v1::Job& job) {
   return json;
 }
 
+// Its facts are a list of [name, text].
+Json SetupJson(const v1::Job& job) {
+  const v1::JobRequest& request = job.request();
+  const v1::JobSpec& spec = job.spec();
+  const JobSpec prepared = FromProto(spec).value_or(JobSpec());
+  Json facts = Json::array();
+  const auto add = [&](const char* name, const std::string& text) {
+    if (!text.empty()) facts.push_back(Json::array({name, text}));
+  };
+  add("Script", absl::StrJoin(ScriptOf(job).args(), " "));
+  if (ScriptOf(job).args().empty()) add("Model", ModelOf(job));
+  add("Data", request.data());
+  add("Flags", absl::StrJoin(request.flags(), " "));
+  add("From checkpoint", request.from_checkpoint());
+  add("Tokens", spec.token_cache());
+  add("Evaluation's tokens", spec.eval_cache());
+  add("Data's fingerprint", prepared.data_fingerprint);
+  add("Workers", WorkerRange(job.status()));
+  add("Device", spec.device());
+  add("Out", job.has_spec() ? spec.out_dir() : request.out_dir());
+  Json json;
+  json["facts"] = std::move(facts);
+  json["config"] = job.has_spec() ? spec.config_json() : request.config_json();
+  return json;
+}
+
 Json EventJson(const v1::JobEvent& event) {
   Json json;
   json["number"] = event.number();
   json["kind"] = KindWord(event.kind());
   json["step"] = event.step();
   json["message"] = event.message();
+  json["user"] = event.user();
   json["time"] = Optional(event.time() > 0, event.time());
   json["value"] = Optional(event.has_value(), event.value());
   return json;
@@ -144,9 +186,32 @@ absl::StatusOr<v1::Job> AskedJob(const ClusterView& cluster, const HttpRequest& 
   return std::move(*response.mutable_job());
 }
 
+// Those among the newest whose id, name, owner, state or model has each of the words. Before them,
+// the job of any age that the whole text addresses.
+absl::StatusOr<std::vector<v1::Job>> Search(const ClusterView& cluster, const std::string& words) {
+  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, CurrentJobs(cluster, kSearchedJobs));
+  v1::GetJobRequest get;
+  get.set_job_id(words);
+  const absl::StatusOr<v1::GetJobResponse> exact = cluster.GetJob(get);
+  const std::vector<std::string_view> wanted = absl::StrSplit(words, ' ', absl::SkipEmpty());
+  std::erase_if(jobs, [&](const v1::Job& job) {
+    const std::string text = absl::StrCat("#", job.id(), " ", job.name(), " ", job.status().owner(),
+                                          " ", StateWord(job.status().state()), " ", ModelOf(job));
+    const auto has = [&](std::string_view word) { return absl::StrContainsIgnoreCase(text, word); };
+    return (exact.ok() && exact->job().id() == job.id()) || !std::ranges::all_of(wanted, has);
+  });
+  if (exact.ok()) jobs.insert(jobs.begin(), exact->job());
+  jobs.resize(std::min<size_t>(jobs.size(), kNewestJobs));
+  return jobs;
+}
+
 absl::StatusOr<Json> Answer(const ClusterView& cluster, const HttpRequest& request) {
   if (request.path == "/api/cluster") {
-    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, CurrentJobs(cluster, kNewestJobs));
+    const auto search = request.query.find("search");
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs,
+                           search == request.query.end() || search->second.empty()
+                               ? CurrentJobs(cluster, kNewestJobs)
+                               : Search(cluster, search->second));
     ZEROD_ASSIGN_OR_RETURN(const v1::ListWorkersResponse pool, cluster.ListWorkers());
     Json json;
     json["jobs"] = ListOf(jobs, JobInShort);
@@ -162,6 +227,20 @@ absl::StatusOr<Json> Answer(const ClusterView& cluster, const HttpRequest& reque
   if (request.path == "/api/job") {
     ZEROD_ASSIGN_OR_RETURN(const v1::Job job, AskedJob(cluster, request));
     return JobJson(job);
+  }
+  if (request.path == "/api/setup") {
+    ZEROD_ASSIGN_OR_RETURN(const v1::Job job, AskedJob(cluster, request));
+    return SetupJson(job);
+  }
+  if (request.path == "/api/log") {
+    ZEROD_ASSIGN_OR_RETURN(const v1::Job job, AskedJob(cluster, request));
+    ZEROD_ASSIGN_OR_RETURN(const int64_t rank, Count(request, "rank", 0));
+    v1::ReadLogRequest read;
+    read.set_job_id(job.id());
+    read.set_rank(static_cast<int>(std::min<int64_t>(rank, std::numeric_limits<int>::max())));
+    read.set_offset(-kLogBytes);
+    ZEROD_ASSIGN_OR_RETURN(const std::string text, cluster.ReadLog(read));
+    return Json(text);
   }
   if (request.path == "/api/curves") {
     ZEROD_ASSIGN_OR_RETURN(const v1::Job job, AskedJob(cluster, request));

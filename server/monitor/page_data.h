@@ -11,9 +11,11 @@
 
 namespace zerod {
 
-// /api/cluster                      the jobs, in short, and how many workers there are
+// /api/cluster?search=WORDS         the jobs, in short, and how many workers there are
 // /api/workers
 // /api/job?id=ID
+// /api/setup?id=ID                  its config, data and flags
+// /api/log?id=ID&rank=N             the end of it
 // /api/curves?id=ID&from=N&to=N     thinned; the range is optional
 // /api/events?id=ID&after=N         the next few thousand
 //

@@ -1,7 +1,12 @@
 #include "server/monitor/serve_monitor.h"
 
+#include <chrono>
+#include <future>
+#include <memory>
+#include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
@@ -34,6 +39,18 @@ class CoordinatorView : public ClusterView {
                                                        size_t limit) const override {
     return coordinator_.store().ReadEvents(job_id, after_event, limit);
   }
+  absl::StatusOr<std::string> ReadLog(const v1::ReadLogRequest& request) const override {
+    constexpr std::chrono::seconds kPatience(10);
+    const Stream<v1::ReadLogResponse> stream = coordinator_.Open(handlers::ReadLog, request);
+    const absl::Cleanup close = stream.close;
+    const auto first = std::make_shared<std::promise<absl::StatusOr<v1::ReadLogResponse>>>();
+    auto chunk = first->get_future();
+    stream.next([first](auto answer) { first->set_value(std::move(answer)); });
+    if (chunk.wait_for(kPatience) != std::future_status::ready)
+      return absl::DeadlineExceededError("the worker has not sent the log in time");
+    ZEROD_ASSIGN_OR_RETURN(const v1::ReadLogResponse response, chunk.get());
+    return response.data();
+  }
 
  private:
   Coordinator& coordinator_;
@@ -46,22 +63,28 @@ std::string BrowsableHost(const std::string& host) {
 
 }  // namespace
 
-absl::StatusOr<RunningMonitor> ServeMonitor(Coordinator& coordinator, const Access& access,
+absl::StatusOr<RunningMonitor> ServeMonitor(Coordinator& coordinator, const LiveAccess& access,
                                             std::string_view address) {
   RunningMonitor monitor;
   if (address == "off") return monitor;
-  const absl::StatusOr<Address> where = access.ListenAddress(address);
+  const absl::StatusOr<Address> where = access.current()->ListenAddress(address);
   if (!where.ok()) {
     return absl::InvalidArgumentError(absl::StrCat("--http: ", where.status().message()));
   }
   monitor.view = std::make_unique<CoordinatorView>(coordinator);
-  const auto check = [&access](std::string_view authorization) {
-    return access.CheckHeader(authorization, Role::kViewer);
+  const auto check = [&](std::string_view authorization) {
+    return coordinator.CheckViewer(access.current()->Identify(authorization));
   };
-  ZEROD_ASSIGN_OR_RETURN(monitor.server, HttpServer::Start({where->host, where->port,
-                                                            access.certificate(), access.key()},
-                                                           MonitorHandler(*monitor.view, check)));
-  monitor.url = absl::StrCat(access.tls() ? "https://" : "http://", BrowsableHost(where->host), ":",
+  HttpServer::Options options{where->host, where->port};
+  if (access.current()->tls()) {
+    options.tls = [&access] {
+      const std::shared_ptr<const Access> now = access.current();
+      return std::pair(now->certificate(), now->key());
+    };
+  }
+  ZEROD_ASSIGN_OR_RETURN(monitor.server,
+                         HttpServer::Start(options, MonitorHandler(*monitor.view, check)));
+  monitor.url = absl::StrCat(options.tls ? "https://" : "http://", BrowsableHost(where->host), ":",
                              monitor.server->port(), "/");
   return monitor;
 }

@@ -24,7 +24,7 @@ struct RunningMonitor {
 
 // `address` is HOST:PORT, under the same rules as the coordinator's own, or "off", which gives an
 // empty result. The first two arguments must outlive the result.
-absl::StatusOr<RunningMonitor> ServeMonitor(Coordinator& coordinator, const Access& access,
+absl::StatusOr<RunningMonitor> ServeMonitor(Coordinator& coordinator, const LiveAccess& access,
                                             std::string_view address);
 
 }  // namespace zerod

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -161,16 +162,17 @@ JobChange StartOn(const JobMachine& machine, std::vector<int> chosen, const Cand
 
 }  // namespace
 
-bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
+bool PlaceJobs(Lineup& lineup, const WorkerPool& pool,
                absl::FunctionRef<void(JobEntry&, JobChange)> start) {
   std::vector<JobEntry*> claimants;
   absl::flat_hash_map<const JobEntry*, int> numbers;
-  for (JobEntry* entry : active) {
+  for (JobEntry* entry : lineup.Front()) {
     const JobMachine& machine = entry->machine;
     if (!machine.prepared() || machine.status().state() == v1::JOB_STATE_PAUSED) continue;
     numbers[entry] = static_cast<int>(claimants.size());
     claimants.push_back(entry);
   }
+  if (claimants.empty()) return false;
   const Candidates candidates(pool);
   std::vector<int> holders;
   std::vector<int> retiring(claimants.size());
@@ -185,9 +187,14 @@ bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
   }
   std::vector<Claim> claims;
   claims.reserve(claimants.size());
+  std::map<std::string_view, int> owners;
   for (size_t job = 0; job < claimants.size(); ++job) {
-    claims.push_back(claimants[job]->machine.ClaimOnPool(retiring[job]));
-    claims.back().usable = candidates.UsableBy(*claimants[job]);
+    const JobEntry& entry = *claimants[job];
+    Claim& claim = claims.emplace_back(entry.machine.ClaimOnPool(retiring[job]));
+    claim.owner = owners.emplace(entry.owner(), owners.size()).first->second;
+    claim.usage = lineup.UsageOf(entry.owner());
+    claim.overdue = entry.next_for > Lineup::kLongestWait;
+    claim.usable = candidates.UsableBy(entry);
   }
 
   const std::vector<Share> shares = Allot(claims, holders, candidates.doubts());
@@ -195,9 +202,13 @@ bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
   for (size_t job = 0; job < claimants.size(); ++job) {
     JobEntry& entry = *claimants[job];
     const Share& share = shares[job];
+    const JobEntry* urgent = share.yields_to == kNoJob ? nullptr : claimants[share.yields_to];
+    entry.is_owners_next = share.is_owners_next;
     entry.machine.SetPool({.free = static_cast<int>(share.workers.size()),
                            .retiring_members = retiring[job],
-                           .surplus = share.surplus});
+                           .surplus = share.surplus,
+                           .yields_to = urgent != nullptr ? urgent->id() : "",
+                           .yields_to_owner = urgent != nullptr ? urgent->owner() : ""});
     if (const int count = entry.machine.WorkersToStart(); count > 0) {
       const auto first = share.workers.begin();
       start(entry, StartOn(entry.machine, {first, first + count}, candidates, pool));
@@ -208,6 +219,14 @@ bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
     }
   }
   return started;
+}
+
+std::string ObstacleTo(const v1::Job& job, const WorkerPool& pool) {
+  const Needs needs = Needs::WithFlags(job);
+  const auto fits = [&](const auto& kind) { return needs.Lack(kind.second.info).empty(); };
+  if (pool.sessions().empty() || std::ranges::any_of(pool.kinds(), fits)) return "";
+  const auto& [name, worker] = *pool.sessions().begin();
+  return absl::StrCat("no connected worker can run it: ", name, " ", needs.Lack(worker->info()));
 }
 
 const WorkerSession* ChoosePreparer(const JobEntry& entry, const WorkerPool& pool) {

@@ -3,19 +3,23 @@
 #ifndef ZEROD_SERVER_POOL_PLACEMENT_H_
 #define ZEROD_SERVER_POOL_PLACEMENT_H_
 
-#include <span>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "server/jobs/job_table.h"
+#include "server/pool/lineup.h"
 #include "server/pool/worker_pool.h"
 
 namespace zerod {
 
-// Tells each of the `active` jobs its share of the pool, or sets its `waits_for`. For each that can
+// Tells each job at the front its share of the pool, or sets its `waits_for`. For each that can
 // start now, `start` must commit the change. Returns whether one did, which changes the shares.
-bool PlaceJobs(std::span<JobEntry* const> active, const WorkerPool& pool,
+bool PlaceJobs(Lineup& lineup, const WorkerPool& pool,
                absl::FunctionRef<void(JobEntry&, JobChange)> start);
+
+// Why no connected worker could run a new job, going by its paths and its kind. Empty if one could,
+// or if there is none.
+std::string ObstacleTo(const v1::Job& job, const WorkerPool& pool);
 
 // Null if no worker can prepare the job now.
 const WorkerSession* ChoosePreparer(const JobEntry& entry, const WorkerPool& pool);

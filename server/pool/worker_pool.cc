@@ -39,6 +39,8 @@ absl::StatusOr<std::shared_ptr<WorkerSession>> WorkerPool::Add(
   standings_.OnJoin(name, request.info(),
                     [this](const std::string& other) { return sessions_.contains(other); });
   sessions_[name] = session;
+  if (kinds_.try_emplace(session->offer_, session->info_).first->second.workers++ == 0)
+    ++kinds_version_;
   free_workers_.reset();
   return session;
 }
@@ -46,6 +48,10 @@ absl::StatusOr<std::shared_ptr<WorkerSession>> WorkerPool::Add(
 void WorkerPool::Remove(WorkerSession& session, absl::Status end) {
   session.end_ = std::move(end);
   Tell(session);
+  if (--kinds_.at(session.offer_).workers == 0) {
+    kinds_.erase(session.offer_);
+    ++kinds_version_;
+  }
   sessions_.erase(sessions_.find(session.id_.name()));
   free_workers_.reset();
 }

@@ -65,6 +65,11 @@ class WorkerPool {
     JobEntry* job = nullptr;
     int rank = 0;
   };
+  // Workers that no job's needs tell apart.
+  struct Kind {
+    v1::WorkerInfo info;
+    int workers = 0;
+  };
   // Puts worker-2 before worker-10, so that a worker's number is its rank.
   struct NameOrder {
     bool operator()(const std::string& a, const std::string& b) const {
@@ -84,6 +89,9 @@ class WorkerPool {
   void Retire(WorkerSession& session);
 
   const Sessions& sessions() const { return sessions_; }
+  // The workers by WorkerSession::offer(), and a number that changes when a kind comes or goes.
+  const std::map<std::string, Kind>& kinds() const { return kinds_; }
+  int64_t kinds_version() const { return kinds_version_; }
   Standings& standings() { return standings_; }
   const Standings& standings() const { return standings_; }
   absl::StatusOr<WorkerSession*> Find(const v1::WorkerId& worker) const;
@@ -128,6 +136,8 @@ class WorkerPool {
   CommitQueue& commits_;
   const Lease lease_;
   Sessions sessions_;
+  std::map<std::string, Kind> kinds_;
+  int64_t kinds_version_ = 0;
   Standings standings_;
   std::map<std::string, Member> members_;  // By the worker's name.
   // A cache, since every status has them.

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "rpc/rpc.h"
+#include "rpc/tokens.h"
 #include "server/jobs/limits.h"
 
 namespace zerod {
@@ -160,6 +161,14 @@ void TaskBroker::Tick(absl::Duration listened) {
     End(id, absl::AbortedError(tasks_.at(id).worker.name() +
                                " did not come back after the coordinator's restart"));
   }
+}
+
+bool TaskBroker::IsInScope(uint64_t id, std::string_view scope) const {
+  const auto found = tasks_.find(id);
+  if (found == tasks_.end() || scope == TaskScope(id)) return true;
+  const TaskEntry& task = found->second;
+  return task.job != nullptr && !task.work.has_prepare() &&
+         scope == RankScope(task.job->id(), task.job->machine.status().generation());
 }
 
 std::vector<std::string> TaskBroker::CheckpointsBeingExported() const {

@@ -69,6 +69,9 @@ class TaskBroker {
   // Ends the tasks whose reader or worker has been away for too long.
   void Tick(absl::Duration listened);
 
+  // Whether a token of that scope may speak for the task. Any may for one that is withdrawn, and
+  // changes nothing.
+  bool IsInScope(uint64_t id, std::string_view scope) const;
   std::vector<std::string> CheckpointsBeingExported() const;
 
  private:

@@ -3,6 +3,7 @@
 #ifndef ZEROD_STORAGE_JOB_STORE_JOB_CHANGE_H_
 #define ZEROD_STORAGE_JOB_STORE_JOB_CHANGE_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
@@ -47,8 +48,31 @@ struct RendezvousValue {
   std::string value;
 };
 
-// A Job is a new one.
-using JobWrite = std::variant<v1::Job, JobUpdate, RendezvousValue>;
+// Files a job that has ended: it is no longer open, and lists have it. Again after each change.
+struct EndedJob {
+  v1::Job outline;
+  std::string folder;  // That it has written to, as FolderKey() spells it. Empty if none.
+};
+
+// Removes every record of a job that has been filed so.
+struct RemovedJob {
+  EndedJob filed;
+  int64_t last_sequence = 0;  // Of any job, so that none is used again.
+};
+
+struct RemovedUser {
+  std::string name;
+};
+
+// A store is a backup from when it is copied until a coordinator has taken it up.
+struct BackupMark {
+  bool is_backup = false;
+};
+
+// A Job is open, and replaces any of its id. A StoredValue is copied from a store of the same
+// format.
+using JobWrite = std::variant<v1::Job, JobUpdate, RendezvousValue, EndedJob, RemovedJob, v1::User,
+                              RemovedUser, BackupMark, v1::StoredValue>;
 
 }  // namespace zerod
 

@@ -1,16 +1,5 @@
-// Format 2 is a RocksDB folder with these keys:
-//
-//   job/ID           a Job without its status and checkpoints, written once
-//   spec/ID          its JobSpec, if it came as a request and has been prepared
-//   status/ID        its JobStatus
-//   checkpoints/ID   its Checkpoints
-//   step/ID/NUMBER   a StepRecord; NUMBER has 19 digits, so the keys sort by it
-//   event/ID/NUMBER  a JobEvent
-//   eval/ID/NUMBER   the JobEvent of that step's evaluation, if it is not void
-//   meet/ID/KEY      a value of the current generation's rendezvous
-//
-// The format's number is in a file of its own, so it can be read before RocksDB touches anything.
-// Format 1 has no requests and no cancelled jobs, and becomes format 2 as it is.
+// Opens a store, and writes to it. keys.h has the format, whose number is in a file of its own, so
+// it can be read before RocksDB touches anything.
 //
 // RocksDB takes a log that is cut, missing or has a wrong length in it for one whose last write was
 // interrupted, and drops the rest. So the file WRITTEN has the sequence number that was durable
@@ -25,7 +14,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
-#include <limits>
+#include <set>
 #include <string>
 #include <utility>
 #include <variant>
@@ -39,45 +28,20 @@
 #include "rocksdb/listener.h"
 #include "rocksdb/table.h"
 #include "rocksdb/write_batch.h"
+#include "storage/job_store/keys.h"
 #include "storage/job_store/locking_env.h"
 
 namespace zerod {
 namespace {
 
 namespace fs = std::filesystem;
+using namespace job_keys;  // NOLINT(google-build-using-namespace)
 
-constexpr int kFormat = 2;
+constexpr int kFormat = JobStore::kFormat;
 constexpr size_t kWriteBufferBytes = 1 << 20;
 constexpr size_t kTableBlockBytes = 64 << 10;
 constexpr int kMostOpenFiles = 20;  // The least that RocksDB takes.
 constexpr std::string_view kFormatPrefix = "zerod job store ";
-constexpr std::string_view kJobPrefix = "job/";
-
-std::string StatusKey(std::string_view id) { return absl::StrCat("status/", id); }
-std::string SpecKey(std::string_view id) { return absl::StrCat("spec/", id); }
-std::string CheckpointsKey(std::string_view id) { return absl::StrCat("checkpoints/", id); }
-std::string StepPrefix(std::string_view id) { return absl::StrCat("step/", id, "/"); }
-std::string EventPrefix(std::string_view id) { return absl::StrCat("event/", id, "/"); }
-std::string EvalPrefix(std::string_view id) { return absl::StrCat("eval/", id, "/"); }
-std::string MeetPrefix(std::string_view id) { return absl::StrCat("meet/", id, "/"); }
-std::string Numbered(std::string_view prefix, int64_t number) {
-  return absl::StrCat(prefix, absl::Dec(number, absl::kZeroPad19));
-}
-// The first key after all that start with `prefix`.
-std::string EndOf(std::string prefix) {
-  ++prefix.back();
-  return prefix;
-}
-
-absl::Status Damaged(std::string_view dir, std::string_view what) {
-  return absl::DataLossError(absl::StrCat("the job store in ", dir, " is damaged: ", what));
-}
-
-absl::Status Check(const rocksdb::Status& status, std::string_view dir) {
-  if (status.ok()) return absl::OkStatus();
-  if (status.IsCorruption()) return Damaged(dir, status.ToString());
-  return absl::InternalError(absl::StrCat("the job store in ", dir, ": ", status.ToString()));
-}
 
 uint64_t ReadWritten(const fs::path& dir) {
   std::string text;
@@ -147,7 +111,6 @@ absl::StatusOr<int> ReadFormat(const fs::path& dir) {
                    ", and this zerod reads up to ", kFormat, ": use a newer zerod"));
 }
 
-// RocksDB syncs the folder when it creates the database.
 absl::Status WriteFormat(const fs::path& dir) {
   std::error_code error;
   fs::create_directories(dir, error);
@@ -157,14 +120,20 @@ absl::Status WriteFormat(const fs::path& dir) {
   ZEROD_RETURN_IF_ERROR(
       Check(rocksdb::WriteStringToFile(env, text, dir / "FORMAT.new", /*should_sync=*/true),
             dir.native()));
-  return Check(env->RenameFile(dir / "FORMAT.new", dir / "FORMAT"), dir.native());
+  ZEROD_RETURN_IF_ERROR(Check(env->RenameFile(dir / "FORMAT.new", dir / "FORMAT"), dir.native()));
+  std::unique_ptr<rocksdb::Directory> folder;
+  ZEROD_RETURN_IF_ERROR(Check(env->NewDirectory(dir, &folder), dir.native()));
+  return Check(folder->Fsync(), dir.native());
 }
 
 void AddTo(rocksdb::WriteBatch& batch, const v1::Job& job) {
   v1::Job fixed = job;
   fixed.clear_status();
   fixed.clear_checkpoints();
-  batch.Put(absl::StrCat(kJobPrefix, job.id()), fixed.SerializeAsString());
+  batch.Put(JobKey(job.id()), fixed.SerializeAsString());
+  batch.Delete(SpecKey(job.id()));
+  batch.Put(OpenKey(job.id()), "");
+  batch.Put(RequestKey(job.request_id()), job.id());
   batch.Put(StatusKey(job.id()), job.status().SerializeAsString());
   batch.Put(CheckpointsKey(job.id()), job.checkpoints().SerializeAsString());
 }
@@ -196,30 +165,59 @@ void AddTo(rocksdb::WriteBatch& batch, const RendezvousValue& entry) {
   batch.Put(MeetPrefix(entry.job_id) + entry.key, entry.value);
 }
 
-absl::Status Get(rocksdb::DB& db, const std::string& key, google::protobuf::MessageLite& message) {
-  std::string bytes;
-  ZEROD_RETURN_IF_ERROR(Check(db.Get(rocksdb::ReadOptions(), key, &bytes), db.GetName()));
-  return message.ParseFromString(bytes) ? absl::OkStatus()
-                                        : Damaged(db.GetName(), "cannot read " + key);
+// Each key, besides EndedKey(), by which an ended job is found.
+std::vector<std::string> IndexKeys(const EndedJob& job) {
+  const v1::JobStatus& status = job.outline.status();
+  const int64_t sequence = job.outline.sequence();
+  std::set<std::string> prefixes;
+  for (const std::string& owner : {std::string(), status.owner()}) {
+    prefixes.insert(ListPrefix({.owner = owner}));
+    prefixes.insert(ListPrefix({.owner = owner, .state = status.state()}));
+    prefixes.insert(ListPrefix({.owner = owner, .name = job.outline.name()}));
+  }
+  prefixes.erase(std::string(kEndedPrefix));
+  if (!job.folder.empty()) prefixes.insert(absl::StrCat(kFolderPrefix, job.folder, "\n"));
+  std::vector<std::string> keys;
+  keys.reserve(prefixes.size() + 1);
+  for (const std::string& prefix : prefixes) keys.push_back(NewestFirst(prefix, sequence));
+  if (status.end_time() > 0) keys.push_back(NewestFirst(TimePrefix(status.end_time()), sequence));
+  return keys;
 }
 
-template <typename Message>
-absl::StatusOr<std::vector<Message>> Scan(rocksdb::DB& db, std::string_view prefix,
-                                          std::string_view first, size_t limit) {
-  std::vector<Message> messages;
-  // Without a bound, the step past the last key would walk over all that was deleted beyond it.
-  const std::string end = EndOf(std::string(prefix));
-  const rocksdb::Slice bound = end;
-  rocksdb::ReadOptions options;
-  options.iterate_upper_bound = &bound;
-  const std::unique_ptr<rocksdb::Iterator> it(db.NewIterator(options));
-  for (it->Seek(first); messages.size() < limit && it->Valid(); it->Next()) {
-    if (!messages.emplace_back().ParseFromString(it->value().ToStringView())) {
-      return Damaged(db.GetName(), "cannot read " + it->key().ToString());
-    }
+void AddTo(rocksdb::WriteBatch& batch, const EndedJob& job) {
+  batch.Delete(OpenKey(job.outline.id()));
+  batch.Put(EndedKey(job.outline.sequence()), job.outline.SerializeAsString());
+  for (const std::string& key : IndexKeys(job)) batch.Put(key, job.outline.status().owner());
+}
+
+void AddTo(rocksdb::WriteBatch& batch, const RemovedJob& removed) {
+  const v1::Job& job = removed.filed.outline;
+  const std::string& id = job.id();
+  for (const std::string& key : IndexKeys(removed.filed)) batch.Delete(key);
+  for (const std::string& key : {JobKey(id), SpecKey(id), StatusKey(id), CheckpointsKey(id),
+                                 RequestKey(job.request_id()), EndedKey(job.sequence())}) {
+    batch.Delete(key);
   }
-  ZEROD_RETURN_IF_ERROR(Check(it->status(), db.GetName()));
-  return messages;
+  for (const std::string& prefix :
+       {StepPrefix(id), EventPrefix(id), EvalPrefix(id), MeetPrefix(id)})
+    batch.DeleteRange(prefix, EndOf(prefix));
+  batch.Put(kSequenceKey, absl::StrCat(removed.last_sequence));
+}
+
+void AddTo(rocksdb::WriteBatch& batch, const v1::User& user) {
+  batch.Put(absl::StrCat(kUserPrefix, user.name()), user.SerializeAsString());
+}
+
+void AddTo(rocksdb::WriteBatch& batch, const RemovedUser& user) {
+  batch.Delete(absl::StrCat(kUserPrefix, user.name));
+}
+
+void AddTo(rocksdb::WriteBatch& batch, const BackupMark& mark) {
+  mark.is_backup ? batch.Put(kBackupKey, "1") : batch.Delete(kBackupKey);
+}
+
+void AddTo(rocksdb::WriteBatch& batch, const v1::StoredValue& stored) {
+  batch.Put(stored.key(), stored.value());
 }
 
 }  // namespace
@@ -267,11 +265,19 @@ absl::StatusOr<std::unique_ptr<JobStore>> JobStore::Open(const fs::path& dir, Mo
   }
   if (!has_database && ReadWritten(dir) > 0) return Damaged(dir.native(), "it has no CURRENT file");
   db.reset();
-  if (format < kFormat) ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
+  if (!has_database) ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
   ZEROD_RETURN_IF_ERROR(Check(rocksdb::DB::Open(options, dir, &db), dir.native()));
   Descriptor written(open((dir / "WRITTEN").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0644));
   if (!written.valid()) return absl::ErrnoToStatus(errno, "cannot write in " + dir.native());
-  return std::unique_ptr<JobStore>(new JobStore(std::move(db), std::move(written)));
+  std::unique_ptr<JobStore> store(new JobStore(std::move(db), std::move(written)));
+  if (has_database && format < kFormat) {
+    // Each job is written anew, and so becomes open. The format rises last: until then an older
+    // zerod may still use the store, and this is done again.
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, store->ReadJobs());
+    ZEROD_RETURN_IF_ERROR(store->Write(std::vector<JobWrite>(jobs.begin(), jobs.end())));
+    ZEROD_RETURN_IF_ERROR(WriteFormat(dir));
+  }
+  return store;
 }
 
 JobStore::JobStore(std::unique_ptr<rocksdb::DB> db, Descriptor written)
@@ -291,59 +297,6 @@ absl::Status JobStore::Write(absl::Span<const JobWrite> writes) {
   rocksdb::WriteOptions options;
   options.sync = true;
   return Check(db_->Write(options, &batch), db_->GetName());
-}
-
-absl::StatusOr<std::vector<v1::Job>> JobStore::ReadJobs() const {
-  ZEROD_ASSIGN_OR_RETURN(
-      std::vector<v1::Job> jobs,
-      Scan<v1::Job>(*db_, kJobPrefix, kJobPrefix, std::numeric_limits<size_t>::max()));
-  for (v1::Job& job : jobs) {
-    ZEROD_RETURN_IF_ERROR(Get(*db_, StatusKey(job.id()), *job.mutable_status()));
-    ZEROD_RETURN_IF_ERROR(Get(*db_, CheckpointsKey(job.id()), *job.mutable_checkpoints()));
-    std::string ignored;
-    if (!db_->Get(rocksdb::ReadOptions(), SpecKey(job.id()), &ignored).IsNotFound()) {
-      ZEROD_RETURN_IF_ERROR(Get(*db_, SpecKey(job.id()), *job.mutable_spec()));
-    }
-  }
-  std::ranges::sort(jobs, {}, &v1::Job::sequence);
-  return jobs;
-}
-
-absl::StatusOr<std::vector<v1::StepRecord>> JobStore::ReadSteps(std::string_view job_id,
-                                                                int64_t after_step,
-                                                                size_t limit) const {
-  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StepRecord> steps,
-                         Scan<v1::StepRecord>(*db_, StepPrefix(job_id),
-                                              Numbered(StepPrefix(job_id), after_step + 1), limit));
-  if (steps.empty()) return steps;
-  const int64_t first = steps[0].decision().next().step();
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::JobEvent> evaluations,
-                         Scan<v1::JobEvent>(*db_, EvalPrefix(job_id),
-                                            Numbered(EvalPrefix(job_id), first), steps.size()));
-  for (const v1::JobEvent& evaluation : evaluations) {
-    const int64_t index = evaluation.step() - first;
-    if (index >= 0 && index < std::ssize(steps)) steps[index].set_eval_loss(evaluation.value());
-  }
-  return steps;
-}
-
-absl::StatusOr<std::vector<v1::JobEvent>> JobStore::ReadEvents(std::string_view job_id,
-                                                               int64_t after_event,
-                                                               size_t limit) const {
-  return Scan<v1::JobEvent>(*db_, EventPrefix(job_id),
-                            Numbered(EventPrefix(job_id), after_event + 1), limit);
-}
-
-absl::StatusOr<std::map<std::string, std::string>> JobStore::ReadRendezvous(
-    std::string_view job_id) const {
-  const std::string prefix = MeetPrefix(job_id);
-  std::map<std::string, std::string> values;
-  const std::unique_ptr<rocksdb::Iterator> it(db_->NewIterator(rocksdb::ReadOptions()));
-  for (it->Seek(prefix); it->Valid() && it->key().starts_with(prefix); it->Next()) {
-    values[it->key().ToString().substr(prefix.size())] = it->value().ToString();
-  }
-  ZEROD_RETURN_IF_ERROR(Check(it->status(), db_->GetName()));
-  return values;
 }
 
 }  // namespace zerod

@@ -1,6 +1,7 @@
 """Real jobs, as a real Prometheus, TensorBoard and Firefox see them: `tests/run monitoring`."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -78,7 +79,9 @@ def cluster(tmp_path):
             )
         flags = [*job_flags(tmp_path), "--steps", 10**6, "--checkpoint-every", 100]
         job = operate("submit", *flags, "--name", NAME)
-        yield SimpleNamespace(keys=keys, page=page, job=job, operate=operate, worker=worker)
+        yield SimpleNamespace(
+            keys=keys, page=page, job=job, flags=flags, operate=operate, worker=worker
+        )
     token = (keys / "viewer/token").read_bytes().strip()
     assert [log for log in tmp_path.rglob("*.log") if token in log.read_bytes()] == []
 
@@ -156,15 +159,61 @@ def test_a_browser_signs_in_and_follows_a_job(browser, cluster):
     wait_for(lambda: browser.text("#state") == "paused")
     whole = curve(browser, "loss")
     browser.drag("#loss svg", -100, 100)
-    wait_for(lambda: browser.text("#unzoom"))
+    wait_for(lambda: browser.text("#charts .unzoom"))
     assert curve(browser, "loss") != whole
-    browser.click("#unzoom")
+    browser.click("#charts .unzoom")
     wait_for(lambda: curve(browser, "loss") == whole)
 
     browser.click("#pool-link")
     wait_for(lambda: browser.text("#pool").count("free") == 2)
     fetched = browser.run("return performance.getEntriesByType('resource').map((e) => e.name)")
     assert {urllib.parse.urlsplit(url).netloc for url in fetched} == {cluster.page}
+
+
+def test_a_browser_shows_a_jobs_setup_and_log_and_compares_jobs(browser, cluster, tmp_path):
+    def submit(name, *changes):
+        flags = dict(zip(changes[::2], changes[1::2], strict=True)) | {"--out": tmp_path / name}
+        words = [
+            flags.get(before, word) for before, word in itertools.pairwise(["", *cluster.flags])
+        ]
+        return cluster.operate("submit", *words, "--name", name, "--priority", 1)
+
+    cluster.operate("wait", cluster.job, "--step", 100)
+    broken = submit("broken", "--data", tmp_path / "missing.jsonl")
+    short = submit("short", "--steps", 60)
+    cluster.operate("wait", short)
+    cluster.operate("pause", cluster.job)
+    token = (cluster.keys / "viewer/token").read_text().strip()
+    browser.open(f"https://{cluster.page}/#job={broken}&token={token}")
+    wait_for(lambda: "missing.jsonl" in browser.text("#reason"))
+    assert browser.text("#charts") == browser.text("#logs") == ""
+
+    browser.open(f"https://{cluster.page}/#job={cluster.job}")
+    wait_for(lambda: re.search("Pre-empted.*operator", browser.text("#timeline"), re.DOTALL))
+    for part in ("#setup summary", "#logs summary"):
+        browser.click(part)
+    wait_for(lambda: "train.jsonl" in browser.text("#facts"))
+    assert json.loads(browser.text("#config"))["train_batch_size"] == BATCH
+    wait_for(lambda: browser.text("#log"))
+    assert browser.text("#log").strip() == (cluster.operate("logs", cluster.job) or "It is empty.")
+
+    browser.type("#search", "SHORT oper")
+    wait_for(lambda: browser.run("return document.querySelectorAll('#jobs .entry').length") == 1)
+    browser.click("#jobs .toggle")
+    wait_for(lambda: browser.run("return !!document.querySelector('#all-loss .curve.run-1')"))
+    assert "short" in browser.text("#compared") and browser.text("#job") == ""
+
+    def roughness():
+        heights = [float(point.split(",")[1]) for point in curve(browser, "all-loss").split()]
+        return sum(abs(b - a) for a, b in itertools.pairwise(heights))
+
+    rough = roughness()
+    browser.type("#overlay .smoothing", "\ue010")  # The End key.
+    assert roughness() < rough / 2
+    linear = curve(browser, "all-loss")
+    browser.click("#overlay .log-axis")
+    assert curve(browser, "all-loss") != linear
+    assert "NaN" not in browser.run("return document.getElementById('overlay').innerHTML")
 
 
 def test_the_file_that_train_names_signs_a_browser_in(browser, tmp_path):

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <map>
@@ -11,15 +12,22 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "client/client.h"
 #include "google/protobuf/descriptor.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "rpc/access.h"
 #include "rpc/rpc.h"
+#include "rpc/tokens.h"
+#include "storage/files.h"
+#include "tests/monitoring/http_client.h"
+#include "tests/server/cluster_fixture.h"
 #include "tests/support/fails_with.h"
 #include "tests/support/paths.h"
 #include "tests/support/process.h"
 #include "zerod/v1/control.pb.h"
+#include "zerod/v1/worker.grpc.pb.h"
 #include "zerod/v1/worker.pb.h"
 
 namespace zerod {
@@ -96,6 +104,11 @@ class AccessTest : public testing::Test {
     return FromGrpc(status);
   }
 
+  std::unique_ptr<Client> As(const std::string& token) {
+    endpoint_.token = token;
+    return Client::Connect(endpoint_).value();
+  }
+
   absl::Status ListJobs() { return Call("/zerod.v1.ControlService/ListJobs", TokenOf("viewer")); }
 
   const TempDir dir_;
@@ -103,39 +116,142 @@ class AccessTest : public testing::Test {
   Endpoint endpoint_;
 };
 
-TEST_F(AccessTest, EveryCallAllowsItsRolesAndNoOtherToken) {
-  const std::set<std::string_view> for_viewers = {"GetJob",          "ListJobs",    "WatchJob",
-                                                  "ListCheckpoints", "ListWorkers", "ReadLog"};
+TEST_F(AccessTest, EveryCallAllowsWhomItShouldAndNobodyElse) {
+  using Names = std::set<std::string_view>;
+  const Names viewing = {"GetJob",          "ListJobs",    "WatchJob",
+                         "ListCheckpoints", "ListWorkers", "ReadLog"};
+  const Names administering = {"DrainWorker", "AddUser", "RemoveUser", "ListUsers", "BackUp"};
+  const Names only_workers = {"RegisterWorker", "RetireWorker", "ReportRankExit", "BatchHeartbeats",
+                              "BatchReports"};
   Start();
+  const std::unique_ptr<Client> admin = As(TokenOf("operator"));
+  std::map<std::string, std::string> tokens = {
+      {"owner", admin->AddUser("owner", v1::USER_ROLE_OPERATOR).value()},
+      {"other", admin->AddUser("other", v1::USER_ROLE_OPERATOR).value()},
+      {"boss", admin->AddUser("boss", v1::USER_ROLE_ADMINISTRATOR).value()},
+      {"guest", admin->AddUser("guest", v1::USER_ROLE_VIEWER).value()},
+      {"removed", admin->AddUser("removed", v1::USER_ROLE_ADMINISTRATOR).value()},
+      {"0.1's viewer", TokenOf("viewer")},
+      {"0.1's operator", TokenOf("operator")},
+      {"0.1's worker", TokenOf("worker")},
+      {"rank", DeriveToken(TokenOf("worker"), RankScope("1", 5))},
+      {"rank of another job", DeriveToken(TokenOf("worker"), RankScope("2", 5))},
+      {"rank of another generation", DeriveToken(TokenOf("worker"), RankScope("1", 4))},
+      {"task", DeriveToken(TokenOf("worker"), TaskScope(1))},
+      {"derived from an operator's", DeriveToken(TokenOf("operator"), RankScope("1", 5))},
+      {"none", ""},
+      {"misspelt", TokenOf("operatoR")},
+      {"cut", TokenOf("work")},
+      {"ambient", TokenOf("ambient")}};
+  const Names unknown = {"removed", "derived from an operator's", "none", "misspelt", "cut",
+                         "ambient"};
+  ASSERT_EQ(admin->RemoveUser("removed"), absl::OkStatus());
+
+  // Job 1 has ended, so that a watch does. Job 2 is being prepared, by a task that is nobody's
+  // here.
+  v1::RegisterWorkerRequest worker;
+  worker.mutable_worker()->set_name("w");
+  endpoint_.token = TokenOf("worker");
+  const Connection connection = Connection::Open(endpoint_).value();
+  const auto registration = connection.NewContext();
+  const auto instructions =
+      v1::WorkerService::Stub(connection.channel()).RegisterWorker(registration.get(), worker);
+  ASSERT_TRUE(
+      As(tokens["owner"])->Submit(Text("request { model: '/m' data: '/d' out_dir: '/1' }")).ok());
+  ASSERT_TRUE(admin->Cancel("1").ok());
+  ASSERT_TRUE(admin->Submit(Text("request { model: '/m' data: '/d' out_dir: '/2' }")).ok());
+  v1::RegisterWorkerResponse told;
+  while (told.tasks().empty() || told.tasks(0).prepare().job_id() != "2")
+    ASSERT_TRUE(instructions->Read(&told));
+
   int methods = 0;
   for (const auto* service : {v1::GetJobRequest::descriptor()->file()->service(0),
                               v1::HeartbeatRequest::descriptor()->file()->service(0)}) {
     ASSERT_EQ(service->file()->service_count(), 1);
-    const bool control = service->name() == "ControlService";
-    for (int i = 0; i < service->method_count(); ++i, ++methods) {
-      const std::string_view name = service->method(i)->name();
-      const std::string method = absl::StrCat("/", service->full_name(), "/", name);
-      for (const auto& [role, allowed] :
-           std::map<std::string, bool>{{"viewer", control && for_viewers.contains(name)},
-                                       {"operator", control},
-                                       {"worker", !control}}) {
-        // The request is empty, so a call that is let in is mostly refused for that.
-        const std::set<StatusCode> let_in = {StatusCode::kOk, StatusCode::kInvalidArgument,
-                                             StatusCode::kNotFound};
-        const absl::Status status = Call(method, TokenOf(role));
-        EXPECT_TRUE(allowed ? let_in.contains(status.code()) : absl::IsPermissionDenied(status))
-            << method << " as " << role << ": " << status;
-        EXPECT_THAT(status.ToString(), Not(HasSubstr(TokenOf(""))));
+    // DeleteJob is last, so that the job is there for the others.
+    std::vector<const google::protobuf::MethodDescriptor*> all(service->method_count());
+    for (int i = 0; i < std::ssize(all); ++i) all[i] = service->method(i);
+    std::ranges::stable_partition(all,
+                                  [](const auto* method) { return method->name() != "DeleteJob"; });
+    for (const auto* method : all) {
+      ++methods;
+      const std::string_view name = method->name();
+      const google::protobuf::Descriptor* type = method->input_type();
+      const bool of_task = type->FindFieldByName("task_id") != nullptr;
+      Names allowed = {"0.1's worker"};
+      if (service->name() == "ControlService") {
+        allowed = {"boss", "0.1's operator"};
+        if (!administering.contains(name)) allowed.insert("owner");
+        if (viewing.contains(name) || name == "SubmitJob") allowed.insert("other");
+        if (viewing.contains(name)) allowed.insert({"guest", "0.1's viewer"});
+      } else if (!only_workers.contains(name) && !of_task) {
+        allowed.insert("rank");
       }
-      for (const std::string& token :
-           {std::string(), TokenOf("operatoR"), TokenOf("work"), TokenOf("ambient")}) {
-        EXPECT_TRUE(absl::IsUnauthenticated(Call(method, token))) << method << " with " << token;
+      const std::unique_ptr<google::protobuf::Message> request(
+          google::protobuf::MessageFactory::generated_factory()->GetPrototype(type)->New());
+      ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(
+          of_task ? absl::StrCat("task_id: ", told.tasks(0).id())
+          : type->FindFieldByName("job_id") != nullptr ? "job_id: '1'"
+          : type->FindFieldByName("rank") != nullptr   ? "rank { job_id: '1' generation: 5 }"
+                                                       : "",
+          request.get()));
+      for (const bool is_allowed : {false, true}) {
+        for (const auto& [who, token] : tokens) {
+          if (allowed.contains(who) != is_allowed) continue;
+          const absl::Status status = Call(absl::StrCat("/", service->full_name(), "/", name),
+                                           token, request->SerializeAsString());
+          const std::set<StatusCode> expected =
+              is_allowed
+                  ? std::set{StatusCode::kOk, StatusCode::kInvalidArgument, StatusCode::kNotFound,
+                             StatusCode::kFailedPrecondition, StatusCode::kAborted}
+                  : std::set{unknown.contains(who) ? StatusCode::kUnauthenticated
+                                                   : StatusCode::kPermissionDenied};
+          EXPECT_TRUE(expected.contains(status.code())) << name << " as " << who << ": " << status;
+          EXPECT_THAT(status.ToString(), Not(HasSubstr(TokenOf(""))));
+        }
       }
     }
   }
-  EXPECT_GE(methods, 35);
+  EXPECT_GE(methods, 46);
+  registration->TryCancel();
   server_->Signal(SIGKILL);
-  EXPECT_THAT(server_->Wait().output(), Not(HasSubstr(TokenOf(""))));
+  std::string kept = server_->Wait().output();
+  EXPECT_THAT(kept, testing::ContainsRegex("T[0-9:.+-]+ operator removed the user removed"));
+  for (const auto& file : std::filesystem::directory_iterator(dir_ / "db"))
+    kept += ReadFile(file).value();
+  EXPECT_TRUE(absl::StrContains(kept, HashOfToken(tokens["owner"])));
+  for (const std::string& secret : {TokenOf(""), tokens["owner"]})
+    EXPECT_FALSE(absl::StrContains(kept, secret));
+}
+
+TEST_F(AccessTest, NewCertificatesAndTokensNeedNoRestartAndWrongOnesChangeNothing) {
+  Start();
+  const std::string page = server_->WaitForLine("https://");
+  const auto page_status = [&](const char* folder) {
+    return Fetch(page + "metrics", {.token = TokenOf("viewer"), .ca_file = dir_ / folder / kCaFile})
+        .status;
+  };
+  const auto await_log = [&](std::string_view text) {
+    for (const absl::Time end = absl::Now() + kProcessDeadline;
+         !absl::StrContains(server_->err(), text);) {
+      ASSERT_LT(absl::Now(), end) << text;
+      absl::SleepFor(absl::Milliseconds(20));
+    }
+  };
+  MakeCertificate("new");
+  std::filesystem::rename(dir_ / "new/key.pem", dir_ / "cluster/key.pem");
+  await_log("the credentials stay as they were");
+  EXPECT_EQ(ListJobs(), absl::OkStatus());
+  EXPECT_EQ(page_status("cluster"), 200);
+
+  dir_.Write("cluster/operator.token", TokenOf("second"));
+  std::filesystem::rename(dir_ / "new/cert.pem", dir_ / "cluster/cert.pem");
+  await_log("reloaded the credentials");
+  EXPECT_TRUE(absl::IsUnavailable(ListJobs()));
+  endpoint_.credentials = dir_ / "new";
+  EXPECT_EQ(page_status("new"), 200);
+  EXPECT_TRUE(As(TokenOf("second"))->ListUsers().ok());
+  EXPECT_TRUE(absl::IsUnauthenticated(As(TokenOf("operator"))->ListUsers().status()));
 }
 
 TEST_F(AccessTest, HealthAndReflectionNeedNoToken) {

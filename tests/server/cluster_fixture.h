@@ -70,12 +70,13 @@ class ClusterFixture : public testing::Test {
 
   ClusterFixture() { Restart(); }
 
-  void Restart(int max_queue = kDefaultMaxQueue) {
+  void Restart(int max_queue = kDefaultMaxQueue,
+               absl::Duration keep_ended = absl::InfiniteDuration()) {
     workers_.clear();
     coordinator_.reset();
     coordinator_ =
         Coordinator::Create(JobStore::Open(dir_ / "db", JobStore::Mode::kReadWrite).value(),
-                            Lease{absl::Milliseconds(10)}, max_queue)
+                            {Lease{absl::Milliseconds(10)}, max_queue, keep_ended})
             .value();
   }
 

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "tests/server/cluster_fixture.h"
 
 namespace zerod {
@@ -96,7 +97,7 @@ class CommitQueueTest : public ClusterFixture {
     auto store = std::make_unique<GatedStore>(
         std::move(*JobStore::Open(db, JobStore::Mode::kReadWrite).value()));
     store_ = store.get();
-    coordinator_ = Coordinator::Create(std::move(store), Lease{absl::Milliseconds(10)}).value();
+    coordinator_ = Coordinator::Create(std::move(store), {Lease{absl::Milliseconds(10)}}).value();
   }
 
   void Drain() {
@@ -135,15 +136,19 @@ class CommitQueueTest : public ClusterFixture {
 TEST_F(CommitQueueTest, CallsRunDuringASyncAndTheirCommitsShareTheNext) {
   store_->HoldWrites();
   const auto first = BeginSet("first");
+  absl::Notification answered;
   store_->RunToSync(1);
-  // Each takes the coordinator's lock.
+  // Each takes the coordinator's lock. The replies of one job go out in order.
   const auto read = Begin<v1::GetJobResponse>(handlers::GetJob, Id("1"));
+  coordinator_->Call(handlers::StoreGet, Text(rank_, "key: 'first'"),
+                     Reply<v1::StoreGetResponse>([&](const auto&) { answered.Notify(); }));
   const auto set = BeginSet("second");
   const auto decided = BeginStep(2);
   const auto saved = Begin<v1::SaveJobResponse>(handlers::SaveJob, Id("1"));
   EXPECT_FALSE(first.came() || read.came());
 
   store_->RunToSync(2);
+  ASSERT_TRUE(answered.WaitForNotificationWithTimeout(absl::Seconds(30)));
   EXPECT_TRUE(first.came() && read.came());
   EXPECT_FALSE(set.came() || decided.came() || saved.came());
   Drain();

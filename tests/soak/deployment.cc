@@ -216,6 +216,7 @@ class ClusterOfDaemons final : public Coordinated {
       : Coordinated(testbed, std::move(options)), inputs_(std::move(inputs)) {
     StartServer(/*pipe_stdout=*/true);
     endpoint_.address = server_->ReadLine(kProcessDeadline).value();
+    endpoint_.insecure = true;  // So the workers batch their calls, as on several hosts.
     Connect(endpoint_);
     RunAgain();
   }

@@ -65,6 +65,8 @@ std::string Process::WaitForLine(std::string_view text, absl::Duration deadline)
       absl::StrCat(program_, " did not print '", text, "', only:\n", out_, Slurp(child_->log())));
 }
 
+std::string Process::err() const { return Slurp(child_->log()); }
+
 ProcessResult Process::Wait(absl::Duration deadline) {
   const absl::Time end = absl::Now() + deadline;
   for (std::string line; ReadLine(end, line);) continue;

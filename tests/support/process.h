@@ -49,6 +49,9 @@ class Process {
   // The result has all of the output, what WaitForLine() read too.
   ProcessResult Wait(absl::Duration deadline = kProcessDeadline);
 
+  // Its standard error so far.
+  std::string err() const;
+
   // The live processes of its group, itself included: their command lines, by pid.
   std::map<pid_t, std::string> Group() const;
 

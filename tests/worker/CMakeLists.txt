@@ -7,7 +7,8 @@ if(ZEROD_ENGINE_ONLY)
   return()
 endif()
 
-zerod_test(replica_store_test HEADERS rpc_test SOURCES replicas/replica_store_test.cc DEPS zerod_replicas)
+zerod_test(agent_test HEADERS rpc_test
+  SOURCES agent/batcher_test.cc replicas/replica_store_test.cc DEPS zerod_batcher zerod_replicas)
 
 zerod_executable(faulty_rank HEADERS torch SOURCES rank/faulty_rank.cc DEPS zerod_trainer)
 

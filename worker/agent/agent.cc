@@ -18,6 +18,7 @@
 #include "core/status_macros.h"
 #include "host/sandbox/confine.h"
 #include "rpc/rpc.h"
+#include "worker/agent/batcher.h"
 #include "worker/agent/rank_runner.h"
 #include "worker/agent/task_pool.h"
 #include "worker/link/heartbeat.h"
@@ -33,8 +34,20 @@ constexpr absl::Duration kCallTimeout = absl::Seconds(5);
 // For the coordinator to notice the death of the worker that had this one's name.
 constexpr absl::Duration kNameWait = absl::Seconds(3);
 
+// A coordinator with no credentials serves only its own host.
+bool IsOnlyHost(const Endpoint& coordinator) {
+  return ParseAddress(coordinator.address).value_or(Address()).loopback &&
+         coordinator.credentials.empty() && !coordinator.insecure;
+}
+
+std::string BatcherOf(const Endpoint& coordinator) {
+  return IsOnlyHost(coordinator) ? "" : BatcherName(coordinator);
+}
+
+// Each child replaces the token by one of its own.
 std::map<std::string, std::string> ChildEnvironment(const AgentOptions& options) {
   std::map<std::string, std::string> variables = EndpointVariables(options.coordinator);
+  variables[kBatcherVariable] = BatcherOf(options.coordinator);
   variables.insert(options.offer.environment.begin(), options.offer.environment.end());
   return variables;
 }
@@ -51,13 +64,9 @@ class Agent {
 
   absl::Status Run() {
     const StopSignals::Handler leave(signals_, [this] { OnSignal(); });
-    // A coordinator with no credentials serves only its own host.
-    const Endpoint& coordinator = options_.coordinator;
-    ZEROD_ASSIGN_OR_RETURN(const Address address, ParseAddress(coordinator.address));
     ZEROD_ASSIGN_OR_RETURN(
-        store_, ReplicaStore::Start(
-                    address.loopback && coordinator.credentials.empty() && !coordinator.insecure,
-                    [this](const std::string& job) { runner_.WarmUp(job); }));
+        store_, ReplicaStore::Start(IsOnlyHost(options_.coordinator),
+                                    [this](const std::string& job) { runner_.WarmUp(job); }));
     BecomeNew();
     if (options_.offer.roots.limited() && !KernelCanConfine()) {
       log_->Line(
@@ -123,11 +132,16 @@ class Agent {
     const auto stream =
         v1::WorkerService::Stub(connection_.channel()).RegisterWorker(context.get(), request);
     std::optional<Heartbeat> heartbeat;
+    std::optional<Batcher> batcher;
     for (v1::RegisterWorkerResponse instruction; stream->Read(&instruction);) {
       if (!heartbeat) {
         v1::HeartbeatRequest beat;
         *beat.mutable_worker() = request.worker();
-        heartbeat.emplace(connection_, beat, absl::Seconds(instruction.heartbeat_seconds()));
+        const Endpoint& coordinator = options_.coordinator;
+        const absl::Duration interval = absl::Seconds(instruction.heartbeat_seconds());
+        if (!IsOnlyHost(coordinator)) batcher.emplace(coordinator, connection_, interval);
+        heartbeat.emplace(connection_, beat, interval,
+                          BatcherLink(BatcherOf(coordinator), coordinator.token, "", interval));
         options_.on_registered();
         log_->Line(absl::StrCat("registered as ", options_.name));
         causes_.clear();

@@ -17,6 +17,8 @@
 #include "host/python.h"
 #include "host/standard_streams.h"
 #include "rpc/conventions.h"
+#include "rpc/endpoint.h"
+#include "rpc/tokens.h"
 #include "storage/files.h"
 #include "storage/objects/cache.h"
 #include "worker/replicas/wire.h"
@@ -142,6 +144,8 @@ absl::StatusOr<RankRunner::Process> RankRunner::Launch(const v1::Assignment& ass
                               {kWarmVariable, ""},
                               {"OMP_NUM_THREADS", threads},
                               {"MKL_NUM_THREADS", threads}});
+  std::string& token = options.environment.at(kTokenVariable);
+  token = DeriveToken(token, RankScope(id));
   Process process{assignment, std::make_shared<std::atomic<Phase>>(phase)};
   Descriptor its_end;
   if (phase == Phase::kWarm) {

@@ -10,6 +10,7 @@
 #include "absl/synchronization/mutex.h"
 #include "core/status_macros.h"
 #include "host/subprocess.h"
+#include "rpc/tokens.h"
 #include "storage/descriptor.h"
 #include "worker/link/task_channel.h"
 #include "worker/tasks/run_task.h"
@@ -25,6 +26,7 @@ std::string Describe(const v1::Task& task) {
   if (task.has_prepare()) return "preparing job " + task.prepare().job_id();
   if (task.has_export_checkpoint()) return "exporting " + task.export_checkpoint().checkpoint();
   if (task.has_delete_checkpoint()) return "deleting " + task.delete_checkpoint().checkpoint();
+  if (task.has_purge()) return "deleting the files in " + task.folder().dir();
   return "";
 }
 
@@ -71,6 +73,8 @@ class TaskPool::Attendant {
                              .own_process_group = true,
                              .descriptors = {file.get(), log},
                              .on_exit = [this](const ExitStatus&) { Wake(); }};
+    std::string& token = launch.environment.at(kTokenVariable);
+    token = DeriveToken(token, TaskScope(task_.id()));
     ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Subprocess> process,
                            Subprocess::Start(std::move(launch)));
     const std::string what = Describe(task_);

@@ -5,10 +5,11 @@
 namespace zerod {
 
 Heartbeat::Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval,
-                     std::function<void()> on_aborted)
+                     BatcherLink batcher, std::function<void()> on_aborted)
     : connection_(std::move(connection)),
       request_(std::move(request)),
       interval_(interval),
+      batcher_(std::move(batcher)),
       on_aborted_(std::move(on_aborted)),
       thread_(&Heartbeat::Run, this) {}
 
@@ -35,6 +36,7 @@ void Heartbeat::Run() {
       call = call_ = connection_.NewContext(5 * interval_);
       if (amend_) amend_(request_);
     }
+    if (batcher_.Send(request_)) continue;
     // What any other error means, the process learns from its other calls.
     v1::HeartbeatResponse response;
     const grpc::Status status =

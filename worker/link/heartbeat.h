@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "rpc/rpc.h"
+#include "worker/link/batcher_link.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {
@@ -20,7 +21,7 @@ class Heartbeat {
  public:
   // `on_aborted` is called on that thread if the sender is a rank whose generation is over.
   Heartbeat(Connection connection, v1::HeartbeatRequest request, absl::Duration interval,
-            std::function<void()> on_aborted = nullptr);
+            BatcherLink batcher, std::function<void()> on_aborted = nullptr);
   ~Heartbeat();
 
   // From now on `amend` gets each beat before it is sent, on that thread.
@@ -32,6 +33,7 @@ class Heartbeat {
   const Connection connection_;
   v1::HeartbeatRequest request_;
   const absl::Duration interval_;
+  BatcherLink batcher_;
   const std::function<void()> on_aborted_;
   absl::Mutex mutex_;
   std::function<void(v1::HeartbeatRequest&)> amend_ ABSL_GUARDED_BY(mutex_);

@@ -6,9 +6,7 @@
 
 #include <string>
 
-#include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
-#include "core/one_line.h"
+#include "host/log_line.h"
 #include "host/standard_streams.h"
 
 namespace zerod {
@@ -18,9 +16,7 @@ WorkerLog::WorkerLog() : file_(memfd_create("worker-log", MFD_CLOEXEC)) {
 }
 
 void WorkerLog::Line(std::string_view text) const {
-  const std::string line =
-      absl::StrCat(absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()),
-                   OneLine(text), "\n");
+  const std::string line = LogLine(text);
   PrintWithoutWaiting(STDERR_FILENO, line);
   if (write(file_.get(), line.data(), line.size()) < 0) return;
   // A hole frees the memory and moves no offset, so a reader that follows the log keeps its

@@ -7,16 +7,15 @@
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 
 #include <cerrno>
 #include <csignal>
-#include <cstddef>
 #include <cstring>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "host/unix_socket.h"
 
 namespace zerod {
 namespace {
@@ -41,14 +40,7 @@ void SetOption(const Descriptor& socket, int level, int option, const auto& valu
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
-// `attach` is bind or connect.
-bool AttachByName(const Descriptor& socket, const std::string& store, const auto& attach) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t length =
-      ("zerod-replicas-" + store).copy(address.sun_path + 1, sizeof address.sun_path - 1);
-  return attach(socket.get(), reinterpret_cast<const sockaddr*>(&address),
-                static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length)) == 0;
-}
+std::string SocketName(const std::string& store) { return "zerod-replicas-" + store; }
 
 absl::Status Broken(ssize_t result) {
   if (result == 0) return absl::UnavailableError("it has closed the connection");
@@ -71,7 +63,7 @@ absl::StatusOr<Wire> Wire::Connect(const std::string& store, const std::string& 
                                    absl::Duration timeout) {
   Wire local(Descriptor(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)));
   local.SetTimeout(timeout);
-  if (AttachByName(local.socket_, store, connect)) return local;
+  if (AttachByName(local.socket_, SocketName(store), connect)) return local;
 
   const addrinfo wanted{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* address = nullptr;
@@ -109,7 +101,7 @@ absl::StatusOr<Descriptor> Wire::ListenOnTcp(bool only_loopback, int& port) {
 
 absl::StatusOr<Descriptor> Wire::ListenOnHost(const std::string& store) {
   Descriptor listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (AttachByName(listener, store, bind) && listen(listener.get(), SOMAXCONN) == 0)
+  if (AttachByName(listener, SocketName(store), bind) && listen(listener.get(), SOMAXCONN) == 0)
     return listener;
   return absl::ErrnoToStatus(errno, "cannot listen for replicas");
 }

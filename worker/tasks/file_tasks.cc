@@ -8,17 +8,14 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "core/status_macros.h"
 #include "core/url.h"
 #include "job/output/run_id.h"
-#include "job/prepare/out_folder.h"
 #include "models/hf/export_checkpoint.h"
 #include "rpc/convert.h"
 #include "storage/checkpoint/checkpoint_root.h"
 #include "storage/checkpoint/layout.h"
 #include "storage/descriptor.h"
-#include "storage/file_lock.h"
 #include "storage/files.h"
 #include "storage/objects/cache.h"
 #include "storage/objects/object_store.h"
@@ -32,10 +29,6 @@ namespace fs = std::filesystem;
 using enum Roots::Access;
 
 constexpr size_t kMostFiles = 10000;
-
-absl::Status NotHere(const fs::path& path) {
-  return absl::NotFoundError(absl::StrCat("the worker has no ", path.native()));
-}
 
 absl::Status NotInFolder(const v1::ListTask& task) {
   return absl::NotFoundError(absl::StrCat("there is no ", task.path(), " in ", task.dir()));
@@ -130,6 +123,10 @@ absl::StatusOr<Sizes> ListOnDisk(const v1::ListTask& task, TaskContext& context)
 
 }  // namespace
 
+absl::Status NotHere(const fs::path& path) {
+  return absl::NotFoundError(absl::StrCat("the worker has no ", path.native()));
+}
+
 absl::Status TaskContext::Reach(const fs::path& path, Roots::Access access) {
   ZEROD_RETURN_IF_ERROR(Decline(roots.CheckTree(path, access)));
   if (access == kWrite) return absl::OkStatus();
@@ -152,26 +149,6 @@ absl::Status CheckFolder(const v1::JobFolder& folder, TaskContext& context) {
   const bool readable = context.roots.Find(folder.dir(), kRead).ok() &&
                         (IsUrl(folder.dir()) || IsDirectory(folder.dir()));
   return readable ? CheckRunId(folder.dir(), folder.run_id()) : absl::OkStatus();
-}
-
-absl::Status Sweep(const v1::JobFolder& folder, TaskContext& context) {
-  constexpr absl::Duration kPause = absl::Milliseconds(100);
-  ZEROD_RETURN_IF_ERROR(context.Decline(context.roots.Find(folder.dir(), kWrite).status()));
-  if (!IsDirectory(folder.dir())) return context.Decline(NotHere(folder.dir()));
-  if (IsUrl(folder.dir())) {
-    absl::SleepFor(absl::Seconds(2));  // No lock tells when the ranks are dead.
-    ZEROD_RETURN_IF_ERROR(CheckFolder(folder, context));
-    return RemoveUnfinished(folder.dir());
-  }
-  // Rank 0 has the lock until it is dead. The first pause is for the other ranks.
-  for (absl::Duration waited;; waited += kPause) {
-    absl::SleepFor(kPause);
-    const auto lock =
-        FileLock::Take(fs::path(folder.dir()) / kLockFile, FileLock::Mode::kExclusive);
-    ZEROD_RETURN_IF_ERROR(CheckFolder(folder, context));
-    if (lock.ok()) return RemoveUnfinished(folder.dir());
-    if (!absl::IsAborted(lock.status()) || waited > absl::Minutes(1)) return lock.status();
-  }
 }
 
 absl::Status Export(const v1::ExportTask& task, TaskContext& context) {

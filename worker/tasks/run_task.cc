@@ -26,6 +26,7 @@ absl::Status Dispatch(const v1::Task& task, TaskContext& context) try {
   if (task.has_export_checkpoint()) return Export(task.export_checkpoint(), context);
   if (task.has_delete_checkpoint()) return Delete(task.delete_checkpoint(), context);
   if (task.has_sweep()) return Sweep(task.folder(), context);
+  if (task.has_purge()) return Purge(task.folder(), task.purge(), context);
   if (task.has_read() || task.has_list()) {
     ZEROD_RETURN_IF_ERROR(task.has_read() ? Read(task.read(), context)
                                           : List(task.list(), context));

@@ -32,6 +32,8 @@ struct TaskContext {
   absl::Status Reach(const std::filesystem::path& path, Roots::Access access);
 };
 
+absl::Status NotHere(const std::filesystem::path& path);
+
 // `status`, of reading `checkpoint`. If that is gone, an error says who may have removed it.
 absl::Status BlameRetention(const absl::Status& status, const std::filesystem::path& checkpoint);
 
@@ -49,6 +51,7 @@ absl::Status Delete(const v1::DeleteTask& task, TaskContext& context);
 absl::Status Read(const v1::ReadTask& task, TaskContext& context);
 absl::Status List(const v1::ListTask& task, TaskContext& context);
 absl::Status Sweep(const v1::JobFolder& folder, TaskContext& context);
+absl::Status Purge(const v1::JobFolder& folder, const v1::PurgeTask& task, TaskContext& context);
 
 }  // namespace zerod
 

@@ -1,5 +1,7 @@
-// Signs in, polls the coordinator, and shows what the address asks for: #job=ID or #workers.
+// Signs in, polls the coordinator, and shows what the address asks for: #job=ID,
+// #compare=ID,ID or #workers.
 
+import { Comparison, MOST_COMPARED } from "./compare.js";
 import { byId, html, show } from "./dom.js";
 import * as format from "./format.js";
 import { JobView, jobTitle } from "./job.js";
@@ -32,7 +34,7 @@ function askForToken(why) {
   byId("token").focus();
 }
 
-function jobEntry(job, current) {
+function jobEntry(job, current, compared) {
   const unfinished = job.steps > 0 && job.state !== "succeeded";
   const percent = unfinished ? ` · ${Math.floor((100 * job.step) / job.steps)}%` : "";
   const attributes = {
@@ -40,30 +42,44 @@ function jobEntry(job, current) {
     href: `#${new URLSearchParams({ job: job.id })}`,
     "aria-current": job.id === current,
   };
-  const about = html("small", {}, `#${job.id} · ${job.state}${percent}`);
-  return html("a", attributes, html("b", {}, jobTitle(job)), about);
+  const about = html("small", {}, [`#${job.id}`, job.owner, `${job.state}${percent}`].filter(Boolean).join(" · "));
+  const chosen = compared.includes(job.id);
+  const others = chosen ? compared.filter((id) => id !== job.id) : [...compared, job.id].slice(-MOST_COMPARED);
+  const toggle = {
+    class: `toggle ${chosen ? `run-${compared.indexOf(job.id)}` : ""}`,
+    href: others.length > 0 ? `#compare=${others}` : attributes.href,
+    title: chosen ? "Leave it out of the comparison" : "Compare its curves",
+  };
+  const entry = html("a", attributes, html("b", {}, jobTitle(job)), about);
+  return html("div", {}, entry, job.step > 0 ? html("a", toggle, chosen ? "−" : "+") : "");
 }
 
 const jobView = new JobView(get, () => wake());
+const comparison = new Comparison(get, () => wake());
 
 async function refresh(route) {
-  const cluster = await get("cluster");
+  const cluster = await get("cluster", { search: byId("search").value.trim() });
   const pool = route.has("workers");
+  const compared = route.get("compare")?.split(",").slice(0, MOST_COMPARED);
   const likeliest = cluster.jobs.find((job) => job.state === "running") ?? cluster.jobs[0];
-  const id = pool ? undefined : (route.get("job") ?? jobView.id ?? likeliest?.id);
+  const id = pool || compared ? undefined : (route.get("job") ?? jobView.id ?? likeliest?.id);
 
   byId("sign-in").hidden = true;
   byId("app").hidden = false;
-  show(byId("jobs"), ...cluster.jobs.map((job) => jobEntry(job, id)));
+  const entries = cluster.jobs.map((job) => jobEntry(job, id, compared ?? (id && id !== job.id ? [id] : [])));
+  const nothing = html("p", { class: "empty" }, byId("search").value ? "No job matches." : "");
+  show(byId("jobs"), ...(entries.length > 0 ? entries : [nothing]));
   show(byId("pool-size"), `${format.count(cluster.workers)} connected · ${format.count(cluster.busy)} busy`);
   byId("pool-link").setAttribute("aria-current", pool);
   byId("pool").hidden = !pool;
-  byId("no-jobs").hidden = pool || id !== undefined;
+  byId("no-jobs").hidden = pool || compared || id !== undefined || byId("search").value !== "";
+  if (!compared) byId("comparison").hidden = true;
   if (id === undefined || id !== jobView.id) byId("job").hidden = true;
   if (pool) {
     document.title = "Workers · zerod";
     show(byId("pool-table"), poolTable(await get("workers")));
   }
+  if (compared) await comparison.refresh(compared);
   if (id !== undefined) await jobView.refresh(id);
 }
 
@@ -90,6 +106,7 @@ async function poll() {
 let wake = () => {};
 addEventListener("hashchange", () => wake());
 addEventListener("visibilitychange", () => wake());
+byId("search").oninput = () => wake();
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
   const token = byId("token").value.trim();

@@ -15,9 +15,19 @@ function ticks(low, high, wanted, finest = 0) {
   return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, i) => (first + i) * gap);
 }
 
-function verticalRange(series, fromZero) {
+// The same for a log axis, from 10^low to 10^high.
+function logTicks(low, high, wanted) {
+  if (high - low < 1) return ticks(10 ** low, 10 ** high, wanted);
+  const factors = 3 * (high - low) <= wanted + 2 ? [1, 2, 5] : [1];
+  return ticks(Math.floor(low), high, wanted, 1)
+    .flatMap((power) => factors.map((factor) => factor * 10 ** power))
+    .filter((value) => value >= 10 ** low && value <= 10 ** high);
+}
+
+// Of the values after `scale`.
+function verticalRange(series, scale, fromZero) {
   const values = series.flatMap(({ points }) => points.flatMap((p) => [p.value, p.low, p.high]));
-  const known = values.filter(Number.isFinite);
+  const known = values.filter(Number.isFinite).map(scale).filter(Number.isFinite);
   if (known.length === 0) return [0, 1];
   const low = fromZero ? 0 : Math.min(...known);
   const high = Math.max(...known);
@@ -25,11 +35,11 @@ function verticalRange(series, fromZero) {
   return [fromZero ? 0 : low - room, high + room];
 }
 
-// The stretches between points that have no value.
-function stretches(points) {
+// The stretches between points that have no value that the axis can show.
+function stretches(points, log) {
   const all = [[]];
   for (const point of points) {
-    if (point.value == null) all.push([]);
+    if (point.value == null || (log && point.value <= 0)) all.push([]);
     else all.at(-1).push(point);
   }
   return all.filter((stretch) => stretch.length > 0);
@@ -69,6 +79,7 @@ export class Chart {
   }
 
   // series: [{label, tone, dots, points: [{step, value, low, high}]}]; marks: [{step, tone}].
+  // With `log`, the vertical axis is logarithmic.
   set(data) {
     this.#data = { ...data, to: Math.max(data.to, data.from + 1) };
     this.#draw();
@@ -78,7 +89,9 @@ export class Chart {
   point(step) {
     this.#cursor = step;
     const distance = (point) => Math.abs(point.step - (step ?? this.#data.to));
-    const parts = this.#data.series.filter(({ points }) => points.length > 0).map((series) => {
+    // Several that have no label are told apart by their colours alone, and would not fit.
+    const shown = this.#data.series.filter(({ points, label }, _, all) => points.length > 0 && (label || all.length === 1));
+    const parts = shown.map((series) => {
       const nearest = series.points.reduce((a, b) => (distance(b) < distance(a) ? b : a));
       const where = step == null ? "" : ` at ${format.count(nearest.step)}`;
       const text = `${series.label ?? ""} ${format.number(nearest.value)}${where}\u2003`;
@@ -120,14 +133,15 @@ export class Chart {
   #draw() {
     const [width, bottom] = [this.#width, this.#bottom];
     if (width <= 0) return;
-    const { from, to, series, marks } = this.#data;
-    const [low, high] = verticalRange(series, this.#fromZero);
+    const { from, to, series, marks, log } = this.#data;
+    const scale = log ? Math.log10 : (value) => value;
+    const [low, high] = verticalRange(series, scale, this.#fromZero && !log);
     const x = (step) => MARGIN.left + ((step - from) / (to - from)) * width;
-    const y = (value) => bottom - ((value - low) / (high - low)) * (bottom - MARGIN.top);
+    const y = (value) => bottom - (Math.max(scale(value) - low || 0, 0) / (high - low)) * (bottom - MARGIN.top);
     const along = (points, key) => points.map((p) => `${x(p.step).toFixed(1)},${y(p[key]).toFixed(1)}`);
 
     const shapes = [];
-    for (const value of ticks(low, high, bottom / 32)) {
+    for (const value of (log ? logTicks : ticks)(low, high, bottom / 32)) {
       const level = Math.round(y(value)) + 0.5;
       shapes.push(
         svg("line", { class: "grid", x1: x(from), x2: x(to), y1: level, y2: level }),
@@ -139,10 +153,10 @@ export class Chart {
     }
     for (const { step, tone } of marks) shapes.push(this.#upright(step, `mark ${tone}`));
     for (const { points, tone, dots } of series) {
-      for (const stretch of stretches(points)) {
+      for (const stretch of stretches(points, log)) {
         if (stretch[0].low != null) {
           const outline = [...along(stretch, "high"), ...along(stretch, "low").reverse()];
-          shapes.push(svg("polygon", { class: "band", points: outline.join(" ") }));
+          shapes.push(svg("polygon", { class: `band ${tone}`, points: outline.join(" ") }));
         }
         shapes.push(svg("polyline", { class: `curve ${tone}`, points: along(stretch, "value").join(" ") }));
         if (stretch.length > 1 && !(dots && points.length <= MOST_DOTS)) continue;

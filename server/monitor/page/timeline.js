@@ -6,7 +6,7 @@ import * as format from "./format.js";
 const MOST_SHOWN = 200;
 
 // The title says all that these events' messages do.
-const SAID_BY_TITLE = ["started", "resized", "lr_changed"];
+const SAID_BY_TITLE = ["started", "resized", "lr_changed", "action"];
 
 // An event's tone and title, or nothing if the page shows it elsewhere.
 function describe({ kind, step, value, message }) {
@@ -25,6 +25,10 @@ function describe({ kind, step, value, message }) {
       return ["warn", `Resized to ${message}`];
     case "lr_changed":
       return ["warn", `Learning rate ${value == null ? "by the schedule" : format.number(value)} from ${at}`];
+    case "action":
+      return ["", message];
+    case "preempted":
+      return ["warn", `Pre-empted after ${at}`];
     case "stalled":
       return ["warn", `Stalled after ${at}`];
     case "save_failed":
@@ -61,12 +65,12 @@ export class Timeline {
 
   // What may explain a kink in a curve.
   marks() {
-    return this.#entries.filter(({ kind }) => ["went_back", "resized", "lr_changed"].includes(kind));
+    return this.#entries.filter(({ kind }) => ["went_back", "resized", "lr_changed", "preempted"].includes(kind));
   }
 
   items() {
-    return this.#entries.toReversed().map(({ kind, tone, title, time, message }) => {
-      const when = html("small", {}, format.time(time));
+    return this.#entries.toReversed().map(({ kind, tone, title, time, message, user }) => {
+      const when = html("small", {}, `${user && `${user} · `}${format.time(time)}`);
       const detail = message && !SAID_BY_TITLE.includes(kind) ? html("p", {}, message) : "";
       return html("li", { class: tone }, html("span", {}, title), when, detail);
     });

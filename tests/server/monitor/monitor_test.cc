@@ -69,6 +69,11 @@ struct MadeUpCluster : ClusterView {
 
   absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const override { return pool; }
 
+  absl::StatusOr<std::string> ReadLog(const v1::ReadLogRequest& request) const override {
+    return absl::StrCat("rank ", request.rank(), " of job ", request.job_id(), " from ",
+                        request.offset());
+  }
+
   absl::StatusOr<std::vector<v1::StepRecord>> ReadSteps(const std::string&, int64_t after_step,
                                                         size_t limit) const override {
     std::vector<v1::StepRecord> records;
@@ -227,6 +232,31 @@ TEST_F(MonitorTest, MetricsHaveEveryActiveJobAndOnlyTheNewestEnded) {
   EXPECT_EQ(parts.size() - 1, 150 + kNewestJobsInMetrics);
   EXPECT_THAT(body, HasSubstr("zerod_jobs{state=\"queued\"} 150\n"));
   EXPECT_THAT(body, HasSubstr("zerod_jobs{state=\"running\"} 1\n"));
+}
+
+TEST_F(MonitorTest, ASearchFindsEachWordAnywhereAndAnOldJobByItsId) {
+  for (int i = 0; i < 1100; ++i) cluster_.AddJob(v1::JOB_STATE_SUCCEEDED);
+  v1::Job& job = cluster_.jobs[200];
+  job.set_name("Llama chat");
+  job.mutable_status()->set_owner("ann");
+  const auto found = [&](const std::string& words) {
+    const nlohmann::json jobs =
+        nlohmann::json::parse(Get("/api/cluster?search=" + words).body)["jobs"];
+    return jobs.empty() ? "" : absl::StrCat(jobs[0]["id"].get<std::string>(), " of ", jobs.size());
+  };
+  EXPECT_EQ(found("ann+llama+succ"), "201 of 1");
+  EXPECT_EQ(found("ann+failed"), "");
+  EXPECT_EQ(found("7"), "7 of 100");
+}
+
+TEST_F(MonitorTest, AJobsSetupAndTheEndOfItsLogAreServed) {
+  v1::JobRequest& request = *cluster_.AddJob().mutable_request();
+  request.set_data("/chats.jsonl");
+  request.set_config_json("{}");
+  const nlohmann::json setup = nlohmann::json::parse(Get("/api/setup?id=1").body);
+  EXPECT_EQ(setup["facts"][0], nlohmann::json::array({"Data", "/chats.jsonl"}));
+  EXPECT_EQ(setup["config"], "{}");
+  EXPECT_EQ(Get("/api/log?id=1&rank=3").body, "\"rank 3 of job 1 from -65536\"");
 }
 
 TEST_F(MonitorTest, WrongRequestsGetTheirStatus) {

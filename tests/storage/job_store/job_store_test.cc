@@ -235,7 +235,7 @@ TEST_F(StoredFormat, WritingRaisesTheFormatSoThatAnOlderZerodKeepsOut) {
   ASSERT_TRUE(JobStore::Open(dir_.path(), Mode::kReadOnly).ok());
   EXPECT_EQ(ReadFile(dir_ / "FORMAT").value(), "zerod job store 1\n");
   ASSERT_TRUE(JobStore::Open(dir_.path(), Mode::kReadWrite).ok());
-  EXPECT_EQ(ReadFile(dir_ / "FORMAT").value(), "zerod job store 2\n");
+  EXPECT_EQ(ReadFile(dir_ / "FORMAT").value(), "zerod job store 3\n");
 }
 
 // The fixture has a request that was prepared, given a learning rate and then cancelled.
@@ -252,9 +252,9 @@ TEST(JobStore, Format2StillOpens) {
 }
 
 TEST_F(StoredFormat, ANewerOneIsRefusedAndLeftUntouched) {
-  dir_.Write("FORMAT", "zerod job store 3\n");
+  dir_.Write("FORMAT", "zerod job store 4\n");
   const auto before = Snapshot(dir_.path());
-  EXPECT_TRUE(FailsWith(JobStore::Open(dir_.path(), Mode::kReadWrite).status(), "format 3",
+  EXPECT_TRUE(FailsWith(JobStore::Open(dir_.path(), Mode::kReadWrite).status(), "format 4",
                         absl::StatusCode::kFailedPrecondition));
   EXPECT_EQ(Snapshot(dir_.path()), before);
 }

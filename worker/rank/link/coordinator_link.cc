@@ -24,6 +24,7 @@
 #include "rpc/convert.h"
 #include "rpc/lease.h"
 #include "rpc/rpc.h"
+#include "rpc/tokens.h"
 #include "storage/activity.h"
 #include "storage/objects/cache.h"
 #include "storage/objects/object_store.h"
@@ -67,7 +68,7 @@ class GrpcLink final : public CoordinatorLink {
   GrpcLink(Connection connection, v1::RankId id)
       : connection_(std::move(connection)), id_(std::move(id)), uploads_(connection_) {}
 
-  absl::Status Join() {
+  absl::Status Join(const std::string& token) {
     std::string peer;
     ZEROD_ASSIGN_OR_RETURN(const v1::JoinGenerationResponse joined,
                            Call(&Stub::JoinGeneration, v1::JoinGenerationRequest(), &peer));
@@ -88,9 +89,13 @@ class GrpcLink final : public CoordinatorLink {
     assignment_.lease = Lease::WithInterval(absl::Seconds(joined.heartbeat_seconds())).length;
     v1::HeartbeatRequest beat;
     *beat.mutable_rank() = id_;
+    const absl::Duration interval = absl::Seconds(joined.heartbeat_seconds());
+    const auto link = [&] {
+      return BatcherLink(Variable(kBatcherVariable), token, RankScope(id_), interval);
+    };
+    batcher_ = link();
     // A frozen worker cannot end its rank, which may be deep in a step or a write.
-    heartbeat_.emplace(connection_, beat, absl::Seconds(joined.heartbeat_seconds()),
-                       [] { std::_Exit(1); });
+    heartbeat_.emplace(connection_, beat, interval, link(), [] { std::_Exit(1); });
     if (absl::Status reached = ReachJobFiles(assignment_); !reached.ok()) {
       if (absl::IsInvalidArgument(reached)) Fail(reached).IgnoreError();
       return reached;
@@ -159,8 +164,10 @@ class GrpcLink final : public CoordinatorLink {
     request.mutable_usage()->set_peak_memory_bytes(PeakResidentBytes());
     request.mutable_usage()->set_compute_seconds(absl::ToDoubleSeconds(usage.compute));
     request.mutable_usage()->set_wait_seconds(absl::ToDoubleSeconds(usage.wait));
+    *request.mutable_rank() = id_;
+    const std::optional<v1::ReportStepResponse> batched = batcher_.Send(request);
     ZEROD_ASSIGN_OR_RETURN(const v1::ReportStepResponse response,
-                           Call(&Stub::ReportStep, std::move(request)));
+                           batched ? *batched : Call(&Stub::ReportStep, std::move(request)));
     *status_.mutable_step_state() = response.decision().next();
     const v1::StepOrders& sent = response.orders();
     instructions_ = {.save = sent.save(),
@@ -379,6 +386,7 @@ class GrpcLink final : public CoordinatorLink {
   std::optional<RankReport> report_;  // Rank 0's.
   std::optional<Trackers> trackers_;
   TensorUploads uploads_;
+  BatcherLink batcher_;
   std::optional<Heartbeat> heartbeat_;
 };
 
@@ -408,7 +416,7 @@ absl::StatusOr<std::unique_ptr<CoordinatorLink>> CoordinatorLink::FromEnvironmen
                                 WorkersDevice() == "cuda" ? Devices::kGpus : Devices::kNone));
   ZEROD_ASSIGN_OR_RETURN(Connection connection, Connection::Open(endpoint));
   auto link = std::make_unique<GrpcLink>(std::move(connection), std::move(id));
-  ZEROD_RETURN_IF_ERROR(link->Join());
+  ZEROD_RETURN_IF_ERROR(link->Join(endpoint.token));
   return link;
 }
 
