@@ -1,5 +1,6 @@
 #include "core/best_choice.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/strings/numbers.h"
@@ -30,7 +31,9 @@ std::string BestChoice::Format() const {
 
 bool BestChoice::Consider(int64_t its_step, double its_loss) {
   const bool is_better = its_loss < loss;  // NaN never is.
-  *this = is_better ? BestChoice{its_step, its_loss} : BestChoice{step, loss, worse_since + 1};
+  // The count comes from a checkpoint, so it may have any value.
+  const int worse = std::min(worse_since, std::numeric_limits<int>::max() - 1) + 1;
+  *this = is_better ? BestChoice{its_step, its_loss} : BestChoice{step, loss, worse};
   return is_better;
 }
 

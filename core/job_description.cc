@@ -1,6 +1,7 @@
 #include "core/job_description.h"
 
 #include <concepts>
+#include <limits>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -128,11 +129,13 @@ bool FromText(const std::string& text, std::set<int32_t>& value) {
   return true;
 }
 bool FromText(const std::string& text, std::vector<DataPart>& value) {
+  int64_t room = std::numeric_limits<int64_t>::max();  // BatchPlan adds the rows up.
   for (const std::string_view item : absl::StrSplit(text, ' ')) {
     const std::pair<std::string, std::string> numbers = absl::StrSplit(item, ':');
     auto& [rows, weight] = value.emplace_back();
     if (!FromText(numbers.first, rows) || !FromText(numbers.second, weight)) return false;
-    if (rows < 1 || weight < 1) return false;
+    if (rows < 1 || rows > room || weight < 1) return false;
+    room -= rows;
   }
   return true;
 }

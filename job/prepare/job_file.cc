@@ -1,11 +1,13 @@
 #include "job/prepare/job_file.h"
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
+#include <sstream>
 #include <stdexcept>
 #include <utility>
 
@@ -35,12 +37,46 @@ constexpr int kMostNesting = 32;
 
 bool TakesValue(const CLI::Option& flag) { return flag.get_items_expected_max() > 0; }
 
-// An alias may repeat its value without end, so `budget` counts the values that are left.
-Json ToJson(const YAML::Node& node, int depth, int64_t& budget) {
-  if (depth > kMostNesting || --budget < 0)
-    throw std::runtime_error("it is too large, or nested too deeply");
+// YAML::LoadAll() would never return from a stray comma, at which it finds one empty document after
+// another.
+bool IsOneDocument(const std::string& text) {
+  struct : YAML::EventHandler {
+    using Mark = const YAML::Mark&;
+    using Text = const std::string&;
+    void OnDocumentStart(Mark) override {}
+    void OnDocumentEnd() override {}
+    void OnNull(Mark, YAML::anchor_t) override {}
+    void OnAlias(Mark, YAML::anchor_t) override {}
+    void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
+    void OnSequenceStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+    void OnSequenceEnd() override {}
+    void OnMapStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+    void OnMapEnd() override {}
+  } skip;
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  return parser.HandleNextDocument(skip) && !parser.HandleNextDocument(skip);
+}
+
+// An alias may repeat its value without end, so the file's size limits nothing.
+class AliasBudget {
+ public:
+  // Counts a key or a value, and returns its text. That of a collection is empty.
+  const std::string& Spend(const YAML::Node& node) {
+    bytes_ -= std::ssize(node.Scalar());
+    if (--nodes_ < 0 || bytes_ < 0) throw std::runtime_error("it is too large");
+    return node.Scalar();
+  }
+
+ private:
+  int64_t nodes_ = kMostValues;
+  int64_t bytes_ = 4 << 20;
+};
+
+Json ToJson(const YAML::Node& node, int depth, AliasBudget& budget) {
+  if (depth > kMostNesting) throw std::runtime_error("it is nested too deeply");
+  const std::string& text = budget.Spend(node);
   if (node.IsScalar()) {
-    const std::string& text = node.Scalar();
     if (node.Tag() != "?") return text;  // It is quoted.
     if (bool on = false; text.size() >= 4 && YAML::convert<bool>::decode(node, on)) return on;
     const Json number = Json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -49,7 +85,7 @@ Json ToJson(const YAML::Node& node, int depth, int64_t& budget) {
   Json json = node.IsMap() ? Json::object() : node.IsSequence() ? Json::array() : Json();
   for (const auto& item : node) {
     if (node.IsMap()) {
-      json[item.first.Scalar()] = ToJson(item.second, depth + 1, budget);
+      json[budget.Spend(item.first)] = ToJson(item.second, depth + 1, budget);
     } else {
       json.push_back(ToJson(item, depth + 1, budget));
     }
@@ -59,10 +95,10 @@ Json ToJson(const YAML::Node& node, int depth, int64_t& budget) {
 
 // What follows `flag` on a command line, for each time that it stands there.
 std::vector<std::string> ValuesOf(const CLI::Option& flag, const YAML::Node& node,
-                                  int64_t& budget) {
+                                  AliasBudget& budget) {
   const auto text = [&budget](const YAML::Node& value) {
     return value.IsScalar()
-               ? value.Scalar()
+               ? budget.Spend(value)
                : ToJson(value, 0, budget).dump(-1, ' ', false, Json::error_handler_t::replace);
   };
   if (!TakesValue(flag)) {
@@ -71,29 +107,27 @@ std::vector<std::string> ValuesOf(const CLI::Option& flag, const YAML::Node& nod
   }
   std::vector<std::string> values;
   if (node.IsMap() && flag.get_name() == "--set") {
-    for (const auto& item : node) values.push_back(item.first.Scalar() + "=" + text(item.second));
+    for (const auto& item : node)
+      values.push_back(budget.Spend(item.first) + "=" + text(item.second));
     return values;
   }
   if (!node.IsSequence()) return {text(node)};
-  for (const YAML::Node& item : node) {
-    if (--budget < 0) throw std::runtime_error("it is too large");
-    values.push_back(text(item));
-  }
+  for (const YAML::Node& item : node) values.push_back(text(item));
   if (flag.get_name() == "--data" || flag.get_name() == "--set" || values.empty()) return values;
   return {absl::StrJoin(values, ",")};
 }
 
 std::vector<std::string> FlagsIn(const std::string& text, const CLI::App& command,
                                  const std::set<const CLI::Option*>& replaced) {
-  const std::vector<YAML::Node> documents = YAML::LoadAll(text);
-  if (documents.size() != 1 || !documents[0].IsMap()) {
+  const YAML::Node document = YAML::Load(text);
+  if (!document.IsMap() || !IsOneDocument(text)) {
     throw std::runtime_error(
         "it must be one mapping of flags' names to values, such as `lr: 1e-4`");
   }
   std::vector<std::string> words;
   std::set<const CLI::Option*> seen;
-  int64_t budget = kMostValues;
-  for (const auto& entry : documents[0]) {
+  AliasBudget budget;
+  for (const auto& entry : document) {
     const std::string& key = entry.first.Scalar();
     const std::string name = "--" + absl::StrReplaceAll(key, {{"_", "-"}});
     const CLI::Option* flag =

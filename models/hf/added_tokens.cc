@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/json_limits.h"
 #include "core/status_macros.h"
+#include "models/spec/config_reader.h"
 
 namespace zerod {
 namespace {
@@ -19,20 +21,29 @@ using Json = nlohmann::json;
 constexpr char kTokenizer[] = "tokenizer.json";
 constexpr char kSettings[] = "tokenizer_config.json";
 
+// The caller makes the embedding long enough for it.
+int32_t CheckedTokenId(const Json& id) {
+  if (id.is_number() && id.get<double>() >= 0 && id.get<double>() < kMaxWidth) return id;
+  throw std::out_of_range(absl::StrCat("an id must be from 0 to ", kMaxWidth - 1, ", not ",
+                                       id.is_number() ? id.dump() : id.type_name()));
+}
+
 // The id of each token that the tokenizer has.
 std::map<std::string, int32_t> ListTokens(const Json& tokenizer, const Json& settings) {
   std::map<std::string, int32_t> ids;
   const Json& vocab = tokenizer.at("model").at("vocab");
-  if (vocab.is_object()) ids = vocab.get<std::map<std::string, int32_t>>();
+  if (vocab.is_object()) {
+    for (const auto& [token, id] : vocab.items()) ids[token] = CheckedTokenId(id);
+  }
   for (size_t id = 0; vocab.is_array() && id < vocab.size(); ++id) {  // Unigram's, with scores.
-    ids[vocab[id].at(0)] = static_cast<int32_t>(id);
+    ids[vocab[id].at(0)] = CheckedTokenId(id);
   }
   for (const Json& token : tokenizer.value("added_tokens", Json::array())) {
-    ids[token.at("content")] = token.at("id");
+    ids[token.at("content")] = CheckedTokenId(token.at("id"));
   }
   const Json listed = settings.value("added_tokens_decoder", Json::object());
   for (const auto& [key, token] : listed.items()) {
-    if (int32_t id = 0; absl::SimpleAtoi(key, &id)) ids[token.at("content")] = id;
+    if (int32_t id = 0; absl::SimpleAtoi(key, &id)) ids[token.at("content")] = CheckedTokenId(id);
   }
   return ids;
 }
@@ -63,7 +74,7 @@ absl::StatusOr<std::set<int32_t>> AddTokens(std::span<const std::string> tokens,
   Json& added = tokenizer["added_tokens"];
   for (const std::string& token : tokens) {
     const auto [found, is_new] = known.try_emplace(token, next);
-    if (is_new) ++next;
+    if (is_new) CheckedTokenId(next++);
     ids.insert(found->second);
     const auto is_it = [&token](const Json& other) { return other.at("content") == token; };
     if (std::any_of(added.begin(), added.end(), is_it)) continue;
@@ -78,7 +89,7 @@ absl::StatusOr<std::set<int32_t>> AddTokens(std::span<const std::string> tokens,
   files[kTokenizer] = tokenizer.dump() + "\n";
   files[kSettings] = settings.dump(2) + "\n";
   return ids;
-} catch (const Json::exception& error) {
+} catch (const std::exception& error) {
   return absl::InvalidArgumentError(
       absl::StrCat("--add-tokens cannot change the tokenizer: ", error.what()));
 }

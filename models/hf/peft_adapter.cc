@@ -172,9 +172,11 @@ absl::Status PeftAdapter::Match(const ModelSpec& model) {
       if (found != stored.tensors.end() && found->second.shape.size() == 2)
         vocab = found->second.shape[0];
     }
+    std::set<int64_t> listed;
     for (const int64_t id : TokensOf(stored.config, table)) {
       if (id < 0 || id >= kMaxWidth)
         return OfAnotherModel(*this, absl::StrCat("it has token ", id));
+      if (!listed.insert(id).second) note(absl::StrCat("lists token ", id, " twice"));
       trained_tokens.insert(static_cast<int32_t>(id));
     }
   }
