@@ -91,6 +91,7 @@ std::vector<std::string> ModelConfigSeeds() {
 
 absl::Status RunModelConfig(std::string_view input) {
   const absl::StatusOr<ModelSpec> spec = ParseModelSpec(input);
+  if (absl::IsUnimplemented(spec.status())) return spec.status();  // It is left to transformers.
   ZEROD_RETURN_IF_ERROR(Verdict(spec.status()));
   Require(CountParameters(*spec) > 0, "a model has parameters");
   Require(EstimateRowActivations(*spec, Precision::kFp32, spec->max_positions) > 0,

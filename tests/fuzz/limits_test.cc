@@ -3,10 +3,13 @@
 
 #include <gtest/gtest.h>
 
+#include <limits>
 #include <string>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "core/best_choice.h"
 #include "core/config/relaxed_json.h"
 #include "core/lora_targets.h"
 #include "data/tokenizer/unicode.h"
@@ -73,6 +76,12 @@ TEST(ConfigLimits, AModelsSizesAndScalesAreFinite) {
                       "no finite scale"));
 }
 
+TEST(ConfigLimits, AModelThatIsNotBuiltInIsNoFinding) {
+  EXPECT_TRUE(FailsWith(
+      kModelConfig.run(R"({"model_type": "llama", "rope_parameters": {"rope_type": "other"}})"),
+      "is not supported", absl::StatusCode::kUnimplemented));
+}
+
 TEST(ConfigLimits, ALoraTargetNeitherBacktracksNorOverflowsTheStack) {
   const auto match = [](const std::string& target) {
     return MatchLoraTargets({"model.layers.10.self_attn.q_proj"}, {target}).status();
@@ -105,6 +114,51 @@ TEST(JsonLimits, WhatIsInAStringDoesNotCount) {
   EXPECT_EQ(kSafetensors.run(StrCat(R"({"__metadata__": {"a": "\\", "b": "\")", Times(99, "["),
                                     "\"}}", kNextPart)),
             absl::OkStatus());
+}
+
+TEST(JobFileLimits, AStrayCommaIsRefused) {
+  for (const char* text : {",", "{steps: 1},", "steps: 1\n---\n,", "steps: 1\n---\nlr: 1"}) {
+    EXPECT_TRUE(Refuses(kJobFlags, text, "one mapping")) << text;
+  }
+}
+
+TEST(JobFileLimits, AnAliasCountsWithItsBytes) {
+  const std::string start = StrCat("model: m\ndata: d\nout: &a ", Times(100'000, "x"), "\n");
+  EXPECT_EQ(kJobFlags.run(StrCat(start, "set: ", ListOf(3, "*a"))), absl::OkStatus());
+  for (const std::string& rest :
+       {"set: " + ListOf(50, "*a"), "config: {a: " + ListOf(50, "*a") + "}",
+        "config: " + ListOf(50, "{*a : 1}"), "set: {" + Times(50, "*a : 1, ") + "}"}) {
+    EXPECT_TRUE(Refuses(kJobFlags, start + rest, "too large")) << rest;
+  }
+}
+
+TEST(DescriptionLimits, NoCountOverflows) {
+  // The first line with a key counts.
+  const auto with = [](std::string_view line) {
+    return StrCat(line, "\n", kDescription.seeds()[0]);
+  };
+  EXPECT_EQ(kDescription.run(with("data_parts=9223372036854775806:1 1:1")), absl::OkStatus());
+  EXPECT_TRUE(Refuses(kDescription, with("data_parts=9223372036854775807:1 1:1"), "data_parts"));
+  BestChoice best{.step = 1, .loss = 0, .worse_since = std::numeric_limits<int>::max()};
+  best.Consider(2, 1);
+  EXPECT_EQ(best.worse_since, std::numeric_limits<int>::max());
+}
+
+TEST(AdapterLimits, OneThatListsATokenTwiceIsLeftToPeft) {
+  const std::string twice = absl::StrReplaceAll(kPeftAdapter.seeds()[1], {{"[257,", "[257, 257,"}});
+  ASSERT_NE(twice, kPeftAdapter.seeds()[1]);
+  // The target aborts if zerod's own LoRA takes it, and then cannot read a token's row.
+  EXPECT_EQ(kPeftAdapter.run(twice), absl::OkStatus());
+}
+
+TEST(AddedTokenLimits, EachIdIsOneThatAModelCanHave) {
+  const auto with = [](std::string_view id) {
+    return StrCat(R"({"model": {"vocab": {"a": )", id, "}}}", kNextPart, "{}");
+  };
+  EXPECT_EQ(kAddedTokens.run(with("4194301")), absl::OkStatus());
+  for (const char* id : {"4194302", "2147483647", "4294967296", "-1", "1e38", "null"}) {
+    EXPECT_TRUE(Refuses(kAddedTokens, with(id), "from 0 to 4194303")) << id;
+  }
 }
 
 // A tokenizer with one more key, and a text.

@@ -5,11 +5,14 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "core/status_macros.h"
+#include "core/url.h"
 #include "storage/checkpoint/checkpoint.h"
 #include "storage/checkpoint/manifest.h"
 #include "storage/files.h"
 #include "storage/hasher.h"
+#include "storage/objects/cache.h"
 #include "storage/safetensors.h"
 #include "tests/fuzz/targets.h"
 #include "tests/storage/checkpoint/memory_file_system.h"
@@ -104,9 +107,24 @@ absl::Status RunManifest(std::string_view input) {
   return Verdict(checkpoint->Verify(), absl::StatusCode::kDataLoss);
 }
 
+// What follows s3://. No store is asked.
+std::vector<std::string> UrlSeeds() { return {"bucket", "bucket/a/..b/c:d@é/", "b/.a/*.jsonl"}; }
+
+absl::Status RunUrl(std::string_view input) {
+  const std::string url = absl::StrCat(kUrlScheme, input);
+  ZEROD_RETURN_IF_ERROR(Verdict(CheckUrl(url)));
+  const std::filesystem::path copy = LocalPath(url);
+  Require(copy.lexically_normal().native() ==
+              absl::StrCat(CacheDir().native(), "/s3/", absl::StripSuffix(input, "/")),
+          "an object's copy has a place of its own in the cache");
+  Require(copy.native().find('\0') == std::string::npos, "the system sees all of that path");
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 const Target kSafetensors = {"safetensors", SafetensorsSeeds, RunSafetensors};
 const Target kManifest = {"manifest", ManifestSeeds, RunManifest};
+const Target kUrl = {"url", UrlSeeds, RunUrl};
 
 }  // namespace zerod::fuzz

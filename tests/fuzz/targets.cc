@@ -12,8 +12,10 @@
 namespace zerod::fuzz {
 
 std::span<const Target* const> Targets() {
-  static constexpr const Target* kAll[] = {&kConfig,    &kModelConfig, &kSafetensors,  &kManifest,
-                                           &kTokenizer, &kJinja,       &kChatTemplate, &kRows};
+  static constexpr const Target* kAll[] = {
+      &kConfig,       &kModelConfig, &kSafetensors, &kManifest, &kTokenizer, &kJinja,
+      &kChatTemplate, &kRows,        &kSplits,      &kUrl,      &kJobFlags,  &kDescription,
+      &kPeftAdapter,  &kFourBit,     &kAddedTokens, &kReplicas};
   return kAll;
 }
 

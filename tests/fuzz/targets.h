@@ -22,7 +22,8 @@ struct Target {
 };
 
 extern const Target kConfig, kModelConfig, kSafetensors, kManifest, kTokenizer, kJinja,
-    kChatTemplate, kRows;
+    kChatTemplate, kRows, kSplits, kUrl, kJobFlags, kDescription, kPeftAdapter, kFourBit,
+    kAddedTokens, kReplicas;
 
 std::span<const Target* const> Targets();
 

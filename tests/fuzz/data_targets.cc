@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "core/status_macros.h"
 #include "data/data_sources.h"
 #include "data/read_rows.h"
+#include "data/splits.h"
 #include "data/tokenizer/unicode.h"
 #include "tests/fuzz/targets.h"
 
@@ -84,8 +87,46 @@ absl::Status RunRows(std::string_view input) {
   return absl::OkStatus();
 }
 
+// A data set's card, a line for each of its files, and --split.
+std::vector<std::string> SplitSeeds() {
+  return {
+      absl::StrCat(R"(---
+configs:
+- config_name: default
+  data_files:
+  - split: train_sft
+    path: ["./a/*.json", 'b-[0-9]?.csv']
+  - split: test
+    path:
+    - held/**
+- config_name: en
+  data_files: en/*
+---
+text)",
+                   kNextPart, "a/1.json\nb-01.csv\nheld/x\nen/y", kNextPart, "train_sft,EN/train"),
+      absl::StrCat(kNextPart, "train/c4-train.0007.json.gz\ndev-00000-of-00002.parquet\nloose",
+                   kNextPart)};
+}
+
+absl::Status RunSplits(std::string_view input) {
+  const SplitFinder finder(Part(input, 0));
+  std::set<Split> splits;
+  for (const std::string_view file : absl::StrSplit(Part(input, 1), '\n'))
+    splits.insert(finder.Of(file));
+  absl::Status status;
+  for (const bool held_out : {false, true}) {
+    const absl::StatusOr<std::set<Split>> chosen =
+        ChooseSplits(splits, {.split = std::string(Part(input, 2)), .held_out = held_out});
+    status.Update(Verdict(chosen.status()));
+    Require(!chosen.ok() || (!chosen->empty() && std::ranges::includes(splits, *chosen)),
+            "some of the data's own splits are chosen");
+  }
+  return status;
+}
+
 }  // namespace
 
 const Target kRows = {"rows", RowSeeds, RunRows};
+const Target kSplits = {"splits", SplitSeeds, RunSplits};
 
 }  // namespace zerod::fuzz
