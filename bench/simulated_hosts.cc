@@ -1,26 +1,18 @@
 #include "bench/simulated_hosts.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "core/status_macros.h"
+#include "rpc/call_stream.h"
 #include "rpc/convert.h"
 #include "rpc/rpc.h"
 #include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {
-namespace {
-
-template <typename Request, typename Response>
-struct Call {
-  std::unique_ptr<grpc::ClientContext> context;
-  Request request;
-  Response response;
-};
-
-}  // namespace
 
 struct SimulatedHosts::Worker {
   ~Worker() {
@@ -35,6 +27,7 @@ struct SimulatedHosts::Worker {
 
   Connection connection;
   std::unique_ptr<v1::WorkerService::Stub> stub;
+  std::optional<BatchStreams> batches;
   v1::WorkerId id;
   std::unique_ptr<grpc::ClientContext> registration;
   std::unique_ptr<grpc::ClientReader<v1::RegisterWorkerResponse>> instructions;
@@ -58,6 +51,7 @@ absl::Status SimulatedHosts::Register(const Endpoint& endpoint, int number) {
   Worker& worker = *(workers_[number] = std::make_unique<Worker>());
   ZEROD_ASSIGN_OR_RETURN(worker.connection, Connection::Open(endpoint));
   worker.stub = v1::WorkerService::NewStub(worker.connection.channel());
+  worker.batches.emplace(worker.connection);
   worker.id.set_name(absl::StrCat("worker-", number));
   v1::RegisterWorkerRequest request;
   *request.mutable_worker() = worker.id;
@@ -97,45 +91,39 @@ void SimulatedHosts::Beat(absl::Duration interval) {
       if (first >= registered_) continue;
       ++beats_;
     }
-    const auto call =
-        std::make_shared<Call<v1::BatchHeartbeatsRequest, v1::BatchHeartbeatsResponse>>(
-            workers_[first]->connection.NewContext());
+    v1::BatchHeartbeatsRequest request;
     for (int number = first; number < std::min<int>(first + kRanks, registered_); ++number) {
-      *call->request.add_beats()->mutable_worker() = workers_[number]->id;
+      *request.add_beats()->mutable_worker() = workers_[number]->id;
       if (number >= seated_) continue;
-      v1::HeartbeatRequest& beat = *call->request.add_beats();
+      v1::HeartbeatRequest& beat = *request.add_beats();
       *beat.mutable_rank() = workers_[number]->latest.assignment().rank();
       beat.set_collective(turn);
     }
-    workers_[first]->stub->async()->BatchHeartbeats(
-        call->context.get(), &call->request, &call->response, [this, call](const grpc::Status&) {
-          const absl::MutexLock lock(mutex_);
-          --beats_;
-        });
+    workers_[first]->batches->beats.Call(std::move(request), [this](const auto&) {
+      const absl::MutexLock lock(mutex_);
+      --beats_;
+    });
   }
 }
 
 void SimulatedHosts::Report(int host, int64_t step, std::function<void(absl::Status)> done) {
   const int first = host * kRanks;
-  const auto call = std::make_shared<Call<v1::BatchReportsRequest, v1::BatchReportsResponse>>(
-      workers_[first]->connection.NewContext());
+  v1::BatchReportsRequest batch;
   for (int number = first; number < first + kRanks; ++number) {
     const v1::RankId& id = workers_[number]->latest.assignment().rank();
     StepReport report{
         .step = step, .losses = {{.micro_batch = id.rank(), .loss = 0.01}}, .tokens = 1024};
     report.squared_norm.Add(0.1 * static_cast<double>(number + step));
-    v1::ReportStepRequest& request = *call->request.add_reports();
+    v1::ReportStepRequest& request = *batch.add_reports();
     *request.mutable_rank() = id;
     *request.mutable_report() = ToProto(report);
     request.mutable_usage()->set_compute_seconds(1);
   }
-  workers_[first]->stub->async()->BatchReports(
-      call->context.get(), &call->request, &call->response,
-      [call, step, done = std::move(done)](const grpc::Status& status) {
-        const bool is_wrong =
-            status.ok() && call->response.answer().decision().next().step() != step;
+  workers_[first]->batches->reports.Call(
+      std::move(batch), [step, done = std::move(done)](const auto& response) {
+        const bool is_wrong = response.ok() && response->answer().decision().next().step() != step;
         done(is_wrong ? absl::InternalError(absl::StrCat("a wrong decision for step ", step))
-                      : FromGrpc(status));
+                      : response.status());
       });
 }
 

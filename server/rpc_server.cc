@@ -9,6 +9,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -93,7 +94,35 @@ class StreamReactor final : public grpc::ServerWriteReactor<Response> {
   Response message_;
 };
 
-// The two shapes of call. No method reaches the coordinator but through one of them.
+// Takes each message of a stream for a call, one at a time.
+template <typename Request, typename Response>
+class CallsReactor final : public grpc::ServerBidiReactor<Request, Response> {
+ public:
+  using Call = std::function<void(const Request&, Reply<Response>)>;
+
+  explicit CallsReactor(Call call) : call_(std::move(call)) { this->StartRead(&request_); }
+
+  void OnReadDone(bool ok) override {
+    if (!ok) return this->Finish(grpc::Status::OK);
+    call_(request_, [this](absl::StatusOr<Response> answer) {
+      if (!answer.ok()) return this->Finish(ToGrpc(answer.status()));
+      response_ = *std::move(answer);
+      this->StartWrite(&response_);
+    });
+  }
+
+  void OnWriteDone(bool ok) override {
+    ok ? this->StartRead(&request_) : this->Finish(grpc::Status::CANCELLED);
+  }
+  void OnDone() override { delete this; }
+
+ private:
+  const Call call_;
+  Request request_;
+  Response response_;
+};
+
+// The three shapes of call. No method reaches the coordinator but through one of them.
 class Gate {
  public:
   Gate(Coordinator& coordinator, const LiveAccess& access)
@@ -115,6 +144,19 @@ class Gate {
     return new StreamReactor<Response>(strand_, [=, this, visit = Visit{Identify(*context), need}] {
       return coordinator_.Open(handler, *request, visit);
     });
+  }
+
+  template <typename Request, typename Response, typename Handler>
+  grpc::ServerBidiReactor<Request, Response>* Calls(Context* context, Need need,
+                                                    Handler* handler) const {
+    return new CallsReactor<Request, Response>(
+        [=, this](const Request& request, Reply<Response> reply) {
+          // The request lasts until the reply, and the stream perhaps no longer.
+          strand_.Run([this, handler, &request, reply = std::move(reply),
+                       visit = Visit{Identify(*context), need}]() mutable {
+            coordinator_.Call(handler, request, std::move(reply), visit);
+          });
+        });
   }
 
  private:
@@ -150,6 +192,13 @@ class Gate {
   grpc::ServerWriteReactor<v1::Name##Response>* Name(Context* context,                            \
                                                      const v1::Name##Request* request) override { \
     return gate_.Open<v1::Name##Response>(context, Need::need, request, handlers::Name);          \
+  }
+
+#define ZEROD_CALLS_METHOD(Name, need)                                                   \
+  grpc::ServerBidiReactor<v1::Name##Request, v1::Name##Response>* Name(Context* context) \
+      override {                                                                         \
+    return gate_.Calls<v1::Name##Request, v1::Name##Response>(context, Need::need,       \
+                                                              handlers::Name);           \
   }
 
 class ControlMethods final : public v1::ControlService::CallbackService {
@@ -195,8 +244,8 @@ class WorkerMethods final : public v1::WorkerService::CallbackService {
   ZEROD_STREAM_METHOD(RegisterWorker, kWorker)
   ZEROD_UNARY_METHOD(RetireWorker, kWorker)
   ZEROD_UNARY_METHOD(ReportRankExit, kWorker)
-  ZEROD_UNARY_METHOD(BatchHeartbeats, kWorker)
-  ZEROD_UNARY_METHOD(BatchReports, kWorker)
+  ZEROD_CALLS_METHOD(BatchHeartbeats, kWorker)
+  ZEROD_CALLS_METHOD(BatchReports, kWorker)
 
   ZEROD_UNARY_METHOD(Heartbeat, kChild)
   ZEROD_UNARY_METHOD(JoinGeneration, kChild)

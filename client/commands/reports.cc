@@ -1,5 +1,6 @@
 // zerod jobs, workers and status.
 
+#include <algorithm>
 #include <limits>
 #include <optional>
 #include <string>
@@ -76,10 +77,20 @@ absl::Status Jobs(const JobsOptions& options, const Session& session) {
                          : options.active ? "No job is active."
                                           : "No job has been submitted.");
   } else {
-    Page table = {Heading({"ID", "NAME", "OWNER", "PRIORITY", "STATE", "STEP", "LOSS", "WORKERS",
-                           "LEFT", "SUBMITTED"})};
+    Page table = {Heading(
+        {"ID", "NAME", "OWNER", "PRI", "STATE", "STEP", "LOSS", "WORKERS", "LEFT", "SUBMITTED"})};
     for (const v1::Job& job : jobs) table.push_back(JobRow(job));
-    session.console.Lines(Tabulate(table, "rllrlrrrrrl", session.console.width()));
+    std::string alignment = "rllrlrrrrrl";
+    // The priority and the owner show only if they tell jobs apart.
+    for (const int column : {3, 2}) {
+      const auto is_alike = [&](const Row& row) {
+        return row[column].text == table.back()[column].text;
+      };
+      if (!std::all_of(table.begin() + 1, table.end(), is_alike)) continue;
+      for (Row& row : table) row.erase(row.begin() + column);
+      alignment.erase(column, 1);
+    }
+    session.console.Lines(Tabulate(table, alignment, session.console.width()));
     if (is_cut)
       session.console.Line("Older jobs that have ended are left out. --limit N lists more.");
   }

@@ -13,19 +13,11 @@
 #include "host/clock.h"
 #include "rpc/tokens.h"
 #include "worker/link/batcher_link.h"
-#include "zerod/v1/worker.grpc.pb.h"
 
 namespace zerod {
 namespace {
 
 constexpr size_t kMostPeers = 512;
-
-template <typename Request, typename Response>
-struct Call {
-  std::shared_ptr<grpc::ClientContext> context;
-  Request request;
-  Response response;
-};
 
 }  // namespace
 
@@ -50,15 +42,14 @@ struct Batcher::Peer {
   bool reports = false;  // It is a rank's link for that.
   std::optional<v1::HeartbeatRequest> beat;
   std::optional<v1::ReportStepRequest> report;
-  std::weak_ptr<grpc::ClientContext> call;  // With its latest request.
   std::atomic<bool> waits = false;
   std::atomic<bool> beat_failed = false;
 };
 
-Batcher::Batcher(const Endpoint& worker, Connection connection, absl::Duration interval)
+Batcher::Batcher(const Endpoint& worker, const Connection& connection, absl::Duration interval)
     : name_(BatcherName(worker)),
       token_(worker.token),
-      connection_(std::move(connection)),
+      streams_(connection),
       interval_(interval),
       stop_(eventfd(0, EFD_CLOEXEC)),
       thread_(&Batcher::Run, this) {}
@@ -66,10 +57,7 @@ Batcher::Batcher(const Endpoint& worker, Connection connection, absl::Duration i
 Batcher::~Batcher() {
   eventfd_write(stop_.get(), 1);
   thread_.join();
-  for (const std::shared_ptr<Peer>& peer : peers_) {
-    peer->Drop();
-    if (const auto call = peer->call.lock()) call->TryCancel();
-  }
+  for (const std::shared_ptr<Peer>& peer : peers_) peer->Drop();
 }
 
 void Batcher::Run() {
@@ -132,30 +120,27 @@ bool Batcher::Receive(Peer& peer) const {
       !peer.MaySpeakFor(peer.beat->rank())) {
     return false;
   }
-  // A call that is still under way may never arrive.
-  peer.Answer(peer.beat_failed || !peer.call.expired() ? BatcherTag::kRefused : BatcherTag::kDone);
+  peer.Answer(peer.beat_failed || *beats_pending_ ? BatcherTag::kRefused : BatcherTag::kDone);
   return true;
 }
 
 void Batcher::SendHeartbeats() {
-  const auto call = std::make_shared<Call<v1::BatchHeartbeatsRequest, v1::BatchHeartbeatsResponse>>(
-      connection_.NewContext(5 * interval_));
+  if (*beats_pending_) return;
+  v1::BatchHeartbeatsRequest request;
   Peers senders;
   for (const std::shared_ptr<Peer>& peer : peers_) {
     if (!peer->beat) continue;
-    *call->request.add_beats() = *std::exchange(peer->beat, std::nullopt);
-    peer->call = call->context;
+    *request.add_beats() = *std::exchange(peer->beat, std::nullopt);
     senders.push_back(peer);
   }
   if (senders.empty()) return;
-  v1::WorkerService::Stub(connection_.channel())
-      .async()
-      ->BatchHeartbeats(call->context.get(), &call->request, &call->response,
-                        [call, senders](const grpc::Status& status) {
-                          for (int i = 0; i < std::ssize(senders); ++i)
-                            senders[i]->beat_failed =
-                                !status.ok() || std::ranges::count(call->response.refused(), i) > 0;
-                        });
+  *beats_pending_ = true;
+  streams_.beats.Call(std::move(request), [senders,
+                                           pending = beats_pending_](const auto& response) {
+    for (int i = 0; i < std::ssize(senders); ++i)
+      senders[i]->beat_failed = !response.ok() || std::ranges::count(response->refused(), i) > 0;
+    *pending = false;
+  });
 }
 
 void Batcher::SendReports(bool incomplete_too) {
@@ -168,23 +153,16 @@ void Batcher::SendReports(bool incomplete_too) {
   }
   for (const auto& [key, senders] : batches) {
     if (!incomplete_too && std::ssize(senders) < connected[key.first]) continue;
-    const auto call = std::make_shared<Call<v1::BatchReportsRequest, v1::BatchReportsResponse>>(
-        connection_.NewContext());
-    for (const std::shared_ptr<Peer>& peer : senders) {
-      *call->request.add_reports() = *std::exchange(peer->report, std::nullopt);
-      peer->call = call->context;
-    }
-    v1::WorkerService::Stub(connection_.channel())
-        .async()
-        ->BatchReports(call->context.get(), &call->request, &call->response,
-                       [call, senders](const grpc::Status& status) {
-                         const std::string answer = call->response.answer().SerializeAsString();
-                         for (const std::shared_ptr<Peer>& peer : senders) {
-                           peer->waits = false;
-                           peer->Answer(status.ok() ? BatcherTag::kDone : BatcherTag::kRefused,
-                                        answer);
-                         }
-                       });
+    v1::BatchReportsRequest request;
+    for (const std::shared_ptr<Peer>& peer : senders)
+      *request.add_reports() = *std::exchange(peer->report, std::nullopt);
+    streams_.reports.Call(std::move(request), [senders](const auto& response) {
+      const std::string answer = response.ok() ? response->answer().SerializeAsString() : "";
+      for (const std::shared_ptr<Peer>& peer : senders) {
+        peer->waits = false;
+        peer->Answer(response.ok() ? BatcherTag::kDone : BatcherTag::kRefused, answer);
+      }
+    });
   }
 }
 

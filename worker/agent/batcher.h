@@ -4,13 +4,14 @@
 #ifndef ZEROD_WORKER_AGENT_BATCHER_H_
 #define ZEROD_WORKER_AGENT_BATCHER_H_
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/time/time.h"
-#include "rpc/rpc.h"
+#include "rpc/call_stream.h"
 #include "storage/descriptor.h"
 
 namespace zerod {
@@ -22,7 +23,7 @@ namespace zerod {
 // ranks that are connected have made theirs, and otherwise with the heartbeats.
 class Batcher {
  public:
-  Batcher(const Endpoint& worker, Connection connection, absl::Duration interval);
+  Batcher(const Endpoint& worker, const Connection& connection, absl::Duration interval);
   ~Batcher();
 
  private:
@@ -37,7 +38,9 @@ class Batcher {
 
   const std::string name_;
   const std::string token_;
-  const Connection connection_;
+  BatchStreams streams_;
+  // While heartbeats have no answer, the next may never arrive.
+  const std::shared_ptr<std::atomic<bool>> beats_pending_ = std::make_shared<std::atomic<bool>>();
   const absl::Duration interval_;
   const Descriptor stop_;
   Peers peers_;

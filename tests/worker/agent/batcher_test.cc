@@ -28,18 +28,33 @@ namespace {
 
 constexpr absl::Duration kLong = absl::Minutes(1);
 
-// It answers a batch with its size as the step's seconds, and refuses the heartbeats of rank 1.
+// It answers a batch with its size as the step's seconds, breaks the stream after one of the job
+// "last", and refuses the heartbeats of rank 1.
 struct Counter final : v1::WorkerService::Service {
-  grpc::Status BatchReports(grpc::ServerContext*, const v1::BatchReportsRequest* request,
-                            v1::BatchReportsResponse* response) override {
-    response->mutable_answer()->set_seconds(request->reports_size());
+  template <typename Request, typename Response>
+  using Stream = grpc::ServerReaderWriter<Response, Request>;
+
+  grpc::Status BatchReports(
+      grpc::ServerContext*,
+      Stream<v1::BatchReportsRequest, v1::BatchReportsResponse>* stream) override {
+    for (v1::BatchReportsRequest request; stream->Read(&request);) {
+      v1::BatchReportsResponse response;
+      response.mutable_answer()->set_seconds(request.reports_size());
+      stream->Write(response);
+      if (request.reports(0).rank().job_id() == "last") return grpc::Status::CANCELLED;
+    }
     return grpc::Status::OK;
   }
-  grpc::Status BatchHeartbeats(grpc::ServerContext*, const v1::BatchHeartbeatsRequest* request,
-                               v1::BatchHeartbeatsResponse* response) override {
-    most_beats = std::max<int>(most_beats, request->beats_size());
-    for (int i = 0; i < request->beats_size(); ++i) {
-      if (request->beats(i).rank().rank() == 1) response->add_refused(i);
+  grpc::Status BatchHeartbeats(
+      grpc::ServerContext*,
+      Stream<v1::BatchHeartbeatsRequest, v1::BatchHeartbeatsResponse>* stream) override {
+    for (v1::BatchHeartbeatsRequest request; stream->Read(&request);) {
+      most_beats = std::max<int>(most_beats, request.beats_size());
+      v1::BatchHeartbeatsResponse response;
+      for (int i = 0; i < request.beats_size(); ++i) {
+        if (request.beats(i).rank().rank() == 1) response.add_refused(i);
+      }
+      stream->Write(response);
     }
     return grpc::Status::OK;
   }
@@ -91,17 +106,27 @@ TEST_F(BatcherTest, AGenerationsReportsGoInOneCallWhichWaitsForNoOtherJob) {
   const auto batcher = Start(10 * kLong);
   BatcherLink idle = Link("2");
   EXPECT_EQ(BatchSize(idle, "2"), 1);
-  // A rank counts from its first report, so until then the other goes alone.
+  // A rank counts from its first report, so each may go alone for a while.
   BatcherLink first = Link("1");
   BatcherLink second = Link("1");
-  EXPECT_EQ(BatchSize(first, "1"), 1);
-  auto waiting = std::async(std::launch::async, [&] { return BatchSize(second, "1"); });
-  while (BatchSize(first, "1") == 1) absl::SleepFor(absl::Milliseconds(5));
+  const auto until_joined = [](BatcherLink& link) {
+    double size = 1;
+    while (size == 1) size = BatchSize(link, "1");
+    return size;
+  };
+  auto waiting = std::async(std::launch::async, until_joined, std::ref(second));
+  EXPECT_EQ(until_joined(first), 2);
   EXPECT_EQ(waiting.get(), 2);
 
   waiting = std::async(std::launch::async, [&] { return BatchSize(second, "1"); });
   first = BatcherLink();
   EXPECT_EQ(waiting.get(), 1);
+}
+
+TEST_F(BatcherTest, AStreamThatBreaksIsReplaced) {
+  const auto batcher = Start(kLong);
+  BatcherLink link = Link("last");
+  for (int i = 0; i < 20; ++i) Await([&] { return BatchSize(link, "last") == 1; });
 }
 
 TEST_F(BatcherTest, HeartbeatsGoTogetherWithAnyReportThatStillWaitsAndARefusalReachesItsSender) {
