@@ -63,6 +63,7 @@ void Cluster::CommitFor(const std::string& user, JobEntry& entry, JobChange chan
 void Cluster::Commit(JobEntry& entry, JobChange change, Instant now) {
   const JobMachine& machine = entry.machine;
   const bool changes_state = change.status.state() != machine.status().state();
+  if (changes_state || !change.step) settled_ = false;
   const bool ran = machine.running();
   const bool ends_generation = change.ends_generation;
   if (std::ranges::count(change.events, v1::JOB_EVENT_KIND_SAVED, &v1::JobEvent::kind) > 0) {
@@ -118,15 +119,25 @@ void Cluster::Schedule() {
   while (PlaceJobs(lineup_, pool_, start)) {
   }
   const std::vector<JobEntry*> front = lineup_.Front();
-  for (JobEntry* entry : front) entry->watchers.Wake();
-  for (const std::shared_ptr<JobEntry>& entry : std::exchange(changed_, {})) entry->watchers.Wake();
   pool_.LeaseReplicas(front);
-  pool_.Announce();
+  settled_ = std::ranges::all_of(front, [](const JobEntry* entry) {
+    const v1::JobStatus& status = entry->machine.status();
+    return status.state() == v1::JOB_STATE_PAUSED ||
+           (entry->machine.running() && status.members_size() == status.wanted_workers());
+  });
+  Announce();
 }
 
 void Cluster::ScheduleSoon() {
   constexpr size_t kLargePool = 256;
+  settled_ = false;
   if (pool_.sessions().size() <= kLargePool || !changed_.empty()) Schedule();
+}
+
+void Cluster::Announce() {
+  for (JobEntry* entry : lineup_.Front()) entry->watchers.Wake();
+  for (const std::shared_ptr<JobEntry>& entry : std::exchange(changed_, {})) entry->watchers.Wake();
+  pool_.Announce();
 }
 
 absl::StatusOr<std::shared_ptr<WorkerSession>> Cluster::AddWorker(
@@ -159,6 +170,7 @@ void Cluster::RetireWorker(WorkerSession& session) {
 
 void Cluster::LoseWorker(WorkerSession& session, absl::StatusCode code, std::string_view how) {
   const std::string what = absl::StrCat(session.id().name(), " ", how);
+  settled_ = false;
   commits_.Log(what);
   LoseReplicas(session.id(), how);
   const std::optional<WorkerPool::Member> member = pool_.MemberOf(session);
@@ -228,7 +240,7 @@ void Cluster::Tick() {
     Apply(*entry, std::move(outcome));
   }
   tasks_.Tick(listened);
-  Schedule();
+  settled_ ? Announce() : Schedule();
   jobs_.Unload();
   if (keep_ended_ != absl::InfiniteDuration())
     jobs_.DeleteEndedBefore(WallTime() - absl::ToDoubleSeconds(keep_ended_));

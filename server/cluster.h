@@ -81,6 +81,7 @@ class Cluster {
   void Tick();
 
  private:
+  void Announce();
   JobChange Judge(const JobEntry& entry, JobChange change);
   void LoseReplicas(const v1::WorkerId& worker, std::string_view how);
   // Returns whether a preparation has begun.
@@ -104,6 +105,8 @@ class Cluster {
   std::vector<std::shared_ptr<JobEntry>> changed_;  // Their watchers wait for Schedule().
   TaskBroker tasks_;
   Rendezvous rendezvous_;
+  bool settled_ =
+      false;  // No job wants a worker, and nothing has changed since Schedule() saw that.
   Instant last_tick_ = SteadyNow();
 };
 

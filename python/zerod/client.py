@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -93,7 +94,10 @@ class Client:
         text = json.dumps(
             {"name": name, "priority": priority, "request": request}, default=os.fspath
         )
-        return str(self._native.submit(text)["id"])
+        job = self._native.submit(text)
+        if obstacle := job["status"]["obstacle"]:
+            warnings.warn(f"job {job['id']} is queued, but {obstacle}", stacklevel=3)
+        return str(job["id"])
 
     def jobs(
         self, only_active: bool = False, limit: int = 1000, *, state: str = "", owner: str = ""

@@ -90,6 +90,19 @@ void Stamp(JobChange& change, double time) {
   }
 }
 
+// A job's members change only with its state. `change` is left as it was.
+JobUpdate WithoutMembers(const std::string& job_id, JobChange& change) {
+  v1::JobStatus aside;
+  const auto swap = [&] {
+    aside.mutable_members()->Swap(change.status.mutable_members());
+    aside.mutable_local_ranks()->Swap(change.status.mutable_local_ranks());
+  };
+  swap();
+  JobUpdate update{job_id, change, /*keeps_members=*/true};
+  swap();
+  return update;
+}
+
 EndedJob AsEnded(const JobEntry& entry) {
   const v1::Job& job = entry.machine.job();
   return {OutlineOf(entry), job.has_spec() ? FolderKey(OutDirOf(job)) : ""};
@@ -192,9 +205,9 @@ void JobTable::Commit(JobEntry& entry, JobChange change, Instant now) {
   if (entry.deleted) return;
   JobMachine& machine = entry.machine;
   Stamp(change, WallTime());
-  // First, so that the lines of the log wait for it.
-  commits_.Add(JobUpdate{entry.id(), change});
   const bool same_state = change.status.state() == machine.status().state();
+  // First, so that the lines of the log wait for it.
+  commits_.Add(same_state ? WithoutMembers(entry.id(), change) : JobUpdate{entry.id(), change});
   // To prepare is other work than to train, and whoever resumes a job may have mended something.
   if ((change.spec && !machine.prepared()) ||
       (!same_state && machine.status().state() == v1::JOB_STATE_PAUSED)) {

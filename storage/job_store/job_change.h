@@ -39,6 +39,8 @@ struct JobChange {
 struct JobUpdate {
   std::string job_id;
   JobChange change;
+  // Then `change.status` need not have `members` and `local_ranks`, which are long in a large job.
+  bool keeps_members = false;
 };
 
 // A value of the store in which the ranks of the job's current generation meet.

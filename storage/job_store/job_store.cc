@@ -126,6 +126,13 @@ absl::Status WriteFormat(const fs::path& dir) {
   return Check(folder->Fsync(), dir.native());
 }
 
+void PutMembers(rocksdb::WriteBatch& batch, std::string_view job_id, const v1::JobStatus& status) {
+  v1::JobStatus members;
+  *members.mutable_members() = status.members();
+  *members.mutable_local_ranks() = status.local_ranks();
+  batch.Put(MembersKey(job_id), members.SerializeAsString());
+}
+
 void AddTo(rocksdb::WriteBatch& batch, const v1::Job& job) {
   v1::Job fixed = job;
   fixed.clear_status();
@@ -135,13 +142,15 @@ void AddTo(rocksdb::WriteBatch& batch, const v1::Job& job) {
   batch.Put(OpenKey(job.id()), "");
   batch.Put(RequestKey(job.request_id()), job.id());
   batch.Put(StatusKey(job.id()), job.status().SerializeAsString());
+  PutMembers(batch, job.id(), job.status());
   batch.Put(CheckpointsKey(job.id()), job.checkpoints().SerializeAsString());
 }
 
 void AddTo(rocksdb::WriteBatch& batch, const JobUpdate& update) {
-  const auto& [job_id, change] = update;
+  const auto& [job_id, change, keeps_members] = update;
   const int64_t step = change.status.step_state().step();
   batch.Put(StatusKey(job_id), change.status.SerializeAsString());
+  if (!keeps_members) PutMembers(batch, job_id, change.status);
   if (change.step) batch.Put(Numbered(StepPrefix(job_id), step), change.step->SerializeAsString());
   if (change.spec) batch.Put(SpecKey(job_id), change.spec->SerializeAsString());
   if (change.checkpoints) {
@@ -194,8 +203,9 @@ void AddTo(rocksdb::WriteBatch& batch, const RemovedJob& removed) {
   const v1::Job& job = removed.filed.outline;
   const std::string& id = job.id();
   for (const std::string& key : IndexKeys(removed.filed)) batch.Delete(key);
-  for (const std::string& key : {JobKey(id), SpecKey(id), StatusKey(id), CheckpointsKey(id),
-                                 RequestKey(job.request_id()), EndedKey(job.sequence())}) {
+  for (const std::string& key :
+       {JobKey(id), SpecKey(id), StatusKey(id), MembersKey(id), CheckpointsKey(id),
+        RequestKey(job.request_id()), EndedKey(job.sequence())}) {
     batch.Delete(key);
   }
   for (const std::string& prefix :

@@ -101,6 +101,9 @@ absl::StatusOr<v1::Job> JobStore::ReadJob(std::string_view job_id) const {
   if (fixed.empty()) return absl::NotFoundError(absl::StrCat("there is no job '", job_id, "'"));
   ZEROD_RETURN_IF_ERROR(Parse(*db_, JobKey(job_id), fixed, job));
   ZEROD_RETURN_IF_ERROR(Get(*db_, StatusKey(job_id), *job.mutable_status()));
+  ZEROD_ASSIGN_OR_RETURN(const std::string members, Find(*db_, MembersKey(job_id)));
+  if (job.status().members().empty() && !job.mutable_status()->MergeFromString(members))
+    return Damaged(db_->GetName(), "cannot read " + MembersKey(job_id));
   ZEROD_RETURN_IF_ERROR(Get(*db_, CheckpointsKey(job_id), *job.mutable_checkpoints()));
   ZEROD_ASSIGN_OR_RETURN(const std::string spec, Find(*db_, SpecKey(job_id)));
   if (!spec.empty()) ZEROD_RETURN_IF_ERROR(Parse(*db_, SpecKey(job_id), spec, *job.mutable_spec()));

@@ -13,6 +13,8 @@
 //
 // Format 2 has only those, and format 1 besides has no requests and no cancelled jobs.
 //
+//   members/ID       a JobStatus with only `members` and `local_ranks`. They count if status/ID has
+//                    none, so that a step need not write them.
 //   open/ID          nothing, until the job is filed as ended
 //   request/TEXT     the ID of the job with that request_id
 //   ended/PLACE      the outline of a job that is filed so. The next three hold its owner.
@@ -64,6 +66,7 @@ inline std::string EndOf(std::string_view prefix) {
 
 inline std::string JobKey(std::string_view id) { return absl::StrCat(kJobPrefix, id); }
 inline std::string StatusKey(std::string_view id) { return absl::StrCat("status/", id); }
+inline std::string MembersKey(std::string_view id) { return absl::StrCat("members/", id); }
 inline std::string SpecKey(std::string_view id) { return absl::StrCat("spec/", id); }
 inline std::string CheckpointsKey(std::string_view id) { return absl::StrCat("checkpoints/", id); }
 inline std::string StepPrefix(std::string_view id) { return absl::StrCat("step/", id, "/"); }

@@ -191,6 +191,12 @@ def test_a_cluster_runs_it_confined_and_only_where_python_is_allowed(
         assert status["state"] == "JOB_STATE_SUCCEEDED", status["reason"]
         assert curve(root / "out") == curve(undisturbed[0])
         assert summary(root / "out")["steps"] == 6
+        with pytest.warns(UserWarning, match="no connected worker can run it"):
+            stray = client.submit("/elsewhere/m", "/elsewhere/d", "/elsewhere/out", priority=3)
+        assert [one["status"]["priority"] for one in client.jobs(state="queued")] == [3]
+        client.cancel(stray)
+        client.delete(stray)
+        assert [one["id"] for one in client.jobs()] == [job]
         if (
             "landlock"
             in client._native.read_log(json.dumps({"worker": client.workers()[0]["id"]["name"]}))
