@@ -12,11 +12,14 @@
 
 namespace zerod {
 
+// With a space after it.
+inline std::string LogTime() {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone());
+}
+
 // The time, `text` on one line, and a line break.
 inline std::string LogLine(std::string_view text) {
-  return absl::StrCat(
-      absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()),
-      OneLine(text), "\n");
+  return absl::StrCat(LogTime(), OneLine(text), "\n");
 }
 
 }  // namespace zerod

@@ -4,6 +4,7 @@
 #include <functional>
 #include <iterator>
 #include <map>
+#include <ranges>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -29,9 +30,9 @@ class Allotment {
     for (int worker = 0; worker < workers(); ++worker)
       (holders[worker] == kNoJob ? free_ : jobs_[holders[worker]].held).push_back(worker);
     // A job takes the workers that the others can do without, and above all the most urgent others.
-    for (auto tier = tiers_.rbegin(); tier != tiers_.rend(); ++tier) {
+    for (const auto& [priority, tier] : std::views::reverse(tiers_)) {
       std::vector<int> demand(holders.size());
-      for (const int job : tier->second) {
+      for (const int job : tier) {
         if (Runs(job) || !CanRun(job)) continue;
         for (const int worker : free_) demand[worker] += claims[job].usable[worker];
       }

@@ -9,14 +9,12 @@
 #include "engine/check.h"
 #include "engine/zero/engine_state.h"
 #include "host/clock.h"
+#include "host/log_line.h"
 #include "worker/rank/job/parameter_copy.h"
 
 namespace zerod {
 
-void ReportingAuthority::Log(const std::string& line) {
-  std::cerr << absl::FormatTime("%Y-%m-%dT%H:%M:%E3S%Ez ", absl::Now(), absl::LocalTimeZone()) +
-                   line + "\n";
-}
+void ReportingAuthority::Log(const std::string& line) { std::cerr << LogTime() + line + "\n"; }
 
 void ReportingAuthority::BeginReporting(const EngineState& state) {
   communicator_ = &state.world().communicator();

@@ -17,6 +17,7 @@
 #include "host/environment.h"
 #include "host/gpu.h"
 #include "host/host.h"
+#include "host/log_line.h"
 #include "host/sandbox/confine.h"
 #include "job/output/event_log.h"
 #include "job/output/trackers.h"
@@ -306,7 +307,7 @@ class GrpcLink final : public CoordinatorLink {
 
   absl::Status Fail(const absl::Status& cause) override {
     std::fflush(nullptr);
-    absl::FPrintF(stderr, "rank %d failed: %s\n", id_.rank(), cause.ToString());
+    absl::FPrintF(stderr, "%srank %d failed: %s\n", LogTime(), id_.rank(), cause.ToString());
     v1::FailRankRequest request;
     request.set_code(cause.raw_code());
     request.set_message(cause.message().substr(0, kLongestMessage));
