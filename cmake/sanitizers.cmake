@@ -13,7 +13,7 @@ if(ZEROD_SANITIZER STREQUAL address)
 elseif(ZEROD_SANITIZER STREQUAL thread)
   add_compile_options(-fsanitize=thread -Og)
   add_link_options(-fsanitize=thread)
-  set(ZEROD_SANITIZER_OBJECTS zerod_abseil_order)
+  set(ZEROD_SANITIZER_OBJECTS zerod_library_order)
 elseif(ZEROD_SANITIZER STREQUAL fuzz)
   add_compile_options(${address_checks} -fsanitize=fuzzer-no-link -O1 -D_GLIBCXX_ASSERTIONS
     -DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
