@@ -53,7 +53,8 @@ void RunOwnKernel(const at::Tensor& out, at::Tensor left, at::Tensor right, bool
               "cannot multiply matrices of ", left.sizes(), " and ", right.sizes());
   TORCH_CHECK(out.is_cpu() && out.sizes() == at::IntArrayRef({left.size(0), right.size(1)}) &&
               (out.stride(1) == 1 || out.size(1) == 1));
-  if (out.numel() == 0) return;
+  if (left.size(1) == 0 && !add) out.zero_();
+  if (out.numel() == 0 || left.size(1) == 0) return;  // An empty tensor has no address.
   right = WithAUnitStride(IsWidened(left, right) ? right : right.to(left.scalar_type()));
   left = WithAUnitStride(left);
   const cpu::Matrix c = MatrixOf(out);
