@@ -255,7 +255,8 @@ void AddKeysWithNoEffect(Table& t) {
   t.NoEffect("zero_hpz_partition_size mics_hierarchical_params_gather zeropp_loco_param.*",
              "only mics_shard_size groups the ranks, and shards are sent as they are");
   t.NoEffect("zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
-             "only zerod.quantize quantizes weights, and gradients are never quantized", "false");
+             "weights and gradients stay unquantized, but for a base under zerod.quantize",
+             "false");
   t.NoEffect(
       "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save "
       "load_from_fp32_weights elastic_checkpoint pipeline_loading_checkpoint",
