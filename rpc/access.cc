@@ -110,7 +110,7 @@ Principal Access::Identify(std::string_view header) const {
   const std::string_view scope = ScopeOf(token);
   for (const Holder& holder : holders_) {
     const bool is_worker = holder.role == Role::kWorker || holder.role == Role::kAll;
-    if (is_worker && !scope.empty() && SecretsEqual(DeriveToken(holder.token, scope), token))
+    if (is_worker && IsChildScope(scope) && SecretsEqual(DeriveToken(holder.token, scope), token))
       return {.role = Role::kChild, .scope = std::string(scope)};
   }
   return {.role = Role::kStranger, .token_hash = HashOfToken(token)};

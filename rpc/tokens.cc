@@ -22,11 +22,19 @@ std::string RankScope(std::string_view job_id, int64_t generation) {
 
 std::string TaskScope(uint64_t task_id) { return absl::StrCat("task/", task_id); }
 
-std::string DeriveToken(std::string_view token, std::string_view scope) {
+bool IsChildScope(std::string_view scope) {
+  return scope.starts_with("job/") || scope.starts_with("task/");
+}
+
+std::string Hmac(std::string_view key, std::string_view text) {
   std::string code(SHA256_DIGEST_LENGTH, '\0');
-  HMAC(EVP_sha256(), token.data(), static_cast<int>(token.size()), Bytes(scope), scope.size(),
+  HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), Bytes(text), text.size(),
        reinterpret_cast<unsigned char*>(code.data()), nullptr);
-  return absl::StrCat(scope, ":", absl::BytesToHexString(code));
+  return code;
+}
+
+std::string DeriveToken(std::string_view token, std::string_view scope) {
+  return absl::StrCat(scope, ":", absl::BytesToHexString(Hmac(token, scope)));
 }
 
 std::string_view ScopeOf(std::string_view token) {

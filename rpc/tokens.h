@@ -18,7 +18,11 @@ inline std::string RankScope(const v1::RankId& id) {
   return RankScope(id.job_id(), id.generation());
 }
 std::string TaskScope(uint64_t task_id);
+// Whether it is of one of those two kinds. What is derived for another purpose is no token.
+bool IsChildScope(std::string_view scope);
 
+// With SHA-256, in 32 bytes.
+std::string Hmac(std::string_view key, std::string_view text);
 // The scope and its HMAC. It reveals nothing of `token`.
 std::string DeriveToken(std::string_view token, std::string_view scope);
 // What `token` claims to be good for. Empty if it does not look derived.

@@ -3,6 +3,7 @@
 #ifndef ZEROD_SERVER_ADMISSION_H_
 #define ZEROD_SERVER_ADMISSION_H_
 
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -19,7 +20,17 @@ namespace zerod {
 struct Visit {
   Principal caller;
   Need need = Need::kViewer;
+  // For a stream: who the caller is now, since the files of tokens may change.
+  std::function<Principal()> caller_now;
 };
+
+// Whether the caller of an open stream still has the role for it.
+inline absl::Status CheckStillAllowed(Cluster& cluster, const Visit& visit) {
+  ZEROD_ASSIGN_OR_RETURN(
+      const Principal caller,
+      cluster.users().Identify(visit.caller_now ? visit.caller_now() : visit.caller));
+  return CheckRole(caller.role, visit.need);
+}
 
 // If the call is allowed, the caller becomes the cluster's caller().
 template <typename Request>

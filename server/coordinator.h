@@ -49,7 +49,7 @@ class Coordinator {
     if (!status.ok()) held(status);
   }
 
-  // An error comes in place of the first message, or of the next after its user is removed.
+  // An error comes in place of the first message, or of the next after its token is removed.
   template <typename Request, typename Response>
   Stream<Response> Open(absl::StatusOr<Stream<Response>> (*handler)(Cluster&, const Request&),
                         const std::type_identity_t<Request>& request, const Visit& visit = {}) {
@@ -57,12 +57,12 @@ class Coordinator {
     const absl::Status allowed = Admit(cluster_, visit, request);
     const absl::StatusOr<Stream<Response>> stream =
         allowed.ok() ? handler(cluster_, request) : allowed;
-    const auto next = [this, stream, caller = visit.caller](Reply<Response> reply) {
+    const auto next = [this, stream, visit](Reply<Response> reply) {
       const absl::MutexLock next_lock(mutex_);
       Reply<Response> held = commits_.Hold(std::move(reply));
       if (!stream.ok()) return held(stream.status());
-      stream->next([&users = cluster_.users(), caller, held](absl::StatusOr<Response> message) {
-        const absl::Status known = users.Identify(caller).status();
+      stream->next([&cluster = cluster_, visit, held](absl::StatusOr<Response> message) {
+        const absl::Status known = CheckStillAllowed(cluster, visit);
         held(known.ok() ? std::move(message) : known);
       });
     };

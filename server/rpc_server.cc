@@ -141,7 +141,10 @@ class Gate {
   template <typename Response, typename Request, typename Handler>
   grpc::ServerWriteReactor<Response>* Open(Context* context, Need need, const Request* request,
                                            Handler* handler) const {
-    return new StreamReactor<Response>(strand_, [=, this, visit = Visit{Identify(*context), need}] {
+    const auto caller = [&access = access_, header = std::string(Authorization(*context))] {
+      return access.current()->Identify(header);
+    };
+    return new StreamReactor<Response>(strand_, [=, this, visit = Visit{caller(), need, caller}] {
       return coordinator_.Open(handler, *request, visit);
     });
   }
@@ -160,12 +163,13 @@ class Gate {
   }
 
  private:
-  Principal Identify(const Context& context) const {
+  static std::string_view Authorization(const Context& context) {
     const auto header = context.client_metadata().find(kAuthorizationHeader);
-    return access_.current()->Identify(
-        header == context.client_metadata().end()
-            ? std::string_view()
-            : std::string_view(header->second.data(), header->second.size()));
+    if (header == context.client_metadata().end()) return "";
+    return {header->second.data(), header->second.size()};
+  }
+  Principal Identify(const Context& context) const {
+    return access_.current()->Identify(Authorization(context));
   }
 
   template <typename Response>

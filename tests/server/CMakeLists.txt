@@ -6,7 +6,7 @@ zerod_test(server_test HEADERS rpc_test
     ../rpc/wire_test.cc
     ../storage/job_store/job_store_test.cc jobs/job_machine_test.cc jobs/job_simulation_test.cc
     jobs/scheduler_test.cc pool/standings_test.cc
-  DEPS zerod_rpc zerod_client zerod_coordinator zerod_files zerod_test_process CURL::libcurl)
+  DEPS zerod_rpc zerod_client zerod_coordinator zerod_files zerod_link zerod_test_process CURL::libcurl)
 set_source_files_properties(access_test.cc PROPERTIES
   COMPILE_DEFINITIONS ZEROD_OPENSSL="${ZEROD_OPENSSL}")
 add_dependencies(server_test zerod-server)

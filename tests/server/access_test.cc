@@ -26,7 +26,8 @@
 #include "tests/support/fails_with.h"
 #include "tests/support/paths.h"
 #include "tests/support/process.h"
-#include "zerod/v1/control.pb.h"
+#include "worker/link/batcher_link.h"
+#include "zerod/v1/control.grpc.pb.h"
 #include "zerod/v1/worker.grpc.pb.h"
 #include "zerod/v1/worker.pb.h"
 
@@ -139,12 +140,14 @@ TEST_F(AccessTest, EveryCallAllowsWhomItShouldAndNobodyElse) {
       {"rank of another generation", DeriveToken(TokenOf("worker"), RankScope("1", 4))},
       {"task", DeriveToken(TokenOf("worker"), TaskScope(1))},
       {"derived from an operator's", DeriveToken(TokenOf("operator"), RankScope("1", 5))},
+      {"a batcher's proof", BatcherProof(TokenOf("worker"), "name", "nonce")},
       {"none", ""},
       {"misspelt", TokenOf("operatoR")},
       {"cut", TokenOf("work")},
       {"ambient", TokenOf("ambient")}};
-  const Names unknown = {"removed", "derived from an operator's", "none", "misspelt", "cut",
-                         "ambient"};
+  const Names unknown = {
+      "removed", "derived from an operator's", "a batcher's proof", "none", "misspelt", "cut",
+      "ambient"};
   ASSERT_EQ(admin->RemoveUser("removed"), absl::OkStatus());
 
   // Job 1 has ended, so that a watch does. Job 2 is being prepared, by a task that is nobody's
@@ -238,6 +241,17 @@ TEST_F(AccessTest, NewCertificatesAndTokensNeedNoRestartAndWrongOnesChangeNothin
       absl::SleepFor(absl::Milliseconds(20));
     }
   };
+  endpoint_.token = TokenOf("operator");
+  const Connection connection = Connection::Open(endpoint_).value();
+  ASSERT_TRUE(As(TokenOf("operator"))
+                  ->Submit(Text("request { model: '/m' data: '/d' out_dir: '/1' }"))
+                  .ok());
+  const auto watching = connection.NewContext(kProcessDeadline);
+  const auto watch =
+      v1::ControlService::Stub(connection.channel()).WatchJob(watching.get(), Text("job_id: '1'"));
+  v1::WatchJobResponse news;
+  ASSERT_TRUE(watch->Read(&news));
+
   MakeCertificate("new");
   std::filesystem::rename(dir_ / "new/key.pem", dir_ / "cluster/key.pem");
   await_log("the credentials stay as they were");
@@ -252,6 +266,9 @@ TEST_F(AccessTest, NewCertificatesAndTokensNeedNoRestartAndWrongOnesChangeNothin
   EXPECT_EQ(page_status("new"), 200);
   EXPECT_TRUE(As(TokenOf("second"))->ListUsers().ok());
   EXPECT_TRUE(absl::IsUnauthenticated(As(TokenOf("operator"))->ListUsers().status()));
+  ASSERT_TRUE(As(TokenOf("second"))->Cancel("1").ok());
+  while (watch->Read(&news)) EXPECT_NE(news.status().state(), v1::JOB_STATE_CANCELLED);
+  EXPECT_TRUE(absl::IsUnauthenticated(FromGrpc(watch->Finish())));
 }
 
 TEST_F(AccessTest, HealthAndReflectionNeedNoToken) {

@@ -102,6 +102,7 @@ bool Batcher::Receive(Peer& peer) const {
     if (packet.size() < kBatcherNonceBytes) return false;
     peer.stage = Peer::Stage::kGreeted;
     peer.scope = packet.substr(kBatcherNonceBytes);
+    if (!peer.scope.empty() && !IsChildScope(peer.scope)) return false;
     peer.token = peer.scope.empty() ? token_ : DeriveToken(token_, peer.scope);
     return SendPacket(peer.socket,
                       BatcherProof(peer.token, name_, packet.substr(0, kBatcherNonceBytes)));
@@ -144,8 +145,8 @@ void Batcher::SendHeartbeats() {
 }
 
 void Batcher::SendReports(bool incomplete_too) {
-  std::map<std::string_view, int>
-      connected;  // By scope, but for those whose reports have gone out.
+  // By scope, but for those whose reports have gone out.
+  std::map<std::string_view, int> connected;
   std::map<std::pair<std::string_view, int64_t>, Peers> batches;  // By scope and step.
   for (const std::shared_ptr<Peer>& peer : peers_) {
     if (peer->reports && (peer->report || !peer->waits)) ++connected[peer->scope];

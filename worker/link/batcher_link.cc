@@ -31,9 +31,7 @@ Descriptor ListenAsBatcher(const std::string& name) {
 
 Descriptor ConnectToBatcher(const std::string& name, absl::Duration timeout) {
   Descriptor link(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
-  const timeval limit = absl::ToTimeval(timeout);
-  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
-    setsockopt(link.get(), SOL_SOCKET, option, &limit, sizeof limit);
+  SetSocketTimeout(link, timeout);
   return AttachByName(link, name, connect) ? std::move(link) : Descriptor();
 }
 

@@ -6,8 +6,7 @@
 //   the caller    a nonce of 32 bytes, and its token's scope
 //   the batcher   BatcherProof(), so that no stranger who has taken the name gets a token
 //   the caller    its token, and then any number of calls: a BatcherTag and a request
-//   the batcher   for each call, kWait now and then, and at last kDone and the response, or
-//   kRefused
+//   the batcher   for each call, kWait now and then, and at last kRefused, or kDone and a response
 
 #ifndef ZEROD_WORKER_LINK_BATCHER_LINK_H_
 #define ZEROD_WORKER_LINK_BATCHER_LINK_H_

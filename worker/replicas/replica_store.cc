@@ -1,6 +1,5 @@
 #include "worker/replicas/replica_store.h"
 
-#include <openssl/crypto.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -12,6 +11,7 @@
 #include "core/status_macros.h"
 #include "host/host.h"
 #include "rpc/endpoint.h"
+#include "rpc/tokens.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -119,8 +119,8 @@ absl::StatusOr<v1::ReplicaLease> ReplicaStore::Admit(Caller& caller) {
   {
     const absl::MutexLock lock(mutex_);
     for (const v1::ReplicaLease& lease : leases_) {
-      if (CRYPTO_memcmp(Proof(lease.key(), name_, nonce).data(), proof.data(), proof.size()) == 0)
-        job = lease;
+      const Nonce right = Proof(lease.key(), name_, nonce);
+      if (SecretsEqual(AsBytes(std::span(right)), AsBytes(std::span(proof)))) job = lease;
     }
     caller.admitted = true;
   }

@@ -3,7 +3,6 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <openssl/hmac.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
@@ -16,6 +15,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "host/unix_socket.h"
+#include "rpc/tokens.h"
+#include "storage/files.h"
 
 namespace zerod {
 namespace {
@@ -51,11 +52,8 @@ absl::Status Broken(ssize_t result) {
 }  // namespace
 
 Nonce Proof(std::string_view key, std::string_view store, const Nonce& nonce) {
-  const std::string text = absl::StrCat(store, std::string_view(nonce.data(), nonce.size()));
   Nonce proof{};
-  HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
-       reinterpret_cast<const unsigned char*>(text.data()), text.size(),
-       reinterpret_cast<unsigned char*>(proof.data()), nullptr);
+  Hmac(key, absl::StrCat(store, AsBytes(std::span(nonce)))).copy(proof.data(), proof.size());
   return proof;
 }
 
@@ -112,10 +110,7 @@ Wire::Wire(Descriptor socket) : socket_(std::move(socket)) {
   SetOption(socket_, SOL_SOCKET, SO_KEEPALIVE, 1);  // A host that has vanished closes nothing.
 }
 
-void Wire::SetTimeout(absl::Duration timeout) const {
-  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
-    SetOption(socket_, SOL_SOCKET, option, absl::ToTimeval(timeout));
-}
+void Wire::SetTimeout(absl::Duration timeout) const { SetSocketTimeout(socket_, timeout); }
 
 bool Wire::is_local() const {
   int domain = 0;

@@ -57,8 +57,7 @@ class Wire {
 
   explicit Wire(Descriptor socket);
 
-  // For how long the other end may take no byte, or send none. Zero: for ever.
-  void SetTimeout(absl::Duration timeout) const;
+  void SetTimeout(absl::Duration timeout) const;  // Zero: none.
   bool is_local() const;
   // From any thread: calls fail from now on.
   void Shutdown() const;

@@ -145,11 +145,16 @@ TEST_F(BatcherTest, ARankSpeaksOnlyForItsOwnJobAndAStrangerForNone) {
   BatcherLink rank = Link("1");
   EXPECT_EQ(BatchSize(rank, "2"), 0);
   EXPECT_FALSE(Link("1").Send(Of<v1::HeartbeatRequest>("2")));
+  const std::string nonce(kBatcherNonceBytes, 'n');
   const Descriptor stranger = ConnectToBatcher(BatcherName(worker_), kLong);
-  ASSERT_TRUE(SendPacket(stranger, std::string(kBatcherNonceBytes, 'n')));
-  ASSERT_TRUE(SendPacket(stranger, ReceivePacket(stranger)));
+  ASSERT_TRUE(SendPacket(stranger, nonce));
+  const std::string proof = ReceivePacket(stranger);
+  ASSERT_TRUE(SendPacket(stranger, proof));
   SendPacket(stranger, "h");
   EXPECT_EQ(ReceivePacket(stranger), "");
+  const Descriptor again = ConnectToBatcher(BatcherName(worker_), kLong);
+  ASSERT_TRUE(SendPacket(again, absl::StrCat(nonce, ScopeOf(proof))));
+  EXPECT_EQ(ReceivePacket(again), "");
 }
 
 TEST_F(BatcherTest, WhoeverElseHasTheNameGetsNoTokenAndKeepsNobodyWaiting) {
