@@ -92,7 +92,8 @@ TEST_F(TeamTest, OnlyItsOwnerReadsOrDeletesAJobAndItsFilesGoOnlyWhenAskedFor) {
   EXPECT_THAT(Do({"watch", "gone", "--history"}), HasSubstr("Submitted (ann)"));
 
   dir_.Write(root_ / "mixed/notes.txt", "");
-  fs::copy(root_ / "mixed/checkpoints/step-2", root_ / "mixed/checkpoints/mine");
+  for (const char* name : {"mine", "step-2-keep", "step-2.bak", "step-1~damaged-1"})
+    fs::copy(root_ / "mixed/checkpoints/step-2", root_ / "mixed/checkpoints" / name);
   EXPECT_TRUE(Ended(Try({"delete", "kept"}, "ann"), 0));
   EXPECT_TRUE(Ended(Try({"delete", "gone", "mixed", "--files"}, "ann"), 0));
   EXPECT_THAT(Ids({}), ElementsAre("4"));
@@ -100,7 +101,8 @@ TEST_F(TeamTest, OnlyItsOwnerReadsOrDeletesAJobAndItsFilesGoOnlyWhenAskedFor) {
   EXPECT_FALSE(fs::exists(root_ / "gone"));
   EXPECT_THAT(FileSystem::Real().List(root_ / "mixed").value(),
               testing::UnorderedElementsAre("checkpoints", "notes.txt"));
-  EXPECT_THAT(FileSystem::Real().List(root_ / "mixed/checkpoints").value(), ElementsAre("mine"));
+  EXPECT_THAT(FileSystem::Real().List(root_ / "mixed/checkpoints").value(),
+              testing::UnorderedElementsAre("mine", "step-2-keep", "step-2.bak"));
 
   Do({"users", "remove", "ann"});
   EXPECT_TRUE(Ended(Try({"jobs"}, "ann"), 2, {"token"}));

@@ -213,3 +213,9 @@ def test_a_cluster_runs_it_confined_and_only_where_python_is_allowed(
         )
         missing = client.submit_script(["missing.py"], root / "other", directory=root)
         assert "missing.py" in client.wait(missing)["reason"]
+
+        before = {path.name for path in (root / "out").iterdir()}
+        call(ZEROD, "delete", job, "--files")
+        zerods = {"logs", "metrics.jsonl", "state", "summary.json"}
+        assert zerods < before
+        assert {path.name for path in (root / "out").iterdir()} == before - zerods

@@ -10,12 +10,15 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "core/best_choice.h"
 #include "core/status_macros.h"
 #include "core/url.h"
 #include "job/prepare/job_file.h"
 #include "job/prepare/out_folder.h"
+#include "storage/checkpoint/layout.h"
 #include "storage/file_lock.h"
 #include "storage/files.h"
 #include "worker/tasks/tasks.h"
@@ -46,15 +49,30 @@ absl::StatusOr<std::unique_ptr<FileLock>> TakeOver(const v1::JobFolder& folder,
   }
 }
 
+// Whether a job gave it that name: "step-7", and what storage/checkpoint/layout.h makes of that. A
+// copy such as "step-7-keep" is its user's.
+bool IsJobsCheckpoint(const fs::path& path) {
+  const std::string name = path.filename();
+  const size_t mark = name.find('~');
+  const std::string tag = mark == std::string::npos ? TagOfFolder(path) : name.substr(0, mark);
+  std::string_view step = absl::StripPrefix(tag, ".");
+  return absl::ConsumePrefix(&step, "step-") && !step.empty() &&
+         std::ranges::all_of(step, absl::ascii_isdigit);
+}
+
+bool IsJobsLog(const fs::path& path) {
+  const std::string name = path.filename();
+  return name.starts_with("rank-") || name.starts_with("worker-") ||
+         name.starts_with("server.log") || name.starts_with("trackers.log");
+}
+
 // And then `dir`, if that is empty. It follows no link.
-absl::Status RemoveByPrefix(const fs::path& dir, std::initializer_list<std::string_view> prefixes) {
+absl::Status RemoveFrom(const fs::path& dir, bool (*is_jobs)(const fs::path&)) {
   const absl::StatusOr<FileSystem::Info> info = FileSystem::Real().Examine(dir);
   if (absl::IsNotFound(info.status()) || (info.ok() && info->is_link)) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, FileSystem::Real().List(dir));
   for (const std::string& name : names) {
-    if (std::ranges::any_of(prefixes,
-                            [&](std::string_view prefix) { return name.starts_with(prefix); }))
-      ZEROD_RETURN_IF_ERROR(RemoveAll(dir / name));
+    if (is_jobs(dir / name)) ZEROD_RETURN_IF_ERROR(RemoveAll(dir / name));
   }
   if (!IsUrl(dir.native())) rmdir(dir.c_str());
   return absl::OkStatus();
@@ -72,14 +90,12 @@ absl::Status Purge(const v1::JobFolder& folder, const v1::PurgeTask& task, TaskC
   const fs::path out = folder.dir();
   if (!task.script()) {
     ZEROD_RETURN_IF_ERROR(RemoveUnfinished(out));
-    // A checkpoint that its user has copied to another name stays.
-    ZEROD_RETURN_IF_ERROR(RemoveByPrefix(out / "checkpoints", {"step-", "latest", "."}));
+    ZEROD_RETURN_IF_ERROR(RemoveFrom(out / "checkpoints", IsJobsCheckpoint));
     for (const std::string_view name : std::initializer_list<std::string_view>{
              "model", kAdapterDir, kBestDir, "exports", "tensorboard", kJobFile})
       ZEROD_RETURN_IF_ERROR(RemoveAll(out / name));
   }
-  ZEROD_RETURN_IF_ERROR(
-      RemoveByPrefix(out / "logs", {"rank-", "worker-", "server.log", "trackers.log"}));
+  ZEROD_RETURN_IF_ERROR(RemoveFrom(out / "logs", IsJobsLog));
   for (const char* name : {kMetricsFile, kSummaryFile})
     ZEROD_RETURN_IF_ERROR(RemoveAll(out / name));
   // Last, since it says whose the folder is. NFS would keep the lock's file while that is open.
