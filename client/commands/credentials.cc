@@ -1,12 +1,9 @@
 // zerod credentials.
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <vector>
 
 #include "CLI/CLI.hpp"
@@ -14,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "client/commands/certificates.h"
 #include "client/commands/commands.h"
+#include "client/commands/secret_folder.h"
 #include "client/terminal/console.h"
 #include "core/number_text.h"
 #include "core/status_macros.h"
@@ -56,18 +54,8 @@ absl::Status WriteRoles(const fs::path& dir, const Certificates& certificates) {
 absl::Status Create(const CredentialsOptions& options, const std::vector<std::string>& hosts) {
   ZEROD_ASSIGN_OR_RETURN(const Certificates certificates,
                          MakeCertificates(hosts, options.days.value_or(kDefaultDays)));
-  std::error_code error;
-  if (fs::exists(options.dir, error) &&
-      !(IsDirectory(options.dir) && fs::is_empty(options.dir, error))) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        options.dir, " exists, and credentials are never overwritten. Name a new folder."));
-  }
-  ZEROD_ASSIGN_OR_RETURN(const StagedPath staged, StagedPath::For(options.dir));
-  umask(S_IRWXG | S_IRWXO);
-  ZEROD_RETURN_IF_ERROR(WriteRoles(staged.path(), certificates));
-  // Unlike Publish(), this fails if the folder has been filled meanwhile.
-  ZEROD_RETURN_IF_ERROR(FileSystem::Real().Rename(staged.path(), options.dir));
-  return FileSystem::Real().SyncDirectory(staged.path().parent_path());
+  return WriteSecretFolder(options.dir,
+                           [&](const fs::path& dir) { return WriteRoles(dir, certificates); });
 }
 
 int Credentials(const CredentialsOptions& options, StopSignals& signals) {

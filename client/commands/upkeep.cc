@@ -1,7 +1,5 @@
 // zerod users, delete and backup.
 
-#include <sys/stat.h>
-
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -12,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/commands/commands.h"
 #include "client/commands/remote.h"
+#include "client/commands/secret_folder.h"
 #include "client/terminal/job_view.h"
 #include "core/status_macros.h"
 #include "host/environment.h"
@@ -49,16 +48,6 @@ const std::map<std::string, v1::UserRole>& Roles() {
   return roles;
 }
 
-// For a folder of secrets, which only its owner can read.
-absl::StatusOr<StagedPath> StageNew(const std::string& dir) {
-  if (FileSystem::Real().Examine(dir).ok())
-    return absl::AlreadyExistsError(absl::StrCat(dir, " exists. Name a new folder."));
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StagedPath::For(dir));
-  umask(S_IRWXG | S_IRWXO);
-  ZEROD_RETURN_IF_ERROR(CreateDirectories(staged.path()));
-  return staged;
-}
-
 absl::Status AddUser(const UsersOptions& options, const Session& session) {
   const v1::UserRole role = Roles().at(options.role.empty() ? "operator" : options.role);
   if (options.out.empty()) {
@@ -68,15 +57,15 @@ absl::Status AddUser(const UsersOptions& options, const Session& session) {
         : session.console.Line(token);
     return absl::OkStatus();
   }
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageNew(options.out));
-  const std::string own =
+  const std::filesystem::path own =
       options.credentials.empty() ? Variable(kCredentialsVariable) : options.credentials;
-  if (const std::filesystem::path ca = std::filesystem::path(own) / kCaFile;
-      !own.empty() && IsFile(ca))
-    ZEROD_RETURN_IF_ERROR(CopyToNewFile(ca, staged.path() / kCaFile));
-  ZEROD_ASSIGN_OR_RETURN(const std::string token, session.client.AddUser(options.name, role));
-  ZEROD_RETURN_IF_ERROR(WriteNewFile(staged.path() / kTokenFile, token + "\n"));
-  ZEROD_RETURN_IF_ERROR(staged.Publish());
+  const auto fill = [&](const std::filesystem::path& dir) -> absl::Status {
+    if (!own.empty() && IsFile(own / kCaFile))
+      ZEROD_RETURN_IF_ERROR(CopyToNewFile(own / kCaFile, dir / kCaFile));
+    ZEROD_ASSIGN_OR_RETURN(const std::string token, session.client.AddUser(options.name, role));
+    return WriteNewFile(dir / kTokenFile, token + "\n");
+  };
+  ZEROD_RETURN_IF_ERROR(WriteSecretFolder(options.out, fill));
   options.json
       ? session.Print({{"name", options.name}, {"role", RoleWord(role)}, {"path", options.out}})
       : session.console.Line(absl::StrCat("Added the ", RoleWord(role), " ", options.name,
@@ -130,10 +119,9 @@ absl::Status Delete(const DeleteOptions& options, const Session& session) {
   return absl::OkStatus();
 }
 
-absl::Status BackUp(const BackupOptions& options, const Session& session) {
-  ZEROD_ASSIGN_OR_RETURN(StagedPath staged, StageNew(options.dir));
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<JobStore> store,
-                         JobStore::Open(staged.path(), JobStore::Mode::kReadWrite));
+absl::Status CopyStore(const std::filesystem::path& dir, const Session& session) {
+  ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<JobStore> store,
+                         JobStore::Open(dir, JobStore::Mode::kReadWrite));
   session.console.Doing("Copying the job store");
   ZEROD_RETURN_IF_ERROR(session.client.BackUp([&](const v1::BackUpResponse& part) {
     if (part.format() == JobStore::kFormat)
@@ -142,9 +130,12 @@ absl::Status BackUp(const BackupOptions& options, const Session& session) {
         absl::StrCat("the coordinator's store has format ", part.format(),
                      ": make the backup with its release of zerod"));
   }));
-  ZEROD_RETURN_IF_ERROR(store->Write({BackupMark{true}}));
-  store.reset();
-  ZEROD_RETURN_IF_ERROR(staged.Publish());
+  return store->Write({BackupMark{true}});
+}
+
+absl::Status BackUp(const BackupOptions& options, const Session& session) {
+  ZEROD_RETURN_IF_ERROR(WriteSecretFolder(
+      options.dir, [&](const std::filesystem::path& dir) { return CopyStore(dir, session); }));
   session.console.Line(absl::StrCat("Wrote ", options.dir,
                                     ". To restore it, give a copy to `zerod serve --state`."));
   return absl::OkStatus();
