@@ -1,5 +1,5 @@
-// What the programs agree on that proto/ cannot say: variables, an exit status, a signal and two
-// phrases.
+// What the programs agree on that proto/ cannot say: variables, an exit status, a signal, limits
+// and phrases.
 
 #ifndef ZEROD_RPC_CONVENTIONS_H_
 #define ZEROD_RPC_CONVENTIONS_H_
@@ -32,6 +32,9 @@ inline constexpr int kFinishSignal = SIGUSR1;
 
 // Of a message from a worker, in bytes. The worker's log has the rest.
 inline constexpr size_t kLongestMessage = 4000;
+
+// A job's priority is from minus this to this.
+inline constexpr int kHighestPriority = 1000;
 
 }  // namespace zerod
 

@@ -19,6 +19,15 @@ inline bool HasEnded(v1::JobState state) {
          state == v1::JOB_STATE_CANCELLED;
 }
 
+// Whether a rank of it has ever started.
+inline bool HasRun(const v1::JobStatus& status) {
+  return status.start_time() > 0 || status.members_size() > 0;
+}
+
+inline const std::string& OutDirOf(const v1::Job& job) {
+  return job.has_spec() ? job.spec().out_dir() : job.request().out_dir();
+}
+
 // "2 workers", "1 to 4 workers".
 inline std::string WorkerRange(const v1::JobStatus& status) {
   const bool elastic = status.min_workers() > 0 && status.min_workers() < status.wanted_workers();

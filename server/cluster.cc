@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/status_macros.h"
 #include "rpc/conventions.h"
+#include "rpc/job_status.h"
 #include "server/pool/placement.h"
 
 namespace zerod {
@@ -44,18 +45,20 @@ void Cluster::Log(std::string_view user, std::string_view action) {
 }
 
 absl::StatusOr<JobEntry*> Cluster::Submit(const v1::SubmitJobRequest& request) {
+  const int64_t last = jobs_.last_sequence();
   ZEROD_ASSIGN_OR_RETURN(JobEntry* const entry, jobs_.Submit(request, caller_));
+  if (entry->sequence() <= last) return entry;  // A repeat.
   lineup_.Update(*entry);
+  if (!caller_.name.empty())
+    CommitFor(caller_.name, *entry, {entry->machine.status()}, "Submitted");
   Schedule();
   return entry;
 }
 
 void Cluster::CommitFor(const std::string& user, JobEntry& entry, JobChange change,
                         std::string_view action) {
-  if (change.events.empty() && !user.empty() && !action.empty()) {
-    change.events = entry.machine.Note(v1::JOB_EVENT_KIND_ACTION, action).events;
-    change.status.set_events(change.events.back().number());
-  }
+  if (change.events.empty() && !user.empty() && !action.empty())
+    entry.machine.Note(change, v1::JOB_EVENT_KIND_ACTION, action);
   for (v1::JobEvent& event : change.events) event.set_user(user);
   Commit(entry, std::move(change));
 }

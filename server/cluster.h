@@ -105,8 +105,8 @@ class Cluster {
   std::vector<std::shared_ptr<JobEntry>> changed_;  // Their watchers wait for Schedule().
   TaskBroker tasks_;
   Rendezvous rendezvous_;
-  bool settled_ =
-      false;  // No job wants a worker, and nothing has changed since Schedule() saw that.
+  // No job wants a worker, and nothing has changed since Schedule() saw that.
+  bool settled_ = false;
   Instant last_tick_ = SteadyNow();
 };
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "core/status_macros.h"
 #include "core/url.h"
+#include "rpc/job_status.h"
 #include "server/handlers.h"
 #include "server/jobs/input_check.h"
 #include "server/jobs/limits.h"
@@ -31,7 +32,7 @@ absl::StatusOr<v1::Checkpoint> FindCheckpoint(const v1::Job& job, const std::str
   std::vector<std::string> tags;
   for (const v1::Checkpoint& checkpoint : kept) {
     tags.push_back(TagOf(checkpoint));
-    if (TagOfFolder(checkpoint.path()) == tag || tags.back() == tag) return checkpoint;
+    if (HasTag(checkpoint.path(), tag)) return checkpoint;
   }
   return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no checkpoint '", tag,
                                           "': it has ", absl::StrJoin(tags, ", ")));

@@ -60,9 +60,11 @@ absl::Status Jobs(const JobsOptions& options, const Session& session) {
   const bool is_cut = is_short && std::ssize(jobs) == kNewest;
   if (is_cut) {
     filter.set_only_active(true);
-    filter.set_page_token(absl::StrCat(jobs.back().sequence() - 1));
-    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> older, session.client.FindJobs(filter, kAll));
-    jobs.insert(jobs.end(), older.begin(), older.end());
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Job> active,
+                           session.client.FindJobs(filter, kAll));
+    for (const v1::Job& job : active) {
+      if (job.sequence() < jobs.back().sequence()) jobs.push_back(job);
+    }
   }
   if (options.json) {
     Json list = Json::array();

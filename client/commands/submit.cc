@@ -24,7 +24,9 @@
 #include "job/prepare/prepare_job.h"
 #include "job/prepare/train_flags.h"
 #include "nlohmann/json.hpp"
+#include "rpc/conventions.h"
 #include "rpc/convert.h"
+#include "storage/checkpoint/layout.h"
 #include "storage/files.h"
 
 namespace zerod {
@@ -83,9 +85,7 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& text, Client& clie
   ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> kept, client.ListCheckpoints(id));
   std::string newest;
   for (const v1::Checkpoint& checkpoint : kept) {
-    if (tag.empty() || std::filesystem::path(checkpoint.path()).filename() == tag) {
-      newest = checkpoint.path();
-    }
+    if (tag.empty() || HasTag(checkpoint.path(), tag)) newest = checkpoint.path();
   }
   if (!newest.empty()) return newest;
   return absl::NotFoundError(absl::StrCat("--from-checkpoint: job ", id, " has no checkpoint",
@@ -195,8 +195,8 @@ void AddSubmitCommand(Commands& commands) {
   app.option_defaults()->group("The job on the cluster");
   AddText(app, "--name", options.name, "TEXT",
           "Name to show in lists, and to use in place of the id");
-  AddWhole(app, "--priority", options.priority, -1000,
-           "A job makes those of a lower priority shrink or wait (default: 0)", 1000);
+  AddWhole(app, "--priority", options.priority, -kHighestPriority,
+           "A job makes those of a lower priority shrink or wait (default: 0)", kHighestPriority);
   AddText(app, "--from-checkpoint", options.from_checkpoint, "DIR|ID[:TAG]",
           "Continue from a checkpoint: a folder, or a job's newest or tagged one");
   AddText(app, "--request-id", options.request_id, "TEXT",

@@ -199,7 +199,7 @@ absl::Status Wait(const WaitOptions& options, const Session& session) {
 // Otherwise a log in its --out would be another job's.
 absl::Status CheckHasRun(const v1::Job& job) {
   const v1::JobStatus& status = job.status();
-  if (status.start_time() > 0 || status.members_size() > 0) return absl::OkStatus();
+  if (HasRun(status)) return absl::OkStatus();
   return absl::NotFoundError(absl::StrCat(
       "job ", job.id(), " has no log, since no rank of it has started. Its state is ",
       StateWord(status.state()), status.reason().empty() ? "" : ": ", status.reason()));

@@ -109,8 +109,10 @@ class JobMachine {
   absl::StatusOr<Outcome> Resume() const;
   absl::StatusOr<Outcome> Cancel() const;
   absl::StatusOr<Outcome> SetLearningRate(LrJournal::Value lr) const;
-  // For the timeline alone.
-  JobChange Note(v1::JobEventKind kind, std::string_view message) const;
+  // Adds an event for the timeline alone.
+  void Note(JobChange& change, v1::JobEventKind kind, std::string_view message) const {
+    AddEvent(change, kind, step(), message);
+  }
   // Goes out with the next decision, unless the generation ends first.
   absl::Status RequestParameter(uint64_t task_id, std::string_view name);
   void WithdrawParameter(uint64_t task_id);

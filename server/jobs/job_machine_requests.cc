@@ -106,12 +106,6 @@ absl::StatusOr<JobMachine::Outcome> JobMachine::SetLearningRate(LrJournal::Value
   return Outcome(std::move(change));
 }
 
-JobChange JobMachine::Note(v1::JobEventKind kind, std::string_view message) const {
-  JobChange change{.status = status()};
-  AddEvent(change, kind, step(), message);
-  return change;
-}
-
 absl::Status JobMachine::RequestParameter(uint64_t task_id, std::string_view name) {
   ZEROD_RETURN_IF_ERROR(CheckStepsAreLeft());
   if (!running()) return Refuse("is not running, so no worker holds its tensors");

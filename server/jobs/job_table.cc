@@ -10,8 +10,10 @@
 #include "core/status_macros.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "host/clock.h"
+#include "rpc/conventions.h"
 #include "rpc/convert.h"
 #include "rpc/endpoint.h"
+#include "rpc/job_status.h"
 #include "server/jobs/input_check.h"
 #include "server/jobs/job_view.h"
 #include "server/jobs/needs.h"
@@ -23,6 +25,11 @@ absl::Status CheckSubmission(const v1::SubmitJobRequest& request) {
   if (request.request_id().empty()) return absl::InvalidArgumentError("request_id is empty");
   ZEROD_RETURN_IF_ERROR(CheckName("request_id", request.request_id()));
   ZEROD_RETURN_IF_ERROR(CheckName("name", request.name()));
+  if (request.priority() < -kHighestPriority || request.priority() > kHighestPriority) {
+    return absl::InvalidArgumentError(absl::StrCat("priority must be from -", kHighestPriority,
+                                                   " to ", kHighestPriority, ", not ",
+                                                   request.priority()));
+  }
   if (request.has_spec() == request.has_request() ||
       (request.has_request() && request.has_inheritance())) {
     return absl::InvalidArgumentError(
@@ -140,8 +147,9 @@ absl::Status JobTable::Restore(v1::Job job, bool from_backup) {
   if (!refusal.ok()) {
     Commit(entry, entry.machine.Failure(refusal.code(), refusal.message()), SteadyNow());
   } else if (is_stale) {
-    JobChange change = entry.machine.Note(
-        v1::JOB_EVENT_KIND_WARNING,
+    JobChange change{entry.machine.status()};
+    entry.machine.Note(
+        change, v1::JOB_EVENT_KIND_WARNING,
         "the coordinator was restored from a backup. The job goes on from what its --out holds");
     change.ends_generation = true;
     Commit(entry, std::move(change), SteadyNow());
@@ -183,13 +191,7 @@ absl::StatusOr<JobEntry*> JobTable::Submit(const v1::SubmitJobRequest& request,
                             : folders_.CheckNobodyWrites(OutDirOf(machine.job()), ""));
   ++last_sequence_;
   commits_.Add(machine.job());
-  JobEntry& entry = Add(std::move(machine));
-  if (!caller.name.empty()) {
-    JobChange change = entry.machine.Note(v1::JOB_EVENT_KIND_ACTION, "Submitted");
-    change.events[0].set_user(caller.name);
-    Commit(entry, std::move(change), SteadyNow());
-  }
-  return &entry;
+  return &Add(std::move(machine));
 }
 
 JobEntry& JobTable::Add(JobMachine machine) {
@@ -197,6 +199,7 @@ JobEntry& JobTable::Add(JobMachine machine) {
   JobEntry& entry = *(loaded_[sequence] = std::make_shared<JobEntry>(std::move(machine)));
   by_request_id_[entry.machine.job().request_id()] = sequence;
   (entry.machine.ended() ? ended_ : active_)[sequence] = &entry;
+  if (!entry.machine.ended()) active_by_name_[entry.machine.job().name()][sequence] = &entry;
   folders_.Update(entry.machine.job());
   return entry;
 }
@@ -236,6 +239,9 @@ void JobTable::Commit(JobEntry& entry, JobChange change, Instant now) {
 
 void JobTable::File(JobEntry& entry) {
   ended_.insert(active_.extract(entry.sequence()));
+  JobsBySequence& namesakes = active_by_name_[entry.machine.job().name()];
+  namesakes.erase(entry.sequence());
+  if (namesakes.empty()) active_by_name_.erase(entry.machine.job().name());
   commits_.Add(AsEnded(entry));
   entry.written_in = commits_.latest_group();
 }
@@ -317,7 +323,11 @@ absl::StatusOr<std::vector<v1::Job>> JobTable::List(const JobFilter& filter, boo
       }
     }
   };
-  add(active_);
+  if (filter.name.empty()) {
+    add(active_);
+  } else if (const auto named = active_by_name_.find(filter.name); named != active_by_name_.end()) {
+    add(named->second);
+  }
   if (!only_active && (any_state || HasEnded(filter.state))) {
     // The store may be behind for those that are loaded.
     add(ended_);

@@ -52,8 +52,8 @@ struct JobEntry {
   Waiters ranks;
   Waiters watchers;
   Refusals refusals;
-  std::set<std::string>
-      hosts_without_files;    // That have declined it for that, since its last step.
+  // That have declined it for that, since its last step.
+  std::set<std::string> hosts_without_files;
   double last_loss_time = 0;  // Of a worker whose loss counted against the job.
   std::string waits_for;
   std::string preparer_says;
@@ -118,6 +118,7 @@ class JobTable {
   int64_t last_sequence_ = 0;
   std::map<int64_t, std::shared_ptr<JobEntry>> loaded_;
   JobsBySequence active_;
+  std::map<std::string, JobsBySequence> active_by_name_;
   JobsBySequence ended_;                          // The rest of those that are loaded.
   std::map<std::string, int64_t> by_request_id_;  // Of those that are loaded.
   Folders folders_{commits_.store()};

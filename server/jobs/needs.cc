@@ -70,7 +70,8 @@ Needs Needs::WithFlags(const v1::Job& job) {
     before = word;
     if (!IsAbsoluteOrUrl(value)) continue;
     if (flag == "--trace") needs.writes.emplace_back(value);
-    if (flag == "--data" || flag == "--eval-data" || flag == "--adapter")
+    if (flag == "--data" || flag == "--eval-data" || flag == "--adapter" ||
+        flag == "--chat-template")
       needs.reads.emplace_back(value);
   }
   return needs;
@@ -111,10 +112,6 @@ std::string FolderKey(std::string_view path) {
 
 bool IsWithin(std::string_view path, std::string_view folder) {
   return FolderKey(path).starts_with(FolderKey(folder));
-}
-
-const std::string& OutDirOf(const v1::Job& job) {
-  return job.has_spec() ? job.spec().out_dir() : job.request().out_dir();
 }
 
 v1::JobFolder FolderOf(const v1::Job& job) {

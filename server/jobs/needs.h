@@ -40,7 +40,6 @@ std::string FolderKey(std::string_view path);
 // Whether the absolute `path` is `folder` or lies below it.
 bool IsWithin(std::string_view path, std::string_view folder);
 
-const std::string& OutDirOf(const v1::Job& job);
 // Of a job that has been prepared.
 v1::JobFolder FolderOf(const v1::Job& job);
 

@@ -94,7 +94,7 @@ Json JobJson(const v1::Job& job) {
   Json json = JobInShort(job);
   json["model"] = ModelOf(job);
   json["priority"] = status.priority();
-  json["has_run"] = status.start_time() > 0 || status.members_size() > 0;
+  json["has_run"] = HasRun(status);
   json["reason"] = status.reason();
   json["events"] = status.events();
   json["recoveries"] = status.recoveries();
@@ -131,7 +131,7 @@ Json SetupJson(const v1::Job& job) {
   add("Data's fingerprint", prepared.data_fingerprint);
   add("Workers", WorkerRange(job.status()));
   add("Device", spec.device());
-  add("Out", job.has_spec() ? spec.out_dir() : request.out_dir());
+  add("Out", OutDirOf(job));
   Json json;
   json["facts"] = std::move(facts);
   json["config"] = job.has_spec() ? spec.config_json() : request.config_json();

@@ -30,6 +30,10 @@ inline constexpr std::string_view kDamagedMark = "damaged";
 bool IsTag(std::string_view text);
 // The name of a checkpoint's folder, less any attempt.
 std::string TagOfFolder(const std::filesystem::path& dir);
+// Whether `text` names that folder, with or without its attempt.
+inline bool HasTag(const std::filesystem::path& dir, std::string_view text) {
+  return TagOfFolder(dir) == text || dir.filename().native() == text;
+}
 std::string HiddenName(std::string_view tag, std::string_view role);
 
 std::string ShardFileName(int rank);

@@ -146,6 +146,7 @@ TEST_F(TeamTest, NoJobNamesAPathInAnotherUsersFolder) {
           "model: 'm' out_dir: '/out'",
           "model: 'm' out_dir: '/b' from_checkpoint: '/out/1/checkpoints/step-1'",
           "model: 'm' out_dir: '/b' flags: '--adapter=/out/1/adapter'",
+          "model: 'm' out_dir: '/b' flags: '--chat-template=/out/1/model/chat_template.jinja'",
           "model: 'm' out_dir: '/b' flags: ['--adapter', '/out/1/adapter']"}) {
       EXPECT_TRUE(FailsWith(
           SubmitAs("bob", Text("request_id: 'r' request { data: '/d' ", paths, " }")).status(),
@@ -162,6 +163,16 @@ TEST_F(TeamTest, NoJobNamesAPathInAnotherUsersFolder) {
   EXPECT_TRUE(
       SubmitAs("ann", Text("request_id: 's' request { model: 'm' data: '/d' out_dir: '/out/1' }"))
           .ok());
+}
+
+TEST_F(TeamTest, NoCallerOutranksTheHighestPriority) {
+  for (const int priority : {1000, -1000}) Add("ann", "", priority);
+  v1::SubmitJobRequest request = WithSpec(1, 1);
+  for (const int priority : {1001, -1001}) {
+    request.set_priority(priority);
+    EXPECT_TRUE(
+        FailsWith(SubmitAs("bob", request).status(), "priority must be from -1000 to 1000"));
+  }
 }
 
 TEST_F(TeamTest, ARemovedUsersWatchEnds) {

@@ -230,9 +230,10 @@ TEST_F(StoreTest, WorkersWithNoFolderInCommonServeEveryCommand) {
   EXPECT_TRUE(Ended(zerod({"checkpoints", "1", "delete", "step-4"}), 0));
   EXPECT_EQ(CheckpointRoot(out_ / "checkpoints").List().value().size(), 1);
 
-  ASSERT_TRUE(Ended(zerod(Job("submit", top_ / "next", 8,
-                              {"--lora-rank=2", "--eval-fraction=0.1", "--from-checkpoint=1"})),
-                    0));
+  ASSERT_TRUE(
+      Ended(zerod(Job("submit", top_ / "next", 8,
+                      {"--lora-rank=2", "--eval-fraction=0.1", "--from-checkpoint=1:step-6"})),
+            0));
   ASSERT_TRUE(Ended(zerod({"wait", "2"}), 0));
   EXPECT_EQ(HashIn(top_ / "next"), HashOnDisk(8, {"--lora-rank=2", "--eval-fraction=0.1"}));
   ASSERT_TRUE(Ended(zerod(Job("submit", top_.native() + "-other", 2)), 0));
@@ -245,6 +246,11 @@ TEST_F(StoreTest, WorkersWithNoFolderInCommonServeEveryCommand) {
     written += ReadFile(file).value_or("");
   EXPECT_FALSE(absl::StrContains(written, kTestSecretKey) ||
                absl::StrContains(written, kTestAccessKey));
+
+  const size_t of_the_other = ListObjects(top_ / "next").value().size();
+  ASSERT_TRUE(Ended(zerod({"delete", "1", "--files"}), 0));
+  EXPECT_THAT(ListObjects(out_).value(), testing::IsEmpty());
+  EXPECT_EQ(ListObjects(top_ / "next").value().size(), of_the_other);
 }
 
 TEST_F(StoreTest, WhatIsWrongIsNamedAtTheStart) {
