@@ -1,8 +1,8 @@
 zerod_library(zerod_fuzz_targets HEADERS rpc
-  SOURCES config_targets.cc data_targets.cc job_targets.cc model_targets.cc replicas_target.cc
-    storage_targets.cc targets.cc text_targets.cc
-  DEPS zerod_checkpoint zerod_data zerod_model_fixture zerod_plan zerod_prepare zerod_replicas
-    zerod_test_paths)
+  SOURCES batcher_target.cc config_targets.cc data_targets.cc job_targets.cc model_targets.cc
+    page_target.cc replicas_target.cc storage_targets.cc targets.cc text_targets.cc
+  DEPS zerod_batcher zerod_checkpoint zerod_data zerod_model_fixture zerod_monitor zerod_plan
+    zerod_prepare zerod_replicas zerod_test_paths)
 
 zerod_test(limits_test
   SOURCES limits_test.cc targets_test.cc

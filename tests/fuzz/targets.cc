@@ -15,7 +15,7 @@ std::span<const Target* const> Targets() {
   static constexpr const Target* kAll[] = {
       &kConfig,       &kModelConfig, &kSafetensors, &kManifest, &kTokenizer, &kJinja,
       &kChatTemplate, &kRows,        &kSplits,      &kUrl,      &kJobFlags,  &kDescription,
-      &kPeftAdapter,  &kFourBit,     &kAddedTokens, &kReplicas};
+      &kPeftAdapter,  &kFourBit,     &kAddedTokens, &kReplicas, &kBatcher,   &kPage};
   return kAll;
 }
 

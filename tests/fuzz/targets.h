@@ -23,7 +23,7 @@ struct Target {
 
 extern const Target kConfig, kModelConfig, kSafetensors, kManifest, kTokenizer, kJinja,
     kChatTemplate, kRows, kSplits, kUrl, kJobFlags, kDescription, kPeftAdapter, kFourBit,
-    kAddedTokens, kReplicas;
+    kAddedTokens, kReplicas, kBatcher, kPage;
 
 std::span<const Target* const> Targets();
 
