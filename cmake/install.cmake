@@ -54,6 +54,6 @@ install(DIRECTORY include/zerod DESTINATION include)
 set(package_dir lib/cmake/zerod)
 configure_package_config_file(cmake/zerodConfig.cmake.in package/zerodConfig.cmake
   INSTALL_DESTINATION ${package_dir} NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)
-write_basic_package_version_file(package/zerodConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(package/zerodConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_dir})
 install(EXPORT zerod FILE zerodTargets.cmake NAMESPACE zerod:: DESTINATION ${package_dir})

@@ -4,7 +4,7 @@
 namespace zerod {
 
 // The release's number. CMakeLists.txt reads it from here.
-inline constexpr char kVersion[] = "0.1.0";
+inline constexpr char kVersion[] = "0.2.0";
 
 }  // namespace zerod
 

@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t zerod:0.1.0 .
-#   docker build -f deploy/Dockerfile -t zerod:0.1.0-cuda --build-arg DEVICE=cuda .
+#   docker build -f deploy/Dockerfile -t zerod:0.2.0 .
+#   docker build -f deploy/Dockerfile -t zerod:0.2.0-cuda --build-arg DEVICE=cuda .
 # CUDA's libraries come with LibTorch, and the driver from the host, so one base serves both.
 
 FROM debian:bookworm-slim AS build

@@ -2,7 +2,7 @@
 name: zerod
 
 x-zerod: &zerod
-  image: zerod:0.1.0
+  image: zerod:0.2.0
   build:
     context: ..
     dockerfile: deploy/Dockerfile
