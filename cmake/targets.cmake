@@ -87,6 +87,16 @@ function(zerod_tool name)
   set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
 endfunction()
 
+# A library of NAME.cc for a test's LD_PRELOAD. It also gets into programs that have no sanitizer.
+function(zerod_preloaded name)
+  add_library(${name} MODULE)
+  zerod_configure(${name} PRIVATE HEADERS none SOURCES ${name}.cc DEPS ${CMAKE_DL_LIBS})
+  set_target_properties(${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  target_compile_options(${name} PRIVATE -fno-sanitize=all)
+  target_link_options(${name} PRIVATE -fno-sanitize=all)
+endfunction()
+
 function(zerod_program name)
   zerod_executable(${name} ${ARGN})
   add_dependencies(programs ${name})

@@ -1,8 +1,6 @@
 zerod_executable(fake_rank SOURCES fake_rank.cc DEPS zerod_checkpoint zerod_link)
 
-add_library(limited_fs MODULE)
-zerod_configure(limited_fs PRIVATE HEADERS none SOURCES limited_fs.cc DEPS ${CMAKE_DL_LIBS})
-set_target_properties(limited_fs PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+zerod_preloaded(limited_fs)
 
 zerod_test(client_test
   SOURCES command_line_test.cc gpus_test.cc plan_test.cc train_data_test.cc train_failure_test.cc

@@ -2,7 +2,6 @@
 
 #include <csignal>
 
-#include "host/environment.h"
 #include "tests/client/train_fixture.h"
 
 namespace zerod {
@@ -15,7 +14,6 @@ class LimitedOutTest : public TrainTest {
   // See limited_fs.cc.
   static Environment Limited(Environment limits) {
     limits["LD_PRELOAD"] = BuiltProgram("liblimited_fs.so");
-    limits["ASAN_OPTIONS"] = Variable("ASAN_OPTIONS") + ":verify_asan_link_order=0";
     return limits;
   }
 

@@ -1,6 +1,4 @@
-add_library(disk_hooks MODULE)
-zerod_configure(disk_hooks PRIVATE HEADERS none SOURCES disk_hooks.cc DEPS ${CMAKE_DL_LIBS})
-set_target_properties(disk_hooks PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+zerod_preloaded(disk_hooks)
 
 zerod_executable(gated_rank HEADERS torch SOURCES gated_rank.cc DEPS zerod_trainer)
 
