@@ -1,8 +1,10 @@
 """python -m zerod.run SCRIPT [ARG...]: runs a script with zerod standing in for DeepSpeed."""
 
+import atexit
 import os
 import runpy
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -12,6 +14,10 @@ from zerod import stand_in
 def run(args: list[str]) -> None:
     """`args` are as after `python`: a file, or "-m" and a module, and then its arguments."""
     stand_in.activate()
+    # Gloo's threads take the GIL to free a collective's tensors, and one that still waits for it
+    # when Python finalizes aborts the process. They cannot be joined while the script holds their
+    # group, so they get a turn here, after the script's own exit handlers.
+    atexit.register(time.sleep, 0.1)
     # It must last until Python's exit clears it, which flushes the files that the script left open.
     main = sys.modules["__main__"] = vars(sys)["_zerod_main"] = types.ModuleType("__main__")
     if args[0] == "-m":

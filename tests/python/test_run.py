@@ -121,6 +121,31 @@ def test_all_after_the_scripts_name_is_the_scripts(tmp_path):
     assert len(list(tmp_path.glob("zerod-runs/show-*/summary.json"))) == 1
 
 
+# Rank 0 keeps the GIL to the end, while Gloo's thread needs it to free the tensor.
+LAST_COLLECTIVE = """
+import atexit, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+def leave():
+    sys.setswitchinterval(60)
+    dist.all_reduce(torch.ones(4), async_op=True)
+    end = time.monotonic() + 1
+    while time.monotonic() < end:
+        pass
+dist.barrier()
+if dist.get_rank() == 0:
+    atexit.register(leave)
+else:
+    time.sleep(0.3)
+    dist.all_reduce(torch.ones(4))
+"""
+
+
+def test_a_script_that_ends_with_a_collective_runs_once(tmp_path):
+    (tmp_path / "script.py").write_text(LAST_COLLECTIVE)
+    done = call(ZEROD, "run", "--workers", 2, "--out", tmp_path / "out", tmp_path / "script.py")
+    assert done.stderr.count("stands in for DeepSpeed") == 1, done.stderr
+
+
 @pytest.mark.slow
 def test_torchrun_runs_it_with_no_coordinator(undisturbed, tmp_path):
     script = tmp_path / "script.py"
