@@ -12,6 +12,7 @@ namespace zerod {
 namespace {
 
 constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
+constexpr absl::Duration kChannelLag = absl::Milliseconds(500);
 
 // gRPC reports a failed handshake like a coordinator that is down, but no repeat would mend it.
 std::string_view TlsMistake(std::string_view message) {
@@ -56,7 +57,9 @@ absl::Status Caller::CallWithRetries(absl::Duration deadline, absl::Duration pat
       pause = kRetryPause;
     }
     if (absl::Now() - since >= patience) {
-      const bool connected = connection_.channel()->GetState(false) == GRPC_CHANNEL_READY;
+      // A call can learn that its socket has closed before the channel does.
+      const bool connected = !connection_.channel()->WaitForStateChange(
+          GRPC_CHANNEL_READY, absl::ToChronoTime(absl::Now() + kChannelLag));
       if (connected && !absl::IsDeadlineExceeded(outcome.status)) return outcome.status;
       return absl::UnavailableError(
           absl::StrCat("cannot reach the coordinator at ", address_, ": ", message));
