@@ -58,9 +58,10 @@ absl::Status Caller::CallWithRetries(absl::Duration deadline, absl::Duration pat
     }
     if (absl::Now() - since >= patience) {
       // A call can learn that its socket has closed before the channel does.
-      const bool connected = !connection_.channel()->WaitForStateChange(
-          GRPC_CHANNEL_READY, absl::ToChronoTime(absl::Now() + kChannelLag));
-      if (connected && !absl::IsDeadlineExceeded(outcome.status)) return outcome.status;
+      const bool answered = !absl::IsDeadlineExceeded(outcome.status) &&
+                            !connection_.channel()->WaitForStateChange(
+                                GRPC_CHANNEL_READY, absl::ToChronoTime(absl::Now() + kChannelLag));
+      if (answered) return outcome.status;
       return absl::UnavailableError(
           absl::StrCat("cannot reach the coordinator at ", address_, ": ", message));
     }
